@@ -1,0 +1,1 @@
+"""Where things are in each architecture and runtime. Installed as `mechdx.adapters`."""

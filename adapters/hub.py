@@ -1,0 +1,138 @@
+"""Checkpoints by hub id or folder, with errors that say what to do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import constants
+
+from mechdx.core.catalog import TESTED_MODELS
+from mechdx.core.errors import MechdxError, first_line, suggest
+from mechdx.core.loading import LoadOptions
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back transformers' advice and its bar for reading weights. Bars for downloads stay."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging._tqdm_active
+    logging.set_verbosity(logging.CRITICAL)
+    logging._tqdm_active = False
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging._tqdm_active = bars
+
+
+def load_weights(name: str, options: LoadOptions) -> Any:
+    device = parse_device(options.device)
+    on_cpu = device == torch.device("cpu") or (device == "auto" and not torch.cuda.is_available())
+    dtype = parse_dtype(options.dtype) or (torch.float32 if on_cpu else "auto")
+    config = _load_config(name, options)
+    auto = _auto_class(name, config)
+    try:
+        model, report = auto.from_pretrained(
+            name, dtype=dtype, device_map=None if on_cpu else device, output_loading_info=True, **_source(options)
+        )
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise MechdxError(f"Cannot load the weights of {name!r} ({first_line(error)}).") from error
+    if missing := sorted(report["missing_keys"]):
+        raise MechdxError(
+            f"The checkpoint {name!r} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
+            f"{missing[0]}, which would be left random. Use a checkpoint of a whole language model."
+        )
+    return model
+
+
+def load_preprocessor(name: str, config: Any, options: LoadOptions) -> Any:
+    """The processor of a model that takes media, else the tokenizer."""
+    auto = transformers.AutoProcessor if hasattr(config, "vision_config") else transformers.AutoTokenizer
+    remedy = "Pass its tokenizer or processor as `tokenizer`."
+    if not name:
+        raise MechdxError(f"The model does not say where it came from. {remedy}")
+    try:
+        preprocessor = auto.from_pretrained(name, **_source(options))
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise MechdxError(f"Cannot load a tokenizer for {name!r} ({first_line(error)}). {remedy}") from error
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when it finds no files
+        raise MechdxError(f"{name!r} has no tokenizer files. {remedy}")
+    return preprocessor
+
+
+def parse_device(device: Any) -> Any:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "auto":
+        return device
+    try:
+        parsed = torch.device(device)
+        torch.empty(0, device=parsed)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise MechdxError(f"The device {device!r} cannot be used ({first_line(error)}). Try 'cpu'.") from error
+    return parsed
+
+
+def parse_dtype(dtype: Any) -> Any:
+    if dtype is None or dtype == "auto":
+        return dtype
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise MechdxError(f"There is no dtype {name!r}.{suggest(name, _DTYPES)}")
+    return _DTYPES[name]
+
+
+def refuse_out_of_scope(name: str, config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise MechdxError(f"{name} is an encoder-decoder model; mechdx takes decoder-only language models.")
+    if any(kind.endswith("ForMaskedLM") for kind in getattr(config, "architectures", None) or ()):
+        raise MechdxError(f"{name} is a masked language model; mechdx takes decoder-only language models.")
+
+
+def _source(options: LoadOptions) -> dict[str, Any]:
+    return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+
+
+def _load_config(name: str, options: LoadOptions) -> Any:
+    if os.path.exists(name) and not Path(name, "config.json").is_file():
+        raise MechdxError(f"{name} is not a model's folder: it has no config.json.")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, **_source(options))
+    except OSError as error:
+        if "gated" in str(error):
+            raise MechdxError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+        at = "" if options.revision is None else f" at revision {options.revision!r}"
+        raise MechdxError(
+            f"Cannot find the model {name!r}{at}: it is not a folder, and the Hugging Face hub does not have it or "
+            f"cannot be reached.{_nearest(name)}"
+        ) from error
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise MechdxError(f"{name} runs its own code. If you trust it, pass trust_remote_code=True.") from error
+        raise MechdxError(f"transformers does not know the model {name!r} ({first_line(error)}).") from error
+
+
+def _nearest(name: str) -> str:
+    cached = [path.name[8:].replace("--", "/") for path in Path(constants.HF_HUB_CACHE).glob("models--*")]
+    # By the part after the publisher, which people leave out or get wrong.
+    known = {model.rpartition("/")[2].lower(): model for model in (*cached, *TESTED_MODELS) if model != name}
+    close = get_close_matches(name.rpartition("/")[2].lower(), known, n=1)
+    return f" Did you mean {known[close[0]]!r}?" if close else " `mechdx list models` shows some that work."
+
+
+def _auto_class(name: str, config: Any) -> Any:
+    refuse_out_of_scope(name, config)
+    for auto in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
+        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
+            return auto
+    raise MechdxError(
+        f"{name} ({config.model_type}) does not generate text; mechdx takes decoder-only language models."
+    )

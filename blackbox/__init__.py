@@ -1,0 +1,1 @@
+"""Models that are only called, never opened. Installed as `mechdx.blackbox`; nothing here imports torch."""

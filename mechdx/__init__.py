@@ -1,0 +1,72 @@
+"""Find out why a model gets things wrong, from the failing answer down to the heads that cause it."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# In a checkout, `adapters/` and `blackbox/` lie beside this package; once installed they lie inside it.
+_checkout = Path(__file__).resolve().parent.parent
+if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir():
+    __path__.append(str(_checkout))
+
+if TYPE_CHECKING:
+    from mechdx import analyzers
+    from mechdx.api import list_analyzers, patch, run
+    from mechdx.core import registry
+    from mechdx.core.case import Case, Label
+    from mechdx.core.errors import CheckFailed, MechdxError
+    from mechdx.core.loading import load
+    from mechdx.core.model import Capability, Model
+    from mechdx.core.result import Result
+    from mechdx.core.storage import read_result
+    from mechdx.readers import read_cases
+
+# Names load on first use, so that importing mechdx costs neither pandas nor torch.
+_HOMES = {
+    "Capability": "core.model",
+    "Case": "core.case",
+    "CheckFailed": "core.errors",
+    "Label": "core.case",
+    "MechdxError": "core.errors",
+    "Model": "core.model",
+    "Result": "core.result",
+    "list_analyzers": "api",
+    "load": "core.loading",
+    "patch": "api",
+    "read_cases": "readers",
+    "read_result": "core.storage",
+    "run": "api",
+}
+_MODULES = {"analyzers": "analyzers", "registry": "core.registry"}
+
+__all__ = [
+    "Capability",
+    "Case",
+    "CheckFailed",
+    "Label",
+    "MechdxError",
+    "Model",
+    "Result",
+    "analyzers",
+    "list_analyzers",
+    "load",
+    "patch",
+    "read_cases",
+    "read_result",
+    "registry",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"mechdx.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(import_module(f"mechdx.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'mechdx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from mechdx.cli import main
+
+main()

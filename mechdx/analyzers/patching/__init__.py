@@ -1,0 +1,1 @@
+"""Causal interventions on open models."""

@@ -1,0 +1,198 @@
+"""What the patching analyzers share: a source, its corruption, a metric, and what is said of the effect."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.core.analyzer import Analyzer, Journal, Measurement, Prepared, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count
+from mechdx.engine.answers import Metric, Target
+from mechdx.engine.pairs import Corruption, Pair, make_pair, without_media
+from mechdx.engine.sweeps import Scores
+from mechdx.stats import bootstrap
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+EFFECT_SIGNALS = (
+    Signal("clean", "The clean run's score.", bad="low", from_correctness=True),
+    Signal("corrupted", "The corrupted run's score.", from_correctness=True),
+    Signal("effect", "The clean score minus the corrupted one.", from_correctness=True),
+)
+
+_METRICS = {  # what a finding calls it, and its smallest effect that is worth dividing by
+    "margin": ("margin", 1.0),
+    "logprob": ("log-probability", 1.0),
+    "prob_diff": ("probability difference", 0.05),
+    "kl": ("KL divergence from the clean run", 0.05),
+}
+_OPENERS = {"the", "a", "an", "i", "it", "this", "there", "in", "to", "sure"}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The data of one case's measurement."""
+
+    pair: Pair
+    scores: Scores
+    weak: bool
+
+    @property
+    def effect(self) -> float:
+        return self.scores.clean - self.scores.corrupted
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The corruption's effect over all cases."""
+
+    summary: dict[str, Any]
+    sentence: str
+    weak: bool
+    noise: float
+    """Changes of score no larger than this are rounding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchingAnalyzer(Analyzer[Prepared]):
+    family: ClassVar[str] = "patching"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.LOGITS})
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", "image"})
+
+    source: str | None = None
+    """The span, column or medium to study. By default: where a pair differs, else the image, else the one span."""
+    corruption: Corruption | None = None
+    """By default "pair" if the case has a counterfactual, else "gray" for an image and "noise" for a span."""
+    metric: Metric = "margin"
+    """Or a function from the answer position's logits to a number; it is given `case` too if it names it."""
+    target: Target | None = None
+    """Explain the `expected` answer (the default if there is one) or the model's own prediction."""
+    min_effect: float | None = None
+    """Below this effect, ratios are null. By default 1 for margin and logprob, 0.05 for prob_diff and kl, else 0."""
+    n_noise: int = 3
+    """Draws of noise to average over."""
+    noise_scale: float = 3.0
+    """The noise's size, in standard deviations of the embeddings."""
+    shortcuts: bool = True
+    """False takes the plain path: one whole forward pass a site."""
+    memory: float | None = None
+    """Gigabytes that a sweep plans for, beside the weights. By default 2 on a CPU, and half of what a GPU has free."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("min_effect", self.min_effect, 0)
+        check_minimum("n_noise", self.n_noise, 1)
+        check_minimum("noise_scale", self.noise_scale, 0)
+        check_minimum("memory", self.memory, 0.001)
+
+    @property
+    def score_name(self) -> str:
+        return "score" if callable(self.metric) else _METRICS[self.metric][0]
+
+    @property
+    def threshold(self) -> float:
+        default = 0.0 if callable(self.metric) else _METRICS[self.metric][1]
+        return default if self.min_effect is None else self.min_effect
+
+    def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
+        return make_pair(
+            model.encoder,
+            case,
+            source=self.source,
+            corruption=self.corruption,
+            metric=self.metric,
+            target=self.target,
+            noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
+        )
+
+    def measurement(self, model: WhiteBoxModel, pair: Pair, scores: Scores) -> Measurement:
+        """The effect's signals, texts and caveats for one case, around a `Measured`."""
+        effect = scores.clean - scores.corrupted
+        if not math.isfinite(effect):
+            raise CaseError(f"The scores are not finite (clean {scores.clean}, corrupted {scores.corrupted}).")
+        measured = Measured(without_media(pair), scores, self._is_weak(effect, scores.noise or 0))
+        words = {name: model.encoder.words(ids) for name in ("for", "against") if (ids := scores.tokens[name])}
+        if "answer" in pair.scoring.score:
+            words = {"for": ["".join(model.encoder.words(pair.scoring.score["answer"]))]}
+        texts = {f"scored_{name}": " | ".join(some) for name, some in words.items()} | {"text": pair.clean.text}
+        if pair.corrupted is not None:
+            texts["corrupted_text"] = pair.corrupted.text
+            if pair.shifted:
+                texts["alignment"] = (
+                    f"{len(pair.clean)} clean and {len(pair.corrupted)} corrupted tokens, aligned on the first "
+                    f"{pair.alignment[0][2]} and the last {pair.alignment[1][2]}"
+                )
+        caveats = list(pair.caveats)
+        if measured.weak:
+            caveats.append(
+                f"The effect is too weak to divide by (min_effect={self.threshold:g}), so the raw scores are kept "
+                "and the case's own ratios are null."
+            )
+        if self._prefers_foil(scores.clean):
+            caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
+        if pair.scoring.score.get("spellings") == [] and words["for"][0].strip().lower() in _OPENERS:
+            caveats.append(
+                f"The token explained, {words['for'][0]!r}, only opens the reply. "
+                "Force the reply's start with `response`, or give `expected`."
+            )
+        signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
+        return Measurement(signals, measured, caveats, texts)
+
+    def effect(self, model: WhiteBoxModel, cases: Sequence[Measured], journal: Journal) -> Effect:
+        clean, corrupted = (float(np.mean([getattr(c.scores, run) for c in cases])) for run in ("clean", "corrupted"))
+        estimate = bootstrap.mean(np.array([case.effect for case in cases]), self.seed)
+        effect, noise = float(estimate.value), max(case.scores.noise or 0 for case in cases)
+        weak = self._is_weak(effect, noise) or all(case.weak for case in cases)
+        interval = f", 95% interval {estimate.low:.2f} to {estimate.high:.2f}" if len(cases) > 1 else ""
+        scope = f"Over {count(len(cases), 'case')}" if cases[1:] else "In this case"
+        sentence = (
+            f"{scope}, the corruption moves the "
+            f"{self.score_name} from {clean:+.2f} to {corrupted:+.2f} (effect {effect:.2f}{interval})"
+        )
+        if weak:
+            cancel = "" if all(case.weak for case in cases) else ", as the cases' effects cancel or are diluted"
+            sentence += f", too little to trace{cancel} (min_effect={self.threshold:g})"
+        if self._prefers_foil(clean):
+            has_foil = any(s["against"] for case in cases for s in case.pair.scoring.score["spellings"])
+            advice = (
+                "A chat template was applied, which can reverse a completion task: try chat=False."
+                if model.encoder.chat
+                else "What is traced here is a wrong answer."
+            )
+            rival = "the foil" if has_foil else "another token"
+            sentence = f"The clean run prefers {rival} to the expected answer. {advice} {sentence}"
+
+        if any(case.pair.corruption == "noise" for case in cases):
+            journal.caveat("Noise takes a model off its usual inputs; a `corrupted` prompt gives firmer evidence.")
+        if len({case.effect > 0 for case in cases if not case.weak}) > 1:
+            journal.caveat("The effect is positive in some cases and negative in others, so the means partly cancel.")
+        if noise > 0.01 * abs(effect):
+            journal.caveat(
+                f"In {model.describe()['dtype']}, a patch that changes nothing moved the {self.score_name} by up to "
+                f"{noise:.2g}. Differences of that size are rounding."
+            )
+        summary = {
+            "clean": clean,
+            "corrupted": corrupted,
+            "effect": effect,
+            "effect_interval": [estimate.low, estimate.high],
+            "n_weak": sum(case.weak for case in cases),
+            "rounding_noise": noise,
+        }
+        return Effect(summary, sentence + ".", weak, noise)
+
+    def _is_weak(self, effect: float, noise: float) -> bool:
+        return abs(effect) < self.threshold or abs(effect) <= noise
+
+    def _prefers_foil(self, clean: float) -> bool:
+        return self.metric in ("margin", "prob_diff") and clean < 0

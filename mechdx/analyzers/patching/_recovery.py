@@ -1,0 +1,144 @@
+"""The cases' patched scores, gathered into arrays on common axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from mechdx.analyzers.patching._base import Measured
+from mechdx.core.analyzer import Journal
+from mechdx.engine.sweeps import Direction
+from mechdx.stats.bootstrap import Floats, mean, ratio_of_means
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+ENDS = ("source", "last")
+
+
+@dataclass(frozen=True)
+class Traced:
+    """One case's patched scores, as (layer, column, head). A column is a position or a span's name."""
+
+    measured: Measured
+    direction: Direction
+    columns: list[Any]
+    grid: Floats
+
+    @property
+    def gain(self) -> Floats:
+        """How far each patch moved the score towards the other run's: the numerator of recovery."""
+        scores = self.measured.scores
+        return self.grid - scores.corrupted if self.direction == "denoising" else scores.clean - self.grid
+
+
+def crossings(source: Floats, last: Floats, layers: Sequence[int]) -> dict[str, int | None]:
+    """Where the source's recovery first drops below a half, having been above it; and the last token's reaches it."""
+    dropped = np.flatnonzero((source < 0.5) & np.maximum.accumulate(source >= 0.5))
+    reached = np.flatnonzero(last >= 0.5)
+    return {name: layers[at[0]] if len(at) else None for name, at in (("handoff", dropped), ("readout", reached))}
+
+
+def recovery_arrays(
+    by_id: dict[str, Traced],
+    model: WhiteBoxModel,
+    *,
+    layers: list[int],
+    by: str,
+    heads: bool,
+    weak: bool,
+    seed: int,
+    journal: Journal,
+) -> xr.Dataset:
+    cases = list(by_id.values())
+    columns = _columns(cases, by)
+    patched, gain = (_stack(cases, columns, name) for name in ("grid", "gain"))
+    effects = np.array([case.measured.effect for case in cases])
+    own = np.where([case.measured.weak for case in cases], np.nan, effects)
+    common = np.full_like(effects, np.nan) if weak else effects
+
+    site = ("layer", by, "head")
+    variables: dict[str, Any] = {
+        "clean": ("case", [case.measured.scores.clean for case in cases]),
+        "corrupted": ("case", [case.measured.scores.corrupted for case in cases]),
+        "effect": ("case", effects),
+        "patched": (("case", *site), patched),
+        "case_recovery": (("case", *site), gain / own[:, None, None, None]),
+        "n_cases": (site, np.isfinite(patched).sum(0)),
+    }
+    estimates = {"recovery": (site, ratio_of_means(gain, common, seed))}
+    if weak:  # there is nothing to divide by, so the picture falls back on this
+        estimates["change"] = (site, mean(gain, seed))
+    if not heads and all(name in cases[0].columns for name in ENDS):
+        for name in ENDS:
+            estimates[f"{name}_recovery"] = (
+                site[:1],
+                ratio_of_means(_stack(cases, [name], "gain")[..., 0, 0], common, seed),
+            )  # type: ignore[assignment]
+    for name, (dims, estimate) in estimates.items():
+        variables |= {name + end: (dims, part) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}
+
+    coords: dict[str, Any] = {
+        "case": list(by_id),
+        "layer": layers,
+        "kind": ("layer", [model.layout["layers"][layer]["kind"] for layer in layers]),
+        by: columns,
+        "head": range(patched.shape[-1]),
+    }
+    if by == "position":
+        variables["tokens"], coords["token"] = _tokens(cases, model, len(columns), journal)
+    elif by == "span":
+        coords["label"] = ("span", _span_labels(cases, columns))
+    arrays = xr.Dataset(variables, coords)
+    return arrays.isel({axis: 0 for axis, drop in (("all", by == "all"), ("head", not heads)) if drop}, drop=True)
+
+
+def _columns(cases: list[Traced], by: str) -> list[Any]:
+    names = list(dict.fromkeys(name for case in cases for name in case.columns))
+    if by == "position":
+        return sorted(name for name in names if name not in ENDS)
+    return sorted(names, key=lambda name: {"source": 0, "rest": 2, "last": 3}.get(name, 1))
+
+
+def _stack(cases: list[Traced], columns: list[Any], part: str) -> Floats:
+    """(case, layer, column, head), NaN where a case has no such column."""
+    stacked = np.full((len(cases), cases[0].grid.shape[0], len(columns), cases[0].grid.shape[2]), np.nan)
+    places = {name: place for place, name in enumerate(columns)}
+    for row, case in zip(stacked, cases, strict=True):
+        own = [index for index, name in enumerate(case.columns) if name in places]
+        row[:, [places[case.columns[index]] for index in own]] = getattr(case, part)[:, own]
+    return stacked
+
+
+def _tokens(cases: list[Traced], model: WhiteBoxModel, width: int, journal: Journal) -> tuple[Any, Any]:
+    """Every case's tokens, and a label for each position: the first case's token, starred where others differ."""
+    pairs = [case.measured.pair for case in cases]
+    rows = [model.encoder.words(pair.clean.ids[: pair.spans["last"][0] + 1]) for pair in pairs]
+    if len({len(row) for row in rows}) > 1:
+        journal.caveat(
+            "The prompts differ in length, and positions count from the start of each, so a column mixes unlike "
+            "tokens. by='span' lines them up."
+        )
+    elif len({tuple(pair.spans["source"]) for pair in pairs}) > 1:
+        journal.caveat("The source lies at different positions in different cases. by='span' lines it up.")
+    table = [row + [""] * (width - len(row)) for row in rows]
+    labels = []
+    for column in zip(*table, strict=True):
+        seen = Counter(token for token in column if token)
+        labels.append(next(iter(seen)) + ("*" if len(seen) > 1 else ""))
+    return (("case", "position"), table), ("position", labels)
+
+
+def _span_labels(cases: list[Traced], spans: list[str]) -> list[str]:
+    """A span that is the source in every case is shown once."""
+    sources = {case.measured.pair.source_name for case in cases}
+    twin = sources.pop() if len(sources) == 1 else None
+    labels = {"last": "last token", "rest": "tokens between"}
+    if twin is not None:
+        labels |= {twin: "", "source": "source" if twin == "source" else f"{twin} (source)"}
+    return [labels.get(name, name) for name in spans]

@@ -1,0 +1,184 @@
+"""Where is the difference between a clean run and a corrupted one carried?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+import xarray as xr
+
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Measured, PatchingAnalyzer
+from mechdx.analyzers.patching._recovery import ENDS, Traced, crossings, recovery_arrays
+from mechdx.analyzers.patching._trace_report import locate, trace_view
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.options import check_minimum, pick_layers
+from mechdx.engine.pairs import Pair
+from mechdx.engine.sweeps import Direction, Patch, Sweep
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One case's patches, and the cell that each fills: (layer index, column, head)."""
+
+    pair: Pair
+    columns: list[Any]
+    cells: list[tuple[int, int, int]]
+    patches: list[Patch]
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class CausalTrace(PatchingAnalyzer[Plan]):
+    """Restore one site of the corrupted run at a time, and see how much of the clean score comes back.
+
+    recovery = (patched - corrupted) / (clean - corrupted). Every patch is exact, and no ratio is clipped.
+    """
+
+    key: ClassVar[str] = "causal_trace"
+    question: ClassVar[str] = "Where does the source's information travel?"
+    paper: ClassVar[str] = "Meng et al. 2022; Basu et al. 2024"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *EFFECT_SIGNALS,
+        Signal("peak_recovery", "The largest share of the effect that one site carries.", from_correctness=True),
+        Signal("handoff_depth", "Layer / depth at which the source's residual first carries under half the effect."),
+        Signal("readout_depth", "Layer / depth at which the answer position's residual first carries half of it."),
+    )
+
+    component: Literal["resid_pre", "attn_out", "mlp_out", "head"] = "resid_pre"
+    """What is patched."""
+    by: Literal["position", "span", "all"] | None = None
+    """Patch each token, each span, or all at once. By default all for heads, else position if the cases line up."""
+    direction: Direction = "denoising"
+    """With "noising", corrupts one site of the clean run instead; recovery is then (clean - patched) / effect."""
+    layers: int | float | Sequence[int | float] | None = None
+    """Only these layers. Negative numbers count from the end, and a fraction f means round(f * (L - 1))."""
+    window: int = 1
+    """Patch this many neighbouring layers together, centred on each. Not for the residual."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("window", self.window, 1)
+        if self.window > 1 and self.component not in ("attn_out", "mlp_out"):
+            raise MechdxError("`window` is for component='attn_out' or 'mlp_out'. Leave it out, or choose one of them.")
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        by = self.by or ("all" if self.component == "head" else "position" if self._line_up(model, cases) else "span")
+        return replace(self, by=by, layers=pick_layers(self.layers, model.n_layers), min_effect=self.threshold)
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
+        pair = self.pair(model, case)
+        columns = self._columns(pair)
+        sites = [layer["sites"].get(self._site) for layer in model.layout["layers"]]
+        cells, patches = [], []
+        for row, layer in enumerate(self._layers):
+            if sites[layer] is None:
+                continue
+            start = layer - self.window // 2
+            layers = tuple(near for near in range(max(start, 0), min(start + self.window, len(sites))) if sites[near])
+            for column, positions in enumerate(columns.values()):
+                for head in range(sites[layer].get("heads", 1)):
+                    cells.append((row, column, head))
+                    patches.append(Patch(layers, positions, head if self.component == "head" else None))
+        if not patches:
+            raise MechdxError(f"{model.name} has no `{self._site}` in the chosen layers. Choose another component.")
+        return Plan(pair, list(columns), cells, patches)
+
+    def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
+        return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> list[Measurement]:
+        sweep = Sweep(
+            site=self._site,
+            direction=self.direction,
+            noise_scale=self.noise_scale,
+            shortcuts=self.shortcuts,
+            memory=self.memory,
+        )
+        results = []
+        for plan, scores in zip(batch, sweep.run(model, [(p.pair, p.patches) for p in batch], journal), strict=True):
+            measurement = self.measurement(model, plan.pair, scores)
+            grid = np.full((len(self._layers), len(plan.columns), 1 + max(cell[2] for cell in plan.cells)), np.nan)
+            grid[tuple(np.transpose(plan.cells))] = scores.patched
+            measurement.data = traced = Traced(measurement.data, self.direction, plan.columns, grid)
+            measurement.signals |= self._signals(traced, model.n_layers)
+            results.append(measurement)
+        return results
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        assert self.by is not None
+        cases: list[Measured] = [one.data.measured for one in measured]
+        effect = self.effect(model, cases, journal)
+        arrays: xr.Dataset = recovery_arrays(
+            {one.id: one.data for one in measured},
+            model,
+            layers=self._layers,
+            by=self.by,
+            heads=self.component == "head",
+            weak=effect.weak,
+            seed=self.seed,
+            journal=journal,
+        )
+        sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect)
+        summary = {**effect.summary, "handoff_depth": None, "readout_depth": None, **found}
+        return Conclusion(
+            f"{effect.sentence} {sentence}".strip(), summary, arrays, trace_view(self, model, arrays, effect)
+        )
+
+    @property
+    def _site(self) -> str:
+        return "heads" if self.component == "head" else self.component
+
+    @property
+    def _layers(self) -> list[int]:
+        assert isinstance(self.layers, list), "`settle` comes first"
+        return self.layers
+
+    def _line_up(self, model: WhiteBoxModel, cases: Sequence[Case]) -> bool:
+        """Whether all usable cases are text of one length, so that a position means the same in each."""
+        lengths = set()
+        for case in cases:
+            if case.modalities != {"text"}:
+                return False
+            try:
+                pair = self.pair(model, case)
+            except CaseError:
+                continue
+            lengths.add(pair.spans["last"][0])
+            if pair.shifted or len(lengths) > 1:
+                return False
+        return True
+
+    def _columns(self, pair: Pair) -> dict[Any, tuple[int, ...]]:
+        """The positions that are patched together, by position or by name."""
+        if self.by == "all":
+            return {"all": tuple(range(len(pair.clean)))}
+        last = pair.spans["last"][0]
+        spans = {name: tuple(positions) for name, positions in pair.spans.items()}
+        if self.by == "position":
+            ends = {name: spans[name] for name in ENDS if self.component == "resid_pre"}
+            return {position: (position,) for position in range(last + 1)} | ends
+        if spans.keys() <= {*ENDS, pair.source_name}:  # no other span is named, so show what lies between the two
+            start = min(spans["source"], default=pair.alignment[0][2])
+            if rest := sorted(set(range(start, last)) - set(spans["source"])):
+                spans["rest"] = tuple(rest)
+        return spans
+
+    def _signals(self, traced: Traced, depth: int) -> dict[str, float | None]:
+        if traced.measured.weak or np.isnan(traced.grid).all():
+            return {}
+        shares = traced.gain / traced.measured.effect
+        shown = [index for index, name in enumerate(traced.columns) if self.by != "position" or name not in ENDS]
+        signals: dict[str, float | None] = {"peak_recovery": float(np.nanmax(shares[:, shown]))}
+        if self.component == "resid_pre" and self.by != "all":
+            source, last = (shares[:, traced.columns.index(name), 0] for name in ENDS)
+            for name, layer in crossings(source, last, self._layers).items():
+                signals[f"{name}_depth"] = None if layer is None else layer / depth
+        return signals

@@ -1,0 +1,180 @@
+"""The command line. Data goes to stdout and progress to stderr; a user's error is one message and exit status 2."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import mechdx
+from mechdx.core.errors import MechdxError
+
+if TYPE_CHECKING:
+    from mechdx.core.result import Result
+
+_PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+app = typer.Typer(help=mechdx.__doc__, add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
+listing = typer.Typer(help="List the analyzers, or models that are known to work.", **_PLAIN)
+app.add_typer(listing, name="list")
+
+AsJson = Annotated[bool, Option("--json", help="Print data alone, as JSON.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="The folder for the results and their page.")] = Path("mechdx-demo"),
+    as_json: AsJson = False,
+) -> None:
+    """Trace a bundled set of prompt pairs through GPT-2, and write a page that opens offline."""
+    from mechdx.core.storage import check_destination, write_atomically
+    from mechdx.demo import IOI, MODEL
+    from mechdx.views.page import page
+
+    components = ("resid_pre", "head")
+    for component in components:
+        check_destination(out / component)
+    cases = mechdx.read_cases(IOI)
+    if not as_json:
+        _say(f"GPT-2 should finish the first prompt with {cases[0].expected!r}, and the second with {cases[0].foil!r}:")
+        _say(f"  clean      {cases[0].prompt}\n  corrupted  {cases[0].corrupted}")
+        _say(f"Where is that difference carried? Tracing {len(cases)} such pairs.")
+    model = mechdx.load(MODEL)
+    results = {}
+    for component in components:
+        results[component] = result = mechdx.run("causal_trace", model, cases, component=component)
+        result.save(out / component)
+        if not as_json:
+            _say(f"\n{'By layer and token' if component == 'resid_pre' else 'By head'}: {result!r}")
+    path = write_atomically(out / "index.html", page(*results.values()).encode())
+    if as_json:
+        _print_json({component: result.to_dict() for component, result in results.items()})
+    else:
+        typer.echo(f"\nOpen {path} for the heatmaps.")
+
+
+@app.command()
+def run(
+    key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
+    cases: Annotated[Path, Argument(help="A CSV or JSON Lines file.")],
+    model: Annotated[str | None, Option(help="A hub id or a folder.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
+    column: Annotated[list[str] | None, Option(metavar="COLUMN=FIELD", help="Which field a column fills.")] = None,
+    out: Annotated[Path | None, Option(help="Save the result and its page in this folder.")] = None,
+    chat: Annotated[bool | None, Option("--chat/--no-chat", help="Apply the chat template, if there is one.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...")] = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Ask one question of a file of cases."""
+    from mechdx.core.storage import check_destination
+
+    # Everything that can be wrong without a model is found before one is loaded.
+    options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
+    loading = {"chat": options.pop("chat", chat), "device": device, "dtype": dtype, "revision": revision}
+    analyzer = mechdx.registry.analyzers.get(key)(**options)
+    read = mechdx.read_cases(cases, _pairs("--column", column))
+    if out is not None:
+        check_destination(out)
+    if model is None and analyzer.requires:
+        raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder.")
+    loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
+    _report(analyzer.run(loaded, read), out, as_json)
+
+
+@listing.command("analyzers")
+def list_analyzers(as_json: AsJson = False) -> None:
+    """Each analyzer's key, question and options."""
+    from dataclasses import fields
+
+    entries: list[dict[str, Any]] = [
+        {
+            "key": analyzer.key,
+            "family": analyzer.family,
+            "question": analyzer.question,
+            "requires": sorted(analyzer.requires),
+            "options": {option.name: option.default for option in fields(analyzer)},
+        }
+        for analyzer in mechdx.list_analyzers()
+    ]
+    if as_json:
+        return _print_json(entries)
+    for entry in entries:
+        _say(f"{entry['key']}: {entry['question']}\n  options: {', '.join(entry['options'])}")
+
+
+@listing.command("models")
+def list_models(as_json: AsJson = False) -> None:
+    """Checkpoints that the tests run."""
+    from mechdx.core.catalog import TESTED_MODELS
+
+    if as_json:
+        return _print_json([{"key": name, "notes": notes} for name, notes in TESTED_MODELS.items()])
+    for name, notes in TESTED_MODELS.items():
+        typer.echo(f"{name:40}{notes}")
+    _say("Any other hub id or folder of a decoder-only model can be given too; the checks say what holds of it.")
+
+
+def main() -> None:
+    try:
+        app(prog_name="mechdx")
+    except MechdxError as error:
+        typer.echo(f"Error: {_printable(str(error))}", err=True)
+        sys.exit(2)
+
+
+def _report(result: Result, out: Path | None, as_json: bool) -> None:
+    if not result.summary["n_ok"]:
+        raise MechdxError(result.finding)
+    if as_json:
+        _print_json(result.to_dict())
+    else:
+        _say(repr(result))
+    if out is not None:
+        result.save(out)
+        typer.echo(f"Saved in {out}; open {result.save_html(out / 'index.html')} for the plot.", err=as_json)
+
+
+def _pairs(flag: str, given: Iterable[str] | None) -> dict[str, str]:
+    pairs = {}
+    for item in given or ():
+        name, equals, value = item.partition("=")
+        if not equals or not name:
+            raise MechdxError(f"{flag} takes NAME=VALUE; got {item!r}.")
+        pairs[name.strip()] = value
+    return pairs
+
+
+def _parse(value: str) -> Any:
+    """A number, a boolean, none, or a list such as 7,8,9; anything else is text."""
+    word = {"none": "null"}.get(value.lower(), value.lower())
+    for candidate in (value, word, f"[{value}]"):
+        try:
+            return json.loads(candidate)
+        except ValueError:
+            continue
+    return value
+
+
+def _print_json(data: Any) -> None:
+    typer.echo(json.dumps(data, indent=1, allow_nan=False))
+
+
+def _printable(text: str) -> str:
+    """A case's text cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found.group())[1:-1], text)
+
+
+def _say(text: str) -> None:
+    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else 10**9
+    for line in _printable(text).split("\n"):
+        typer.echo(textwrap.fill(line, width, subsequent_indent="  " if line.startswith(("-", " ")) else ""))

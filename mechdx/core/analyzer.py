@@ -1,0 +1,186 @@
+"""The analyzer base: options, declarations and a measurement. `runner` does everything that analyzers share."""
+
+from __future__ import annotations
+
+from abc import ABC, ABCMeta, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_type_hints
+
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.model import Capability, Model
+from mechdx.core.options import check_minimum, check_option
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from mechdx.core.result import Check, Result
+    from mechdx.core.view import View
+
+Prepared = TypeVar("Prepared")
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A number that an analyzer reports for each case: a column of `Result.table`."""
+
+    name: str
+    meaning: str
+    bad: Literal["high", "low"] | None = None
+    """Which direction is a bad sign, if either."""
+    from_correctness: bool = False
+    """Computed from whether the answer is right, so it must never be used to explain that."""
+    cause: str | None = None
+    """The cause of failure that a bad value points to."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A condition that every case is run under, to be compared in pairs with the analyzer's first arm."""
+
+    name: str
+    meaning: str
+    remedy: bool = False
+    """Whether a user could adopt it to mend failures."""
+
+
+@dataclass
+class Measurement:
+    """What was measured on one case. A signal that could not be measured is None, never zero."""
+
+    signals: dict[str, float | None]
+    data: Any = None
+    """Whatever else `conclude` needs. It is kept until the run ends, so keep it small."""
+    caveats: list[str] = field(default_factory=list)
+    """Cases that share a caveat are listed under one copy of it."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """Text columns for the table, such as the prompt as the model saw it."""
+    id: str = ""
+    """Set by the runner."""
+
+
+@dataclass
+class Conclusion:
+    """What the measurements say together."""
+
+    finding: str
+    summary: dict[str, Any]
+    arrays: xr.Dataset
+    view: View | None = None
+
+
+@dataclass
+class Journal:
+    """Where a run notes what is not about any one case."""
+
+    checks: dict[str, Check] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
+    calls: dict[str, int] = field(default_factory=dict)
+    advance: Callable[[float], object] = lambda cases: None
+    """Move the progress bar on by this many cases, or a fraction of one."""
+    announce: Callable[[str], object] = lambda activity: None
+    """Say on the progress bar what is being done."""
+
+    def caveat(self, text: str) -> None:
+        if text not in self.caveats:
+            self.caveats.append(text)
+
+    def count(self, calls: Mapping[str, int]) -> None:
+        for name, number in calls.items():
+            self.calls[name] = self.calls.get(name, 0) + number
+
+
+class _NamesUnknownOptions(ABCMeta):
+    """A dataclass would answer a mistyped option with a bare TypeError."""
+
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *args, **options):
+            known = [option.name for option in fields(cls)]
+            for name in options.keys() - set(known):
+                raise MechdxError(f"{cls.key} has no option {name!r}.{suggest(name, known)}")
+            return super().__call__(*args, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
+    """One question, asked of many cases. A subclass is a frozen dataclass whose fields are its options."""
+
+    key: ClassVar[str]
+    family: ClassVar[str]
+    question: ClassVar[str]
+    paper: ClassVar[str] = ""
+    evidence: ClassVar[Literal["observational", "interventional"]] = "observational"
+    requires: ClassVar[frozenset[Capability]] = frozenset()
+    """Empty for an analyzer of stored outputs, which runs with `model=None`."""
+    requires_trajectories: ClassVar[bool] = False
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text"})
+    requires_modalities: ClassVar[frozenset[str]] = frozenset()
+    """If not empty, one of these must be both supported by the model and filled in."""
+    signals: ClassVar[tuple[Signal, ...]] = ()
+    arms: ClassVar[tuple[Arm, ...]] = ()
+
+    max_cases: int | None = None
+    """Analyze a seeded sample of this size, half of it failures where there are labels."""
+    seed: int = 0
+    """With each case's id, fixes every random draw."""
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(type(self))
+        for option in fields(self):
+            check_option(option.name, getattr(self, option.name), hints[option.name])
+        check_minimum("max_cases", self.max_cases, 1)
+        check_minimum("seed", self.seed, 0)
+
+    def run(self, model: Any, cases: Any, *, progress: bool = True) -> Result:
+        """`model` is anything that `mechdx.load` takes, and `cases` anything that `mechdx.read_cases` takes."""
+        from mechdx.core.runner import run
+
+        return run(self, model, cases, progress)
+
+    @classmethod
+    def why_not(cls, model: Model | None = None, cases: Sequence[Case] | None = None) -> str | None:
+        """Why this analyzer cannot run on the model or the cases, whichever are given; None if it can."""
+        media = " or ".join(sorted(cls.requires_modalities))
+        if model is not None:
+            if lacking := cls.requires - model.capabilities:
+                return f"it needs {' and '.join(sorted(lacking))}, which {model.name} does not give."
+            if media and not cls.requires_modalities & model.modalities:
+                return f"it needs a model that takes {media}."
+        if cases is not None:
+            reasons = [cls.why_not_case(case) for case in cases]
+            if reasons and all(reasons):
+                return reasons[0]
+        return None
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        """Why no choice of options would let this case run; None if some would."""
+        if cls.requires_trajectories and case.trajectory is None:
+            return "The case has no `trajectory`."
+        if cls.requires_modalities and not cls.requires_modalities & case.modalities:
+            return f"The case has no {' or '.join(sorted(cls.requires_modalities))}."
+        if others := case.modalities - cls.applies_to_modalities:
+            return f"{cls.key} does not take {' or '.join(sorted(others))}."
+        return None
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        """Fill in the options whose defaults depend on the model or on the cases as a whole."""
+        return self
+
+    @abstractmethod
+    def prepare(self, model: Any, case: Case) -> Prepared:
+        """Get one case ready without calling the model. Raise `CaseError` to skip it."""
+
+    @abstractmethod
+    def cost(self, model: Any, prepared: Prepared) -> int:
+        """The most model calls that this case can take."""
+
+    @abstractmethod
+    def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> list[Measurement]:
+        """Measure a batch of prepared cases, in order. If it raises, its cases are retried one by one."""
+
+    @abstractmethod
+    def conclude(self, model: Any, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        """Sum up one or more measurements."""

@@ -1,0 +1,142 @@
+"""One prompt, with whatever is known about its answer."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import StrEnum
+from numbers import Integral, Real
+from typing import Any
+
+from mechdx.core.errors import MechdxError
+
+Prompt = str | Sequence[Mapping[str, Any]]
+Answer = str | Sequence[str]
+Span = str | tuple[int, int]
+
+MEDIA = ("image", "audio", "video")
+
+
+class Label(StrEnum):
+    """The grade of a stored reply."""
+
+    PASS = "pass"
+    FAIL = "fail"
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def parse(cls, value: object) -> Label:
+        word = str(value).strip().lower()
+        if word in ("pass", "true", "1", "1.0"):
+            return cls.PASS
+        if word in ("fail", "false", "0", "0.0"):
+            return cls.FAIL
+        if word == "unknown":
+            return cls.UNKNOWN
+        raise MechdxError(f"A label is 'pass', 'fail', 'unknown' or a boolean; got {value!r}.")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One prompt, with whatever is known about its answer.
+
+    Media are a path, a PIL image, an array or a list of them. Files are opened when a case runs, so a missing
+    one costs that case alone.
+    """
+
+    prompt: Prompt
+    """Text, or chat messages with `role` and `content`."""
+    expected: Answer | None = None
+    """The right answer, or a list of right answers."""
+    foil: Answer | None = None
+    """The wrong answer, or answers, to weigh it against."""
+    corrupted: Prompt | None = None
+    """The counterfactual prompt."""
+    image: Any = None
+    audio: Any = None
+    video: Any = None
+    observed: str | None = None
+    """A stored reply."""
+    label: Label | str | bool | None = None
+    """The stored reply's grade; always a `Label` once the case is built."""
+    id: str | None = None
+    _: KW_ONLY
+    response: str | None = None
+    """The start of the reply, forced after the chat template. The token that follows it is scored."""
+    spans: Mapping[str, Span] = field(default_factory=dict)
+    """Named parts of the prompt: a substring, or a (start, stop) range of characters."""
+    corrupted_image: Any = None
+    corrupted_audio: Any = None
+    corrupted_video: Any = None
+    finish_reason: str | None = None
+    options: Any = None
+    context: Any = None
+    subquestions: Any = None
+    objects: Any = None
+    bbox: Any = None
+    trajectory: Any = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    """Anything else; a file's unknown columns land here."""
+
+    def __post_init__(self) -> None:
+        _check_prompt("prompt", self.prompt)
+        if self.corrupted is not None:
+            _check_prompt("corrupted", self.corrupted)
+        if self.response is not None and not isinstance(self.response, str):
+            raise MechdxError(f"`response` is text; got {self.response!r}.")
+        settled = {
+            "expected": _answer("expected", self.expected),
+            "foil": _answer("foil", self.foil),
+            "label": None if self.label is None else Label.parse(self.label),
+            "id": None if self.id is None else str(self.id),
+            "spans": _spans(self.spans),
+        }
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def modalities(self) -> frozenset[str]:
+        """Text, and each medium that is filled in."""
+        return frozenset({"text", *(slot for slot in MEDIA if getattr(self, slot) is not None)})
+
+    def seed(self, *salt: object) -> int:
+        """A seed from the case's id, or from its prompt when it has none; never from its place in a batch."""
+        identity = self.prompt if self.id is None else self.id
+        return int.from_bytes(hashlib.sha256(repr((identity, salt)).encode()).digest()[:7])
+
+
+def _check_prompt(name: str, prompt: object) -> None:
+    if isinstance(prompt, str):
+        return
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    if not messages or not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
+        raise MechdxError(f"`{name}` is text, or a list of messages with 'role' and 'content'; got {prompt!r:.80}.")
+
+
+def _answer(name: str, value: object) -> Answer | None:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Real):
+        return str(value)
+    if isinstance(value, list | tuple | range) and all(isinstance(item, str | Real) for item in value):
+        return [str(item) for item in value] or None
+    raise MechdxError(f"`{name}` is text, a number or a list of them; got {value!r:.80}.")
+
+
+def _spans(spans: object) -> dict[str, Span]:
+    if spans is None:
+        return {}
+    if not isinstance(spans, Mapping):
+        raise MechdxError(
+            f'`spans` maps names to parts of the prompt, as in {{"subject": "Paris"}}; got {spans!r:.80}.'
+        )
+    settled: dict[str, Span] = {}
+    for name, span in spans.items():
+        if isinstance(span, str):
+            settled[str(name)] = span
+        elif isinstance(span, list | tuple) and len(span) == 2 and all(isinstance(end, Integral) for end in span):
+            settled[str(name)] = (int(span[0]), int(span[1]))
+        else:
+            raise MechdxError(f"Span {name!r} is a substring or a (start, stop) range of characters; got {span!r:.80}.")
+    return settled

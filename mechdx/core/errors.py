@@ -1,0 +1,48 @@
+"""Errors that a user can cause, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+
+class MechdxError(Exception):
+    """Base of every error that a user can cause. Its message names the cause and the remedy."""
+
+
+class CaseError(MechdxError):
+    """One case cannot be used. An analyzer skips it, with this as the reason, and runs the rest."""
+
+
+class CheckFailed(MechdxError):
+    """An intervention did not pass the native-logit check on this model, so it is refused."""
+
+
+def suggest(word: object, known: Iterable[str], *, list_all: bool = True) -> str:
+    """A sentence, with its leading space, that points from a mistyped word to the known ones."""
+    by_lower = {name.lower(): name for name in known}
+    close = get_close_matches(str(word).lower(), by_lower, n=1)
+    hint = f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+    return hint + (f" Choose from: {', '.join(by_lower.values())}." if list_all and by_lower else "")
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise, naming the extra to install, unless all of `modules` can be imported."""
+    missing = [module for module in modules if not _importable(module)]
+    if missing:
+        raise MechdxError(
+            f"{purpose} needs the '{extra}' extra, mechdx[{extra}] (missing: {', '.join(missing)}). "
+            f'In a clone of mechdx, run: pip install ".[{extra}]"'
+        )
+
+
+def _importable(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to what fits inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,102 @@
+"""`load`: find the backend that takes a model. Backends come from the `mechdx.backends` entry points."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, Protocol
+
+from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The keyword arguments of `load`, as a backend receives them."""
+
+    device: Any = None
+    dtype: Any = None
+    tokenizer: Any = None
+    chat: bool | None = None
+    thinking: bool | None = None
+    revision: str | None = None
+    adapter: str | None = None
+    trust_remote_code: bool = False
+    remote: bool | str = False
+    base_url: str | None = None
+
+    def refuse_others(self, what: str, *supported: str) -> None:
+        """Raise if an option outside `supported` was given, so that none is ignored in silence."""
+        given = [f.name for f in fields(self) if f.name not in supported and getattr(self, f.name) is not f.default]
+        if given:
+            raise MechdxError(f"{', '.join(f'`{name}`' for name in given)} cannot be used with {what}.")
+
+
+class Backend(Protocol):
+    """A module that can be imported without its heavy dependencies."""
+
+    def accepts(self, model: Any) -> bool: ...
+
+    def load(self, model: Any, options: LoadOptions) -> Model: ...
+
+
+@cache
+def backends() -> dict[str, Backend]:
+    """Installed backends by name, other packages' first so that they can claim names that ours would take."""
+    points = sorted(entry_points(group="mechdx.backends"), key=lambda point: point.value.startswith("mechdx."))
+    if not points:
+        raise MechdxError('mechdx is not installed, so it has no backends. In its clone, run: pip install ".[local]"')
+    return {point.name: point.load() for point in points}
+
+
+def load(
+    model: Any,
+    *,
+    backend: str = "auto",
+    device: Any = None,
+    dtype: Any = None,
+    tokenizer: Any = None,
+    chat: bool | None = None,
+    thinking: bool | None = None,
+    revision: str | None = None,
+    adapter: str | None = None,
+    trust_remote_code: bool = False,
+    remote: bool | str = False,
+    base_url: str | None = None,
+    **unknown: Any,
+) -> Model:
+    """Load a model: a hub id, a folder, a live transformers or nnsight object, or a function `f(prompt) -> str`.
+
+    Weights go to the GPU if there is one, in the checkpoint's dtype; on a CPU they load as float32 unless `dtype`
+    says otherwise. `tokenizer` takes a tokenizer or a processor. The chat template is applied when there is one,
+    unless `chat=False`. A model that is handed in live is left as it was found.
+    """
+    for name in unknown:
+        known = ["backend", *(option.name for option in fields(LoadOptions))]
+        raise MechdxError(f"`load` has no option {name!r}.{suggest(name, known)}")
+    options = LoadOptions(
+        device=device,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        chat=chat,
+        thinking=thinking,
+        revision=revision,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        remote=remote,
+        base_url=base_url,
+    )
+    if isinstance(model, Model):
+        options.refuse_others("a model that is already loaded; give it to `load` along with the model's name")
+        return model
+    installed = backends()
+    if backend != "auto" and backend not in installed:
+        raise MechdxError(f"There is no backend {backend!r}.{suggest(backend, ['auto', *installed])}")
+    for name, candidate in installed.items():
+        if backend in ("auto", name) and candidate.accepts(model):
+            return candidate.load(model, options)
+    raise MechdxError(
+        f"{'No backend' if backend == 'auto' else f'The {backend} backend never'} loads {model!r:.80}. "
+        "Pass a hub id, a folder, a live transformers or nnsight model, or a function from prompt to reply."
+    )

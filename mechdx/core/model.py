@@ -1,0 +1,54 @@
+"""What every model offers, whatever runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from mechdx.core.errors import MechdxError
+
+if TYPE_CHECKING:
+    from mechdx.engine.patched import Patched
+
+
+class Capability(StrEnum):
+    """Something that a model can give and an analyzer can require."""
+
+    GENERATE = "generate"
+    LOGPROBS = "logprobs"
+    LOGITS = "logits"
+    HIDDEN_STATES = "hidden_states"
+    ATTENTION = "attention"
+    GRADIENTS = "gradients"
+    TOOL_CALLS = "tool_calls"
+
+
+class Model:
+    """A loaded model. Backends subclass it; `mechdx.load` returns it."""
+
+    name: str
+    backend: str
+    modalities: frozenset[str]
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        return frozenset()
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about the model that produced it."""
+        return {"name": self.name, "backend": self.backend}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Held around every run. Whatever a backend changes on the way in, it restores on the way out."""
+        yield
+
+    def patched(self) -> Patched:
+        """The model, opened for hand-written traces."""
+        raise MechdxError(f"{self.name} is a black box, so it cannot be traced. Pass a model with open weights.")
+
+    def __repr__(self) -> str:
+        details = ", ".join(f"{key}={value!r}" for key, value in self.describe().items() if value is not None)
+        return f"{type(self).__name__}({details})"

@@ -1,0 +1,117 @@
+"""What an analyzer answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from plotly.graph_objects import Figure
+
+    from mechdx.core.view import View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """One comparison with the model's own forward pass."""
+
+    name: str
+    passed: bool
+    difference: float | None
+    """The largest difference found, relative to the size of the native values; None if the path could not run."""
+    tolerance: float
+    detail: str
+
+    def __str__(self) -> str:
+        measured = "" if self.difference is None else f" (difference {self.difference:.1e}, limit {self.tolerance:.0e})"
+        return f"{self.name} {'passed' if self.passed else 'FAILED'}: {self.detail}{measured}"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Result:
+    """An analyzer's answer, with the evidence for it."""
+
+    analyzer: str
+    finding: str
+    """What was found, in a sentence or two computed from the numbers."""
+    summary: dict[str, Any]
+    table: pd.DataFrame
+    """A row a case: `id`, `status` (ok, skipped or error), `reason`, and a column for each signal."""
+    arrays: xr.Dataset
+    """The numbers, on named axes. The `case` axis holds the ids of the cases that are `ok`."""
+    checks: list[Check] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    view: View | None = None
+    about: dict[str, Any] = field(default_factory=dict)
+    """The question, model, options, meanings of the signals, call counts and library versions."""
+
+    def __post_init__(self) -> None:
+        self.summary, self.about = plain(self.summary), plain(self.about)
+
+    def plot(self) -> Figure:
+        """The result's picture, as a Plotly figure."""
+        from mechdx.views.figures import figure
+
+        return figure(self)
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Store the result in a folder, for `mechdx.read_result`. An earlier one there is replaced atomically."""
+        from mechdx.core.storage import write_result
+
+        return write_result(self, Path(folder).expanduser())
+
+    def save_html(self, path: str | PathLike[str]) -> Path:
+        """Write one HTML page that opens offline."""
+        from mechdx.core.storage import write_atomically
+        from mechdx.views.page import page
+
+        return write_atomically(Path(path).expanduser(), page(self).encode(errors="replace"))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the arrays, as data that JSON can hold."""
+        return {
+            "analyzer": self.analyzer,
+            "finding": self.finding,
+            "summary": plain(self.summary),
+            "caveats": self.caveats,
+            "checks": plain([asdict(check) for check in self.checks]),
+            "table": plain(self.table.to_dict("records")),
+            "about": plain(self.about),
+        }
+
+    def __repr__(self) -> str:
+        lines = [self.finding]
+        if self.caveats:
+            lines += ["", "Caveats:", *(f"- {caveat}" for caveat in self.caveats)]
+        if self.checks:
+            lines += ["", f"Checks: {sum(check.passed for check in self.checks)} of {len(self.checks)} passed."]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from mechdx.views.page import fragment
+
+        return fragment(self)
+
+    def _ipython_display_(self) -> None:
+        from mechdx.views.page import show_in_notebook
+
+        show_in_notebook(self)
+
+
+def plain(value: Any) -> Any:
+    """`value` in Python's own types, with None for what is not a finite number."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,203 @@
+"""What all analyzers share: selection, batching, isolation of failing cases, progress and the result's table."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import mechdx
+from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError, first_line
+from mechdx.core.loading import load
+from mechdx.core.model import Model
+from mechdx.core.progress import progress_bar
+from mechdx.core.result import Result
+from mechdx.core.sampling import sample
+from mechdx.core.words import count, some_of
+from mechdx.readers import read_cases
+
+BATCH_CASES = 64
+MEDIA_CASE_WEIGHT = 16
+"""A prepared case holds its media as tensors, so it counts as this many text cases towards a batch."""
+
+Outcome = Measurement | Exception
+
+
+def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Result:
+    # Cases first: a mistyped path should not wait for a model to load.
+    everything = read_cases(cases)
+    if model is None and analyzer.requires:
+        raise MechdxError(f"{analyzer.key} needs a model. Pass a hub id, a folder or a loaded model.")
+    loaded: Model | None = None if model is None else load(model)
+    if reason := analyzer.why_not(loaded):
+        raise MechdxError(f"{analyzer.key} cannot run: {reason}")
+
+    journal = Journal()
+    weights = sample(everything, analyzer.max_cases, analyzer.seed)
+    if len(weights) < len(everything):
+        journal.caveat(f"A seeded sample of {len(weights)} of the {len(everything)} cases was analyzed.")
+    ids = _ids(everything, journal)
+    chosen = {ids[index]: everything[index] for index in weights}
+
+    outcomes: dict[str, Outcome] = {}
+    with nullcontext() if loaded is None else loaded.in_use():
+        analyzer = analyzer.settle(loaded, list(chosen.values()))
+        with progress_bar(analyzer.key, len(chosen), journal, progress) as reach:
+            for batch in _batches(analyzer, loaded, chosen, outcomes):
+                journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
+                outcomes |= _measure(analyzer, loaded, batch, journal)
+                reach(len(outcomes))
+        outcomes = {case_id: outcomes[case_id] for case_id in chosen}
+        conclusion = _conclude(analyzer, loaded, outcomes, journal)
+
+    table = _table(analyzer, chosen, outcomes)
+    if len(weights) < len(everything):
+        table["weight"] = list(weights.values())
+    statuses = {f"n_{status}": int((table["status"] == status).sum()) for status in ("ok", "skipped", "error")}
+    return Result(
+        analyzer=analyzer.key,
+        finding=conclusion.finding,
+        summary={"n_cases": len(chosen), **statuses, **conclusion.summary},
+        table=table,
+        arrays=conclusion.arrays,
+        checks=list(journal.checks.values()),
+        caveats=journal.caveats + _case_caveats(outcomes),
+        view=conclusion.view,
+        about=_about(analyzer, loaded, journal),
+    )
+
+
+def _ids(cases: Sequence[Case], journal: Journal) -> list[str]:
+    """A distinct name for each case: its id, else its index."""
+    seen: Counter[str] = Counter()
+    ids = []
+    for index, case in enumerate(cases):
+        name = base = str(index) if case.id is None else case.id
+        while seen[name]:
+            seen[base] += 1
+            name = f"{base}#{seen[base]}"
+            journal.caveat("Some cases share an id; the later ones are marked #2, #3 and so on.")
+        seen[name] += 1
+        ids.append(name)
+    return ids
+
+
+def _batches(
+    analyzer: Analyzer[Any], model: Model | None, cases: dict[str, Case], outcomes: dict[str, Outcome]
+) -> Iterator[dict[str, Any]]:
+    """Prepare the cases a batch at a time, noting in `outcomes` those that cannot be."""
+    batch: dict[str, Any] = {}
+    weight = 0
+    for case_id, case in cases.items():
+        try:
+            if reason := analyzer.why_not_case(case):
+                raise CaseError(reason)
+            batch[case_id] = analyzer.prepare(model, case)
+        except Exception as error:
+            outcomes[case_id] = _isolated(error)
+            continue
+        weight += 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
+        if weight >= BATCH_CASES:
+            yield batch
+            batch, weight = {}, 0
+    if batch:
+        yield batch
+
+
+def _measure(
+    analyzer: Analyzer[Any], model: Model | None, batch: dict[str, Any], journal: Journal
+) -> dict[str, Outcome]:
+    try:
+        return dict(zip(batch, analyzer.measure(model, list(batch.values()), journal), strict=True))
+    except Exception as error:
+        failure = _isolated(error)
+    if len(batch) == 1:
+        return dict.fromkeys(batch, failure)
+    return {key: _measure(analyzer, model, {key: item}, journal)[key] for key, item in batch.items()}
+
+
+def _isolated(error: Exception) -> Exception:
+    """The error as one case's outcome. One that is about the model or the options ends the run instead."""
+    if isinstance(error, MechdxError) and not isinstance(error, CaseError):
+        raise error
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)  # its frames would keep the failed batch's tensors alive
+
+
+def _verdict(outcome: Outcome) -> tuple[str, str | None]:
+    if isinstance(outcome, Measurement):
+        return "ok", None
+    return ("skipped", str(outcome)) if isinstance(outcome, CaseError) else ("error", first_line(outcome))
+
+
+def _conclude(
+    analyzer: Analyzer[Any], model: Model | None, outcomes: dict[str, Outcome], journal: Journal
+) -> Conclusion:
+    measured = []
+    for case_id, outcome in outcomes.items():
+        if isinstance(outcome, Measurement):
+            outcome.id = case_id
+            measured.append(outcome)
+    if measured:
+        return analyzer.conclude(model, measured, journal)
+    reasons = Counter(_verdict(outcome)[1] for outcome in outcomes.values())
+    lead = "" if len(reasons) == 1 else "The commonest reason: "
+    return Conclusion(f"No case could be analyzed. {lead}{reasons.most_common(1)[0][0]}", {}, xr.Dataset())
+
+
+def _table(analyzer: Analyzer[Any], cases: dict[str, Case], outcomes: dict[str, Outcome]) -> pd.DataFrame:
+    measured = [outcome if isinstance(outcome, Measurement) else Measurement({}) for outcome in outcomes.values()]
+    statuses, reasons = zip(*map(_verdict, outcomes.values()), strict=True)
+    columns: dict[str, Any] = {"id": list(outcomes), "status": statuses, "reason": pd.Series(reasons, dtype=object)}
+    if any(case.label is not None for case in cases.values()):
+        columns["label"] = pd.Series([case.label and str(case.label) for case in cases.values()], dtype=object)
+    for signal in analyzer.signals:
+        columns[signal.name] = np.array([one.signals.get(signal.name) for one in measured], dtype=float)
+    for name in dict.fromkeys(name for one in measured for name in one.texts):
+        columns[name] = pd.Series([one.texts.get(name) for one in measured], dtype=object)
+    return pd.DataFrame(columns)
+
+
+def _case_caveats(outcomes: dict[str, Outcome]) -> list[str]:
+    """Each distinct remark once, with the cases that it is about."""
+    remarks: dict[tuple[str, str], list[str]] = {}
+    for case_id, outcome in outcomes.items():
+        status, reason = _verdict(outcome)
+        for text in outcome.caveats if isinstance(outcome, Measurement) else [str(reason)]:
+            remarks.setdefault((status, text), []).append(case_id)
+    caveats = []
+    for status, verb in (("error", " failed"), ("skipped", " skipped"), ("ok", "")):
+        group = [(text, ids) for (kind, text), ids in remarks.items() if kind == status]
+        shown = group if status == "ok" else group[:5]
+        caveats += [f"{count(len(ids), 'case')}{verb} ({some_of(ids)}): {text}" for text, ids in shown]
+        if rest := sum(len(ids) for _, ids in group[len(shown) :]):
+            caveats.append(f"{count(rest, 'more case')}{verb}; the table's `reason` column says why.")
+    return caveats
+
+
+def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> dict[str, Any]:
+    def recorded(value: Any) -> Any:
+        if callable(value):
+            return f"function {getattr(value, '__name__', type(value).__name__)}"
+        return list(value) if isinstance(value, range | tuple) else value
+
+    libraries = [name for name in ("torch", "transformers", "nnsight") if name in sys.modules]
+    return {
+        "question": analyzer.question,
+        "evidence": analyzer.evidence,
+        "signals": {signal.name: signal.meaning for signal in analyzer.signals},
+        "options": {option.name: recorded(getattr(analyzer, option.name)) for option in fields(analyzer)},
+        "model": None if model is None else model.describe(),
+        "calls": journal.calls,
+        "versions": {"mechdx": mechdx.__version__} | {name: version(name) for name in libraries},
+    }

@@ -1,0 +1,153 @@
+"""A result's stored form: `result.json`, and the arrays in an `.npz` file that it names. Nothing is pickled.
+
+The arrays' file is named after its content and written first; replacing `result.json` is then the one step that
+switches the folder from the old result to the new, so a crash at any moment leaves one of them whole.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.result import Check, Result, plain
+from mechdx.core.view import View
+
+FORMAT = "mechdx.result"
+VERSION = 1
+MANIFEST = "result.json"
+
+
+def write_atomically(path: Path, content: bytes) -> Path:
+    """Leave `path` either as it was or with all of `content`."""
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise MechdxError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return path
+
+
+def check_destination(folder: Path) -> str | None:
+    """Raise unless a result can be saved in `folder`. Returns the name of the arrays' file that it would replace."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise MechdxError(f"Cannot save in {folder}: {existing} is not a folder that can be written to.")
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        return str(_read_manifest(folder)["arrays"]["file"])
+    except MechdxError as error:
+        raise MechdxError(f"Nothing was overwritten; choose another folder. {error}") from error
+
+
+def write_result(result: Result, folder: Path) -> Path:
+    replaced = check_destination(folder)
+    variables = {str(name): variable for name, variable in result.arrays.variables.items()}
+    buffer = io.BytesIO()
+    values = [v.values.astype(str) if v.dtype == object else v.values for v in variables.values()]
+    np.savez_compressed(buffer, *values, allow_pickle=False)
+    file = _arrays_name(buffer.getvalue())
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        **result.to_dict(),
+        "columns": {str(name): str(dtype) for name, dtype in result.table.dtypes.items()},
+        "view": None if result.view is None else asdict(result.view),
+        "arrays": {
+            "file": file,
+            "attrs": plain(result.arrays.attrs),
+            "variables": [
+                {"name": name, "dims": v.dims, "attrs": plain(v.attrs), "coordinate": name in result.arrays.coords}
+                for name, v in variables.items()
+            ],
+        },
+    }
+    text = json.dumps(manifest, indent=1, allow_nan=False)
+    write_atomically(folder / file, buffer.getvalue())
+    write_atomically(folder / MANIFEST, text.encode())
+    if replaced not in (None, file):
+        (folder / str(replaced)).unlink(missing_ok=True)
+    return folder
+
+
+def read_result(folder: str | os.PathLike[str]) -> Result:
+    """Read back what `Result.save` stored. It needs neither torch nor the analyzer that made it."""
+    path = Path(folder).expanduser()
+    path = path.parent if path.name == MANIFEST and path.is_file() else path
+    manifest = _read_manifest(path)
+    try:
+        columns = {
+            name: pd.Series([row[name] for row in manifest["table"]], dtype=dtype)
+            for name, dtype in manifest["columns"].items()
+        }
+        return Result(
+            analyzer=manifest["analyzer"],
+            finding=manifest["finding"],
+            summary=manifest["summary"],
+            table=pd.DataFrame(columns),
+            arrays=_read_arrays(path, manifest["arrays"]),
+            checks=[Check(**check) for check in manifest["checks"]],
+            caveats=manifest["caveats"],
+            view=None if manifest["view"] is None else View(**manifest["view"]),
+            about=manifest["about"],
+        )
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise MechdxError(f"The result in {path} is damaged or incomplete ({first_line(error)}).") from error
+
+
+def _arrays_name(content: bytes) -> str:
+    return f"arrays-{hashlib.sha256(content).hexdigest()[:16]}.npz"
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise MechdxError(f"There is no result in {folder}: it has no {MANIFEST}. Pass the folder given to `save`.")
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"its format is {manifest['format']!r}")
+        if manifest["version"] > VERSION:
+            raise MechdxError(
+                f"{path} has format version {manifest['version']}, and this mechdx reads up to {VERSION}. "
+                "Upgrade mechdx."
+            )
+        if not re.fullmatch(r"arrays-[0-9a-f]{16}\.npz", manifest["arrays"]["file"]):
+            raise ValueError("it names a file that is not its arrays")
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise MechdxError(f"{path} is damaged, or is not a mechdx result ({first_line(error)}).") from error
+    return manifest
+
+
+def _read_arrays(folder: Path, described: dict[str, Any]) -> xr.Dataset:
+    content = (folder / described["file"]).read_bytes()
+    if _arrays_name(content) != described["file"]:
+        raise ValueError(f"{described['file']} does not match its checksum")
+    coords: dict[str, Any] = {}
+    data: dict[str, Any] = {}
+    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+        for index, variable in enumerate(described["variables"]):
+            home = coords if variable["coordinate"] else data
+            home[variable["name"]] = (variable["dims"], stored[f"arr_{index}"], variable["attrs"])
+    return xr.Dataset(data, coords, described["attrs"])

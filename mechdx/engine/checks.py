@@ -1,0 +1,113 @@
+"""The native-logit check, from outside: what has been proved of a model, and what follows from a failure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from mechdx.core.analyzer import Journal
+from mechdx.core.errors import CheckFailed
+from mechdx.core.result import Check
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.graph.sweep import SHORTCUTS
+from mechdx.engine.graph.verify import verify, verify_padding
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_PROBE_LENGTHS = (9, 96)
+"""A text probe is the user's own prompt, repeated or cut to between these many tokens."""
+
+
+class Checks:
+    """Verdicts, remembered for each dtype, device, attention implementation and kind of input."""
+
+    def __init__(self, model: WhiteBoxModel) -> None:
+        self._model = model
+        self._verdicts: dict[tuple[Any, ...], dict[str, Check]] = {}
+
+    def known(self) -> list[Check]:
+        """What has been checked so far, for the model as it is now."""
+        setup = self._model.setup
+        return [check for key, found in self._verdicts.items() if key[0] == setup for check in found.values()]
+
+    def of(self, example: Encoded, names: Sequence[str]) -> dict[str, Check]:
+        """The verdicts for this kind of input, after checking those of `names` that have none yet."""
+        found = self._found(example)
+        wanted = [name for name in names if name not in found and name.replace("sweep", SHORTCUTS[-1]) not in found]
+        wanted = [name for name in wanted if not (name.startswith("sweep:") and self._hopeless(found, name[6:]))]
+        if wanted:
+            probe = [self._model.inputs([one]) for one in self._probe(example)]
+            for name, verdict in self._model.execute(verify, probe, wanted, self._model.settings()).items():
+                found[name] = self._check(name, example, verdict)
+        return found
+
+    def require(self, check: Check, remedy: str = "Use a name or component that passes") -> None:
+        if not check.passed:
+            precision = ", or load the model in float32" if self._model.setup[0].itemsize < 4 else ""
+            raise CheckFailed(
+                f"Refused on {self._model.name}, since the result could not be trusted. "
+                f"The native-logit check of {check}. {remedy}{precision}."
+            )
+
+    def before_sweep(self, example: Encoded, site: str, shortcuts: bool, journal: Journal) -> list[str]:
+        """Refuse a site that fails; return the shortcuts that pass. Both go in the journal."""
+        names = list(dict.fromkeys(["resid_pre", site]))
+        journal.announce("checking against the native logits")
+        found = self.of(example, names + [f"sweep:{site}"] * shortcuts)
+        journal.announce("")
+        for name in names:
+            self.require(found[name])
+        tried = {name: found.get(name) or found.get(f"{name}:{site}") for name in SHORTCUTS if shortcuts}
+        journal.checks.update({check.name: check for check in (*map(found.get, names), *tried.values()) if check})
+        for name, check in tried.items():
+            if check and not check.passed:
+                fallback = "the plain path, one whole forward a site" if name == SHORTCUTS[0] else "a path without it"
+                journal.caveat(
+                    f"The shortcut {check}. The sweep fell back to {fallback}: "
+                    "the numbers are exact, it was only slower."
+                )
+        return [name for name, check in tried.items() if check and check.passed]
+
+    def of_padding(self, batch: Sequence[Encoded]) -> Check:
+        """Whether a prompt keeps its logits when it is padded to the length of a longer one."""
+        shortest, longest = min(batch, key=len), max(batch, key=len)
+        found = self._found(shortest)
+        if "padding" not in found:
+            inputs = (self._model.inputs([shortest]), self._model.inputs([shortest, longest]))
+            verdict = self._model.execute(verify_padding, *inputs, self._model.settings())
+            found["padding"] = self._check("padding", shortest, verdict)
+        return found["padding"]
+
+    def _found(self, example: Encoded) -> dict[str, Check]:
+        return self._verdicts.setdefault((self._model.setup, *example.media), {})
+
+    @staticmethod
+    def _hopeless(found: dict[str, Check], site: str) -> bool:
+        return any(name in found and not found[name].passed for name in (site, SHORTCUTS[0]))
+
+    def _check(self, name: str, example: Encoded, verdict: dict[str, Any]) -> Check:
+        name, _, site = name.partition(":")
+        qualifiers = [*([f"at {site}"] if site else []), *(f"with {medium}" for medium in example.media)]
+        gap = verdict["difference"]
+        finite = gap is None or math.isfinite(gap)
+        return Check(
+            name=" ".join([name, *qualifiers]),
+            passed=verdict["passed"],
+            difference=gap if finite else None,
+            tolerance=self._model.tolerance,
+            detail=verdict["detail"] + ("" if finite else ", as some values are not finite"),
+        )
+
+    def _probe(self, example: Encoded) -> tuple[Encoded, Encoded]:
+        """The user's input, and the same with another final token."""
+        if not example.media:
+            shortest, longest = _PROBE_LENGTHS
+            filler = self._model.encoder.continuation("", "One, two, three: go on and count to ten.")
+            ids = (example.ids + filler * shortest)[: max(shortest, len(example))][-longest:]
+            example = Encoded(ids[: self._model.encoder.context])
+        media = {example.ids[positions[0]] for positions in example.media.values()}
+        other = next((t for t in reversed(example.ids) if t != example.ids[-1] and t not in media), example.ids[-1] ^ 1)
+        return example, replace(example, ids=[*example.ids[:-1], other])

@@ -1,0 +1,222 @@
+"""Text and media to tokens. This is the one place where it happens, for analyzers and hand-written traces alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from functools import cached_property
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+from mechdx.core.case import Prompt
+from mechdx.core.errors import CaseError, MechdxError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_LONGEST_TOKEN = 128
+"""Characters. A text that is over the context even in tokens this long is refused without tokenizing it."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One input as the model receives it."""
+
+    ids: list[int]
+    text: str = ""
+    """The prompt after its template, with any forced response, before media placeholders are expanded."""
+    offsets: list[tuple[int, int]] = field(default_factory=list)
+    """Each token's characters in `text`; an empty range for one that stands for none."""
+    media: dict[str, list[int]] = field(default_factory=dict)
+    """The positions of each medium's tokens."""
+    tensors: dict[str, Any] = field(default_factory=dict)
+    """What the processor made beside the ids: pixels, grids, token types."""
+    templated: bool = False
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def followed_by(self, ids: Sequence[int]) -> Encoded:
+        return replace(self, ids=[*self.ids, *ids], offsets=self.offsets + [(0, 0)] * len(ids))
+
+
+class Encoder:
+    """A tokenizer or processor, with the choices of `chat` and `thinking` made."""
+
+    def __init__(
+        self,
+        preprocessor: Any,
+        *,
+        chat: bool | None,
+        thinking: bool | None,
+        context: int | None,
+        media_tokens: Mapping[str, int],
+    ) -> None:
+        self.tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+        self.processor = None if preprocessor is self.tokenizer else preprocessor
+        holders = [holder for holder in (preprocessor, self.tokenizer) if getattr(holder, "chat_template", None)]
+        if chat and not holders:
+            raise MechdxError("`chat=True` was given, but the tokenizer has no chat template. Leave `chat` out.")
+        self._template = holders[0] if holders and chat is not False else None
+        self.thinking = thinking
+        self.context = context
+        self.media_tokens = dict(media_tokens) if self.processor is not None else {}
+
+    @property
+    def chat(self) -> bool:
+        return self._template is not None
+
+    @cached_property
+    def variants(self) -> dict[int, list[int]]:
+        """For each token, the others that differ from it only by a leading space or by case."""
+        alike: dict[str, list[int]] = {}
+        for piece, token in self.tokenizer.get_vocab().items():
+            alike.setdefault(piece.lstrip("Ġ▁ ").lower(), []).append(token)
+        return {token: tokens for core, tokens in alike.items() if core and len(tokens) > 1 for token in tokens}
+
+    def encode(self, prompt: Prompt, images: Sequence[Image] = (), response: str | None = None) -> Encoded:
+        if images and "image" not in self.media_tokens:
+            raise CaseError(
+                "The case has an image, but the model takes text only. "
+                "For a live vision model, pass its processor as `tokenizer`."
+            )
+        text = self._render(prompt, len(images)) + (response or "")
+        if self.context and len(text) > self.context * _LONGEST_TOKEN:
+            raise CaseError(self._too_long(f"{len(text):,} characters"))
+        ids, offsets = self._tokenize(text)
+        encoded = Encoded(ids, text, offsets, templated=self.chat)
+        if images:
+            encoded = self._with_images(encoded, images)
+        if not encoded.ids or not (prompt or response or images):
+            raise CaseError("The prompt is empty.")
+        return self.fitting(encoded)
+
+    def fitting(self, encoded: Encoded) -> Encoded:
+        """`encoded`, if the context can hold it. Nothing is ever cut off."""
+        if self.context and len(encoded) > self.context:
+            raise CaseError(self._too_long(f"{len(encoded):,} tokens"))
+        return encoded
+
+    def continuation(self, text: str, more: str) -> list[int]:
+        """The tokens of `more` when it is written after `text`."""
+        for lead in (text[-200:], "\n"):  # if it fuses with the text's last token, that token has been read already
+            before, after = self._plain(lead), self._plain(lead + more)
+            if after[: len(before)] == before and after[len(before) :]:
+                return after[len(before) :]
+        return self._plain(more)
+
+    def words(self, ids: Sequence[int]) -> list[str]:
+        """Each token as text, with its leading space. One that is part of a character shows its raw name."""
+        lead = self._plain("a")[-1:]  # decoded first in a text, a token may lose its space
+        skipped, distinct = len(self._decode(lead)), list(dict.fromkeys(ids))
+        shown = {token: self._decode([*lead, token])[skipped:] for token in distinct}
+        for token, word in shown.items():
+            if not word or "\ufffd" in word:
+                shown[token] = self.tokenizer.convert_ids_to_tokens(token) or f"<{token}>"
+        return [shown[token] for token in ids]
+
+    def locate(self, prompt: Prompt, encoded: Encoded, n_images: int) -> list[tuple[int, str]]:
+        """Where in `encoded.text` each of the user's own texts would start, for those that are there verbatim."""
+        messages = _messages(prompt)
+        blank: Prompt = [{**message, "content": "\0"} for message in messages] if self.chat else "\0"
+        cursor = len(commonprefix([encoded.text, self._render(blank, n_images)]))
+        found = []
+        for text in (text for message in messages for text in _texts(message)):
+            # Templates may strip a message, so look for its core.
+            start = encoded.text.find(text.strip(), cursor)
+            if start >= 0:
+                found.append((start - (len(text) - len(text.lstrip())), text))
+                cursor = start + len(text.strip())
+        return found
+
+    def _render(self, prompt: Prompt, n_images: int) -> str:
+        if self._template is None:
+            if not isinstance(prompt, str):
+                raise CaseError("The prompt is a list of messages, but no chat template is in use. Give it as text.")
+            marker = str(getattr(self.processor, "image_token", "")) if n_images else ""
+            return prompt if marker in prompt else marker * n_images + prompt
+        messages = _messages(prompt)
+        if self.processor is not None and (n_images or self._template is self.processor):
+            messages = _with_parts(messages, n_images, str(getattr(self.processor, "image_token", "\0")))
+        switch = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            rendered = self._template.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **switch,
+            )
+        except Exception as error:
+            raise CaseError(f"The chat template refuses the prompt ({first_line(error)}).") from error
+        return str(rendered)
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        fast = getattr(self.tokenizer, "is_fast", False)
+        out = self.tokenizer(text, return_offsets_mapping=fast, return_special_tokens_mask=True, verbose=False)
+        ids, added = list(out["input_ids"]), out["special_tokens_mask"]
+        start, stop = self._doubled(ids), len(ids)
+        while stop > 1 and added[stop - 1] and ids[stop - 1] not in self._plain(text[-_LONGEST_TOKEN:])[-1:]:
+            stop -= 1  # an end token that the tokenizer appends would stand between the prompt and its answer
+        offsets = [(a, b) for a, b in out["offset_mapping"]] if fast else [(0, 0)] * len(ids)
+        return ids[start:stop], offsets[start:stop]
+
+    def _doubled(self, ids: list[int]) -> int:
+        """1 if the tokenizer put a start token before a text that begins with one, else 0."""
+        start = self.tokenizer.bos_token_id
+        return int(ids[:2] == [start, start] and self.tokenizer("a")["input_ids"][0] == start)
+
+    def _with_images(self, encoded: Encoded, images: Sequence[Image]) -> Encoded:
+        assert self.processor is not None
+        try:
+            tensors = dict(self.processor(text=[encoded.text], images=list(images), return_tensors="pt"))
+        except (ValueError, TypeError) as error:
+            raise CaseError(f"The model's processor refuses the case ({first_line(error)}).") from error
+        tensors.pop("attention_mask", None)
+        ids = tensors.pop("input_ids")[0].tolist()
+        if self._doubled(ids):
+            ids, tensors = ids[1:], {name: v[:, 1:] if is_per_token(name) else v for name, v in tensors.items()}
+        offsets = [(0, 0)] * len(ids)
+        for old, new, size in SequenceMatcher(None, encoded.ids, ids, autojunk=False).get_matching_blocks():
+            offsets[new : new + size] = encoded.offsets[old : old + size]
+        positions = [position for position, token in enumerate(ids) if token == self.media_tokens["image"]]
+        if not positions:
+            raise CaseError("The processor gave the image no tokens. Does the chat template show images?")
+        return replace(encoded, ids=ids, offsets=offsets, media={"image": positions}, tensors=tensors)
+
+    def _plain(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _too_long(self, size: str) -> str:
+        return f"The prompt is too long: {size}, and the model's context holds {self.context:,} tokens. Shorten it."
+
+
+def is_per_token(name: str) -> bool:
+    """Whether a processor's tensor of this name has an entry for each token."""
+    return name.endswith("token_type_ids")
+
+
+def _messages(prompt: Prompt) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(message) for message in prompt]
+
+
+def _texts(message: Mapping[str, Any]) -> list[str]:
+    content = message["content"] or ""
+    return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
+
+
+def _with_parts(messages: list[dict[str, Any]], n_images: int, marker: str) -> list[dict[str, Any]]:
+    """Messages as processors want them. Images that they give no place open the last user message."""
+    for message in messages:
+        content = message["content"]
+        message["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+    placed = sum(part.get("type") == "image" for message in messages for part in message["content"])
+    placed += sum(text.count(marker) for message in messages for text in _texts(message))
+    last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+    last["content"][:0] = [{"type": "image"}] * (n_images - placed)
+    return messages

@@ -1,0 +1,33 @@
+"""The code that runs beside the model, and must be able to travel to an NDIF server as source.
+
+So it holds plain functions only, which take and return dicts, lists and tensors, and name nothing but torch,
+nnsight, the standard library and each other. No classes, no einops, no torch hooks, no imports inside functions,
+no annotated inner functions; other modules' functions are imported by name; modules are called inside a trace.
+
+Every function starts from `root`, the nnsight model, and `layout`, an adapter's account of where things are:
+
+    decoder, embed, final_norm, head    module paths
+    decoder_args                        the names of the decoder's positional parameters
+    scale, softcap                      what happens to the head's output
+    keeps_logits                        whether the model takes `logits_to_keep`
+    layers                              a list of {path, kind, mixer, mlp, sites}
+
+A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input",
+"output" or "attention"; the last has `op`, the attention call in the module's source. `heads` splits the last axis.
+"""
+
+from typing import Any
+
+
+def _let_anyio_coexist() -> None:
+    """nnsight gives every object a `save` method, and anyio refuses attribute sets with unannotated members."""
+    try:
+        from anyio import TypedAttributeSet
+    except ImportError:
+        return
+    TypedAttributeSet.__annotations__ = {**TypedAttributeSet.__annotations__, "save": Any}
+
+
+_let_anyio_coexist()
+
+Spec = dict[str, Any]

@@ -1,0 +1,60 @@
+"""Attention probabilities, computed from the arguments of transformers' attention call.
+
+Fused kernels never form them, and writing to the ones that eager attention returns changes nothing. So they are
+rebuilt from the queries and keys, and an edit goes back in as `pattern @ values`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float
+    from torch import Tensor
+
+
+def arguments(args: tuple[Any, ...], kwargs: Spec) -> Spec:
+    return {**dict(zip(("module", "query", "key", "value", "attention_mask"), args, strict=False)), **kwargs}
+
+
+def probabilities(call: Spec) -> Float[Tensor, "batch head query key"]:
+    query = call["query"]
+    key = call["key"].repeat_interleave(query.shape[1] // call["key"].shape[1], dim=1)
+    scores = query.float() @ key.float().transpose(-1, -2) * (call.get("scaling") or query.shape[-1] ** -0.5)
+    if call.get("softcap"):
+        scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
+    mask = call.get("attention_mask")
+    if mask is not None and mask.ndim == 4 and mask.is_floating_point():
+        scores = scores + mask[..., : key.shape[2]].masked_fill(_hidden(mask[..., : key.shape[2]]), 0)
+    scores = scores.masked_fill(~_visible(call), float("-inf"))
+    weights: Tensor = scores.softmax(-1).to(query.dtype)
+    return weights
+
+
+def mix(pattern: Float[Tensor, "batch head query key"], call: Spec) -> Float[Tensor, "batch query head d_head"]:
+    value = call["value"].repeat_interleave(pattern.shape[1] // call["value"].shape[1], dim=1)
+    mixed: Tensor = (pattern @ value).transpose(1, 2).contiguous()
+    return mixed
+
+
+def _hidden(additive_mask: Tensor) -> Tensor:
+    return additive_mask <= torch.finfo(additive_mask.dtype).min / 2
+
+
+def _visible(call: Spec) -> Bool[Tensor, "... query key"]:
+    n_query, n_key, mask = call["query"].shape[2], call["key"].shape[2], call.get("attention_mask")
+    keys = torch.arange(n_key, device=call["query"].device)
+    behind = keys[n_key - n_query :, None] - keys
+    visible: Tensor
+    if mask is not None and mask.ndim == 4:
+        visible = (~_hidden(mask) if mask.is_floating_point() else mask.bool())[..., :n_key]
+    else:
+        visible = (behind >= 0) & (behind < (call.get("sliding_window") or n_key))
+        if mask is not None:
+            visible = visible & mask[:, None, None, -n_key:].bool()
+    # A padding token sees nothing. It attends to itself, so that its row too sums to one.
+    return visible | ((behind == 0) & ~visible.any(-1, keepdim=True))

@@ -1,0 +1,38 @@
+"""Sharing one transformers cache among many passes, none of which may change it."""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def is_cache(value: Any) -> bool:
+    return hasattr(value, "layers") and hasattr(value, "reorder_cache")
+
+
+def cropped(cache: Any, drop: int) -> Any:
+    """The cache without its last `drop` positions; None if it cannot forget them, as recurrent state cannot."""
+    if not all(type(layer).__name__ == "DynamicLayer" for layer in cache.layers):
+        return None
+    short = _shell(cache)
+    short.layers = [_shell(layer) for layer in cache.layers]
+    short.crop(-drop)
+    return short
+
+
+def for_layer(cache: Any, index: int, rows: Tensor) -> Any:
+    """The cache with one layer's state copied out to `rows`. The copy dies with that layer's call."""
+    private = _shell(cache)
+    private.layers[index] = _shell(cache.layers[index])
+    private.layers[index].reorder_cache(rows)
+    return private
+
+
+def _shell(holder: Any) -> Any:
+    """A copy with containers of its own, around the same tensors."""
+    shell = copy(holder)
+    vars(shell).update({name: copy(value) for name, value in vars(holder).items() if isinstance(value, dict | list)})
+    return shell

@@ -1,0 +1,148 @@
+"""The unpatched runs of a sweep: what patches are taken from, and what patched passes start from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.caches import cropped
+from mechdx.engine.graph.executor import apply, decoder_inputs, forward
+
+_TOKENS = ("input_ids", "inputs_embeds")
+
+
+def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]:
+    """A case's runs, ready to be captured. With `decoder_entry`, this is the only time that its towers run."""
+    entry = "decoder" if "decoder_entry" in on else "model"
+    inputs = [decoder_inputs(root, layout, one) if entry == "decoder" else one for one in case["inputs"]]
+    runs = []
+    for run in case["runs"]:
+        plan = {"entry": entry, "inputs": inputs[run["input"]]}
+        length = case["inputs"][run["input"]]["input_ids"].shape[1]
+        noise = _noise(root, layout, plan, run["noise"]) if run.get("noise") else None
+        runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
+    return runs
+
+
+def group_runs(runs: list[Spec], share: bool) -> list[list[Spec]]:
+    """Runs that differ in their tokens alone, and so can share a batch without padding."""
+    groups: list[list[Spec]] = []
+    for run in runs:
+        fitting = (
+            group
+            for group in groups
+            if share
+            and (group[0]["length"], group[0]["scored"]) == (run["length"], run["scored"])
+            and group[0]["inputs"].keys() == run["inputs"].keys()
+            and all(name in _TOKENS or _same(value, run["inputs"][name]) for name, value in group[0]["inputs"].items())
+        )
+        group = next(fitting, None)
+        if group is None:
+            groups.append([run])
+        else:
+            group.append(run)
+    return groups
+
+
+def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, str]], keep_cache: bool) -> Any:
+    """Run a group as one batch, and leave on each run its activations and final states. Returns the cache."""
+    actions = noise_actions(list(enumerate(group)))
+    for site in sites:
+        actions.setdefault(site, []).append({"op": "read"})
+    plan = {"entry": group[0]["entry"], "inputs": {**_stacked(group), "use_cache": keep_cache}, "actions": actions}
+    out = forward(root, layout, {**plan, "scored": group[0]["scored"]})
+    for row, run in enumerate(group):
+        run["row"] = row
+        run["reads"] = {site: value[row] for site, value in out["reads"].items()}
+        run["out"] = {name: out[name][row : row + 1] for name in ("logits", "hidden") if name in out}
+    return out.get("cache")
+
+
+def prefixes(root: Any, layout: Spec, group: list[Spec], cache: Any, cuts: list[int]) -> Iterator[tuple[int, Any]]:
+    """For each cut, in rising order, the group's cache of the positions before it.
+
+    Keys and values are sliced from the whole run's. Recurrent state and sliding windows exist only where a run
+    stopped, so for those the group is run again, from one cut to the next.
+    """
+    grown, reached = None, 0
+    for cut in cuts:
+        state = cropped(cache, group[0]["length"] - cut) if cut else None
+        if cut and state is None:
+            inputs = window(_stacked(group), reached, cut, group[0]["length"])
+            plan = {
+                "entry": "decoder",
+                "inputs": {**inputs, "past_key_values": grown, "use_cache": True},
+                "actions": noise_actions(list(enumerate(group))),
+                "offset": reached,
+            }
+            state = grown = forward(root, layout, {**plan, "scored": 1, "unembed": False})["cache"]
+            reached = cut
+        yield cut, state
+
+
+def window(inputs: Spec, start: int, stop: int, length: int) -> Spec:
+    """The decoder's arguments for a stretch of the positions."""
+    cut = {}
+    for name, value in inputs.items():
+        if name in ("position_ids", "cache_position"):
+            cut[name] = value[..., start:stop]
+        elif isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape[1] == length:
+            cut[name] = value[:, start:stop]
+        elif isinstance(value, torch.Tensor | dict | list | tuple):
+            raise ValueError(f"the decoder's argument `{name}` cannot be cut at a position")
+        else:
+            cut[name] = value
+    return cut
+
+
+def noise_actions(rows: list[tuple[int, Spec]]) -> dict[tuple[int, str], list[Spec]]:
+    noised = [{**run["noise"], "row": row} for row, run in rows if run["noise"]]
+    return {(0, "resid_pre"): noised} if noised else {}
+
+
+def embedding_std(root: Any, layout: Spec, vocabulary: int) -> float:
+    """The standard deviation of all token embeddings, found by calling the module: weights may be out of reach."""
+    return float(apply(root, _embedding_std, root.get(layout["embed"]), vocabulary))
+
+
+def _embedding_std(embed: Any, vocabulary: int) -> float:
+    total = squares = count = 0.0
+    for ids in torch.arange(vocabulary, device=embed.device).split(4096):
+        vectors = embed(ids[None]).float()
+        total, squares, count = (
+            total + float(vectors.sum()),
+            squares + float(vectors.square().sum()),
+            count + vectors.numel(),
+        )
+    return float((squares / count - (total / count) ** 2) ** 0.5)
+
+
+def _noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> Spec:
+    """The action that adds `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own."""
+    site, positions = (0, "resid_pre"), noise["positions"]
+    embedded = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}]}, "scored": 0})["reads"][site][0]
+    std = noise["std"] or float(embedded[positions].float().std())
+    draw = torch.randn(len(positions), embedded.shape[-1], generator=torch.Generator().manual_seed(noise["seed"]))
+    value = torch.zeros_like(embedded)
+    value[positions] = (draw * (noise["scale"] * std)).to(value)
+    return {"op": "add", "ranges": [(min(positions), max(positions) + 1)], "value": value}
+
+
+def _stacked(group: list[Spec]) -> Spec:
+    shared = group[0]["inputs"]
+    return {**shared, **{name: torch.cat([run["inputs"][name] for run in group]) for name in _TOKENS if name in shared}}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, torch.Tensor):
+        return a.shape == b.shape and torch.equal(a, b)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)

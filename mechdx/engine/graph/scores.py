@@ -1,0 +1,95 @@
+"""From logits to a score, always in float32.
+
+A score is a dict with its `metric` and the number of final positions that it reads (`scored`). Its `spellings`
+list the ways to write the answer and its foil, each as token ids `for` and `against`; `natural` marks those that
+the prompt's ending calls for. `aim` settles, once, on the clean run, which tokens every other run is scored on.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.sites import finish_logits
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+
+def aim(score: Spec, clean: Float[Tensor, "scored vocab"]) -> Spec:
+    logits = clean[0].float().cpu()
+    top = int(logits.argmax())
+    aimed = {**score, "top": top}
+    if score["metric"] == "kl":
+        return {**aimed, "reference": clean[0].float().log_softmax(-1)}
+    if "spellings" not in score:
+        return aimed
+
+    spellings = score["spellings"] or [{"for": [top], "against": [], "natural": True}]
+    eligible = [one for one in spellings if one["natural"] or top in one["for"] + one["against"]]
+    chosen = max(eligible, key=lambda one: float(logits[one["for"] + one["against"]].max()))
+    right, wrong = chosen["for"], chosen["against"]
+    if not wrong and score["metric"] != "logprob":
+        rivals = logits.clone()
+        rivals[
+            [token for one in spellings for token in one["for"]] + score.get("variants", {}).get(top, [])
+        ] = -torch.inf
+        wrong = [int(rivals.argmax())]
+    if score["metric"] == "margin":
+        right, wrong = ([tokens[int(logits[tokens].argmax())]] for tokens in (right, wrong))
+    return {**aimed, "for": right, "against": wrong}
+
+
+def needs_vocabulary(score: Spec) -> bool:
+    return score["metric"] not in ("margin", "logits")
+
+
+def from_logits(score: Spec, logits: Float[Tensor, "row scored vocab"]) -> Float[Tensor, "row ..."]:
+    logits, metric = logits.float(), score["metric"]
+    if not needs_vocabulary(score):
+        return _reduce(score, logits[:, 0, score["for"] + score["against"]])
+    if metric == "logprob":
+        answer = score.get("answer") or score["for"]
+        return logits.log_softmax(-1)[:, range(len(answer)), answer].sum(-1)
+    if metric == "prob_diff":
+        probabilities = logits[:, 0].softmax(-1)
+        return probabilities[:, score["for"]].sum(-1) - probabilities[:, score["against"]].sum(-1)
+    if metric == "kl":
+        reference: Tensor = score["reference"]
+        terms = reference.exp() * (reference - logits[:, 0].log_softmax(-1))
+        return terms.masked_fill(reference.isneginf(), 0).sum(-1)
+    return torch.stack([_user_score(score["function"], row) for row in logits])
+
+
+def from_hidden(
+    root: Any, layout: Spec, score: Spec, hidden: Float[Tensor, "row scored d"]
+) -> Float[Tensor, "row ..."]:
+    """A score of a few tokens, from their rows of the output head alone."""
+    head, tokens = root.get(layout["head"]), score["for"] + score["against"]
+    weight = torch.stack([head.weight[token] for token in tokens])
+    if not weight.is_floating_point() or weight.element_size() < 2 or weight.is_meta:
+        raise ValueError("the output head's weights are packed, or cannot be read")
+    bias = None if head.bias is None else torch.stack([head.bias[token] for token in tokens]).float()
+    raw = torch.nn.functional.linear(hidden[:, 0].to(weight.device).float(), weight.float(), bias)
+    return _reduce(score, finish_logits(layout, raw))
+
+
+def _reduce(score: Spec, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row ..."]:
+    return logits[:, 0] - logits[:, 1] if score["metric"] == "margin" else logits
+
+
+def _user_score(function: Any, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, ""]:
+    """People index logits as [batch, vocab], [vocab] or [batch, position, vocab]; a wrong rank raises."""
+    for shaped in (logits, logits[0], logits[None]):
+        try:
+            value = torch.as_tensor(function(shaped.clone()))
+        except IndexError as error:
+            failure = error
+            continue
+        if value.numel() != 1:
+            raise ValueError(f"the metric function must give one number, and gave shape {tuple(value.shape)}")
+        return value.reshape(()).to(logits)
+    raise failure

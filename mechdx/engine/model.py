@@ -1,0 +1,133 @@
+"""A model whose insides can be reached: an nnsight model, its layout, its encoder and its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mechdx.core.model import Capability, Model
+from mechdx.engine.batches import collate
+from mechdx.engine.checks import Checks
+from mechdx.engine.encoding import Encoded, Encoder
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.runs import embedding_std
+
+if TYPE_CHECKING:
+    from mechdx.engine.patched import Patched
+
+CPU_MEMORY = 2.0
+"""Gigabytes that a sweep plans for on a CPU, unless told otherwise. On a GPU it is half of what is free."""
+CPU_BATCH_TOKENS = 768
+"""Beyond this, a batch's activations fall out of a CPU's caches and each token costs more."""
+
+
+class WhiteBoxModel(Model):
+    """An adapter supplies `root`, the nnsight model, and its `layout`; see `mechdx.engine.graph`."""
+
+    def __init__(
+        self, *, name: str, backend: str, root: Any, layout: Spec, encoder: Encoder, revision: str | None
+    ) -> None:
+        self.name, self.backend, self.revision = name, backend, revision
+        self.root, self.layout, self.encoder = root, layout, encoder
+        self.modalities = frozenset({"text", *encoder.media_tokens})
+        self.checks = Checks(self)
+
+    @property
+    def module(self) -> Any:
+        """The torch model underneath."""
+        return self.root._module
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.layout["layers"])
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        patterns = any("pattern" in layer["sites"] for layer in self.layout["layers"])
+        return frozenset(Capability) - {Capability.TOOL_CALLS, *(() if patterns else [Capability.ATTENTION])}
+
+    @property
+    def setup(self) -> tuple[torch.dtype, torch.device, str | None]:
+        """What a verdict depends on. Read afresh each time, as a user may move or recast a live model."""
+        module = self.module
+        dtype = (
+            torch.get_autocast_dtype(module.device.type)
+            if torch.is_autocast_enabled(module.device.type)
+            else module.dtype
+        )
+        return dtype, module.device, getattr(module.config.get_text_config(decoder=True), "_attn_implementation", None)
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-4 if self.setup[0].itemsize >= 4 else 1e-2
+
+    @cached_property
+    def embedding_std(self) -> float:
+        return float(self.execute(embedding_std, self.layout["vocabulary"]))
+
+    def describe(self) -> dict[str, Any]:
+        dtype, device, attention = self.setup
+        return super().describe() | {
+            "revision": self.revision,
+            "dtype": str(dtype).removeprefix("torch."),
+            "device": str(device),
+            "attention": attention,
+            "chat": self.encoder.chat,
+            "thinking": self.encoder.thinking,
+        }
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Dropout is off for as long as the model is ours, and then as its owner had it."""
+        training = [module for module in self.module.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def patched(self) -> Patched:
+        from mechdx.engine.patched import Patched
+
+        return Patched(self)
+
+    def execute(self, graph: Callable[..., Any], *args: Any) -> Any:
+        """Run a function of `mechdx.engine.graph` where the model is. One call is one job."""
+        with self.in_use():
+            return graph(self.root, self.layout, *args)
+
+    def inputs(self, batch: Sequence[Encoded]) -> Spec:
+        """The model's keyword arguments for a batch, padded on the left."""
+        pad = self.encoder.tokenizer.pad_token_id
+        return collate(batch, pad or 0, self.module.dtype, self.layout["takes_positions"])
+
+    def settings(self, memory: float | None = None) -> Spec:
+        """What the sweep engine needs to know of tolerances and sizes. `memory` is in gigabytes."""
+        dtype, device, _ = self.setup
+        on_gpu = device.type == "cuda"
+        if memory is None and on_gpu:
+            spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            memory = (torch.cuda.mem_get_info(device)[0] + spare) / 2e9
+        budget = int((memory or CPU_MEMORY) * 1e9)
+        vector = self.layout["width"] * dtype.itemsize
+        heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in self.layout["layers"])
+        return {
+            "tolerance": self.tolerance,
+            "store_bytes": budget // 2,
+            "batch_bytes": budget // 2,
+            "batch_tokens": 2**15 if on_gpu else CPU_BATCH_TOKENS,
+            # Generous estimates, in bytes, of what one token or one row takes.
+            "bytes": {
+                "stored": 4 * self.n_layers * vector,  # residual, site, keys and values
+                "token": 24 * vector,  # the widest moment of a layer, inside its MLP
+                "cached": 6 * vector,  # one layer's keys and values: gathered, extended, repeated over heads
+                "pair": 8 * heads,  # attention scores and probabilities
+                "logits": 16 * self.layout["vocabulary"],
+            },
+        }

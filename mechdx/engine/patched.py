@@ -1,0 +1,197 @@
+"""`mechdx.patch`: real nnsight traces, with the same names on every architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from types import CodeType
+from typing import Any
+
+from jaxtyping import Float
+from nnsight.intervention.tracer import InterleavingTracer, Invoker
+from nnsight.tracing.tracer import WithBlockNotFoundError
+from torch import Tensor
+
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError
+from mechdx.core.result import Check
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.graph.verify import unembed_residual
+from mechdx.engine.layers import NAMES, Layer
+from mechdx.engine.model import WhiteBoxModel
+from mechdx.engine.pairs import differing
+from mechdx.engine.spans import find_spans
+from mechdx.readers.images import read_images
+
+_ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
+
+
+class Patched:
+    """A model opened for hand-written traces.
+
+        with m.trace("When Mary and John went to the store, John gave a drink to"):
+            z = m.layers[9].heads.save()
+
+    Whatever is not defined here is looked up on the nnsight model, `m.nnsight`.
+    """
+
+    def __init__(self, model: WhiteBoxModel) -> None:
+        self.loaded = model
+        self.nnsight = model.root
+        self.tokenizer = model.encoder.tokenizer
+        self.layers = [Layer(self, index) for index in range(model.n_layers)]
+        self._verdicts: dict[str, Check] = {}
+
+    def trace(self, x: Any = None, **kwargs: Any) -> Any:
+        """A forward pass over text, a list of texts, token ids or `Case`s. Ragged batches are padded on the left.
+
+        With no input, give each prompt to `tracer.invoke`. Other keywords go to the model.
+        """
+        return self._tracer(x, kwargs)
+
+    def generate(self, x: Any = None, **kwargs: Any) -> Any:
+        """Generate under a trace: `tracer.iter` picks steps, and `tracer.result` is the ids, prompt included.
+
+        Outside a `with`, it returns those ids. Keywords go to transformers' `generate`.
+        """
+        kwargs = {"pad_token_id": self.tokenizer.pad_token_id, **kwargs}
+        tracer = self._tracer(x, {**kwargs, "fn": self.nnsight.generate})
+        try:
+            tracer.capture()
+        except WithBlockNotFoundError:
+            with self.loaded.in_use():
+                return self.nnsight.interleave(tracer.fn, **tracer.kwargs)
+        return tracer
+
+    @property
+    def logits(self) -> Float[Tensor, "batch position vocab"]:
+        self.require_trace("logits")
+        logits: Tensor = self.nnsight.output["logits"]
+        return logits
+
+    @logits.setter
+    def logits(self, value: Float[Tensor, "batch position vocab"]) -> None:
+        self.require_trace("logits")
+        output = self.nnsight.output
+        self.nnsight.output = type(output)(**{**output, "logits": value})
+
+    def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
+        """A residual through the final norm and the output head, with any scaling and soft cap."""
+        if not self._verdicts:
+            self._check(self._encode("a")[0])
+        self.require("unembed")
+        return unembed_residual(self.nnsight, self.loaded.layout, h)
+
+    def tokens(self, x: Any) -> list[str] | list[list[str]]:
+        """The tokens that the model would see, as text: one list, or for a batch a list a prompt, without padding."""
+        words = [self.loaded.encoder.words(encoded.ids) for encoded in self._encode(x)]
+        return words if _is_batch(_as_lists(x)) else words[0]
+
+    def spans(self, case: Case) -> dict[str, list[int]]:
+        """The positions of each medium, each named span and the `last` token; and of a text pair's `source`."""
+        if not isinstance(case, Case):
+            raise MechdxError(f"`spans` takes a Case; got {case!r:.80}.")
+        encoder, (encoded,) = self.loaded.encoder, self._encode(case)
+        found = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, []), "last": [len(encoded) - 1]}
+        if case.corrupted is None:
+            return found
+        other = encoder.encode(case.corrupted, read_images(case.image), case.response)
+        return {"source": differing(encoded.ids, other.ids), **found}
+
+    @property
+    def checks(self) -> list[Check]:
+        """The verdicts so far. The first trace of each kind of input adds its own."""
+        return self.loaded.checks.known()
+
+    def require(self, name: str) -> None:
+        """Raise if `name` failed its check."""
+        if not self._verdicts:
+            raise MechdxError(f"`{name}` has not been checked yet. Open the trace with this object's own `trace`.")
+        self.loaded.checks.require(self._verdicts[name])
+
+    def require_trace(self, name: str) -> None:
+        if not self.nnsight.interleaver.interleaving:
+            raise MechdxError(f"`{name}` exists only inside a trace: use it in the body of `with m.trace(...):`.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "nnsight":
+            raise AttributeError(name)
+        return getattr(self.nnsight, name)
+
+    def __repr__(self) -> str:
+        return f"Patched({self.loaded.name!r}, {len(self.layers)} layers)"
+
+    def _tracer(self, x: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.pop("remote", False):
+            raise MechdxError("This version of mechdx runs models locally; `remote` is not available.")
+        if x is None and "input_ids" in kwargs:
+            x = {name: kwargs.pop(name) for name in list(kwargs) if isinstance(kwargs[name], Tensor)}
+        # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
+        # is passed on as it is. Stock prompts stand in for both.
+        ready = x is None or (isinstance(x, Mapping) and "input_ids" in x)
+        batch = self._encode(["One, two.", "One, two, three, four, five."] if ready else x)
+        self._check(batch[0])
+        padding = self.loaded.checks.of_padding(batch) if len({len(one) for one in batch}) > 1 else None
+        if padding and not ready:
+            self.loaded.checks.require(padding, _ONE_AT_A_TIME)
+        inputs = dict(x or {}) if ready else self.loaded.inputs(batch)
+        if "fn" in kwargs:
+            inputs.pop("position_ids", None)  # generation counts them from the mask, step by step
+        tracer = self.nnsight.trace(**{**inputs, **kwargs}, tracer_cls=_Tracer)
+        tracer.patched, tracer.padding, tracer.lengths = self, padding, set()
+        return tracer
+
+    def _check(self, example: Encoded) -> None:
+        self._verdicts = self.loaded.checks.of(example, [*NAMES, "unembed"])
+
+    def _encode(self, x: Any) -> list[Encoded]:
+        x = _as_lists(x)
+        if isinstance(x, list | tuple) and not x:
+            raise MechdxError("There is nothing to trace: the input is empty.")
+        return [self._encode_one(_as_lists(item)) for item in (x if _is_batch(x) else [x])]
+
+    def _encode_one(self, item: Any) -> Encoded:
+        encoder = self.loaded.encoder
+        if isinstance(item, list | tuple) and item and all(isinstance(token, Integral) for token in item):
+            size = self.loaded.layout["vocabulary"]
+            if not all(0 <= token < size for token in item):
+                raise MechdxError(f"Token ids run from 0 to {size - 1}; got {min(item)} to {max(item)}.")
+            return encoder.fitting(Encoded([int(token) for token in item]))
+        if not isinstance(item, Case | str) and not (isinstance(item, list | tuple) and not _is_batch(item)):
+            raise MechdxError(f"A trace takes text, messages, token ids, a Case or a list of them; got {item!r:.80}.")
+        case = item if isinstance(item, Case) else Case(item)
+        if others := case.modalities - {"text", "image"}:
+            raise MechdxError(f"This version of mechdx does not trace {' or '.join(sorted(others))}.")
+        return encoder.encode(case.prompt, read_images(case.image), case.response)
+
+
+class _Tracer(InterleavingTracer):  # type: ignore[misc]
+    """nnsight's tracer, with our encoding for `invoke` and dropout off while it runs."""
+
+    patched: Patched
+    padding: Check | None
+    lengths: set[int]
+
+    def invoke(self, x: Any = None, **kwargs: Any) -> Any:
+        if x is None:
+            return Invoker(self, **kwargs)
+        batch = self.patched._encode(x)
+        self.lengths.update(map(len, batch))
+        if self.padding and len(self.lengths) > 1:
+            self.patched.loaded.checks.require(self.padding, _ONE_AT_A_TIME)
+        inputs = self.patched.loaded.inputs(batch)
+        inputs.pop("position_ids", None)  # nnsight counts them once it has padded all the invokes together
+        return Invoker(self, **inputs, **kwargs)
+
+    def execute(self, code: CodeType) -> None:
+        with self.patched.loaded.in_use():
+            InterleavingTracer.execute(self, code)
+
+
+def _as_lists(x: Any) -> Any:
+    return x.tolist() if hasattr(x, "tolist") else x
+
+
+def _is_batch(x: Any) -> bool:
+    """A list of inputs, as opposed to one input that is a list of token ids or of messages."""
+    return isinstance(x, Sequence) and not isinstance(x, str) and bool(x) and not isinstance(x[0], Integral | Mapping)

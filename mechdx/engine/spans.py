@@ -1,0 +1,62 @@
+"""Named parts of a prompt, as token positions after templating and media expansion."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from mechdx.core.case import Case, Span
+from mechdx.core.errors import CaseError
+from mechdx.engine.encoding import Encoded, Encoder
+from mechdx.readers.images import count_images
+
+
+def find_spans(
+    encoder: Encoder, case: Case, encoded: Encoded, spans: Mapping[str, Span], caveats: list[str]
+) -> dict[str, list[int]]:
+    """The tokens that overlap each span. Only the user's own text is searched, never the template's."""
+    if not spans:
+        return {}
+    if "last" in spans:
+        raise CaseError("The span name 'last' is kept for the answer position. Rename it.")
+    texts = encoder.locate(case.prompt, encoded, count_images(case.image))
+    if case.response:
+        texts.append((len(encoded.text) - len(case.response), case.response))
+    found = {}
+    for name, span in spans.items():
+        start, stop = _characters(name, span, case, texts, caveats)
+        found[name] = [position for position, (a, b) in enumerate(encoded.offsets) if a < stop and b > start and a < b]
+        if not found[name]:
+            raise CaseError(f"The span {name!r} covers no token. (Spans need a tokenizer that reports offsets.)")
+    return found
+
+
+def ranges(positions: Iterable[int]) -> list[tuple[int, int]]:
+    """Positions as rising (start, stop) stretches."""
+    stretches: list[tuple[int, int]] = []
+    for position in sorted(positions):
+        if stretches and stretches[-1][1] == position:
+            stretches[-1] = (stretches[-1][0], position + 1)
+        else:
+            stretches.append((position, position + 1))
+    return stretches
+
+
+def _characters(name: str, span: Span, case: Case, texts: list[tuple[int, str]], caveats: list[str]) -> tuple[int, int]:
+    if not isinstance(span, str):
+        if not isinstance(case.prompt, str) or not texts or texts[0][1] != case.prompt:
+            raise CaseError(f"The span {name!r} is a range, which needs a prompt of plain text. Give a substring.")
+        if not 0 <= span[0] < span[1] <= len(case.prompt):
+            raise CaseError(f"The span {name!r}, {span}, is not within the prompt's {len(case.prompt)} characters.")
+        return texts[0][0] + span[0], texts[0][0] + span[1]
+    # Whole words first, so that "Ann" is not found in "Anna".
+    for pattern in (rf"(?<!\w){re.escape(span.strip())}(?!\w)", re.escape(span.strip())):
+        hits = [(at + hit.start(), at + hit.end()) for at, text in texts for hit in re.finditer(pattern, text)]
+        if hits and span.strip():
+            if len(hits) > 1:
+                caveats.append(
+                    f"The span {name!r} occurs more than once, and the first was used. "
+                    "To choose another, give a (start, stop) range of characters."
+                )
+            return hits[0]
+    raise CaseError(f"The span {name!r}, {span!r:.60}, is not in the prompt.")

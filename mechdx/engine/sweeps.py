@@ -1,0 +1,154 @@
+"""The analyzers' side of the sweep engine: pairs and patches in, scores out, with the checks that stand behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mechdx.core.analyzer import Journal
+from mechdx.core.result import Check
+from mechdx.engine.pairs import Pair
+from mechdx.engine.spans import ranges
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+Direction = Literal["denoising", "noising"]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Copy one site from the other run, at these of the clean run's positions, in each of these layers."""
+
+    layers: tuple[int, ...]
+    positions: tuple[int, ...]
+    head: int | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One pair's scores; those of noised runs are means over the draws."""
+
+    clean: float
+    corrupted: float
+    patched: NDArray[np.float64]
+    """One for each patch; NaN where none of its positions has a counterpart."""
+    tokens: dict[str, Any]
+    """The clean run's `top` token, and the tokens scored `for` and `against`."""
+    noise: float | None
+    """How far a patch that changes nothing moved a score, in the same batches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Exact patching of one standard name."""
+
+    site: str
+    direction: Direction = "denoising"
+    noise_scale: float = 3.0
+    shortcuts: bool = True
+    memory: float | None = None
+    """Gigabytes to plan for, beside the weights."""
+
+    def run(self, model: WhiteBoxModel, work: Sequence[tuple[Pair, Sequence[Patch]]], journal: Journal) -> list[Scores]:
+        scores: list[Scores] = []
+        settings = model.settings(self.memory)
+        for chunk in _chunks(work, settings):
+            shortcuts = model.checks.before_sweep(chunk[0][0].clean, self.site, self.shortcuts, journal)
+            jobs = [self._job(model, pair, patches) for pair, patches in chunk]
+            out = self._execute(model, [job for job, _ in jobs], {**settings, "shortcuts": shortcuts}, journal)
+            for (_, slots), case in zip(jobs, out["cases"], strict=True):
+                patched = np.append(np.mean(case["trials"], axis=0), np.nan)[slots]
+                clean, *corrupted = case["runs"]
+                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], out["noise"]))
+        return scores
+
+    def _execute(
+        self, model: WhiteBoxModel, jobs: list[dict[str, Any]], settings: dict[str, Any], journal: Journal
+    ) -> dict[str, Any]:
+        from mechdx.engine.graph.sweep import sweep
+
+        out: dict[str, Any] = model.execute(sweep, jobs, settings, lambda share: journal.advance(share * len(jobs)))
+        journal.count({"passes": out["passes"], "patched_rows": out["rows"]})
+        if out["drift"] is None:
+            return out
+        held, name = out["drift"] <= settings["tolerance"], "unpatched rows"
+        earlier = journal.checks.get(name)
+        if earlier is None or (earlier.passed and not out["drift"] <= (earlier.difference or 0)):
+            verb = "reproduce" if held else "do not reproduce"
+            journal.checks[name] = Check(
+                name=name,
+                passed=held,
+                difference=out["drift"] if np.isfinite(out["drift"]) else None,
+                tolerance=settings["tolerance"],
+                detail=f"sent down the shortened path with this sweep's own batches, they {verb} their whole runs",
+            )
+        if held:
+            return out
+        journal.caveat(
+            "On some of these cases the shortcuts did not reproduce the whole run, so the sweep fell back to one whole "
+            "decoder pass a site there. The numbers are exact; it was only slower."
+        )
+        return self._execute(model, jobs, {**settings, "shortcuts": ["decoder_entry"]}, journal)
+
+    def _job(self, model: WhiteBoxModel, pair: Pair, patches: Sequence[Patch]) -> tuple[dict[str, Any], list[int]]:
+        """The pair as `graph.sweep` takes it, and for each patch the index of its variant, or -1."""
+        denoising, counterparts = self.direction == "denoising", pair.counterparts
+        stretches = {
+            positions: tuple(ranges(counterparts[p] if denoising else p for p in positions if p in counterparts))
+            for positions in {patch.positions for patch in patches}
+        }
+        distinct: dict[tuple[Any, ...], int] = {}
+        slots = [
+            distinct.setdefault((patch.layers, stretches[patch.positions], patch.head), len(distinct))
+            if stretches[patch.positions]
+            else -1
+            for patch in patches
+        ]
+        variants = [
+            [{"layer": layer, "site": self.site, "ranges": where, "head": head} for layer in layers]
+            for layers, where, head in distinct
+        ]
+
+        runs: list[dict[str, Any]] = [{"input": 0}]
+        if pair.corrupted is not None:
+            runs.append({"input": 1})
+        for seed in pair.noise_seeds:
+            std = None if pair.source_name in pair.clean.media else model.embedding_std
+            noise = {"positions": pair.spans["source"], "seed": seed, "scale": self.noise_scale, "std": std}
+            runs.append({"input": 0, "noise": noise})
+        align = [(theirs, ours, n) if denoising else (ours, theirs, n) for ours, theirs, n in pair.alignment]
+        trials = [
+            {
+                "base": other if denoising else 0,
+                "donor": 0 if denoising else other,
+                "align": align if pair.shifted else None,
+                "variants": variants,
+            }
+            for other in range(1, len(runs))
+        ]
+        inputs = [model.inputs([encoded]) for encoded in (pair.clean, pair.corrupted) if encoded is not None]
+        return {"inputs": inputs, "runs": runs, "score": pair.scoring.score, "trials": trials}, slots
+
+
+def _chunks(
+    work: Sequence[tuple[Pair, Sequence[Patch]]], settings: dict[str, Any]
+) -> Iterator[list[tuple[Pair, Sequence[Patch]]]]:
+    """Neighbouring pairs of one kind of input, as many as the budget can store the activations of."""
+    chunk: list[tuple[Pair, Sequence[Patch]]] = []
+    stored = 0
+    for pair, patches in work:
+        size = (1 + (len(pair.noise_seeds) or 1)) * len(pair.clean) * settings["bytes"]["stored"]
+        if chunk and (
+            stored + size > settings["store_bytes"] or pair.clean.media.keys() != chunk[0][0].clean.media.keys()
+        ):
+            yield chunk
+            chunk, stored = [], 0
+        chunk.append((pair, patches))
+        stored += size
+    if chunk:
+        yield chunk

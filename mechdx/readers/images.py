@@ -1,0 +1,88 @@
+"""A case's images, as upright RGB pictures."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mechdx.core.errors import CaseError, first_line, require_extra
+from mechdx.readers.text import check_file
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 150_000_000
+
+
+def read_images(value: Any) -> list[Image]:
+    """Open a path, a PIL image, an array, or a list of them."""
+    if value is None:
+        return []
+    require_extra("local", "Reading images", "PIL")
+    return [_read(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def count_images(value: Any) -> int:
+    return 0 if value is None else len(value) if isinstance(value, list | tuple) else 1
+
+
+def flattened(image: Image) -> Image:
+    """An image of the same size, all in the mean colour of this one."""
+    from PIL import Image, ImageStat
+
+    return Image.new("RGB", image.size, tuple(round(mean) for mean in ImageStat.Stat(image).mean))
+
+
+def _read(item: Any) -> Image:
+    from PIL import Image
+
+    if isinstance(item, Image.Image):
+        return _upright_rgb(item)
+    if not isinstance(item, str | os.PathLike):
+        return _upright_rgb(Image.fromarray(_pixels(item)))
+    if "://" in str(item):
+        raise CaseError(f"Images are not fetched from addresses ({item!s:.100}). Download it and give its path.")
+    path = Path(os.path.expanduser(item))
+    if problem := check_file(path, "an image"):
+        raise CaseError(f"The image is missing. {problem}")
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as file,
+        ):
+            if file.width * file.height > MAX_PIXELS:
+                raise CaseError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+            return _upright_rgb(file)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise CaseError(f"{path} cannot be read as an image ({first_line(error)}).") from error
+
+
+def _pixels(item: Any) -> np.ndarray:
+    array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
+        array = np.moveaxis(array, 0, 2)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    shaped = array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4)))
+    if not shaped or array.dtype.kind not in "buif":
+        raise CaseError(f"An image is a path, a PIL image or an array of height × width (× 3); got {item!r:.60}.")
+    if array.dtype.kind in "bf" and array.max() <= 1:
+        array = np.round(array * 255.0)
+    if not (array.min() >= 0 and array.max() <= 255):
+        raise CaseError("An image array holds values from 0 to 255, or floats from 0 to 1. Undo any normalisation.")
+    return array.astype(np.uint8)
+
+
+def _upright_rgb(image: Image) -> Image:
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # PIL would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

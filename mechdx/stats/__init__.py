@@ -1,0 +1,1 @@
+"""Numbers to intervals and tests. Nothing here imports torch."""

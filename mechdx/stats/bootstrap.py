@@ -1,0 +1,52 @@
+"""Paired bootstrap intervals over cases."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+RESAMPLES = 2000
+_SITES_AT_ONCE = 1024
+
+Floats = NDArray[np.float64]
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval, which is NaN where fewer than two cases were measured."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+
+
+def ratio_of_means(numerators: Floats, denominators: Floats, seed: int = 0) -> Estimate:
+    """mean(numerators) / mean(denominators) over the first axis, with a percentile interval.
+
+    `numerators` is (case, ...) and `denominators` is (case,). A case that is NaN at a site counts in neither mean
+    there. All sites share one set of resamples, as a matrix of counts, so thousands cost a few matrix products.
+    """
+    n, shape = len(numerators), numerators.shape[1:]
+    top = numerators.reshape(n, -1)
+    measured = np.isfinite(top) & np.isfinite(denominators)[:, None]
+    top, bottom = np.where(measured, top, 0.0), np.where(measured, denominators[:, None], 0.0)
+    order = np.lexsort((top.sum(1), denominators))  # so that the draws do not depend on the order of the cases
+    top, bottom = top[order], bottom[order]
+    counts = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), RESAMPLES).astype(float)
+
+    bounds = np.full((2, top.shape[1]), np.nan)
+    with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings(action="ignore"):
+        value = top.sum(0) / bottom.sum(0)
+        sites = np.flatnonzero(measured.sum(0) > 1)
+        for start in range(0, len(sites), _SITES_AT_ONCE):
+            some = sites[start : start + _SITES_AT_ONCE]
+            # einsum, since the threads that BLAS would start keep spinning and slow the model's next pass.
+            drawn = np.einsum("cs,rc->sr", top[:, some], counts) / np.einsum("cs,rc->sr", bottom[:, some], counts)
+            quantile = np.nanquantile if np.isnan(drawn).any() else np.quantile
+            bounds[:, some] = quantile(drawn, [0.025, 0.975], axis=1)
+    return Estimate(*(np.where(np.isfinite(part), part, np.nan).reshape(shape) for part in (value, *bounds)))
+
+
+def mean(values: Floats, seed: int = 0) -> Estimate:
+    """The mean over the first axis, with its interval."""
+    return ratio_of_means(values, np.ones(len(values)), seed)

@@ -1,0 +1,1 @@
+"""Results to Plotly figures, notebook output and HTML pages."""
