@@ -29,10 +29,12 @@ def pick_layers(layers: Any, depth: int) -> list[int]:
     if layers is None:
         return list(range(depth))
     picked = set()
-    for layer in [layers] if isinstance(layers, Real) else layers:
-        if not (-depth <= layer < depth if isinstance(layer, Integral) else 0 <= layer <= 1):
+    given: list[Any] = [layers] if isinstance(layers, Real) else list(layers)
+    for layer in given:
+        whole = isinstance(layer, Integral)
+        if not (-depth <= layer < depth if whole else 0 <= layer <= 1):
             raise MechdxError(f"There is no layer {layer}. Give 0 to {depth - 1}, or a fraction of the depth.")
-        picked.add(int(layer) % depth if isinstance(layer, Integral) else round(layer * (depth - 1)))
+        picked.add(int(layer) % depth if whole else round(layer * (depth - 1)))
     if not picked:
         raise MechdxError("`layers` is empty. Leave it out to use them all.")
     return sorted(picked)

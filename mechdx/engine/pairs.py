@@ -134,7 +134,7 @@ def _choose(
     if corruption == "pair" or (corruption is None and paired):
         return "pair", source
     if source is None:
-        likely = [name for name in ("image", "subject") if name in named][:1] or list(named)
+        likely: list[str] = [str(name) for name in ("image", "subject") if name in named][:1] or list(named)
         if len(likely) > 1:
             raise CaseError(f"Say which span to corrupt with `source`; the case has {', '.join(likely)}.")
         if not likely:

@@ -61,7 +61,7 @@ class Columns:
 
     def _chosen(self, names: list[str], source: str) -> dict[str, str]:
         by_normal = {_normal(name): name for name in names}
-        chosen = {}
+        chosen: dict[str, str] = {}
         for column, field in self._given.items():
             if column in FIELDS and (field not in FIELDS or _normal(column) not in by_normal):
                 column, field = field, column

@@ -48,7 +48,7 @@ def locate(trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect) -
 
 def trace_view(trace: CausalTrace, model: WhiteBoxModel, arrays: xr.Dataset, effect: Effect) -> View:
     value = "change" if effect.weak else "recovery"
-    axes = [axis for axis in ("layer", "head", "position", "span") if axis in arrays[value].dims]
+    axes: list[str] = [axis for axis in ("layer", "head", "position", "span") if axis in arrays[value].dims]
     verb, share = ("Restoring", "recovered") if trace.direction == "denoising" else ("Corrupting", "removed")
     window = f", {trace.window} layers at a time" if trace.window > 1 else ""
     numbers = effect.summary

@@ -100,7 +100,7 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     if plan["entry"] == "model":
         return {"reads": reads, "logits": root.output["logits"][:, -scored:].clone()}
     output = root.get(layout["decoder"]).output
-    out = {"reads": reads, "hidden": first(output)[:, -scored:].clone()}
+    out: Spec = {"reads": reads, "hidden": first(output)[:, -scored:].clone()}
     if plan.get("unembed", True):
         out["logits"] = unembed(root, layout, out["hidden"])
     if plan["inputs"].get("use_cache") and plan.get("cache") is None:
