@@ -64,6 +64,8 @@ def _unwrap(model: Any) -> tuple[Any, Any]:
 
 def _check_live(name: str, module: Any, options: LoadOptions) -> None:
     hub.refuse_out_of_scope(name, module.config)
+    if not module.can_generate():
+        raise MechdxError(f"{type(module).__name__} has no output head for text. Pass a causal language model.")
     moved = (
         options.device not in (None, "auto")
         and torch.empty(0, device=hub.parse_device(options.device)).device != module.device

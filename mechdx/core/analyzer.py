@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.loading import LOAD_OPTIONS
 from mechdx.core.model import Capability, Model
 from mechdx.core.options import check_minimum, check_option
 
@@ -99,6 +100,8 @@ class _NamesUnknownOptions(ABCMeta):
         def __call__(cls, *args, **options):
             known = [option.name for option in fields(cls)]
             for name in options.keys() - set(known):
+                if name in LOAD_OPTIONS:
+                    raise MechdxError(f"`{name}` belongs to the model: give it to `mechdx.load(model, {name}=...)`.")
                 raise MechdxError(f"{cls.key} has no option {name!r}.{suggest(name, known)}")
             return super().__call__(*args, **options)
 

@@ -33,6 +33,9 @@ class LoadOptions:
             raise MechdxError(f"{', '.join(f'`{name}`' for name in given)} cannot be used with {what}.")
 
 
+LOAD_OPTIONS = ("backend", *(option.name for option in fields(LoadOptions)))
+
+
 class Backend(Protocol):
     """A module that can be imported without its heavy dependencies."""
 
@@ -73,8 +76,7 @@ def load(
     unless `chat=False`. A model that is handed in live is left as it was found.
     """
     for name in unknown:
-        known = ["backend", *(option.name for option in fields(LoadOptions))]
-        raise MechdxError(f"`load` has no option {name!r}.{suggest(name, known)}")
+        raise MechdxError(f"`load` has no option {name!r}.{suggest(name, LOAD_OPTIONS)}")
     options = LoadOptions(
         device=device,
         dtype=dtype,

@@ -45,5 +45,5 @@ def _joined(parts: list[Tensor]) -> Tensor:
         return parts[0]
     sizes = torch.tensor([part.shape[1:] for part in parts], dtype=torch.long)
     lacking = sizes.amax(0) - sizes
-    pads = rearrange([torch.zeros_like(lacking), lacking.flip(1)], "side part axis -> part (axis side)")
+    pads = rearrange([torch.zeros_like(lacking), lacking.flip(1)], "side part dim -> part (dim side)")
     return torch.cat([torch.nn.functional.pad(part, pad) for part, pad in zip(parts, pads.tolist(), strict=True)])

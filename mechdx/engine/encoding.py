@@ -158,7 +158,7 @@ class Encoder:
         out = self.tokenizer(text, return_offsets_mapping=fast, return_special_tokens_mask=True, verbose=False)
         ids, added = list(out["input_ids"]), out["special_tokens_mask"]
         start, stop = self._doubled(ids), len(ids)
-        while stop > 1 and added[stop - 1] and ids[stop - 1] not in self._plain(text[-_LONGEST_TOKEN:])[-1:]:
+        while stop > 1 and added[stop - 1]:
             stop -= 1  # an end token that the tokenizer appends would stand between the prompt and its answer
         offsets = [(a, b) for a, b in out["offset_mapping"]] if fast else [(0, 0)] * len(ids)
         return ids[start:stop], offsets[start:stop]

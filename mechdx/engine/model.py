@@ -97,10 +97,13 @@ class WhiteBoxModel(Model):
 
         return Patched(self)
 
-    def execute(self, graph: Callable[..., Any], *args: Any) -> Any:
-        """Run a function of `mechdx.engine.graph` where the model is. One call is one job."""
+    def execute(self, graph: Callable[..., Any], *args: Any, **local: Any) -> Any:
+        """Run a function of `mechdx.engine.graph` where the model is. One call is one job.
+
+        `args` are plain data. `local` are callbacks, which a job must be able to do without.
+        """
         with self.in_use():
-            return graph(self.root, self.layout, *args)
+            return graph(self.root, self.layout, *args, **local)
 
     def inputs(self, batch: Sequence[Encoded]) -> Spec:
         """The model's keyword arguments for a batch, padded on the left."""

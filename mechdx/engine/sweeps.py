@@ -72,7 +72,9 @@ class Sweep:
     ) -> dict[str, Any]:
         from mechdx.engine.graph.sweep import sweep
 
-        out: dict[str, Any] = model.execute(sweep, jobs, settings, lambda share: journal.advance(share * len(jobs)))
+        out: dict[str, Any] = model.execute(
+            sweep, jobs, settings, advance=lambda share: journal.advance(share * len(jobs))
+        )
         journal.count({"passes": out["passes"], "patched_rows": out["rows"]})
         if out["drift"] is None:
             return out

@@ -36,7 +36,7 @@ def read_cases(path_or_frame: Any, columns: Mapping[str, str] | None = None) -> 
         name = "the DataFrame"
         if not source.columns.is_unique:
             raise MechdxError("The DataFrame has two columns of one name. Rename one.")
-        rows = zip(source.index, source.rename(columns=str).to_dict("records"), strict=True)
+        rows = zip(source.index, _whole_numbers(source).to_dict("records"), strict=True)
         cases = _build(
             [(f"row {index}", {str(k): v for k, v in row.items()}) for index, row in rows], name, given, None
         )
@@ -49,6 +49,13 @@ def read_cases(path_or_frame: Any, columns: Mapping[str, str] | None = None) -> 
     if not cases:
         raise MechdxError(f"There are no cases in {name}. Give at least one, with a `prompt`.")
     return cases
+
+
+def _whole_numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    """pandas turns a column of whole numbers into floats once it has a gap, but the answer 3 is not "3.0"."""
+    gappy = [name for name, column in frame.select_dtypes("float").items() if column.isna().any()]
+    whole = [name for name in gappy if ((frame[name].dropna() % 1 == 0) & (frame[name].dropna().abs() < 2**53)).all()]
+    return frame.astype(dict.fromkeys(whole, "Int64"))
 
 
 def _from_items(items: list[Any], columns: Columns) -> list[Case]:

@@ -15,7 +15,7 @@ from mechdx.analyzers.patching._trace_report import locate, trace_view
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.errors import MechdxError
 from mechdx.core.options import check_minimum, pick_layers
 from mechdx.engine.pairs import Pair
 from mechdx.engine.sweeps import Direction, Patch, Sweep
@@ -145,14 +145,14 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         """Whether all usable cases are text of one length, so that a position means the same in each."""
         lengths = set()
         for case in cases:
-            if case.modalities != {"text"}:
-                return False
+            if self.why_not_case(case):
+                continue
             try:
                 pair = self.pair(model, case)
-            except CaseError:
+            except Exception:  # `prepare` will meet it again, and report it
                 continue
             lengths.add(pair.spans["last"][0])
-            if pair.shifted or len(lengths) > 1:
+            if pair.clean.media or pair.shifted or len(lengths) > 1:
                 return False
         return True
 

@@ -69,7 +69,7 @@ def first(output: Any) -> Tensor:
 
 def _owner(root: Any, site: Spec) -> Any:
     module = root.get(site["path"])
-    return getattr(module.source, site["op"]) if site["at"] == "attention" else module
+    return getattr(module.source, site["op"]) if "op" in site else module
 
 
 def _location(root: Any, site: Spec) -> str:

@@ -133,12 +133,14 @@ def _check_name(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, name:
 
 
 def _with_witnesses(layout: Spec) -> Spec:
-    """The layout with two more names to read: the output of the heads' projection, and that of their mixer."""
+    """The layout with more names to read: the outputs of the attention call, the heads' projection and the mixer."""
     layers = []
     for layer in layout["layers"]:
         sites = {}
         for name, site in layer["sites"].items():
             sites[name] = site
+            if name == "pattern":
+                sites["attended"] = {**site, "name": "attended", "at": "output"}
             if name == "heads":
                 sites["projected"] = {"name": "projected", "path": site["path"], "at": "output"}
                 sites["mixed"] = {"name": "mixed", "path": layer["mixer"], "at": "output"}
@@ -149,7 +151,8 @@ def _with_witnesses(layout: Spec) -> Spec:
 def _witnesses(name: str, layer: Spec) -> list[str]:
     if name in ("attn_out", "mlp_out"):
         return [other for other in ("attn_out", "mlp_out", "resid_post") if other in layer["sites"]]
-    return {"heads": ["projected", "mixed"], "pattern": ["mixed"]}.get(name, [])
+    wanted = {"heads": ["attended", "heads", "projected", "mixed"], "pattern": ["mixed"]}.get(name, [])
+    return [other for other in wanted if other in layer["sites"]]
 
 
 def _meaning(name: str, reads: dict[str, torch.Tensor]) -> tuple[float, str]:
@@ -158,6 +161,8 @@ def _meaning(name: str, reads: dict[str, torch.Tensor]) -> tuple[float, str]:
         total = sum(reads[part].float() for part in ("resid_pre", "attn_out", "mlp_out") if part in reads)
         gap = difference(torch.as_tensor(total), reads["resid_post"])
         return float(gap), "resid_pre + attn_out + mlp_out is not resid_post"
+    if name == "heads" and reads.get("attended", reads["heads"]).shape[2] != reads["heads"].shape[2]:
+        return 1.0, "the attention call has another number of heads"
     if name == "heads":
         gap = difference(reads["projected"], reads["mixed"])
         return float(gap), "the projection of the heads is not what the attention module returns"

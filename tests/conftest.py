@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import pytest
+
+import mechdx
+from tests import tiny
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def words():
+    return tiny.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model(words):
+    """A tiny Llama, for tests that do not change it."""
+    return mechdx.load(tiny.llama(), tokenizer=words)
+
+
+@pytest.fixture(scope="session", params=tiny.TEXT_MODELS)
+def family(request, words):
+    """Each tiny text model, loaded, beside a twin that nnsight has never touched."""
+    build = tiny.TEXT_MODELS[request.param]
+    return mechdx.load(build(), tokenizer=words), build()
+
+
+@pytest.fixture(scope="session")
+def vlm():
+    module, processor = tiny.vlm()
+    return mechdx.load(module, tokenizer=processor), *tiny.vlm()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, words):
+    """A tiny model saved as a checkpoint."""
+    path = tmp_path_factory.mktemp("checkpoint")
+    tiny.llama().save_pretrained(path)
+    words.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def result(model):
+    return trace(model, [*tiny.CASES, mechdx.Case("the same", corrupted="the same", id="same")])
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the public data in ../shared/data is absent")
+    return SHARED
+
+
+def trace(model, cases, **options):
+    """Random models have effects of any size, so no effect counts as weak unless a test says so."""
+    return mechdx.run("causal_trace", model, cases, progress=False, **{"min_effect": 0} | options)
+
+
+def token(words, text):
+    (only,) = words.encode(text, add_special_tokens=False)
+    return only

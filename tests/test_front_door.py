@@ -1,0 +1,46 @@
+"""The demo, the notebooks and the README's code, as a newcomer meets them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import mechdx
+
+pytestmark = pytest.mark.weights
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_demo(tmp_path):
+    done = subprocess.run([sys.executable, "-m", "mechdx", "demo"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "cases [" in done.stderr and "cases [" not in done.stdout  # the progress bar
+    heads = mechdx.read_result(tmp_path / "mechdx-demo" / "head")
+    assert heads.finding in done.stdout
+    strongest = {(site["layer"], site["head"]): site["recovery"] for site in heads.summary["top_sites"]}
+    assert strongest[10, 7] < 0 < min(strongest[8, 10], strongest[7, 9])  # as in Wang et al. 2023
+    assert (tmp_path / "mechdx-demo" / "index.html").read_text().count("Plotly.newPlot(") >= 2
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebook(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_PATH", str(Path(sys.prefix, "share", "jupyter")))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("application/vnd.plotly.v1+json" in data for data in shown)
+    assert any("Checks against the native logits" in data.get("text/html", "") for data in shown)
+
+
+def test_readme_code(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)
+    (tmp_path / "readme.py").write_text("\n".join(blocks))
+    done = subprocess.run([sys.executable, "readme.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "the corruption moves the margin" in done.stdout

@@ -1,0 +1,56 @@
+"""The engine on a CUDA device, and in half precision on any device."""
+
+import numpy as np
+import pytest
+import torch
+
+import mechdx
+from mechdx import Case
+from tests import oracle, tiny
+from tests.conftest import trace
+from tests.test_exactness import COMPONENTS, patcher
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+GPU = [pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.mark.parametrize("device", GPU)
+@pytest.mark.parametrize("component", COMPONENTS)
+@pytest.mark.parametrize("build", tiny.TEXT_MODELS.values(), ids=tiny.TEXT_MODELS)
+def test_agrees_with_hooks_and_with_the_cpu(words, build, component, device):
+    cases = [*tiny.CASES, Case("The capital of France is", "Paris", spans={"subject": "France"})]
+    there, here = (
+        trace(mechdx.load(build().to(place), tokenizer=words), cases, component=component, by="position")
+        for place in (device, "cpu")
+    )
+    assert all(check.passed for check in there.checks)
+    assert (there.about["model"]["device"], here.about["model"]["device"]) == ("cuda:0", "cpu")
+    np.testing.assert_allclose(there.arrays["patched"], here.arrays["patched"], atol=1e-3)
+    oracle.assert_agrees(there.arrays["patched"][0], patcher(build().to(device), words, cases[0], component), sites=10)
+
+
+@pytest.mark.parametrize("device", GPU)
+def test_images_metrics_and_traces(vlm, folder, device):
+    module, processor = tiny.vlm()
+    model, case = mechdx.load(module.to(device), tokenizer=processor), Case("a cat?", "Yes", "No", image=tiny.picture())
+    for metric in ("margin", "logprob", "prob_diff", "kl", lambda logits: logits[0, 3].item()):
+        there, here = (trace(one, [case], metric=metric).arrays["patched"] for one in (model, vlm[0]))
+        np.testing.assert_allclose(there, here, atol=2e-2)  # cuDNN's convolutions round to TF32 by default
+
+    m = mechdx.patch(folder)
+    with m.trace(["Mary", "Mary and John"]):
+        m.layers[0].pattern[:, 0] = 0
+        m.layers[1].mlp_out = torch.ones(32)
+        logits = m.logits.save()
+    assert logits.device.type == "cuda" and all(check.passed for check in m.checks)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPU])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
+def test_half_precision_runs_and_stays_near_float32(words, build, dtype, device):
+    half = trace(mechdx.load(build().to(device, dtype), tokenizer=words), tiny.CASES, component="head")
+    full = trace(mechdx.load(build().to(dtype).float(), tokenizer=words), tiny.CASES, component="head")
+    assert half.summary["n_ok"] == 2
+    # A margin is two logits of size about 3, each a sum over four layers of rounded terms.
+    np.testing.assert_allclose(half.arrays["patched"], full.arrays["patched"], atol=32 * torch.finfo(dtype).eps)
