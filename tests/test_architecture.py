@@ -82,7 +82,8 @@ sys.modules.update(mechdx=None, einops=None, jaxtyping=None)
 import nnsight, transformers
 from nnsight.intervention import serialization
 module = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-root = nnsight.TransformersModel(module, tokenizer=transformers.AutoTokenizer.from_pretrained(sys.argv[1]), device="cpu")
+words = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+root = nnsight.TransformersModel(module, tokenizer=words, device="cpu")
 results = []
 for graph, arguments in map(serialization.loads, pickle.load(open("jobs", "rb"))):
     with root.session():

@@ -56,7 +56,7 @@ def test_edit_path_that_changes_the_logits_is_refused_with_the_difference(words,
     pack = sites._pack
     monkeypatch.setattr(sites, "_pack", lambda site, served, x: pack(site, served, x.flip(2) if "heads" in site else x))
     with pytest.raises(
-        CheckFailed, match=r"does not reproduce the native logits \(difference \d\.\de[-+]0\d, limit 1e-04"
+        CheckFailed, match=r"does not reproduce the native logits \(difference \d\.\de[-+]0\d, limit 1.0e-04"
     ):
         trace(mechdx.load(tiny.llama(), tokenizer=words), [CASE], component="head")
 
@@ -137,6 +137,17 @@ def test_broken_shortcut_falls_back_and_says_so(words, monkeypatch, sabotage, sh
     assert any(shortcut in caveat and "fell back" in caveat for caveat in result.caveats)
     for index, case in enumerate(tiny.CASES):
         oracle.assert_agrees(result.arrays["patched"][index], patcher(twin, words, case, "head"))
+
+
+def test_faults_are_still_caught_in_half_precision(words, monkeypatch):
+    model = miswired(words, "mlp_out", 2, path="decoy")
+    model.module.bfloat16()
+    with pytest.raises(CheckFailed, match="in layer 2"):
+        trace(model, [CASE], component="mlp_out")
+    module = tiny.llama().bfloat16()
+    long_skip_connection(module, monkeypatch)
+    result = trace(mechdx.load(module, tokenizer=words), [CASE])
+    assert any("skip_layers" in caveat for caveat in result.caveats)
 
 
 def test_shortcut_that_breaks_only_on_later_inputs_is_caught_by_the_sweep(words):

@@ -51,6 +51,7 @@ def test_images_metrics_and_traces(vlm, folder, device):
 def test_half_precision_runs_and_stays_near_float32(words, build, dtype, device):
     half = trace(mechdx.load(build().to(device, dtype), tokenizer=words), tiny.CASES, component="head")
     full = trace(mechdx.load(build().to(dtype).float(), tokenizer=words), tiny.CASES, component="head")
-    assert half.summary["n_ok"] == 2
+    assert half.summary["n_ok"] == 2 and all(check.passed for check in half.checks)
+    assert half.summary["rounding_noise"] > 10 * full.summary["rounding_noise"]
     # A margin is two logits of size about 3, each a sum over four layers of rounded terms.
     np.testing.assert_allclose(half.arrays["patched"], full.arrays["patched"], atol=32 * torch.finfo(dtype).eps)

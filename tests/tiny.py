@@ -13,7 +13,8 @@ Mary
 John
 Yes
 No
-The capital of France is Paris, Rome, Italy. Is there a cat or dog in this picture? Yes No yes no So answer: user assistant
+The capital of France is Paris, Rome, Italy. Is there a cat or dog in this picture? Yes No yes no
+ So answer: user assistant
 user
 assistant
 One, two, three: go on and count to ten. four five"""

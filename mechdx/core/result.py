@@ -29,7 +29,7 @@ class Check:
     detail: str
 
     def __str__(self) -> str:
-        measured = "" if self.difference is None else f" (difference {self.difference:.1e}, limit {self.tolerance:.0e})"
+        measured = "" if self.difference is None else f" (difference {self.difference:.1e}, limit {self.tolerance:.1e})"
         return f"{self.name} {'passed' if self.passed else 'FAILED'}: {self.detail}{measured}"
 
 

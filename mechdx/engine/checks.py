@@ -44,9 +44,13 @@ class Checks:
                 found[name] = self._check(name, example, verdict)
         return found
 
+    def tolerance(self, example: Encoded) -> float:
+        """The tolerance that this kind of input was checked at."""
+        return self.of(example, ["resid_pre"])["resid_pre"].tolerance
+
     def require(self, check: Check, remedy: str = "Use a name or component that passes") -> None:
         if not check.passed:
-            precision = ", or load the model in float32" if self._model.setup[0].itemsize < 4 else ""
+            precision = ", or load the model in float32" if self._model.half else ""
             raise CheckFailed(
                 f"Refused on {self._model.name}, since the result could not be trusted. "
                 f"The native-logit check of {check}. {remedy}{precision}."
@@ -77,7 +81,8 @@ class Checks:
         found = self._found(shortest)
         if "padding" not in found:
             inputs = (self._model.inputs([shortest]), self._model.inputs([shortest, longest]))
-            verdict = self._model.execute(verify_padding, *inputs, self._model.settings())
+            settings = {**self._model.settings(), "tolerance": self.tolerance(shortest)}
+            verdict = self._model.execute(verify_padding, *inputs, settings)
             found["padding"] = self._check("padding", shortest, verdict)
         return found["padding"]
 
@@ -97,7 +102,7 @@ class Checks:
             name=" ".join([name, *qualifiers]),
             passed=verdict["passed"],
             difference=gap if finite else None,
-            tolerance=self._model.tolerance,
+            tolerance=verdict["tolerance"],
             detail=verdict["detail"] + ("" if finite else ", as some values are not finite"),
         )
 

@@ -62,8 +62,9 @@ class WhiteBoxModel(Model):
         return dtype, module.device, getattr(module.config.get_text_config(decoder=True), "_attn_implementation", None)
 
     @property
-    def tolerance(self) -> float:
-        return 1e-4 if self.setup[0].itemsize >= 4 else 1e-2
+    def half(self) -> bool:
+        """Whether the arithmetic is in 16 bits."""
+        return self.setup[0].itemsize < 4
 
     @cached_property
     def embedding_std(self) -> float:
@@ -121,7 +122,8 @@ class WhiteBoxModel(Model):
         vector = self.layout["width"] * dtype.itemsize
         heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in self.layout["layers"])
         return {
-            "tolerance": self.tolerance,
+            "half": self.half,
+            "tolerance": 1e-2 if self.half else 1e-4,
             "store_bytes": budget // 2,
             "batch_bytes": budget // 2,
             "batch_tokens": 2**15 if on_gpu else CPU_BATCH_TOKENS,

@@ -39,8 +39,8 @@ class Scores:
     """One for each patch; NaN where none of its positions has a counterpart."""
     tokens: dict[str, Any]
     """The clean run's `top` token, and the tokens scored `for` and `against`."""
-    noise: float | None
-    """How far a patch that changes nothing moved a score, in the same batches."""
+    noise: float
+    """How far rounding alone moved a score: in an unpatched row, or after a change in the embeddings' last place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +60,14 @@ class Sweep:
         for chunk in _chunks(work, settings):
             shortcuts = model.checks.before_sweep(chunk[0][0].clean, self.site, self.shortcuts, journal)
             jobs = [self._job(model, pair, patches) for pair, patches in chunk]
-            out = self._execute(model, [job for job, _ in jobs], {**settings, "shortcuts": shortcuts}, journal)
+            checked = {**settings, "shortcuts": shortcuts, "tolerance": model.checks.tolerance(chunk[0][0].clean)}
+            out = self._execute(model, [job for job, _ in jobs], checked, journal)
             for (_, slots), case in zip(jobs, out["cases"], strict=True):
                 patched = np.append(np.mean(case["trials"], axis=0), np.nan)[slots]
-                clean, *corrupted = case["runs"]
-                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], out["noise"]))
+                clean, *others = case["runs"]
+                corrupted, nudged = others[: len(case["trials"])], others[len(case["trials"]) :]
+                noise = max([out["noise"] or 0.0, *(abs(score - clean) for score in nudged)])
+                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], noise))
         return scores
 
     def _execute(
@@ -133,6 +136,7 @@ class Sweep:
             }
             for other in range(1, len(runs))
         ]
+        runs += [{"input": 0, "noise": {"seed": seed}} for seed in range(2 * model.half)]
         inputs = [model.inputs([encoded]) for encoded in (pair.clean, pair.corrupted) if encoded is not None]
         return {"inputs": inputs, "runs": runs, "score": pair.scoring.score, "trials": trials}, slots
 
@@ -144,7 +148,7 @@ def _chunks(
     chunk: list[tuple[Pair, Sequence[Patch]]] = []
     stored = 0
     for pair, patches in work:
-        size = (1 + (len(pair.noise_seeds) or 1)) * len(pair.clean) * settings["bytes"]["stored"]
+        size = (1 + 2 * settings["half"] + (len(pair.noise_seeds) or 1)) * len(pair.clean) * settings["bytes"]["stored"]
         if chunk and (
             stored + size > settings["store_bytes"] or pair.clean.media.keys() != chunk[0][0].clean.media.keys()
         ):

@@ -120,7 +120,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         effect = scores.clean - scores.corrupted
         if not math.isfinite(effect):
             raise CaseError(f"The scores are not finite (clean {scores.clean}, corrupted {scores.corrupted}).")
-        measured = Measured(without_media(pair), scores, self._is_weak(effect, scores.noise or 0))
+        measured = Measured(without_media(pair), scores, self._is_weak(effect, scores.noise))
         words = {name: model.encoder.words(ids) for name in ("for", "against") if (ids := scores.tokens[name])}
         if "answer" in pair.scoring.score:
             words = {"for": ["".join(model.encoder.words(pair.scoring.score["answer"]))]}
@@ -133,7 +133,9 @@ class PatchingAnalyzer(Analyzer[Prepared]):
                     f"{pair.alignment[0][2]} and the last {pair.alignment[1][2]}"
                 )
         caveats = list(pair.caveats)
-        if measured.weak:
+        if measured.weak and abs(effect) >= self.threshold:
+            caveats.append("The effect is within the dtype's own noise, so the case's own ratios are null.")
+        elif measured.weak:
             caveats.append(
                 f"The effect is too weak to divide by (min_effect={self.threshold:g}), so the raw scores are kept "
                 "and the case's own ratios are null."
@@ -151,7 +153,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     def effect(self, model: WhiteBoxModel, cases: Sequence[Measured], journal: Journal) -> Effect:
         clean, corrupted = (float(np.mean([getattr(c.scores, run) for c in cases])) for run in ("clean", "corrupted"))
         estimate = bootstrap.mean(np.array([case.effect for case in cases]), self.seed)
-        effect, noise = float(estimate.value), max(case.scores.noise or 0 for case in cases)
+        effect, noise = float(estimate.value), max(case.scores.noise for case in cases)
         weak = self._is_weak(effect, noise) or all(case.weak for case in cases)
         interval = f", 95% interval {estimate.low:.2f} to {estimate.high:.2f}" if len(cases) > 1 else ""
         scope = f"Over {count(len(cases), 'case')}" if cases[1:] else "In this case"
@@ -161,7 +163,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         )
         if weak:
             cancel = "" if all(case.weak for case in cases) else ", as the cases' effects cancel or are diluted"
-            sentence += f", too little to trace{cancel} (min_effect={self.threshold:g})"
+            limit = f"min_effect={self.threshold:g}" if self.threshold >= noise else f"rounding moves it {noise:.2g}"
+            sentence += f", too little to trace{cancel} ({limit})"
         if self._prefers_foil(clean):
             has_foil = any(s["against"] for case in cases for s in case.pair.scoring.score["spellings"])
             advice = (
@@ -178,8 +181,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             journal.caveat("The effect is positive in some cases and negative in others, so the means partly cancel.")
         if noise > 0.01 * abs(effect):
             journal.caveat(
-                f"In {model.describe()['dtype']}, a patch that changes nothing moved the {self.score_name} by up to "
-                f"{noise:.2g}. Differences of that size are rounding."
+                f"In {model.describe()['dtype']}, rounding alone moved the {self.score_name} by up to "
+                f"{noise:.2g}. Smaller differences mean nothing; float32 resolves them."
             )
         summary = {
             "clean": clean,

@@ -22,7 +22,7 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
     for run in case["runs"]:
         plan = {"entry": entry, "inputs": inputs[run["input"]]}
         length = case["inputs"][run["input"]]["input_ids"].shape[1]
-        noise = _noise(root, layout, plan, run["noise"]) if run.get("noise") else None
+        noise = noise_action(root, layout, plan, run["noise"]) if run.get("noise") else None
         runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
     return runs
 
@@ -120,15 +120,23 @@ def _embedding_std(embed: Any, vocabulary: int) -> float:
     return float((squares / count - (total / count) ** 2) ** 0.5)
 
 
-def _noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> Spec:
-    """The action that adds `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own."""
-    site, positions = (0, "resid_pre"), noise["positions"]
+def noise_action(root: Any, layout: Spec, plan: Spec, noise: Spec) -> Spec:
+    """The action that adds `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own.
+
+    With no `positions` it moves every value by about a unit in its last place, which shows what rounding can do.
+    """
+    site, positions = (0, "resid_pre"), noise.get("positions")
     embedded = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}]}, "scored": 0})["reads"][site][0]
-    std = noise["std"] or float(embedded[positions].float().std())
-    draw = torch.randn(len(positions), embedded.shape[-1], generator=torch.Generator().manual_seed(noise["seed"]))
-    value = torch.zeros_like(embedded)
-    value[positions] = (draw * (noise["scale"] * std)).to(value)
-    return {"op": "add", "ranges": [(min(positions), max(positions) + 1)], "value": value}
+    generator = torch.Generator().manual_seed(noise["seed"])
+    if positions is None:
+        steps = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded)
+        value = embedded * steps * torch.finfo(embedded.dtype).eps
+    else:
+        std = noise["std"] or float(embedded[positions].float().std())
+        draw = torch.randn(len(positions), embedded.shape[-1], generator=generator)
+        value = torch.zeros_like(embedded)
+        value[positions] = (draw * (noise["scale"] * std)).to(value)
+    return {"op": "add", "ranges": [(0, len(value))], "value": value}
 
 
 def _stacked(group: list[Spec]) -> Spec:

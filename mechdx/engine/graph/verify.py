@@ -1,6 +1,6 @@
 """The native-logit check: each path must reproduce the model's own logits, and must be able to change them.
 
-A verdict is {passed, difference, detail}.
+A verdict is {passed, difference, tolerance, detail}.
 """
 
 from __future__ import annotations
@@ -11,11 +11,14 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward, model_inputs
+from mechdx.engine.graph.runs import noise_action
 from mechdx.engine.graph.sites import unembed
 from mechdx.engine.graph.sweep import SHORTCUTS, difference, sweep
 
 _COMPARED = 4
 """Final positions whose logits are compared, over the whole vocabulary."""
+_LOOSEST = 0.1
+"""However much a model's own rounding moves it, no larger difference passes."""
 
 
 def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settings: Spec) -> dict[str, Spec]:
@@ -23,10 +26,12 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
 
     `probe` holds two inputs that differ in a token. The verdict on a shortcut is named "SHORTCUT:NAME".
     """
-    tolerance = settings["tolerance"]
     native = apply(root, _native, root, layout, probe[0])
-    verdicts = {"decoder_entry": _attempt(_check_entry, root, layout, probe[0], native, tolerance)}
+    verdicts = {"decoder_entry": _attempt(_check_entry, root, layout, probe[0], native, settings["tolerance"])}
     plan = verdicts["decoder_entry"].pop("plan", None) or {"entry": "model", "inputs": probe[0], "scored": _COMPARED}
+    if settings["half"]:
+        settings = {**settings, "tolerance": _calibrated(root, layout, plan, settings["tolerance"])}
+    tolerance = settings["tolerance"]
     for name in wanted:
         if name == "unembed":
             verdicts[name] = _attempt(_check_unembed, root, layout, plan, native, tolerance)
@@ -35,14 +40,29 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
         elif verdicts.get(name[6:], {"passed": True})["passed"] and verdicts["decoder_entry"]["passed"]:
             found = _check_shortcuts(root, layout, _probe_case(layout, probe, name[6:], native), settings)
             verdicts.update({f"{shortcut}:{name[6:]}": verdict for shortcut, verdict in found.items()})
-    return verdicts
+    return {name: {"tolerance": tolerance, **verdict} for name, verdict in verdicts.items()}
+
+
+def _calibrated(root: Any, layout: Spec, plan: Spec, floor: float) -> float:
+    """In half precision, two correct orders of arithmetic can differ by several percent after many layers.
+
+    So the tolerance is three times what this model's output moves when its embeddings move in their last place.
+    """
+    plain = forward(root, layout, plan)
+    gaps = [floor / 3]
+    for seed in range(2):
+        nudge = {**noise_action(root, layout, plan, {"seed": seed}), "row": 0}
+        nudged = forward(root, layout, {**plan, "actions": {(0, "resid_pre"): [nudge]}})
+        gaps += [float(difference(nudged[name], plain[name])) for name in ("logits", "hidden") if name in plain]
+    return min(3 * max(gaps), _LOOSEST)
 
 
 def verify_padding(root: Any, layout: Spec, alone: Spec, padded: Spec, settings: Spec) -> Spec:
     """Whether the first row of `padded` gives the logits that it gives `alone`."""
     native = apply(root, _native, root, layout, alone)
     plan = {"entry": "model", "inputs": padded, "scored": native.shape[1]}
-    return _attempt(_check_padding, root, layout, plan, native, settings["tolerance"])
+    tolerance = settings["tolerance"]
+    return {"tolerance": tolerance, **_attempt(_check_padding, root, layout, plan, native, tolerance)}
 
 
 def _check_padding(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
@@ -181,7 +201,9 @@ def _dead_layers(root: Any, layout: Spec, plan: Spec, quiet: Spec, name: str, la
     loud = forward(root, layout, {**plan, "actions": actions})
     dead = []
     for index in layers:
-        before, after = (out["reads"].get((index + 1, "resid_pre"), out["logits"]) for out in (quiet, loud))
+        before, after = (
+            out["reads"].get((index + 1, "resid_pre"), out.get("hidden", out["logits"])) for out in (quiet, loud)
+        )
         mixed = quiet["reads"].get((index, "mixed"))
         silenced = mixed is not None and bool((mixed == mixed[:, :1]).all())  # its projection has been zeroed
         # Rounding leaves most values as they were, or moves them by a unit in the last place.
