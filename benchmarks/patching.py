@@ -167,7 +167,7 @@ def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["text", "image"])
-    parser.add_argument("--rounds", type=int, default=3, help="the sides take turns; medians are reported")
+    parser.add_argument("--rounds", type=int, default=1, help="the sides take turns; medians are reported")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--photo", help="a picture file; by default one is drawn")
@@ -182,7 +182,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if args.device.startswith("cuda") else platform.machine()
     libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "transformers", "nnsight", "transformer_lens"))
     print(f"{hardware}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, {args.dtype}; {libraries}\n")
-    print("| Work | Against | Peer | mechdx | Speed-up (range over rounds) | Target | Largest difference |")
+    print("| Work | Against | Peer | mechdx | Speed-up | Target | Largest difference |")
     print("|---|---|---|---|---|---|---|")
     unequal = False
     for kind, rows in (("text", text_rows), ("image", image_rows)):
@@ -192,11 +192,12 @@ def main() -> None:
             rounds = [(timed(row.theirs), timed(row.ours)) for _ in range(args.rounds)]
             theirs, ours = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
             ratios = [a[0] / b[0] for a, b in rounds]
+            spread = f" ({min(ratios):.1f} to {max(ratios):.1f})" if ratios[1:] else ""
             gap = max(float(np.abs(a[1] - b[1]).max()) for a, b in rounds)
             unequal |= args.dtype == "float32" and not gap <= 1e-3
             print(
-                f"| {row.work} | {row.peer} | {theirs:.2f} s | {ours:.2f} s | **{theirs / ours:.1f}x** "
-                f"({min(ratios):.1f} to {max(ratios):.1f}) | {row.target}x | {gap:.0e} |",
+                f"| {row.work} | {row.peer} | {theirs:.2f} s | {ours:.2f} s | **{theirs / ours:.1f}x**{spread} "
+                f"| {row.target}x | {gap:.0e} |",
                 flush=True,
             )
     if unequal:

@@ -9,6 +9,7 @@ import xarray as xr
 
 from mechdx.analyzers.patching._base import Effect
 from mechdx.analyzers.patching._recovery import ENDS, crossings
+from mechdx.core.case import MEDIA
 from mechdx.core.view import View
 from mechdx.core.words import count, percent
 
@@ -26,7 +27,9 @@ _NOTABLE = 0.05
 """The smallest share of the effect that a finding mentions."""
 
 
-def locate(trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect) -> tuple[str, dict[str, Any]]:
+def locate(
+    trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect, sources: set[str | None]
+) -> tuple[str, dict[str, Any]]:
     """Where the effect is carried, as a sentence and as entries for the summary."""
     floor = effect.noise / abs(effect.summary["effect"])
     ranked = [site for site in _ranked(arrays) if abs(site["recovery"]) > floor]
@@ -37,7 +40,7 @@ def locate(trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect) -
         crossed = crossings(source, last, layers)
         for name, layer in crossed.items():
             found |= {f"{name}_layer": layer, f"{name}_depth": None if layer is None else layer / depth}
-        return _journey(source, last, layers, crossed), found
+        return _journey(_called(sources), source, last, layers, crossed), found
     if trace.component == "resid_pre":
         return (
             "Patching the whole residual stream replaces the run, so use by='position' or 'span' to locate it.",
@@ -59,6 +62,7 @@ def trace_view(trace: CausalTrace, model: WhiteBoxModel, arrays: xr.Dataset, eff
         subtitle=(
             f"{model.name} · {count(arrays.sizes['case'], 'case')} · {trace.score_name}: "
             f"clean {numbers['clean']:+.2f}, corrupted {numbers['corrupted']:+.2f}"
+            + (" · grey: not measured" if axes[1:] and arrays[value].isnull().any() else "")
         ),
         value=value,
         value_label=f"{trace.score_name} {share} (effect too weak for shares)"
@@ -90,17 +94,24 @@ def _ranked(arrays: xr.Dataset) -> list[dict[str, Any]]:
     return sites
 
 
-def _journey(source: np.ndarray, last: np.ndarray, layers: list[int], crossed: dict[str, int | None]) -> str:
+def _called(sources: set[str | None]) -> str:
+    name = next(iter(sources)) if len(sources) == 1 else "source"
+    return "The changed text" if name is None else f"The {name}" if name in (*MEDIA, "source") else f"The span {name!r}"
+
+
+def _journey(
+    called: str, source: np.ndarray, last: np.ndarray, layers: list[int], crossed: dict[str, int | None]
+) -> str:
     handoff, readout = crossed["handoff"], crossed["readout"]
     if np.isnan(source).all():
-        opening = "The source has no aligned tokens to patch"
+        opening = f"{called} has no aligned tokens to patch"
     elif handoff is not None:
         held = layers.index(handoff) - 1
-        opening = f"The source carries most of it up to layer {layers[held]} ({percent(source[held])})"
+        opening = f"{called} carries most of it up to layer {layers[held]} ({percent(source[held])})"
     elif source[-1] >= 0.5:
-        opening = f"The source still carries most of it at layer {layers[-1]} ({percent(source[-1])})"
+        opening = f"{called} still carries most of it at layer {layers[-1]} ({percent(source[-1])})"
     else:
-        opening = f"The source never carries half of it ({percent(np.nanmax(source))} at most)"
+        opening = f"{called} never carries half of it ({percent(np.nanmax(source))} at most)"
     if readout is None:
         return f"{opening}; the last token never carries half ({percent(np.nanmax(last))} at most)."
     return f"{opening}; the last token carries most from layer {readout} ({percent(last[layers.index(readout)])})."

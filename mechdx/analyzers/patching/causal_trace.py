@@ -126,7 +126,8 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             seed=self.seed,
             journal=journal,
         )
-        sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect)
+        sources = {case.pair.source_name for case in cases}
+        sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect, sources)
         summary = {**effect.summary, "handoff_depth": None, "readout_depth": None, **found}
         return Conclusion(
             f"{effect.sentence} {sentence}".strip(), summary, arrays, trace_view(self, model, arrays, effect)
