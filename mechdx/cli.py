@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import shutil
@@ -125,6 +126,8 @@ def list_models(as_json: AsJson = False) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character of a prompt
     try:
         app(prog_name="mechdx")
     except MechdxError as error:

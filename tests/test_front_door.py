@@ -38,8 +38,9 @@ def test_notebook(path, tmp_path, monkeypatch):
     assert any("Checks against the native logits" in data.get("text/html", "") for data in shown)
 
 
-def test_readme_code(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.DOTALL)
+def test_code_in_the_readme_and_the_manual(tmp_path):
+    text = "".join(path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))))
+    blocks = re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)
     (tmp_path / "readme.py").write_text("\n".join(blocks))
     done = subprocess.run([sys.executable, "readme.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -41,6 +41,8 @@ SAVED = {
     "trailing columns": table([[*row, "", ""] for row in ROWS]).encode(),
     "json lines": LINES.encode(),
     "json lines from windows": (LINES + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "json lines with a comment": f"# mine\n{LINES}".encode(),
+    "pasted from markdown": f"```csv\n{table()}```\n".encode(),
     "json array": json.dumps(RECORDS, indent=2).encode(),
 }
 

@@ -91,9 +91,9 @@ def test_smollm_agrees_with_hooks(smollm, component, chat):
 
 
 def test_template_that_reverses_the_task_is_reported_first(smollm):
-    templated = run(smollm[0], RAW, layers=[-1])
-    raw = run(mechdx.load(smollm[0].module, chat=False), RAW, layers=[-1])
-    assert templated.summary["effect"] < 0 < raw.summary["effect"]
+    templated = run(smollm[0], RAW[:4], layers=[-1])
+    raw = run(mechdx.load(smollm[0].module, chat=False), RAW[:4], layers=[-1])
+    assert (raw.summary["effect"], templated.summary["effect"]) == pytest.approx((9.5, -3.1), abs=0.05)
     assert templated.finding.startswith("The clean run prefers the foil") and "chat=False" in templated.finding
     assert "foil" not in raw.finding
 

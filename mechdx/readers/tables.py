@@ -16,17 +16,21 @@ Record = tuple[str, dict[str, Any]]
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 30
+_BETWEEN = r"(?:[\s\ufeff]|(?:#|//).*)*+"
+"""What may stand between JSON values: blanks and comments."""
 
 
 def read_records(text: str, source: str, columns: Columns) -> list[Record]:
-    if re.match(r'\s*(\{|\[\s*[\[{\]"])', text):
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, flags=re.DOTALL):  # pasted from Markdown
+        text = fenced.group(1)
+    if re.match(_BETWEEN + r'(\{|\[\s*[\[{\]"])', text):
         return list(_json_records(text, source))
     return list(_csv_records(text, source, columns))
 
 
 def _json_records(text: str, source: str) -> Iterator[Record]:
     """One object after another, on a line each or not; an array of objects counts as its items."""
-    decoder, blank = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
+    decoder, blank = json.JSONDecoder(), re.compile(_BETWEEN)
     start, line = 0, 1
     while (opening := blank.match(text, start)) and opening.end() < len(text):
         line += opening.group().count("\n")
