@@ -1,0 +1,226 @@
+"""Tiny random models of transformers' causal-LM architectures, built from their real classes with no download."""
+
+import copy
+import dataclasses
+import re
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto as auto
+
+LAYERS, WIDTH, HEAD, VOCAB, CONTEXT, WINDOW = 4, 64, 16, 512, 128, 5
+STD = 0.2
+MAX_PARAMETERS = 30_000_000
+
+DEPTH = "num_hidden_layers num_layers n_layer n_layers depth conf_num_hidden_layers"
+# A size, and the config fields that are cut down to it when their default is a larger integer.
+_SIZES = {
+    1: """n_group topk_group n_groups first_k_dense_replace num_dense_layers num_kv_shared_layers""",
+    2: """num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_k moe_topk o_groups zero_expert_num
+        index_n_heads linear_num_key_heads max_window_layers index_topk_blocks index_block_size heads_per_ngram""",
+    4: f"""{DEPTH} num_attention_heads n_head n_heads num_heads attention_heads swa_num_attention_heads
+        linear_num_heads linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts""",
+    WINDOW: """sliding_window sliding_window_size window_size attention_window_size attention_chunk_size
+        local_attention_window_len keep_window_size index_topk""",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads state_size ssm_state_size
+        mamba_d_state chunk_size mamba_chunk_size laurel_rank adapter_rank hc_lowrank local_attention""",
+    HEAD: """head_dim v_head_dim swa_head_dim dim_head kv_channels index_head_dim linear_head_dim mamba_head_dim
+        linear_key_head_dim linear_value_head_dim query_pre_attn_scalar hidden_size_per_layer_input""",
+    32: """q_lora_rank kv_lora_rank o_lora_rank router_hidden_size moe_intermediate_size expert_ffn_hidden_size
+        shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size
+        moe_shared_expert_intermediate_size block_multiple_of""",
+    WIDTH: """hidden_size d_model n_embd hidden_size_global out_hidden_size text_hidden_size output_proj_dims
+        mm_embed_dim adapter_in_dim adapter_out_dim adapter_input_size output_channels dim_model_base
+        downsample_hidden_size ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels""",
+    96: """intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim ffn_hidden_size dff dim_ff mlp_dim
+        feed_forward_size""",
+    CONTEXT: """max_position_embeddings original_max_position_embeddings n_positions n_ctx max_seq_len context_length
+        mamba_d_ssm""",
+    VOCAB: """vocab_size vocab_size_per_layer_input unpadded_vocab_size encoder_hash_byte_group_vocab
+        ngram_vocab_size_base""",
+}
+SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Lists with one entry a layer. The tiny model keeps the entries of a few layers that show every combination.
+PER_LAYER = """layer_types mlp_layer_types layers_block_type indexer_types no_rope_layers layer_rope_theta
+    activation_sparsity_pattern""".split()  # noqa: SIM905
+
+_SLIDING = ["sliding_attention", "full_attention"] * 2
+_HYBRID = ["linear_attention", "full_attention"] * 2
+_SHARED_BLOCK = ["linear_attention", "hybrid"] * 2
+_SLIDING_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
+_SLIDING_LATENT |= {"head_dim": HEAD, "qk_nope_head_dim": 8, "v_head_dim": HEAD}
+_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+_GEMMA4 = {"global_head_dim": 2 * HEAD, "layer_types": _SLIDING, "num_kv_shared_layers": 2}
+# What field names cannot tell, by the model type of a config or sub-config: fields that must agree with each other,
+# that have no usable default, or whose default leaves out one of the architecture's kinds of layer.
+OVERRIDES: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "layer_types": _SLIDING,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]} for kind in _SLIDING[:2]
+        },
+    },
+    "dots3_note_text": {"sliding_window": WINDOW} | {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2},
+    "xlstm": {"hidden_size": 128},
+    "zamba": {"layers_block_type": _SHARED_BLOCK},
+    "zamba2": {"layers_block_type": _SHARED_BLOCK},
+    "cohere2_moe": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "deepseek_v2": {**_EXPERTS, "first_k_dense_replace": 1},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+        "partial_rotary_factor": 0.5,
+    },
+    "dots1": {**_EXPERTS, "n_shared_experts": 1, "first_k_dense_replace": 1},
+    "flint": {"mlp_only_layers": [0]},
+    "gemma3n_text": {"layer_types": _SLIDING, "num_kv_shared_layers": 2},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "hrm_text": {"num_hidden_layers": 2, "L_cycles": 1},
+    "inkling_text": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 3},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": HEAD,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [1],
+    },
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": (32, 32)},
+    "zaya": {"layer_types": ["hybrid_sliding", "hybrid"] * 2, "sliding_window": WINDOW},
+}
+# Types that transformers' tables and configs do not tell apart from decoder-only models.
+_NOT_DECODER_ONLY = {
+    "xlnet": "permutation language model",
+    "bert-generation": "encoder with an optional causal head",
+    "cpmant": "prefix language model that attends both ways over its input",
+}
+
+
+def architectures() -> list[str]:
+    """Every model type that `AutoModelForCausalLM` accepts."""
+    return list(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def out_of_scope(model_type: str) -> str | None:
+    """Why this type is not a decoder-only causal language model, or None if it is one."""
+    config = _config_class(model_type)
+    defaults = _defaults(config)
+    if model_type in _NOT_DECODER_ONLY:
+        return _NOT_DECODER_ONLY[model_type]
+    if model_type.endswith("_assistant"):
+        return "speculative-decoding assistant head"
+    if defaults.get("is_encoder_decoder") or "decoder_layers" in defaults or "text_encoder" in config.sub_configs:
+        return "decoder half of an encoder-decoder"
+    if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "encoder with an optional causal head"
+    return None
+
+
+def build(model_type: str) -> PreTrainedModel:
+    """A tiny seeded float32 model in eval mode. Raises a one-line RuntimeError unless it builds and runs."""
+    config_class = _config_class(model_type)
+    stage = "config"
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            config = _shrink(config_class)
+            stage = "construction"
+            model = _construct(config)
+            stage = "forward pass"
+            _check(model)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise RuntimeError(f"{model_type}: {stage} failed: {type(error).__name__}: {cause}") from error
+    return model
+
+
+def _config_class(model_type: str) -> type[PreTrainedConfig]:
+    if model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ValueError(f"{model_type!r} is not a causal-LM model type in this version of transformers")
+    return CONFIG_MAPPING[model_type]  # type: ignore[no-any-return]
+
+
+def _defaults(config_class: type[PreTrainedConfig]) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(config_class)}
+
+
+def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None = None) -> PreTrainedConfig:
+    """A small config of this class. `full` is the full-size one, whose sub-configs and layer pattern it follows."""
+    full = config_class() if full is None else full
+    defaults = _defaults(config_class)
+    fields: dict[str, Any] = {}
+    for name, default in defaults.items():
+        value = vars(full).get(name, default)
+        if isinstance(value, PreTrainedConfig):
+            fields[name] = _shrink(type(value), value)
+        elif name in SIZES and type(default) is int:
+            fields[name] = min(default, SIZES[name])
+        elif re.search(r"_token_(id|index)$", name) and value is not None:
+            ids = [i if i < VOCAB else VOCAB - 1 - i % 64 for i in (value if isinstance(value, list) else [value])]
+            fields[name] = ids if isinstance(value, list) else ids[0]
+    heads = defaults.get("num_attention_heads")
+    if heads and defaults.get("num_key_value_heads") == heads:
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+    fields |= _layer_pattern(full, defaults)
+    return config_class(**fields | copy.deepcopy(OVERRIDES.get(config_class.model_type, {})))
+
+
+def _layer_pattern(full: PreTrainedConfig, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The per-layer lists and depth for the first layer of each kind, topped up to `LAYERS` with early layers."""
+    lists = {name: list(value) for name in PER_LAYER if name in defaults and (value := getattr(full, name, None))}
+    if not lists:
+        return {}
+    kinds = list(zip(*lists.values(), strict=False))
+    firsts = sorted({kinds.index(kind) for kind in kinds})
+    others = [layer for layer in range(len(kinds)) if layer not in firsts]
+    kept = sorted(firsts + others[: max(0, LAYERS - len(firsts))])
+    depth = {name: len(kept) for name in DEPTH.split() if name in defaults}
+    return {name: [values[layer] for layer in kept] for name, values in lists.items()} | depth
+
+
+def _construct(config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    size = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
+    if size > MAX_PARAMETERS:
+        raise ValueError(f"{size:,} parameters and buffer entries after shrinking, over {MAX_PARAMETERS:,}")
+    torch.default_generator.manual_seed(0)
+    # In deterministic mode torch.empty fills with NaN, which exposes the parameters that no initializer reaches.
+    mode = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    finally:
+        torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
+    for parameter in model.parameters():
+        if not parameter.is_floating_point():
+            continue
+        constant = bool(parameter.min() == parameter.max())
+        if not parameter.isfinite().all() or (parameter.ndim > 1 and not constant and parameter.std() < STD):
+            parameter.normal_(0, STD)
+        elif constant:  # norm scales, biases and gates, which would otherwise be the identity or switch a branch off
+            parameter.add_(torch.randn_like(parameter), alpha=STD)
+    return model.eval()
+
+
+def _check(model: PreTrainedModel) -> None:
+    ids = torch.arange(12).unsqueeze(0) * 17 + 10
+    first, second = (model(input_ids=ids).logits for _ in range(2))
+    if first.shape[:-1] != ids.shape:
+        raise ValueError(f"logits have shape {tuple(first.shape)} for input of shape {tuple(ids.shape)}")
+    if not first.isfinite().all():
+        raise ValueError("logits are not finite")
+    if not torch.equal(first, second):
+        raise ValueError("logits differ between two identical calls")
