@@ -322,5 +322,9 @@ FAMILIES = {
         sites=_nemotron_sites,
         # Frames stand in the prompt as image tokens; the video token is only the template's mark.
         media=_media("image", "audio") | {"video": lambda model: model.config.image_token_id},
+        note=(
+            "In transformers 5.23 video needs two workarounds from the caller: the processor takes one VideoMetadata, "
+            "not a list, and the forward pass needs the pooler_output of get_video_features as a tuple."
+        ),
     ),
 }
