@@ -50,46 +50,68 @@ _HYBRID = ["linear_attention", "full_attention"] * 2
 _SHARED_BLOCK = ["linear_attention", "hybrid"] * 2
 _SLIDING_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
 _SLIDING_LATENT |= {"head_dim": HEAD, "qk_nope_head_dim": 8, "v_head_dim": HEAD}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": _SLIDING}
+_DENSE_FIRST = ["dense", "sparse", "sparse", "sparse"]
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
 _GEMMA4 = {"global_head_dim": 2 * HEAD, "layer_types": _SLIDING, "num_kv_shared_layers": 2}
-# What field names cannot tell, by the model type of a config or sub-config: fields that must agree with each other,
-# that have no usable default, or whose default leaves out one of the architecture's kinds of layer.
+# What field names cannot tell, by the model type (failing that, the class name) of a config or sub-config: fields that
+# must agree with each other, that have no usable default, or whose default leaves out a kind of layer.
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "bloom": {"n_layer": LAYERS},
+    "blt": {"use_cache": False},  # its cache cannot be built from its composite config
+    "cohere2_moe": {"mlp_layer_types": _DENSE_FIRST},
     "cohere_compass_text": {
         "layer_types": _SLIDING,
         "rope_parameters": {
             kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]} for kind in _SLIDING[:2]
         },
     },
-    "dots3_note_text": {"sliding_window": WINDOW} | {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
-    "longcat_flash": {"head_dim": 8, "num_layers": 2},
-    "xlstm": {"hidden_size": 128},
-    "zamba": {"layers_block_type": _SHARED_BLOCK},
-    "zamba2": {"layers_block_type": _SHARED_BLOCK},
-    "cohere2_moe": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "DbrxAttentionConfig": {"rope_theta": 1e4, "clip_qkv": 8.0},
+    "DbrxFFNConfig": {"moe_top_k": 2},
     "deepseek_v2": {**_EXPERTS, "first_k_dense_replace": 1},
     "deepseek_v4": {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
         "partial_rotary_factor": 0.5,
     },
-    "dots1": {**_EXPERTS, "n_shared_experts": 1, "first_k_dense_replace": 1},
+    "dots1": {**_EXPERTS, "n_shared_experts": 1, "first_k_dense_replace": 1, "layer_types": _SLIDING},
+    "dots3_note_text": {"sliding_window": WINDOW} | {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
     "flint": {"mlp_only_layers": [0]},
     "gemma3n_text": {"layer_types": _SLIDING, "num_kv_shared_layers": 2},
-    "gemma4_text": _GEMMA4,
+    "gemma4_text": {
+        **_GEMMA4,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
     "gemma4_unified_text": _GEMMA4,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hrm_text": {"num_hidden_layers": 2, "L_cycles": 1},
-    "inkling_text": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "hunyuan_v1_dense": {"head_dim": HEAD},
+    "hunyuan_v1_moe": {"head_dim": HEAD, "num_experts": 4, "moe_topk": 2},
+    "inkling_text": {"mlp_layer_types": _DENSE_FIRST},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_period": 3},
+    "laguna": {"layer_types": _SLIDING},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"interleave_moe_layer_step": 2},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "mellum": {"layer_types": _SLIDING, "mlp_layer_types": _DENSE_FIRST},
     "minimax_m3_vl_text": {
         "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
-        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        "mlp_layer_types": _DENSE_FIRST,
     },
+    "ministral": {"head_dim": HEAD, "layer_types": _SLIDING},
+    "nemotron": {"num_key_value_heads": 2},
+    "phi3": {"sliding_window": WINDOW},
+    "phimoe": {"sliding_window": WINDOW},
+    "qwen2": _WINDOWED,
+    "qwen2_moe": {**_WINDOWED, "mlp_only_layers": [0]},
+    "qwen3": _WINDOWED,
+    "qwen3_moe": {"mlp_only_layers": [0]},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
@@ -97,8 +119,14 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "indexer_budget": 4,
         "indexer_compress_ratio": 2,
         "ple_layer_ids": [1],
+        "eos_token_id": 2,
     },
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": (32, 32)},
+    "smollm3": _WINDOWED,
+    "starcoder2": {"sliding_window": WINDOW},
+    "xlstm": {"hidden_size": 128},
+    "zamba": {"layers_block_type": _SHARED_BLOCK},
+    "zamba2": {"layers_block_type": _SHARED_BLOCK},
     "zaya": {"layer_types": ["hybrid_sliding", "hybrid"] * 2, "sliding_window": WINDOW},
 }
 # Types that transformers' tables and configs do not tell apart from decoder-only models.
@@ -124,7 +152,8 @@ def out_of_scope(model_type: str) -> str | None:
         return "speculative-decoding assistant head"
     if defaults.get("is_encoder_decoder") or "decoder_layers" in defaults or "text_encoder" in config.sub_configs:
         return "decoder half of an encoder-decoder"
-    if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    # Reformer has a masked head too, but was published as a causal model.
+    if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and model_type != "reformer":
         return "encoder with an optional causal head"
     return None
 
@@ -166,7 +195,7 @@ def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None 
         if isinstance(value, PreTrainedConfig):
             fields[name] = _shrink(type(value), value)
         elif name in SIZES and type(default) is int:
-            fields[name] = min(default, SIZES[name])
+            fields[name] = VOCAB if name == "vocab_size" else min(default, SIZES[name])
         elif re.search(r"_token_(id|index)$", name) and value is not None:
             ids = [i if i < VOCAB else VOCAB - 1 - i % 64 for i in (value if isinstance(value, list) else [value])]
             fields[name] = ids if isinstance(value, list) else ids[0]
@@ -174,7 +203,7 @@ def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None 
     if heads and defaults.get("num_key_value_heads") == heads:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     fields |= _layer_pattern(full, defaults)
-    return config_class(**fields | copy.deepcopy(OVERRIDES.get(config_class.model_type, {})))
+    return config_class(**fields | copy.deepcopy(OVERRIDES.get(config_class.model_type or config_class.__name__, {})))
 
 
 def _layer_pattern(full: PreTrainedConfig, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -212,6 +241,9 @@ def _construct(config: PreTrainedConfig) -> PreTrainedModel:
             parameter.normal_(0, STD)
         elif constant:  # norm scales, biases and gates, which would otherwise be the identity or switch a branch off
             parameter.add_(torch.randn_like(parameter), alpha=STD)
+    for name, buffer in model.named_buffers():
+        if name.endswith(".tid2eid"):  # DeepSeek V4's token-to-experts table is all zeros without a checkpoint
+            buffer.copy_(torch.rand(len(buffer), config.n_routed_experts).topk(buffer.shape[1]).indices)
     return model.eval()
 
 
