@@ -1,17 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick lint bench pins
+.PHONY: demo test test-quick lint bench census pins
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Tiny random models only: nothing is downloaded.
 test-quick: lint
-	$(BIN)/pytest -m "not weights"
+	$(PYTEST) -m "not weights"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.patching
+
+census: .venv/.dev
+	$(BIN)/python -m tools.census
 
 pins: .venv/.dev
 	$(BIN)/pip install --upgrade --upgrade-strategy eager -e ".[dev]"

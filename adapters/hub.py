@@ -1,9 +1,11 @@
 """Checkpoints by hub id or folder, with errors that say what to do."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import torch
 import transformers
 from huggingface_hub import constants
 
-from mechdx.core.catalog import TESTED_MODELS
 from mechdx.core.errors import MechdxError, first_line, suggest
 from mechdx.core.loading import LoadOptions
+from mechdx.core.specs import TESTED_MODELS, ModelSpec, list_specs
 
+_TOWERS = ("vision_config", "audio_config", "sound_config")
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 
@@ -32,12 +35,16 @@ def quiet() -> Iterator[None]:
         logging._tqdm_active = bars
 
 
-def load_weights(name: str, options: LoadOptions) -> Any:
+def load_weights(name: str, options: LoadOptions, spec: ModelSpec | None) -> tuple[Any, str]:
+    """The model, and what to call it. An adapter's own folder or hub id will do for `name`."""
+    adapter = options.adapter
+    if adapter is None and Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        adapter, name = name, json.loads(Path(name, "adapter_config.json").read_bytes())["base_model_name_or_path"]
     device = parse_device(options.device)
     on_cpu = device == torch.device("cpu") or (device == "auto" and not torch.cuda.is_available())
     dtype = parse_dtype(options.dtype) or (torch.float32 if on_cpu else "auto")
     config = _load_config(name, options)
-    auto = _auto_class(name, config)
+    auto = _auto_class(name, config, text_only=spec is not None and spec.modalities == ("text",))
     try:
         model, report = auto.from_pretrained(
             name, dtype=dtype, device_map=None if on_cpu else device, output_loading_info=True, **_source(options)
@@ -49,12 +56,20 @@ def load_weights(name: str, options: LoadOptions) -> Any:
             f"The checkpoint {name!r} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
             f"{missing[0]}, which would be left random. Use a checkpoint of a whole language model."
         )
-    return model
+    if adapter is None:
+        return model, name
+    if find_spec("peft") is None:
+        raise MechdxError("Loading an adapter needs the peft package. Run: pip install peft")
+    try:
+        model.load_adapter(os.fspath(adapter))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise MechdxError(f"Cannot load the adapter {adapter!r} into {name!r} ({first_line(error)}).") from error
+    return model, f"{name} + {adapter}"
 
 
 def load_preprocessor(name: str, config: Any, options: LoadOptions) -> Any:
     """The processor of a model that takes media, else the tokenizer."""
-    auto = transformers.AutoProcessor if hasattr(config, "vision_config") else transformers.AutoTokenizer
+    auto = transformers.AutoProcessor if any(hasattr(config, part) for part in _TOWERS) else transformers.AutoTokenizer
     remedy = "Pass its tokenizer or processor as `tokenizer`."
     if not name:
         raise MechdxError(f"The model does not say where it came from. {remedy}")
@@ -91,9 +106,10 @@ def parse_dtype(dtype: Any) -> Any:
 
 
 def refuse_out_of_scope(name: str, config: Any) -> None:
-    if getattr(config, "is_encoder_decoder", False):
+    if getattr(config, "is_encoder_decoder", False) or getattr(config.get_text_config(), "is_encoder_decoder", False):
         raise MechdxError(f"{name} is an encoder-decoder model; mechdx takes decoder-only language models.")
-    if any(kind.endswith("ForMaskedLM") for kind in getattr(config, "architectures", None) or ()):
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if masked or any(kind.endswith("ForMaskedLM") for kind in getattr(config, "architectures", None) or ()):
         raise MechdxError(f"{name} is a masked language model; mechdx takes decoder-only language models.")
 
 
@@ -123,14 +139,23 @@ def _load_config(name: str, options: LoadOptions) -> Any:
 def _nearest(name: str) -> str:
     cached = [path.name[8:].replace("--", "/") for path in Path(constants.HF_HUB_CACHE).glob("models--*")]
     # By the part after the publisher, which people leave out or get wrong.
-    known = {model.rpartition("/")[2].lower(): model for model in (*cached, *TESTED_MODELS) if model != name}
+    known = {
+        model.rpartition("/")[2].lower(): model
+        for model in (*cached, *(s.key for s in list_specs()), *TESTED_MODELS)
+        if model != name
+    }
     close = get_close_matches(name.rpartition("/")[2].lower(), known, n=1)
     return f" Did you mean {known[close[0]]!r}?" if close else " `mechdx list models` shows some that work."
 
 
-def _auto_class(name: str, config: Any) -> Any:
+def _auto_class(name: str, config: Any, text_only: bool) -> Any:
     refuse_out_of_scope(name, config)
-    for auto in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
+    autos = [
+        transformers.AutoModelForMultimodalLM,
+        transformers.AutoModelForImageTextToText,
+        transformers.AutoModelForCausalLM,
+    ]
+    for auto in autos[::-1] if text_only else autos:
         if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
             return auto
     raise MechdxError(

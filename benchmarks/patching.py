@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw
 
 import mechdx
 from mechdx import Case
-from mechdx.readers.images import flattened
+from mechdx.readers.media import blanked
 
 NAMES = [("Mary", "John"), ("Tom", "James"), ("Dan", "Sid"), ("Martin", "Amy")]
 QUESTION = "Is there a stop sign in this picture?"
@@ -108,7 +108,7 @@ def hook_loop(model: Any, processor: Any, photo: Image.Image, once: bool = False
     text = processor.apply_chat_template([message], add_generation_prompt=True)
     clean, gray = (
         processor(text=text, images=[image], return_tensors="pt").to(model.device, model.dtype)
-        for image in (photo, flattened(photo))
+        for image in (photo, blanked(photo))
     )
     encode = partial(processor.tokenizer.encode, add_special_tokens=False)
     ids, question = clean["input_ids"][0].tolist(), encode(QUESTION)

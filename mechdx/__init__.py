@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
     from mechdx.core.result import Result
+    from mechdx.core.specs import list_specs
     from mechdx.core.storage import read_result
     from mechdx.readers import read_cases
 
@@ -33,6 +34,7 @@ _HOMES = {
     "Model": "core.model",
     "Result": "core.result",
     "list_analyzers": "api",
+    "list_specs": "core.specs",
     "load": "core.loading",
     "patch": "api",
     "read_cases": "readers",
@@ -51,6 +53,7 @@ __all__ = [
     "Result",
     "analyzers",
     "list_analyzers",
+    "list_specs",
     "load",
     "patch",
     "read_cases",

@@ -27,6 +27,12 @@ listing = typer.Typer(help="List the analyzers, or models that are known to work
 app.add_typer(listing, name="list")
 
 AsJson = Annotated[bool, Option("--json", help="Print data alone, as JSON.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps, or auto to spread the layers over the GPUs.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
+Adapter = Annotated[str | None, Option(help="A PEFT adapter's hub id or folder.")]
+Layout = Annotated[Path | None, Option(help="A JSON file that places what discovery does not find.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")]
 
 
 @app.command()
@@ -65,15 +71,17 @@ def demo(
 def run(
     key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
     cases: Annotated[Path, Argument(help="A CSV or JSON Lines file.")],
-    model: Annotated[str | None, Option(help="A hub id or a folder.")] = None,
+    model: Annotated[str | None, Option(help="A registry key, a hub id or a folder.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
     column: Annotated[list[str] | None, Option(metavar="COLUMN=FIELD", help="Which field a column fills.")] = None,
     out: Annotated[Path | None, Option(help="Save the result and its page in this folder.")] = None,
     chat: Annotated[bool | None, Option("--chat/--no-chat", help="Apply the chat template, if there is one.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...")] = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None,
-    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    layout: Layout = None,
+    trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Ask one question of a file of cases."""
@@ -82,6 +90,7 @@ def run(
     # Everything that can be wrong without a model is found before one is loaded.
     options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
     loading = {"chat": options.pop("chat", chat), "device": device, "dtype": dtype, "revision": revision}
+    loading |= {"adapter": adapter, "layout": layout}
     analyzer = mechdx.registry.analyzers.get(key)(**options)
     read = mechdx.read_cases(cases, _pairs("--column", column))
     if out is not None:
@@ -90,6 +99,27 @@ def run(
         raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder.")
     loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
     _report(analyzer.run(loaded, read), out, as_json)
+
+
+@app.command()
+def check(
+    model: Annotated[str, Argument(help="A registry key, a hub id or a folder.")],
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    layout: Layout = None,
+    trust_remote_code: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the layout that is found in a model, what can be vouched for, and which analyzers will run."""
+    from mechdx.views.inspection import inspection_text
+
+    where: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "adapter": adapter}
+    found = mechdx.load(model, layout=layout, trust_remote_code=trust_remote_code, **where).inspect()
+    if as_json:
+        return _print_json(found)
+    typer.echo(_printable(inspection_text(found)))
 
 
 @listing.command("analyzers")
@@ -115,14 +145,16 @@ def list_analyzers(as_json: AsJson = False) -> None:
 
 @listing.command("models")
 def list_models(as_json: AsJson = False) -> None:
-    """Checkpoints that the tests run."""
-    from mechdx.core.catalog import TESTED_MODELS
+    """The registry's keys. Any other hub id or folder can be given too."""
+    from dataclasses import asdict
+
+    from mechdx.core.specs import TESTED_MODELS
 
     if as_json:
-        return _print_json([{"key": name, "notes": notes} for name, notes in TESTED_MODELS.items()])
-    for name, notes in TESTED_MODELS.items():
-        typer.echo(f"{name:40}{notes}")
-    _say("Any other hub id or folder of a decoder-only model can be given too; the checks say what holds of it.")
+        return _print_json([asdict(spec) for spec in mechdx.list_specs()])
+    for spec in mechdx.list_specs():
+        typer.echo(f"{spec.key:44}{spec.runs:13}{', '.join(spec.modalities)}")
+    _say(f"\nAny hub id or folder can be given too. Small ones that the tests run: {', '.join(TESTED_MODELS)}.")
 
 
 def main() -> None:

@@ -7,6 +7,8 @@ import torch
 
 
 def layers_of(model):
+    if hasattr(model, "family"):
+        return model.get_submodule(model.family.layers.removeprefix("thinker."))
     if hasattr(model, "transformer"):
         return model.transformer.h
     return getattr(model.model, "text_model", model.model).layers
@@ -15,6 +17,13 @@ def layers_of(model):
 def place(model, index, component):
     """The module, whether the site is its input, and the number of heads there."""
     layer = layers_of(model)[index]
+    if hasattr(model, "family") and not component.startswith("resid"):
+        if (found := model.family.sites(layer).get(component)) is None:
+            return None, False, 0
+        path, heads = found if component == "head" else (found, 1)
+        return layer.get_submodule(path), component == "head", heads
+    if component.startswith("resid"):
+        return layer, component == "resid_pre", 1
     if hasattr(layer, "attn"):
         mixer, projection, heads = layer.attn, layer.attn.c_proj, model.config.n_head
     elif hasattr(layer, "linear_attn"):
@@ -23,11 +32,9 @@ def place(model, index, component):
         mixer, projection = layer.self_attn, layer.self_attn.o_proj
         heads = model.config.get_text_config().num_attention_heads
     return {
-        "resid_pre": (layer, True, 1),
         "head": (projection, True, heads),
         "attn_out": (mixer, False, 1),
         "mlp_out": (layer.mlp, False, 1),
-        "resid_post": (layer, False, 1),
     }[component]
 
 
@@ -36,7 +43,8 @@ def hook(model, index, component, change):
     module, before, heads = place(model, index, component)
 
     def apply(x):
-        return change(x.clone().unflatten(-1, (heads, -1))).flatten(-2)
+        rows = x.clone() if x.ndim == 3 else x.clone()[None]
+        return change(rows.unflatten(-1, (heads, -1))).reshape(x.shape)
 
     if before:
         return module.register_forward_pre_hook(lambda _, args: (apply(args[0]), *args[1:]))
@@ -52,14 +60,15 @@ def logits(model, inputs, changes=(), keep=8):
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(hook(model, *change))
-        moved = {name: value.to(model.device) for name, value in inputs.items()}
-        return model(**moved, use_cache=False, logits_to_keep=keep).logits[0].float().cpu()
+        moved = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+        short = {} if hasattr(model, "family") else {"logits_to_keep": keep}
+        return model(**moved, use_cache=False, **short).logits[0, -keep:].float().cpu()
 
 
 def activations(model, inputs, component):
     stored = {}
-    depth = len(layers_of(model))
-    logits(model, inputs, [(i, component, lambda x, i=i: stored.setdefault(i, x).clone()) for i in range(depth)], 1)
+    having = [index for index in range(len(layers_of(model))) if place(model, index, component)[2]]
+    logits(model, inputs, [(i, component, lambda x, i=i: stored.setdefault(i, x).clone()) for i in having], 1)
     return stored
 
 

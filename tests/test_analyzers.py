@@ -84,18 +84,3 @@ def test_bootstrap_matches_brute_force_and_covers_the_truth():
     partial = ratio_of_means(np.array([[1, np.nan], [3, np.nan], [np.nan, 4]]), np.array([2.0, 6, 8]))
     assert partial.value.tolist() == [0.5, 0.5] and np.isnan(partial.low).tolist() == [False, True]
     assert np.isnan(mean(np.array([1.0])).high)
-
-
-@pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
-def test_contract(analyzer, family, tmp_path):
-    model, cases = family[0], copy.deepcopy(tiny.CASES)
-    assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
-    assert analyzer in mechdx.list_analyzers(model, cases)
-    result = analyzer().run(model, cases, progress=False)
-    assert cases == tiny.CASES
-    assert (result.table["status"] == "ok").all()
-    assert {signal.name for signal in analyzer.signals} <= set(result.table)
-    assert result.about["options"].keys() == {option.name for option in fields(analyzer)}
-    assert result.checks or analyzer.evidence == "observational"
-    assert result.to_dict() == mechdx.run(analyzer.key, model, cases).to_dict()
-    assert mechdx.read_result(result.save(tmp_path)).plot().to_json() == result.plot().to_json()

@@ -28,8 +28,8 @@ def miswired(words, name, layer, **site):
 MISWIRINGS = {
     "wired to nothing": ("mlp_out", {"path": "decoy"}, "must change the logits does not, in layer {}"),
     "never called": ("mlp_out", {"path": "unused"}, "cannot run"),
-    "wired to the attention": ("mlp_out", {"path": "self_attn"}, "in layer {}, resid_pre . attn_out . mlp_out is not"),
-    "wired to a norm": ("attn_out", {"path": "input_layernorm"}, "in layer {}, resid_pre . attn_out . mlp_out is not"),
+    "wired to the attention": ("mlp_out", {"path": "self_attn"}, "in layer {}, .* is not the residual"),
+    "wired to a norm": ("attn_out", {"path": "input_layernorm"}, "in layer {}, .* is not the residual"),
     "wired to the queries": ("heads", {"path": "self_attn.q_proj"}, "cannot run"),
     "wired before the projection": ("heads", {"path": "self_attn.o_proj.0"}, "in layer {}, the projection of the"),
     "split wrongly": ("heads", {"path": "self_attn.o_proj", "heads": 2}, "in layer {}, .*number of heads"),

@@ -59,7 +59,7 @@ def test_repeated_span_is_flagged(model):
 
 
 def natural(model, text, expected, foil=None):
-    scored = scoring(model.encoder, Case(text, expected, foil), text, "margin", None)
+    scored = scoring(model.encoder, Case(text, expected, foil), text, "margin", None, lambda spellings: 0)
     words = model.encoder.words
     spellings = [words(s["for"] + s["against"]) for s in scored.score["spellings"] if s["natural"]]
     return words(scored.lead), spellings
@@ -83,6 +83,16 @@ def test_answers_are_tokenized_in_context(model):
 def test_answers_that_cannot_be_told_apart(model, right, wrong):
     with pytest.raises(CaseError, match="cannot be told apart"):
         natural(model, "to", right, wrong)
+
+
+@pytest.mark.parametrize("metric", ["margin", "logprob"])
+@pytest.mark.parametrize(("prompt", "top", "gap"), [("Mary 1", " ", " "), ("Mary 1", "Z", ""), ("Mr Durs", "Z", "")])
+def test_the_clean_run_chooses_among_spellings_of_several_tokens(words, metric, prompt, top, gap):
+    module = tiny.gpt2(tie_word_embeddings=False)
+    module.lm_head = type(module.lm_head)(32, 512)
+    module.lm_head.bias.data[token(words, top)] += 30
+    row = trace(mechdx.load(module, tokenizer=words), [Case(prompt, "ZQ ", "ZX", "Tom")], metric=metric).table.iloc[0]
+    assert row.get("forced", "") + row["scored_for"] == gap + "ZQ"
 
 
 def test_the_models_own_spelling_is_the_answer_and_never_its_rival(words):

@@ -182,7 +182,7 @@ def test_unequal_pair_is_aligned_on_prefix_and_suffix(family, words, direction, 
         f"{n_clean} clean and {n_corrupted} corrupted tokens, aligned on the first 3 and the last 3"
     )
     assert any("aligned on their common prefix and suffix" in caveat for caveat in result.caveats)
-    assert trace(family[0], [case]).arrays["span"].values.tolist() == ["source", "rest", "last"]
+    assert trace(family[0], [case]).arrays["span"].values.tolist() == ["source", "between", "last"]
 
 
 @pytest.mark.parametrize("shortcuts", [True, False])

@@ -219,6 +219,31 @@ def test_mistakes_are_named(model):
             m.trace(bad)
 
 
+def test_late_edit_is_not_dropped_in_silence(model):
+    m = mechdx.patch(model)
+    with pytest.warns(UserWarning, match="`mlp_out` was changed in place after"), m.trace(CLEAN):
+        outputs = [layer.mlp_out for layer in m.layers]
+        outputs[1][:] = 0
+
+
+def test_pattern_across_invokes(model):
+    m = mechdx.patch(model)
+    with m.trace() as tracer:
+        barrier = tracer.barrier(2)
+        with tracer.invoke(CLEAN):
+            clean = m.layers[1].pattern.save()
+            barrier()
+        with tracer.invoke(CORRUPTED):
+            pattern = m.layers[1].pattern
+            barrier()
+            pattern[:] = clean
+            together = m.logits.save()
+    with m.trace(CORRUPTED):
+        m.layers[1].pattern = clean
+        apart = m.logits.save()
+    assert_close(together, apart, **CLOSE)
+
+
 def test_nnsight_is_underneath(model):
     m = mechdx.patch(model)
     with m.trace(CLEAN):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import mechdx
 from mechdx import Case, MechdxError, cli
-from mechdx.readers.images import read_images
+from mechdx.readers.images import read_image
 from tests import tiny
 from tests.conftest import trace
 
@@ -60,6 +60,15 @@ def test_failure_inside_one_case_costs_only_that_case(model):
     result = trace(model, tiny.CASES, metric=lambda logits, case: logits[0, 3] if case.expected == "Tom" else 1 / 0)
     assert result.table["status"].tolist() == ["error", "ok"]
     assert "ZeroDivisionError" in result.table["reason"][0]
+
+
+def test_metric_whose_meaning_depends_on_the_shape_is_refused(model):
+    assert "how many axes" in trace(model, [GOOD], metric=lambda logits: logits[0, -1].max()).finding
+
+
+def test_mistyped_column_is_pointed_out():
+    with pytest.warns(UserWarning, match="Did you mean 'foil'"):
+        mechdx.read_cases([{"prompt": "a", "foill": "b"}])
 
 
 def test_weak_pairs_keep_their_scores_and_lose_their_ratios(model):
@@ -146,8 +155,8 @@ def test_images_however_they_are_saved(tmp_path):
     upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     pixels = np.asarray(upright)
     for given in (tmp_path / "turned.png", pixels, pixels / 255, pixels.transpose(2, 0, 1)):
-        assert np.array_equal(read_images(given)[0], pixels)
-    assert read_images(Image.new("RGBA", (2, 2), (0, 0, 0, 0)))[0].getpixel((0, 0)) == (255, 255, 255)
+        assert np.array_equal(read_image(given), pixels)
+    assert read_image(Image.new("RGBA", (2, 2), (0, 0, 0, 0))).getpixel((0, 0)) == (255, 255, 255)
     (tmp_path / "text.png").write_text("not a picture")
     for given, message in (
         (tmp_path / "text.png", "cannot be read"),
@@ -155,7 +164,7 @@ def test_images_however_they_are_saved(tmp_path):
         ({}, "An image is"),
     ):
         with pytest.raises(MechdxError, match=message):
-            read_images(given)
+            read_image(given)
 
 
 @pytest.fixture

@@ -147,8 +147,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         """Why this analyzer cannot run on the model or the cases, whichever are given; None if it can."""
         media = " or ".join(sorted(cls.requires_modalities))
         if model is not None:
-            if lacking := cls.requires - model.capabilities:
-                return f"it needs {' and '.join(sorted(lacking))}, which {model.name} does not give."
+            if lacking := {need: why for need in sorted(cls.requires) if (why := model.lacks(need))}:
+                return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."
             if media and not cls.requires_modalities & model.modalities:
                 return f"it needs a model that takes {media}."
         if cases is not None:
@@ -174,7 +174,7 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
 
     @abstractmethod
     def prepare(self, model: Any, case: Case) -> Prepared:
-        """Get one case ready without calling the model. Raise `CaseError` to skip it."""
+        """Get one case ready, with as few model calls as can be. Raise `CaseError` to skip it."""
 
     @abstractmethod
     def cost(self, model: Any, prepared: Prepared) -> int:

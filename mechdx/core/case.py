@@ -9,13 +9,40 @@ from enum import StrEnum
 from numbers import Integral, Real
 from typing import Any
 
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import CaseError, MechdxError
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Answer = str | Sequence[str]
-Span = str | tuple[int, int]
 
 MEDIA = ("image", "audio", "video")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Region:
+    """A span of a medium. In `Case.spans` it can be written as a dict of these fields."""
+
+    box: tuple[float, ...] | None = None
+    """x, y, width and height in pixels, of an upright image or of a video's frames."""
+    seconds: tuple[float, ...] | None = None
+    """Start and stop, in audio or video."""
+    medium: str | None = None
+    """Needed only if the case has two that would fit."""
+    index: int = 0
+    """Which of several images or clips."""
+
+    def __post_init__(self) -> None:
+        for name, size in (("box", 4), ("seconds", 2)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(map(float, value)))
+                if len(value) != size:
+                    raise ValueError(f"`{name}` has {size} numbers")
+        if not (self.box or self.seconds) or self.medium not in (None, *MEDIA) or not self.index >= 0:
+            raise ValueError("it needs a `box` or `seconds`, of one image, audio clip or video")
+        if (self.box and not min(self.box[2:]) > 0) or (self.seconds and not self.seconds[0] < self.seconds[1]):
+            raise ValueError("it is empty")
+
+
+Span = str | tuple[int, int] | Region
 
 
 class Label(StrEnum):
@@ -64,8 +91,8 @@ class Case:
     _: KW_ONLY
     response: str | None = None
     """The start of the reply, forced after the chat template. The token that follows it is scored."""
-    spans: Mapping[str, Span] = field(default_factory=dict)
-    """Named parts of the prompt: a substring, or a (start, stop) range of characters."""
+    spans: Mapping[str, Any] = field(default_factory=dict)
+    """Named parts of the prompt: a substring, a (start, stop) range of characters, or a `Region` of a medium."""
     corrupted_image: Any = None
     corrupted_audio: Any = None
     corrupted_video: Any = None
@@ -124,6 +151,16 @@ def _answer(name: str, value: object) -> Answer | None:
     raise MechdxError(f"`{name}` is text, a number or a list of them; got {value!r:.80}.")
 
 
+def region(name: str, given: Mapping[str, Any]) -> Region:
+    try:
+        return Region(**given)
+    except (TypeError, ValueError) as error:
+        raise CaseError(
+            f'Span {name!r} is written as {{"box": [x, y, width, height]}} or {{"seconds": [start, stop]}}; '
+            f"got {dict(given)!r:.80} ({error})."
+        ) from error
+
+
 def _spans(spans: object) -> dict[str, Span]:
     if spans is None:
         return {}
@@ -133,8 +170,10 @@ def _spans(spans: object) -> dict[str, Span]:
         )
     settled: dict[str, Span] = {}
     for name, span in spans.items():
-        if isinstance(span, str):
+        if isinstance(span, str | Region):
             settled[str(name)] = span
+        elif isinstance(span, Mapping):
+            settled[str(name)] = region(name, span)
         elif isinstance(span, list | tuple) and len(span) == 2 and all(isinstance(end, Integral) for end in span):
             settled[str(name)] = (int(span[0]), int(span[1]))
         else:

@@ -25,6 +25,7 @@ class LoadOptions:
     trust_remote_code: bool = False
     remote: bool | str = False
     base_url: str | None = None
+    layout: Any = None
 
     def refuse_others(self, what: str, *supported: str) -> None:
         """Raise if an option outside `supported` was given, so that none is ignored in silence."""
@@ -67,13 +68,15 @@ def load(
     trust_remote_code: bool = False,
     remote: bool | str = False,
     base_url: str | None = None,
+    layout: Any = None,
     **unknown: Any,
 ) -> Model:
-    """Load a model: a hub id, a folder, a live transformers or nnsight object, or a function `f(prompt) -> str`.
+    """Load a registry key, a hub id, a folder, a live transformers or nnsight model, or a function `f(prompt) -> str`.
 
     Weights go to the GPU if there is one, in the checkpoint's dtype; on a CPU they load as float32 unless `dtype`
     says otherwise. `tokenizer` takes a tokenizer or a processor. The chat template is applied when there is one,
-    unless `chat=False`. A model that is handed in live is left as it was found.
+    unless `chat=False`. A model that is handed in live is left as it was found. `adapter` is a PEFT
+    adapter, and `layout` places by hand what discovery does not find.
     """
     for name in unknown:
         raise MechdxError(f"`load` has no option {name!r}.{suggest(name, LOAD_OPTIONS)}")
@@ -88,10 +91,15 @@ def load(
         trust_remote_code=trust_remote_code,
         remote=remote,
         base_url=base_url,
+        layout=layout,
     )
     if isinstance(model, Model):
         options.refuse_others("a model that is already loaded; give it to `load` along with the model's name")
         return model
+    if backend == "jax":
+        raise MechdxError(
+            "The JAX backend is not built; the registry only records which models could use one. Leave `backend` out."
+        )
     installed = backends()
     if backend != "auto" and backend not in installed:
         raise MechdxError(f"There is no backend {backend!r}.{suggest(backend, ['auto', *installed])}")

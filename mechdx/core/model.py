@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
@@ -34,16 +33,23 @@ class Model:
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        return frozenset()
+        return frozenset(capability for capability in Capability if self.lacks(capability) is None)
+
+    def lacks(self, capability: Capability) -> str | None:
+        """Why the model does not have a capability; None if it does."""
+        return "its backend does not give it"
+
+    def inspect(self) -> dict[str, Any]:
+        """What `mechdx check` prints."""
+        raise MechdxError(f"{self.name} is a black box, so it has no layout to check.")
 
     def describe(self) -> dict[str, Any]:
         """What a result records about the model that produced it."""
         return {"name": self.name, "backend": self.backend}
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Held around every run. Whatever a backend changes on the way in, it restores on the way out."""
-        yield
+        return nullcontext()
 
     def patched(self) -> Patched:
         """The model, opened for hand-written traces."""

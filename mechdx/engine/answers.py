@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -17,6 +19,8 @@ Metric = Literal["margin", "logprob", "prob_diff", "kl"] | Callable[..., Any]
 Target = Literal["gold", "prediction"]
 
 Tokens = list[int]
+Chooser = Callable[[list[dict[str, Any]]], int]
+"""Runs the clean prompt, and says which of some spellings the model would begin with."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Scoring:
     caveats: list[str] = field(default_factory=list)
 
 
-def scoring(encoder: Encoder, case: Case, text: str, metric: Metric, target: Target | None) -> Scoring:
+def scoring(encoder: Encoder, case: Case, text: str, metric: Metric, target: Target | None, choose: Chooser) -> Scoring:
     """How to score `case`, whose clean input ends with `text`."""
     if callable(metric):
         function = partial(metric, case=case) if _names_case(metric) else metric
@@ -47,45 +51,63 @@ def scoring(encoder: Encoder, case: Case, text: str, metric: Metric, target: Tar
     if case.expected is None:
         raise CaseError("The case has a `foil` but no `expected` answer to weigh it against.")
 
-    right, wrong = _listed(case.expected), [] if metric == "logprob" else _listed(case.foil)
+    caveats: list[str] = []
+    right, wrong = (
+        _listed(answer, metric, caveats) for answer in (case.expected, None if metric == "logprob" else case.foil)
+    )
     if metric == "logprob" and len(right) > 1:
         raise CaseError("The 'logprob' metric scores one answer. For a list of answers use 'prob_diff'.")
-    spelled = [
-        (
-            [encoder.continuation(text, spell(a)) for a in right],
-            [encoder.continuation(text, spell(a)) for a in wrong],
-            usual,
-        )
-        for spell, usual in _spellings(text, right[0])
-    ]
-    caveats = []
     if text.endswith(" "):
         caveats.append("The prompt ends with a space, which most tokenizers expect at the start of the answer instead.")
-    if encoder.tokenizer.unk_token_id in spelled[0][0][0] and encoder.tokenizer.unk_token not in right[0]:
+    spellings = _spellings(encoder, text, right, wrong, metric)
+    if encoder.tokenizer.unk_token_id in spellings[0].right[0] and encoder.tokenizer.unk_token not in right[0]:
         raise CaseError(f"The tokenizer cannot write the answer {right[0]!r}.")
-    if metric == "logprob" and len(answer := spelled[0][0][0]) > 1:
-        return Scoring({**score, "scored": len(answer), "answer": answer}, tail=answer[:-1], caveats=caveats)
-
-    lead = _lead(encoder, *spelled[0][:2])
-    spellings = []
-    for tokens_for, tokens_against, usual in spelled:
-        everything = tokens_for + tokens_against
-        whole = all(len(tokens) == len(lead) + 1 for tokens in everything)
-        if _lead(encoder, tokens_for, tokens_against) == lead and (whole or (usual and metric != "logprob")):
-            firsts = [_next_tokens(side, len(lead)) for side in (tokens_for, tokens_against)]
-            if not set(firsts[0]) & set(firsts[1]):
-                spellings.append({"for": firsts[0], "against": firsts[1], "natural": usual})
-    if not any(spelling["natural"] for spelling in spellings) or any(t == lead for t in spelled[0][0] + spelled[0][1]):
+    spellings = [one for one in spellings if one.distinct]
+    if not any(one.natural for one in spellings):
         raise CaseError(
             "`expected` and `foil` cannot be told apart at one token: they are the same, one is the start of the "
             "other, or two lists overlap. Change them, or use metric='logprob'."
         )
-    if any(len(tokens) > len(lead) + 1 for tokens in spelled[0][0] + spelled[0][1]):
+    # Spellings that differ only in the token scored are chosen among during the sweep. Others need another input.
+    if len({tuple(one.lead) for one in spellings}) > 1:
+        lead = spellings[choose([one.tokens_at(0) for one in spellings])].lead
+        spellings = [one for one in spellings if one.lead == lead]
+    first = spellings[0]
+    if metric == "logprob" and first.lead:
+        return Scoring(
+            {**score, "scored": len(first.right[0]), "answer": first.right[0]}, tail=first.lead, caveats=caveats
+        )
+    if not first.whole:
         caveats.append(
             "An answer has several tokens, and only the first that sets it apart is scored. "
             "metric='logprob' scores all of it."
         )
-    return Scoring({**score, "spellings": spellings}, lead=lead, caveats=caveats)
+    offered = [one.tokens_at(len(one.lead)) | {"natural": one.natural or one is first} for one in spellings]
+    return Scoring({**score, "spellings": offered}, lead=first.lead, caveats=caveats)
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    """All the answers, written one way."""
+
+    right: list[Tokens]
+    wrong: list[Tokens]
+    lead: Tokens
+    """What has to be fed in before the last token that is scored."""
+    natural: bool
+
+    @property
+    def whole(self) -> bool:
+        return all(len(tokens) == len(self.lead) + 1 for tokens in self.right + self.wrong)
+
+    @property
+    def distinct(self) -> bool:
+        at = self.tokens_at(len(self.lead))
+        return self.lead not in self.right + self.wrong and not set(at["for"]) & set(at["against"])
+
+    def tokens_at(self, index: int) -> dict[str, Any]:
+        sides = [list(dict.fromkeys(t[index] for t in side if len(t) > index)) for side in (self.right, self.wrong)]
+        return {"for": sides[0], "against": sides[1], "natural": self.natural}
 
 
 def _names_case(function: Callable[..., Any]) -> bool:
@@ -95,36 +117,45 @@ def _names_case(function: Callable[..., Any]) -> bool:
         return False
 
 
-def _listed(answer: Answer | None) -> list[str]:
+def _listed(answer: Answer | None, metric: Metric, caveats: list[str]) -> list[str]:
+    if isinstance(answer, str) and re.fullmatch(r"\[\s*[-\d.]+(\s*,\s*[-\d.]+)+\s*\]", answer):
+        if metric == "prob_diff":
+            return re.findall(r"[-\d.]+", answer)
+        caveats.append('An answer such as [1, 2] was read as that text. For a list of answers, write ["1", "2"].')
     answers = [] if answer is None else [answer] if isinstance(answer, str) else list(answer)
     if "" in answers:
         raise CaseError("An answer is empty. Fill it in, or leave it out.")
     return answers
 
 
-def _spellings(text: str, answer: str) -> list[tuple[Callable[[str], str], bool]]:
-    """Ways to write an answer after `text`, likeliest first, each with whether the text's ending calls for it.
+def _spellings(encoder: Encoder, text: str, right: list[str], wrong: list[str], metric: Metric) -> list[_Spelling]:
+    """With and without a space, and with the first letter in either case where that makes whole tokens."""
+    usual = _usual_gaps(text, right[0])
+    spellings: list[_Spelling] = []
+    for recase, gap in product((str, str.upper, str.lower), dict.fromkeys([*usual, " ", ""])):
+        sides = [[encoder.continuation(text, _spell(one, gap, recase)) for one in side] for side in (right, wrong)]
+        lead = sides[0][0][:-1] if metric == "logprob" else _lead(encoder, *sides)
+        spelling = _Spelling(sides[0], sides[1], lead, natural=recase is str and gap in usual)
+        if recase is str or (spelling.whole and not lead and all(one.right != spelling.right for one in spellings)):
+            spellings.append(spelling)
+    return spellings
 
-    After a word comes a space, and after white space none. After anything else, such as the "13" of a year or an
-    opening quote, either may be meant, and the model's clean logits choose.
-    """
+
+def _usual_gaps(text: str, answer: str) -> list[str]:
+    """After a word comes a space, and after white space none. After anything else either may be meant."""
     last, opening = text[-1:], answer.lstrip(" ")[:1]
     if last.isspace():
-        usual = [""]
-    elif (last.isascii() and last.isalpha() and opening.isalnum()) or (last in ".,:;!?" and opening.isalpha()):
-        usual = [" "]
-    else:
-        spaced = answer.startswith(" ") or (
-            last in ",:;=+" or (last.isalpha() and last < "\u0e00" and opening.isalnum())
-        )
-        usual = [" ", ""] if spaced else ["", " "]
-    gaps = [*usual, *({" ", ""} - set(usual))]
-    return [(partial(_spell, gap, capital), gap in usual and not capital) for capital in (False, True) for gap in gaps]
+        return [""]
+    if (last.isascii() and last.isalpha() and opening.isalnum()) or (last in ".,:;!?" and opening.isalpha()):
+        return [" "]
+    return ["", " "] if last.isdigit() and opening.isdigit() else [" ", ""]
 
 
-def _spell(gap: str, capital: bool, answer: str) -> str:
-    core = answer.lstrip(" ")
-    return gap + (core[:1].upper() + core[1:] if capital else core) if core.strip() else answer
+def _spell(answer: str, gap: str, recase: Callable[[str], str]) -> str:
+    core = answer.strip(" ")
+    if not core.strip():
+        return answer
+    return gap + (recase(core[0]) if core[1:] else core) + core[1:]  # the option "A" is not the article "a"
 
 
 def _lead(encoder: Encoder, right: list[Tokens], wrong: list[Tokens]) -> Tokens:
@@ -134,7 +165,3 @@ def _lead(encoder: Encoder, right: list[Tokens], wrong: list[Tokens]) -> Tokens:
         return shared
     spaces = shared[:1] and not encoder.words(shared[:1])[0].strip() and all(len(tokens) > 1 for tokens in right)
     return shared[:1] if spaces else []
-
-
-def _next_tokens(answers: list[Tokens], position: int) -> Tokens:
-    return list(dict.fromkeys(tokens[position] for tokens in answers if len(tokens) > position))

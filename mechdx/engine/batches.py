@@ -18,7 +18,7 @@ def collate(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, takes_positi
     mask = _left_padded([[1] * len(one) for one in batch], width, 0)
     inputs = {"input_ids": _left_padded([one.ids for one in batch], width, pad), "attention_mask": mask}
     if any(one.tensors.keys() != batch[0].tensors.keys() for one in batch):
-        raise MechdxError("Prompts with and without images cannot share a batch. Trace them apart.")
+        raise MechdxError("Prompts with different kinds of media cannot share a batch. Trace them apart.")
     for name in batch[0].tensors:
         parts = [one.tensors[name] for one in batch]
         if is_per_token(name):  # tokens forced after the prompt are text, of type 0

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from mechdx.core.analyzer import Journal
 from mechdx.core.errors import CheckFailed
 from mechdx.core.result import Check
+from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded
+from mechdx.engine.examples import TEXT
 from mechdx.engine.graph.sweep import SHORTCUTS
 from mechdx.engine.graph.verify import verify, verify_padding
 
@@ -26,6 +28,7 @@ class Checks:
 
     def __init__(self, model: WhiteBoxModel) -> None:
         self._model = model
+        self._reinjected: dict[tuple[str, ...], list[int]] = {}
         self._verdicts: dict[tuple[Any, ...], dict[str, Check]] = {}
 
     def known(self) -> list[Check]:
@@ -39,10 +42,29 @@ class Checks:
         wanted = [name for name in names if name not in found and name.replace("sweep", SHORTCUTS[-1]) not in found]
         wanted = [name for name in wanted if not (name.startswith("sweep:") and self._hopeless(found, name[6:]))]
         if wanted:
-            probe = [self._model.inputs([one]) for one in self._probe(example)]
-            for name, verdict in self._model.execute(verify, probe, wanted, self._model.settings()).items():
+            examples = self._probe(example)
+            probe = [self._model.inputs([one]) for one in examples]
+            first = next(iter(example.media.values()), None)
+            settings = self._model.settings() | {
+                "media_sites": self._model.media_sites(examples[:1]),
+                "focus": first and first[len(first) // 2],
+            }
+            facts = ["reinjection"] if example.media and tuple(example.media) not in self._reinjected else []
+            verdicts = self._model.execute(verify, probe, wanted + facts, settings)
+            for name in facts:
+                self._reinjected[tuple(example.media)] = verdicts.pop(name).get("layers", [])
+            if self._model.setup[1].type in DOUBTED_DEVICES:
+                verdicts["cpu"] = against_cpu(self._model.module, probe[0], settings["tolerance"])
+                if not verdicts["cpu"]["passed"]:
+                    verdicts = dict.fromkeys(verdicts, verdicts["cpu"])
+            for name, verdict in verdicts.items():
                 found[name] = self._check(name, example, verdict)
         return found
+
+    def reinjected(self, example: Encoded) -> list[int]:
+        """The layers before which the model adds this kind of input's media features again."""
+        self.of(example, ["resid_pre"])
+        return self._reinjected.get(tuple(example.media), [])
 
     def tolerance(self, example: Encoded) -> float:
         """The tolerance that this kind of input was checked at."""
@@ -65,7 +87,9 @@ class Checks:
         for name in names:
             self.require(found[name])
         tried = {name: found.get(name) or found.get(f"{name}:{site}") for name in SHORTCUTS if shortcuts}
-        journal.checks.update({check.name: check for check in (*map(found.get, names), *tried.values()) if check})
+        journal.checks.update(
+            {check.name: check for check in (*map(found.get, ["cpu", *names]), *tried.values()) if check}
+        )
         for name, check in tried.items():
             if check and not check.passed:
                 fallback = "the plain path, one whole forward a site" if name == SHORTCUTS[0] else "a path without it"
@@ -110,7 +134,7 @@ class Checks:
         """The user's input, and the same with another final token."""
         if not example.media:
             shortest, longest = _PROBE_LENGTHS
-            filler = self._model.encoder.continuation("", "One, two, three: go on and count to ten.")
+            filler = self._model.encoder.continuation("", TEXT)
             ids = (example.ids + filler * shortest)[: max(shortest, len(example))][-longest:]
             example = Encoded(ids[: self._model.encoder.context])
         media = {example.ids[positions[0]] for positions in example.media.values()}

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mechdx.core.case import Prompt
+from mechdx.core.case import MEDIA, Case, Prompt
 from mechdx.core.errors import CaseError, MechdxError, first_line
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from mechdx.engine.grids import Grid, MediaRules
+from mechdx.readers.media import Media, read_media
 
 _LONGEST_TOKEN = 128
 """Characters. A text that is over the context even in tokens this long is refused without tokenizing it."""
@@ -32,7 +31,8 @@ class Encoded:
     """The positions of each medium's tokens."""
     tensors: dict[str, Any] = field(default_factory=dict)
     """What the processor made beside the ids: pixels, grids, token types."""
-    templated: bool = False
+    items: Media = field(default_factory=dict)
+    """The images and clips themselves."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,7 +51,7 @@ class Encoder:
         chat: bool | None,
         thinking: bool | None,
         context: int | None,
-        media_tokens: Mapping[str, int],
+        rules: MediaRules | None,
     ) -> None:
         self.tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
         self.processor = None if preprocessor is self.tokenizer else preprocessor
@@ -61,7 +61,7 @@ class Encoder:
         self._template = holders[0] if holders and chat is not False else None
         self.thinking = thinking
         self.context = context
-        self.media_tokens = dict(media_tokens) if self.processor is not None else {}
+        self.rules = rules
 
     @property
     def chat(self) -> bool:
@@ -75,22 +75,36 @@ class Encoder:
             alike.setdefault(piece.lstrip("Ġ▁ ").lower(), []).append(token)
         return {token: tokens for core, tokens in alike.items() if core and len(tokens) > 1 for token in tokens}
 
-    def encode(self, prompt: Prompt, images: Sequence[Image] = (), response: str | None = None) -> Encoded:
-        if images and "image" not in self.media_tokens:
+    def read(self, case: Case, prefix: str = "") -> Media:
+        """The case's media, or with `prefix="corrupted_"` their counterfactuals, as this model needs them."""
+        media = read_media(case, self.rules.audio_rate if self.rules else 16_000, prefix)
+        if unseen := media.keys() - (self.rules.tokens if self.rules else {}):
+            takes = f"only text and {', '.join(self.rules.tokens)}" if self.rules and self.rules.tokens else "text only"
             raise CaseError(
-                "The case has an image, but the model takes text only. "
-                "For a live vision model, pass its processor as `tokenizer`."
+                f"The case has {' and '.join(sorted(unseen))}, but the model takes {takes}. "
+                "If a live model should take it, pass its processor as `tokenizer`."
             )
-        text = self._render(prompt, len(images)) + (response or "")
+        return media
+
+    def encode_case(self, case: Case) -> Encoded:
+        return self.encode(case.prompt, self.read(case), case.response)
+
+    def encode(self, prompt: Prompt, media: Media | None = None, response: str | None = None) -> Encoded:
+        text = self._render(prompt, media or {}) + (response or "")
         if self.context and len(text) > self.context * _LONGEST_TOKEN:
             raise CaseError(self._too_long(f"{len(text):,} characters"))
         ids, offsets = self._tokenize(text)
-        encoded = Encoded(ids, text, offsets, templated=self.chat)
-        if images:
-            encoded = self._with_images(encoded, images)
-        if not encoded.ids or not (prompt or response or images):
+        encoded = Encoded(ids, text, offsets)
+        if media:
+            encoded = self._with_media(encoded, media)
+        if not encoded.ids or not (prompt or response or media):
             raise CaseError("The prompt is empty.")
         return self.fitting(encoded)
+
+    def grids(self, encoded: Encoded, medium: str) -> list[Grid]:
+        """Where the medium's tokens lie in space and time; empty if they have no known place."""
+        assert self.rules is not None
+        return self.rules.grids(medium, encoded.items[medium], encoded.media[medium], encoded.tensors)
 
     def fitting(self, encoded: Encoded) -> Encoded:
         """`encoded`, if the context can hold it. Nothing is ever cut off."""
@@ -116,11 +130,11 @@ class Encoder:
                 shown[token] = self.tokenizer.convert_ids_to_tokens(token) or f"<{token}>"
         return [shown[token] for token in ids]
 
-    def locate(self, prompt: Prompt, encoded: Encoded, n_images: int) -> list[tuple[int, str]]:
+    def locate(self, prompt: Prompt, encoded: Encoded) -> list[tuple[int, str]]:
         """Where in `encoded.text` each of the user's own texts would start, for those that are there verbatim."""
         messages = _messages(prompt)
         blank: Prompt = [{**message, "content": "\0"} for message in messages] if self.chat else "\0"
-        cursor = len(commonprefix([encoded.text, self._render(blank, n_images)]))
+        cursor = len(commonprefix([encoded.text, self._render(blank, encoded.items)]))
         found = []
         for text in (text for message in messages for text in _texts(message)):
             # Templates may strip a message, so look for its core.
@@ -130,15 +144,15 @@ class Encoder:
                 cursor = start + len(text.strip())
         return found
 
-    def _render(self, prompt: Prompt, n_images: int) -> str:
+    def _render(self, prompt: Prompt, media: Media) -> str:
+        markers = {medium: self.rules.marker(medium) for medium in media if self.rules}
         if self._template is None:
             if not isinstance(prompt, str):
                 raise CaseError("The prompt is a list of messages, but no chat template is in use. Give it as text.")
-            marker = str(getattr(self.processor, "image_token", "")) if n_images else ""
-            return prompt if marker in prompt else marker * n_images + prompt
+            return "".join(marker * len(media[m]) for m, marker in markers.items() if marker not in prompt) + prompt
         messages = _messages(prompt)
-        if self.processor is not None and (n_images or self._template is self.processor):
-            messages = _with_parts(messages, n_images, str(getattr(self.processor, "image_token", "\0")))
+        if media or self._template is self.processor:
+            messages = _with_parts(messages, media, markers)
         switch = {} if self.thinking is None else {"enable_thinking": self.thinking}
         prefilled = messages[-1]["role"] == "assistant"
         try:
@@ -168,10 +182,10 @@ class Encoder:
         start = self.tokenizer.bos_token_id
         return int(ids[:2] == [start, start] and self.tokenizer("a")["input_ids"][0] == start)
 
-    def _with_images(self, encoded: Encoded, images: Sequence[Image]) -> Encoded:
-        assert self.processor is not None
+    def _with_media(self, encoded: Encoded, media: Media) -> Encoded:
+        assert self.rules is not None
         try:
-            tensors = dict(self.processor(text=[encoded.text], images=list(images), return_tensors="pt"))
+            tensors = self.rules.process(encoded.text, media)
         except (ValueError, TypeError) as error:
             raise CaseError(f"The model's processor refuses the case ({first_line(error)}).") from error
         tensors.pop("attention_mask", None)
@@ -181,10 +195,10 @@ class Encoder:
         offsets = [(0, 0)] * len(ids)
         for old, new, size in SequenceMatcher(None, encoded.ids, ids, autojunk=False).get_matching_blocks():
             offsets[new : new + size] = encoded.offsets[old : old + size]
-        positions = [position for position, token in enumerate(ids) if token == self.media_tokens["image"]]
-        if not positions:
-            raise CaseError("The processor gave the image no tokens. Does the chat template show images?")
-        return replace(encoded, ids=ids, offsets=offsets, media={"image": positions}, tensors=tensors)
+        positions = self.rules.positions(ids, tensors, media)
+        for medium in (medium for medium, found in positions.items() if not found):
+            raise CaseError(f"No tokens could be found for the {medium}. Does the chat template show it?")
+        return replace(encoded, ids=ids, offsets=offsets, media=positions, tensors=tensors, items=media)
 
     def _plain(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -210,13 +224,14 @@ def _texts(message: Mapping[str, Any]) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
 
 
-def _with_parts(messages: list[dict[str, Any]], n_images: int, marker: str) -> list[dict[str, Any]]:
-    """Messages as processors want them. Images that they give no place open the last user message."""
+def _with_parts(messages: list[dict[str, Any]], media: Media, markers: dict[str, str]) -> list[dict[str, Any]]:
+    """Messages as processors want them. Media that they give no place open the last user message."""
     for message in messages:
         content = message["content"]
         message["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
-    placed = sum(part.get("type") == "image" for message in messages for part in message["content"])
-    placed += sum(text.count(marker) for message in messages for text in _texts(message))
     last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-    last["content"][:0] = [{"type": "image"}] * (n_images - placed)
+    for medium in (medium for medium in reversed(MEDIA) if medium in media):
+        placed = sum(part.get("type") == medium for message in messages for part in message["content"])
+        placed += sum(text.count(markers[medium] or "\0\0") for message in messages for text in _texts(message))
+        last["content"][:0] = [{"type": medium, medium: ""}] * (len(media[medium]) - placed)
     return messages

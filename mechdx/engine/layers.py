@@ -10,12 +10,25 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.sites import assign, handle
+from mechdx.engine.graph.sites import assign, handle, module_at
 
 if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
 
-NAMES = ("resid_pre", "pattern", "heads", "attn_out", "mlp_out", "resid_post")
+NAMES = (
+    "resid_pre",
+    "q",
+    "k",
+    "v",
+    "pattern",
+    "heads",
+    "attn_out",
+    "resid_mid",
+    "router",
+    "neurons",
+    "mlp_out",
+    "resid_post",
+)
 """The standard names, in the order in which a layer computes them."""
 
 
@@ -26,11 +39,14 @@ class MissingName(MechdxError, AttributeError):
 class Layer:
     """Inside a trace, each name is a plain tensor that can be read, edited in place or assigned.
 
-    resid_pre, attn_out, mlp_out, resid_post    [batch, position, d_model]
-    pattern                                     [batch, head, query, key]
-    heads                                       [batch, position, head, d_head]
+    resid_pre, attn_out, resid_mid, mlp_out, resid_post    [batch, position, d_model]
+    q, k, v, heads                                         [batch, position, head, d_head]
+    pattern                                                [batch, head, query, key]
+    neurons                                                [batch, position, d_mlp]
+    router                                                 [batch, position, expert]
 
-    `kind` is "softmax" or "linear", `names` lists those that the layer has, and `module` is its nnsight envoy.
+    `kind` is "softmax", "linear", "mamba", "mlp" or the like, `names` lists those that the layer has, and `module`
+    is its nnsight envoy.
     """
 
     _patched: Patched
@@ -43,7 +59,8 @@ class Layer:
     def __init__(self, patched: Patched, index: int) -> None:
         layout = patched.loaded.layout["layers"][index]
         vars(self).update(_patched=patched, _sites=layout["sites"], index=index, kind=layout["kind"])
-        vars(self).update(names=tuple(layout["sites"]), module=patched.nnsight.get(layout["path"]))
+        vars(self).update(names=tuple(name for name in layout["sites"] if name in NAMES))
+        vars(self).update(module=module_at(patched.nnsight, layout["path"]))
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
@@ -54,18 +71,17 @@ class Layer:
         except OutOfOrderError as error:
             error.add_note(
                 f"layers[{self.index}].{name} was asked for too late. A trace follows the model: "
-                f"layer by layer, within a layer {', '.join(self.names)}, and the logits last."
+                f"layer by layer, within a layer {', '.join(self.names)}, and the logits last. "
+                "To write `pattern` after a barrier, read it before the barrier and edit that tensor in place."
             )
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
-        current = self.__getattr__(name)
-        try:
-            value = torch.as_tensor(value).expand_as(current)
-        except (RuntimeError, TypeError, ValueError) as error:
-            given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise MechdxError(f"layers[{self.index}].{name} has shape {tuple(current.shape)}; got {given}.") from error
-        assign(self._patched.nnsight, self._sites[name], value)
+        self.__getattr__(name)
+        site = self._site(name)
+        if site.get("read_only"):
+            raise MechdxError(f"`{name}` can be read but not edited in layer {self.index}: {site['read_only']}.")
+        replace_value(self._patched.nnsight, site, value, f"layers[{self.index}].{name}")
 
     def __dir__(self) -> list[str]:
         return [*self.names, "index", "kind", "module", "names"]
@@ -80,4 +96,17 @@ class Layer:
             raise MissingName(f"A layer has no `{name}`.{suggest(name, self.names)} nnsight's own are under `.module`.")
         self._patched.require_trace(name)
         self._patched.require(name)
-        return self._sites[name]
+        site, batcher = {**self._sites[name], "packed": self._patched.packed}, self._patched.nnsight.interleaver.batcher
+        if site.get("flat") and batcher.batching:
+            raise MechdxError(f"`{name}` cannot be split among invokes in this model. Trace one batch instead.")
+        return {**site, "rows": batcher.total} if site.get("flat") else site
+
+
+def replace_value(root: Any, site: Spec, value: Any, called: str) -> None:
+    current = handle(root, site)
+    try:
+        value = torch.as_tensor(value).expand_as(current)
+    except (RuntimeError, TypeError, ValueError) as error:
+        given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise MechdxError(f"{called} has shape {tuple(current.shape)}; got {given}.") from error
+    assign(root, site, value)

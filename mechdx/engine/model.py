@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from mechdx.engine.checks import Checks
 from mechdx.engine.encoding import Encoded, Encoder
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.runs import embedding_std
+from mechdx.engine.graph.scores import choose_spelling
 
 if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
@@ -24,16 +25,41 @@ CPU_MEMORY = 2.0
 CPU_BATCH_TOKENS = 768
 """Beyond this, a batch's activations fall out of a CPU's caches and each token costs more."""
 
+_PROOFS = {Capability.HIDDEN_STATES: "resid_pre", Capability.ATTENTION: "pattern", Capability.GRADIENTS: "gradients"}
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout is off for as long as the model is ours, and then as its owner had it."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
 
 class WhiteBoxModel(Model):
     """An adapter supplies `root`, the nnsight model, and its `layout`; see `mechdx.engine.graph`."""
 
     def __init__(
-        self, *, name: str, backend: str, root: Any, layout: Spec, encoder: Encoder, revision: str | None
+        self,
+        *,
+        name: str,
+        backend: str,
+        root: Any,
+        layout: Spec,
+        encoder: Encoder,
+        revision: str | None,
+        example: Encoded,
     ) -> None:
         self.name, self.backend, self.revision = name, backend, revision
         self.root, self.layout, self.encoder = root, layout, encoder
-        self.modalities = frozenset({"text", *encoder.media_tokens})
+        self.modalities = frozenset({"text", *(encoder.rules.tokens if encoder.rules else ())})
+        self.example = example
+        """An input that the model is known to take."""
         self.checks = Checks(self)
 
     @property
@@ -45,10 +71,18 @@ class WhiteBoxModel(Model):
     def n_layers(self) -> int:
         return len(self.layout["layers"])
 
-    @property
-    def capabilities(self) -> frozenset[Capability]:
-        patterns = any("pattern" in layer["sites"] for layer in self.layout["layers"])
-        return frozenset(Capability) - {Capability.TOOL_CALLS, *(() if patterns else [Capability.ATTENTION])}
+    def lacks(self, capability: Capability) -> str | None:
+        """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
+        if capability == Capability.TOOL_CALLS:
+            return "this version does not run tool calls on local models"
+        name = _PROOFS.get(capability)
+        check = self.checks.of(self.example, [name])[name] if name else None
+        return None if check is None or check.passed else f"the native-logit check of {check}"
+
+    def inspect(self) -> dict[str, Any]:
+        from mechdx.engine.inspection import inspection
+
+        return inspection(self)
 
     @property
     def setup(self) -> tuple[torch.dtype, torch.device, str | None]:
@@ -81,17 +115,8 @@ class WhiteBoxModel(Model):
             "thinking": self.encoder.thinking,
         }
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Dropout is off for as long as the model is ours, and then as its owner had it."""
-        training = [module for module in self.module.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    def in_use(self) -> AbstractContextManager[None]:
+        return evaluating(self.module)
 
     def patched(self) -> Patched:
         from mechdx.engine.patched import Patched
@@ -110,6 +135,26 @@ class WhiteBoxModel(Model):
         """The model's keyword arguments for a batch, padded on the left."""
         pad = self.encoder.tokenizer.pad_token_id
         return collate(batch, pad or 0, self.module.dtype, self.layout["takes_positions"])
+
+    def choose_spelling(self, clean: Encoded, spellings: list[Spec]) -> int:
+        return int(self.execute(choose_spelling, self.inputs([clean]), spellings))
+
+    def media_sites(self, batch: Sequence[Encoded]) -> dict[str, Spec]:
+        """For each medium of a batch, the site of its tokens as the decoder receives them from the projector."""
+        width, sites = max(map(len, batch)), {}
+        for medium in batch[0].media:
+            mask = torch.zeros(len(batch), width, dtype=torch.bool)
+            for row, one in zip(mask, batch, strict=True):
+                row[width - len(one) :][one.media[medium]] = True
+            name = f"{medium}_tokens"
+            sites[name] = {
+                "name": name,
+                "path": self.layout["decoder"],
+                "at": "input",
+                "arg": "inputs_embeds",
+                "mask": mask,
+            }
+        return sites
 
     def settings(self, memory: float | None = None) -> Spec:
         """What the sweep engine needs to know of tolerances and sizes. `memory` is in gigabytes."""

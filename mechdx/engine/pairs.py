@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Literal
 
-from mechdx.core.case import Case, Span
+from mechdx.core.case import MEDIA, Case, Region, Span, region
 from mechdx.core.errors import CaseError, suggest
 from mechdx.engine.answers import Metric, Scoring, Target, scoring
 from mechdx.engine.encoding import Encoded, Encoder
-from mechdx.engine.spans import find_spans
-from mechdx.readers.images import flattened, read_images
+from mechdx.engine.spans import find_spans, medium_of
+from mechdx.readers.media import Media, blanked, fitted, same
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from mechdx.engine.model import WhiteBoxModel
 
 Corruption = Literal["pair", "noise", "gray"]
 
 _NO_SOURCE = (
-    "The case has no source to trace. Give it a `corrupted` prompt, an `image`, "
+    "The case has no source to trace. Give it a `corrupted` prompt, an `image`, `audio` or `video`, "
     'or `spans` such as {"subject": "Paris"} to be corrupted with noise.'
 )
 
@@ -53,7 +55,7 @@ class Pair:
 
 
 def make_pair(
-    encoder: Encoder,
+    model: WhiteBoxModel,
     case: Case,
     *,
     source: str | None,
@@ -62,36 +64,43 @@ def make_pair(
     target: Target | None,
     noise_seeds: list[int],
 ) -> Pair:
+    encoder = model.encoder
     caveats: list[str] = []
-    images = read_images(case.image)
-    clean = encoder.encode(case.prompt, images, case.response)
-    named = {**clean.media, **find_spans(encoder, case, clean, _named_spans(case, source), caveats)}
+    clean = encoder.encode_case(case)
+    if case.response and re.fullmatch(r"[\w.:?!]\w", clean.text[-len(case.response) - 1 :][:2], flags=re.ASCII):
+        caveats.append(
+            "The `response` is joined to the text before it as it is. If a space belongs there, start it with one."
+        )
+    spans = _named_spans(case, source)
+    named = {**clean.media, **find_spans(encoder, case, clean, spans, caveats)}
     if source is not None and source not in named:
         hint = suggest(source, named) if named else " Name it in the case's `spans`."
         raise CaseError(f"The case has no span or medium {source!r}.{hint}")
-    corruption, source = _choose(case, source, corruption, named)
+    corruption, source = _choose(case, source, corruption, named, spans)
 
-    corrupted = None
+    corrupted, changed = None, []
     if corruption != "noise":
         prompt = case.corrupted if corruption == "pair" and case.corrupted is not None else case.prompt
         others = (
-            [flattened(image) for image in images] if corruption == "gray" else _other_images(case, images, caveats)
+            _other_media(encoder, case, clean, caveats) if corruption == "pair" else _blank(clean, str(source), spans)
         )
         corrupted = encoder.encode(prompt, others, case.response)
-        same_images = others == images
-        if corrupted.ids == clean.ids and same_images:
-            what = "prompts" if not images else "prompts and images"
+        changed = [medium for medium, items in others.items() if not all(map(same, items, clean.items[medium]))]
+        if corrupted.ids == clean.ids and not changed:
+            what = "prompts and media" if clean.media else "prompts"
             raise CaseError(f"The clean and corrupted {what} are identical, so there is no difference to trace.")
-        source = source or ("image" if corrupted.ids == clean.ids else None)
+        source = source or (changed[0] if corrupted.ids == clean.ids and len(changed) == 1 else None)
 
-    scored = scoring(encoder, case, clean.text, metric, target)
+    scored = scoring(encoder, case, clean.text, metric, target, partial(model.choose_spelling, clean))
     length = len(clean)
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
         positions = named[source]
     else:
         assert corrupted is not None
-        positions = sorted({*differing(clean.ids, corrupted.ids), *(() if same_images else clean.media["image"])})
+        positions = sorted(
+            {*differing(clean.ids, corrupted.ids), *(p for medium in changed for p in clean.media[medium])}
+        )
 
     forced = scored.lead + scored.tail
     alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
@@ -114,46 +123,62 @@ def make_pair(
 
 def without_media(pair: Pair) -> Pair:
     """The pair, light enough to keep once it has been measured."""
-    light = [encoded and replace(encoded, tensors={}) for encoded in (pair.clean, pair.corrupted)]
+    light = [encoded and replace(encoded, tensors={}, items={}) for encoded in (pair.clean, pair.corrupted)]
     return replace(pair, clean=light[0] or pair.clean, corrupted=light[1])
 
 
 def _named_spans(case: Case, source: str | None) -> dict[str, Span]:
     """The case's spans. A source may also name a column of its own, as `subject` is in files of facts."""
     column = case.meta.get(source) if source is not None else None
-    return {**({str(source): column} if isinstance(column, str) else {}), **case.spans}
+    spans: dict[str, Span] = {str(source): column} if isinstance(column, str) else {}
+    if source == "bbox" and case.bbox is not None:
+        spans["bbox"] = region("bbox", {"box": case.bbox})
+    return {**spans, **case.spans}
 
 
 def _choose(
-    case: Case, source: str | None, corruption: Corruption | None, named: dict[str, list[int]]
+    case: Case, source: str | None, corruption: Corruption | None, named: dict[str, list[int]], spans: dict[str, Span]
 ) -> tuple[Corruption, str | None]:
-    paired = case.corrupted is not None or case.corrupted_image is not None
+    paired = any(getattr(case, name) is not None for name in ("corrupted", *(f"corrupted_{m}" for m in MEDIA)))
     source = source or ("source" if "source" in named else None)
     if corruption == "pair" and not paired:
-        raise CaseError("`corruption='pair'` needs a `corrupted` prompt or a `corrupted_image`.")
+        raise CaseError("`corruption='pair'` needs a `corrupted` prompt, or a `corrupted_image` or the like.")
     if corruption == "pair" or (corruption is None and paired):
         return "pair", source
     if source is None:
-        likely: list[str] = [str(name) for name in ("image", "subject") if name in named][:1] or list(named)
+        likely = [name for name in named if name in MEDIA] or (["subject"] if "subject" in named else list(named))
         if len(likely) > 1:
             raise CaseError(f"Say which span to corrupt with `source`; the case has {', '.join(likely)}.")
         if not likely:
-            raise CaseError(_NO_SOURCE if not paired else f"`corruption={corruption!r}` needs a span or an image.")
+            raise CaseError(_NO_SOURCE if not paired else f"`corruption={corruption!r}` needs a span or a medium.")
         source = likely[0]
-    if corruption == "gray" and source != "image":
-        raise CaseError(f"`corruption='gray'` works on images, and the source is the span {source!r}.")
-    return corruption or ("gray" if source == "image" else "noise"), source
+    in_media = source not in spans or isinstance(spans[source], Region)
+    if corruption == "gray" and not in_media:
+        raise CaseError(f"`corruption='gray'` works on media, and the source is the text span {source!r}.")
+    return corruption or ("gray" if in_media else "noise"), source
 
 
-def _other_images(case: Case, images: list[Image], caveats: list[str]) -> list[Image]:
-    if case.corrupted_image is None:
-        return images
-    others = read_images(case.corrupted_image)
-    if len(others) != len(images):
-        raise CaseError(f"The case has {len(images)} in `image` and {len(others)} in `corrupted_image`. Pair them up.")
-    if any(other.size != image.size for other, image in zip(others, images, strict=True)):
-        caveats.append("The corrupted image was resized to the clean one's size, so that their tokens correspond.")
-    return [other.resize(image.size) for other, image in zip(others, images, strict=True)]
+def _blank(clean: Encoded, source: str, spans: dict[str, Span]) -> Media:
+    part = spans.get(source)
+    if not isinstance(part, Region):
+        return {**clean.items, source: [blanked(item) for item in clean.items[source]]}
+    medium = medium_of(source, part, clean)
+    items = [blanked(item, part) if index == part.index else item for index, item in enumerate(clean.items[medium])]
+    return {**clean.items, medium: items}
+
+
+def _other_media(encoder: Encoder, case: Case, clean: Encoded, caveats: list[str]) -> Media:
+    media = dict(clean.items)
+    for medium, others in encoder.read(case, "corrupted_").items():
+        items = media.get(medium, [])
+        if len(others) != len(items):
+            raise CaseError(
+                f"The case has {len(items)} in `{medium}` and {len(others)} in `corrupted_{medium}`. Pair them up."
+            )
+        fits = [fitted(other, item) for other, item in zip(others, items, strict=True)]
+        media[medium] = [item for item, _ in fits]
+        caveats += {f"The corrupted {medium} was {done}, so that their tokens correspond." for _, done in fits if done}
+    return media
 
 
 def _common_ends(clean: list[int], corrupted: list[int]) -> tuple[int, int]:

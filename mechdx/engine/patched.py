@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from types import CodeType
@@ -16,14 +17,35 @@ from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.result import Check
 from mechdx.engine.encoding import Encoded
+from mechdx.engine.graph.sites import handle
 from mechdx.engine.graph.verify import unembed_residual
-from mechdx.engine.layers import NAMES, Layer
+from mechdx.engine.grids import Grid
+from mechdx.engine.layers import NAMES, Layer, replace_value
 from mechdx.engine.model import WhiteBoxModel
 from mechdx.engine.pairs import differing
 from mechdx.engine.spans import find_spans
-from mechdx.readers.images import read_images
 
 _ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
+
+
+class _MediaTokens:
+    """A medium's tokens as they leave the projector, [token, d_model], for all rows of the batch in order."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, patched: Patched | None, owner: type) -> Any:
+        return self if patched is None else handle(patched.nnsight, self._site(patched))
+
+    def __set__(self, patched: Patched, value: Tensor) -> None:
+        replace_value(patched.nnsight, self._site(patched), value, self._name)
+
+    def _site(self, patched: Patched) -> dict[str, Any]:
+        patched.require_trace(self._name)
+        if self._name not in patched._media_sites:
+            raise MechdxError(f"`{self._name}` needs a trace of a Case that has {self._name.partition('_')[0]}.")
+        patched.require(self._name)
+        return patched._media_sites[self._name]
 
 
 class Patched:
@@ -35,7 +57,12 @@ class Patched:
     Whatever is not defined here is looked up on the nnsight model, `m.nnsight`.
     """
 
+    image_tokens, audio_tokens, video_tokens = _MediaTokens(), _MediaTokens(), _MediaTokens()
+
     def __init__(self, model: WhiteBoxModel) -> None:
+        self._media_sites: dict[str, dict[str, Any]] = {}
+        self.packed: list[tuple[str, Tensor, int]] = []
+        """What has gone back into the model in this trace, to tell if it is edited too late."""
         self.loaded = model
         self.nnsight = model.root
         self.tokenizer = model.encoder.tokenizer
@@ -78,7 +105,7 @@ class Patched:
     def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """A residual through the final norm and the output head, with any scaling and soft cap."""
         if not self._verdicts:
-            self._check(self._encode("a")[0])
+            self._check(self.loaded.example)
         self.require("unembed")
         return unembed_residual(self.nnsight, self.loaded.layout, h)
 
@@ -95,8 +122,13 @@ class Patched:
         found = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, []), "last": [len(encoded) - 1]}
         if case.corrupted is None:
             return found
-        other = encoder.encode(case.corrupted, read_images(case.image), case.response)
+        other = encoder.encode(case.corrupted, encoded.items, case.response)
         return {"source": differing(encoded.ids, other.ids), **found}
+
+    def grids(self, case: Case) -> dict[str, list[Grid]]:
+        """For each medium, its patch grids or time axes: one an item, or one a tile. Empty where none is known."""
+        (encoded,) = self._encode(case)
+        return {medium: self.loaded.encoder.grids(encoded, medium) for medium in encoded.media}
 
     @property
     def checks(self) -> list[Check]:
@@ -116,6 +148,10 @@ class Patched:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "nnsight":
             raise AttributeError(name)
+        if name == "edit":
+            raise MechdxError(
+                "nnsight's lasting edits would change every analysis of this model unseen. Edit in a trace."
+            )
         return getattr(self.nnsight, name)
 
     def __repr__(self) -> str:
@@ -130,11 +166,13 @@ class Patched:
         # is passed on as it is. Stock prompts stand in for both.
         ready = x is None or (isinstance(x, Mapping) and "input_ids" in x)
         batch = self._encode(["One, two.", "One, two, three, four, five."] if ready else x)
+        batch = [self.loaded.example] if ready and self.loaded.example.media else batch
         self._check(batch[0])
         padding = self.loaded.checks.of_padding(batch) if len({len(one) for one in batch}) > 1 else None
         if padding and not ready:
             self.loaded.checks.require(padding, _ONE_AT_A_TIME)
         inputs = dict(x or {}) if ready else self.loaded.inputs(batch)
+        self._media_sites = {} if ready else self.loaded.media_sites(batch)
         if "fn" in kwargs:
             inputs.pop("position_ids", None)  # generation counts them from the mask, step by step
         tracer = self.nnsight.trace(**{**inputs, **kwargs}, tracer_cls=_Tracer)
@@ -142,7 +180,10 @@ class Patched:
         return tracer
 
     def _check(self, example: Encoded) -> None:
-        self._verdicts = self.loaded.checks.of(example, [*NAMES, "unembed"])
+        present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
+        self._verdicts = self.loaded.checks.of(
+            example, [*present, "unembed", *(f"{medium}_tokens" for medium in example.media)]
+        )
 
     def _encode(self, x: Any) -> list[Encoded]:
         x = _as_lists(x)
@@ -159,10 +200,7 @@ class Patched:
             return encoder.fitting(Encoded([int(token) for token in item]))
         if not isinstance(item, Case | str) and not (isinstance(item, list | tuple) and not _is_batch(item)):
             raise MechdxError(f"A trace takes text, messages, token ids, a Case or a list of them; got {item!r:.80}.")
-        case = item if isinstance(item, Case) else Case(item)
-        if others := case.modalities - {"text", "image"}:
-            raise MechdxError(f"This version of mechdx does not trace {' or '.join(sorted(others))}.")
-        return encoder.encode(case.prompt, read_images(case.image), case.response)
+        return encoder.encode_case(item if isinstance(item, Case) else Case(item))
 
 
 class _Tracer(InterleavingTracer):  # type: ignore[misc]
@@ -173,9 +211,11 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     lengths: set[int]
 
     def invoke(self, x: Any = None, **kwargs: Any) -> Any:
-        if x is None:
-            return Invoker(self, **kwargs)
+        if x is None or (isinstance(x, Mapping) and "input_ids" in x):
+            return Invoker(self, **(x or {}), **kwargs)
         batch = self.patched._encode(x)
+        if batch[0].media:
+            raise MechdxError("nnsight cannot batch invokes that have media. Trace a list of the cases instead.")
         self.lengths.update(map(len, batch))
         if self.padding and len(self.lengths) > 1:
             self.patched.loaded.checks.require(self.padding, _ONE_AT_A_TIME)
@@ -184,8 +224,15 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         return Invoker(self, **inputs, **kwargs)
 
     def execute(self, code: CodeType) -> None:
+        self.patched.packed = packed = []
         with self.patched.loaded.in_use():
             InterleavingTracer.execute(self, code)
+        for name in {name for name, watch, version in packed if watch._version != version}:
+            warnings.warn(
+                f"`{name}` was changed in place after the trace had moved on, which has no effect on the model. "
+                "Edit each name before you touch the next.",
+                stacklevel=4,
+            )
 
 
 def _as_lists(x: Any) -> Any:

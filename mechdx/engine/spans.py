@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from mechdx.core.case import Case, Span
+from mechdx.core.case import Case, Region, Span
 from mechdx.core.errors import CaseError
 from mechdx.engine.encoding import Encoded, Encoder
-from mechdx.readers.images import count_images
 
 
 def find_spans(
@@ -17,13 +16,16 @@ def find_spans(
     """The tokens that overlap each span. Only the user's own text is searched, never the template's."""
     if not spans:
         return {}
-    if "last" in spans:
-        raise CaseError("The span name 'last' is kept for the answer position. Rename it.")
-    texts = encoder.locate(case.prompt, encoded, count_images(case.image))
+    for name in spans.keys() & {"last", "between", *encoded.media}:
+        raise CaseError(f"The span name {name!r} has a meaning of its own. Rename it.")
+    texts = encoder.locate(case.prompt, encoded)
     if case.response:
         texts.append((len(encoded.text) - len(case.response), case.response))
     found = {}
     for name, span in spans.items():
+        if isinstance(span, Region):
+            found[name] = _region_tokens(encoder, name, span, encoded)
+            continue
         start, stop = _characters(name, span, case, texts, caveats)
         found[name] = [position for position, (a, b) in enumerate(encoded.offsets) if a < stop and b > start and a < b]
         if not found[name]:
@@ -42,7 +44,35 @@ def ranges(positions: Iterable[int]) -> list[tuple[int, int]]:
     return stretches
 
 
-def _characters(name: str, span: Span, case: Case, texts: list[tuple[int, str]], caveats: list[str]) -> tuple[int, int]:
+def medium_of(name: str, region: Region, encoded: Encoded) -> str:
+    able = ["video"] if region.box and region.seconds else ["image", "video"] if region.box else ["audio", "video"]
+    fitting = [medium for medium in able if medium in encoded.media and region.medium in (None, medium)]
+    if len(fitting) != 1:
+        problem = (
+            f"could be in the {' or the '.join(fitting)}; give its `medium`"
+            if fitting
+            else f"needs {' or '.join(able)}"
+        )
+        raise CaseError(f"The span {name!r} {problem}.")
+    if region.index >= len(encoded.items[fitting[0]]):
+        raise CaseError(f"The span {name!r} is in {fitting[0]} {region.index}, and the case has fewer.")
+    return fitting[0]
+
+
+def _region_tokens(encoder: Encoder, name: str, region: Region, encoded: Encoded) -> list[int]:
+    medium = medium_of(name, region, encoded)
+    grids = [grid for grid in encoder.grids(encoded, medium) if grid.item == region.index]
+    if not grids:
+        raise CaseError(f"The span {name!r} cannot be placed: this model's {medium} tokens have no known grid.")
+    positions = [p for grid in grids for p in grid.within(region, encoded.items[medium][region.index])]
+    if not positions:
+        raise CaseError(f"The span {name!r} lies outside what the model sees of the {medium}.")
+    return sorted(positions)
+
+
+def _characters(
+    name: str, span: str | tuple[int, int], case: Case, texts: list[tuple[int, str]], caveats: list[str]
+) -> tuple[int, int]:
     if not isinstance(span, str):
         if not isinstance(case.prompt, str) or not texts or texts[0][1] != case.prompt:
             raise CaseError(f"The span {name!r} is a range, which needs a prompt of plain text. Give a substring.")

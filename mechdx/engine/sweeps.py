@@ -39,6 +39,8 @@ class Scores:
     """One for each patch; NaN where none of its positions has a counterpart."""
     tokens: dict[str, Any]
     """The clean run's `top` token, and the tokens scored `for` and `against`."""
+    reinjected: list[int]
+    """The layers before which media features are added again."""
     noise: float
     """How far rounding alone moved a score: in an unpatched row, or after a change in the embeddings' last place."""
 
@@ -60,6 +62,7 @@ class Sweep:
         for chunk in _chunks(work, settings):
             shortcuts = model.checks.before_sweep(chunk[0][0].clean, self.site, self.shortcuts, journal)
             jobs = [self._job(model, pair, patches) for pair, patches in chunk]
+            reinjected = model.checks.reinjected(chunk[0][0].clean)
             checked = {**settings, "shortcuts": shortcuts, "tolerance": model.checks.tolerance(chunk[0][0].clean)}
             out = self._execute(model, [job for job, _ in jobs], checked, journal)
             for (_, slots), case in zip(jobs, out["cases"], strict=True):
@@ -67,7 +70,7 @@ class Sweep:
                 clean, *others = case["runs"]
                 corrupted, nudged = others[: len(case["trials"])], others[len(case["trials"]) :]
                 noise = max([out["noise"] or 0.0, *(abs(score - clean) for score in nudged)])
-                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], noise))
+                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], reinjected, noise))
         return scores
 
     def _execute(
@@ -123,8 +126,11 @@ class Sweep:
         if pair.corrupted is not None:
             runs.append({"input": 1})
         for seed in pair.noise_seeds:
-            std = None if pair.source_name in pair.clean.media else model.embedding_std
-            noise = {"positions": pair.spans["source"], "seed": seed, "scale": self.noise_scale, "std": std}
+            noise = {"positions": pair.spans["source"], "seed": seed, "scale": self.noise_scale, "std": None}
+            if any(pair.spans["source"][0] in positions for positions in pair.clean.media.values()):
+                noise["reinjected"] = model.checks.reinjected(pair.clean)
+            else:
+                noise["std"] = model.embedding_std
             runs.append({"input": 0, "noise": noise})
         align = [(theirs, ours, n) if denoising else (ours, theirs, n) for ours, theirs, n in pair.alignment]
         trials = [

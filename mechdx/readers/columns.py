@@ -1,8 +1,10 @@
 """Which field of a case each column fills."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from difflib import get_close_matches
 
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError, suggest
@@ -57,6 +59,13 @@ class Columns:
                 f"No column of {source} is the prompt; it has {', '.join(map(repr, names[:20])):.400}. "
                 f"Name one 'prompt', or say which it is: {remedy('NAME', 'prompt')}."
             )
+        for name in (name for name in names if name not in chosen):
+            for field in get_close_matches(
+                _normal(name), {"expected", "foil", "corrupted"} - {*chosen.values()}, 1, 0.85
+            ):
+                warnings.warn(
+                    f"The column {name!r} of {source} is kept in `meta`. Did you mean {field!r}?", stacklevel=2
+                )
         return chosen
 
     def _chosen(self, names: list[str], source: str) -> dict[str, str]:

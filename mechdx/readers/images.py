@@ -18,37 +18,25 @@ if TYPE_CHECKING:
 MAX_PIXELS = 150_000_000
 
 
-def read_images(value: Any) -> list[Image]:
-    """Open a path, a PIL image, an array, or a list of them."""
-    if value is None:
-        return []
+def local_file(item: Any, what: str) -> Path:
+    if "://" in str(item):
+        raise CaseError(f"Media are not fetched from addresses ({item!s:.100}). Download it and give its path.")
+    path = Path(os.path.expanduser(item))
+    if problem := check_file(path, "a file"):
+        raise CaseError(f"The {what} is missing. {problem}")
+    return path
+
+
+def read_image(item: Any) -> Image:
+    """Open a path, a PIL image or an array."""
     require_extra("local", "Reading images", "PIL")
-    return [_read(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def count_images(value: Any) -> int:
-    return 0 if value is None else len(value) if isinstance(value, list | tuple) else 1
-
-
-def flattened(image: Image) -> Image:
-    """An image of the same size, all in the mean colour of this one."""
-    from PIL import Image, ImageStat
-
-    return Image.new("RGB", image.size, tuple(round(mean) for mean in ImageStat.Stat(image).mean))
-
-
-def _read(item: Any) -> Image:
     from PIL import Image
 
     if isinstance(item, Image.Image):
         return _upright_rgb(item)
     if not isinstance(item, str | os.PathLike):
         return _upright_rgb(Image.fromarray(_pixels(item)))
-    if "://" in str(item):
-        raise CaseError(f"Images are not fetched from addresses ({item!s:.100}). Download it and give its path.")
-    path = Path(os.path.expanduser(item))
-    if problem := check_file(path, "an image"):
-        raise CaseError(f"The image is missing. {problem}")
+    path = local_file(item, "image")
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),

@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
         raise MechdxError(f"Cannot read {path}: {error.strerror}.") from error
     text = _decode(content)
     if text is None or "\0" in text:
-        raise MechdxError(f"{path} is not a text file: it has NUL or undecodable bytes. Save the cases as CSV or JSON Lines, in UTF-8.")
+        raise MechdxError(f"{path} is not a text file: it has NUL or undecodable bytes. Save it as CSV or JSON Lines.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

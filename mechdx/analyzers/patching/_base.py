@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from mechdx.core.analyzer import Analyzer, Journal, Measurement, Prepared, Signal
-from mechdx.core.case import Case
+from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
@@ -67,12 +67,12 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     family: ClassVar[str] = "patching"
     evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.LOGITS})
-    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", "image"})
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
 
     source: str | None = None
-    """The span, column or medium to study. By default: where a pair differs, else the image, else the one span."""
+    """The span, column or medium to study. By default: where a pair differs, else the medium, else the one span."""
     corruption: Corruption | None = None
-    """By default "pair" if the case has a counterfactual, else "gray" for an image and "noise" for a span."""
+    """By default "pair" if the case has a counterfactual, else "gray" (or silence) for media and "noise" for text."""
     metric: Metric = "margin"
     """Or a function from the answer position's logits to a number; it is given `case` too if it names it."""
     target: Target | None = None
@@ -106,7 +106,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
         return make_pair(
-            model.encoder,
+            model,
             case,
             source=self.source,
             corruption=self.corruption,
@@ -125,6 +125,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         if "answer" in pair.scoring.score:
             words = {"for": ["".join(model.encoder.words(pair.scoring.score["answer"]))]}
         texts = {f"scored_{name}": " | ".join(some) for name, some in words.items()} | {"text": pair.clean.text}
+        if pair.scoring.lead:
+            texts["forced"] = "".join(model.encoder.words(pair.scoring.lead))
         if pair.corrupted is not None:
             texts["corrupted_text"] = pair.corrupted.text
             if pair.shifted:

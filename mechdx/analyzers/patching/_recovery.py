@@ -31,15 +31,23 @@ class Traced:
     grid: Floats
 
     @property
+    def last_injection(self) -> int:
+        return max(self.measured.scores.reinjected, default=0)
+
+    @property
     def gain(self) -> Floats:
         """How far each patch moved the score towards the other run's: the numerator of recovery."""
         scores = self.measured.scores
         return self.grid - scores.corrupted if self.direction == "denoising" else scores.clean - self.grid
 
 
-def crossings(source: Floats, last: Floats, layers: Sequence[int]) -> dict[str, int | None]:
-    """Where the source's recovery first drops below a half, having been above it; and the last token's reaches it."""
-    dropped = np.flatnonzero((source < 0.5) & np.maximum.accumulate(source >= 0.5))
+def crossings(source: Floats, last: Floats, layers: Sequence[int], after: int) -> dict[str, int | None]:
+    """Where the source's recovery first drops below a half, having been above it; and the last token's reaches it.
+
+    Up to layer `after`, features are still being added to the source, so it has no hand-off to find.
+    """
+    settled = np.array(layers) >= after
+    dropped = np.flatnonzero((source < 0.5) & np.maximum.accumulate((source >= 0.5) & settled))
     reached = np.flatnonzero(last >= 0.5)
     return {name: layers[at[0]] if len(at) else None for name, at in (("handoff", dropped), ("readout", reached))}
 
@@ -102,7 +110,7 @@ def _columns(cases: list[Traced], by: str) -> list[Any]:
     names = list(dict.fromkeys(name for case in cases for name in case.columns))
     if by == "position":
         return sorted(name for name in names if name not in ENDS)
-    return sorted(names, key=lambda name: {"source": 0, "rest": 2, "last": 3}.get(name, 1))
+    return sorted(names, key=lambda name: {"source": 0, "between": 2, "last": 3}.get(name, 1))
 
 
 def _stack(cases: list[Traced], columns: list[Any], part: str) -> Floats:
@@ -138,7 +146,7 @@ def _span_labels(cases: list[Traced], spans: list[str]) -> list[str]:
     """A span that is the source in every case is shown once."""
     sources = {case.measured.pair.source_name for case in cases}
     twin = sources.pop() if len(sources) == 1 else None
-    labels = {"last": "last token", "rest": "tokens between"}
+    labels = {"last": "last token", "between": "tokens between"}
     if twin is not None:
         labels |= {twin: "", "source": "source" if twin == "source" else f"{twin} (source)"}
     return [labels.get(name, name) for name in spans]

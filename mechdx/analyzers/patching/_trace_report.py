@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.patching._base import Effect
-from mechdx.analyzers.patching._recovery import ENDS, crossings
+from mechdx.analyzers.patching._recovery import ENDS, Traced, crossings
 from mechdx.core.case import MEDIA
 from mechdx.core.view import View
 from mechdx.core.words import count, percent
@@ -28,7 +28,7 @@ _NOTABLE = 0.05
 
 
 def locate(
-    trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect, sources: set[str | None]
+    trace: CausalTrace, arrays: xr.Dataset, depth: int, effect: Effect, cases: list[Traced]
 ) -> tuple[str, dict[str, Any]]:
     """Where the effect is carried, as a sentence and as entries for the summary."""
     floor = effect.noise / abs(effect.summary["effect"])
@@ -37,15 +37,18 @@ def locate(
     if trace.component == "resid_pre" and trace.by != "all":
         source, last = (arrays[f"{name}_recovery"].values for name in ENDS)
         layers = arrays["layer"].values.tolist()
-        crossed = crossings(source, last, layers)
+        crossed = crossings(source, last, layers, max(case.last_injection for case in cases))
         for name, layer in crossed.items():
             found |= {f"{name}_layer": layer, f"{name}_depth": None if layer is None else layer / depth}
-        return _journey(_called(sources), source, last, layers, crossed), found
+        sentence = _journey(_called({case.measured.pair.source_name for case in cases}), source, last, layers, crossed)
+        if len(layers) < depth:
+            sentence = f"Of the {count(len(layers), 'layer')} traced: {sentence[0].lower()}{sentence[1:]}"
+        aligned = sum(bool(np.isfinite(case.grid[:, case.columns.index("source")]).any()) for case in cases)
+        if 0 < aligned < len(cases):
+            sentence += f" The source could be patched in only {aligned} of the {len(cases)} cases."
+        return sentence, found
     if trace.component == "resid_pre":
-        return (
-            "Patching the whole residual stream replaces the run, so use by='position' or 'span' to locate it.",
-            found,
-        )
+        return "Patching the residual at all positions cannot locate it; use by='position' or 'span'.", found
     return _strongest(trace, ranked), found
 
 

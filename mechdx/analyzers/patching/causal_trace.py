@@ -126,8 +126,13 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             seed=self.seed,
             journal=journal,
         )
-        sources = {case.pair.source_name for case in cases}
-        sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect, sources)
+        traced: list[Traced] = [one.data for one in measured]
+        if late := max(case.last_injection for case in traced):
+            journal.caveat(
+                f"The model adds media features again up to layer {late}, so restoring the source below that layer "
+                "restores only part of it. The hand-off is sought from there on."
+            )
+        sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect, traced)
         summary = {**effect.summary, "handoff_depth": None, "readout_depth": None, **found}
         return Conclusion(
             f"{effect.sentence} {sentence}".strip(), summary, arrays, trace_view(self, model, arrays, effect)
@@ -169,7 +174,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         if spans.keys() <= {*ENDS, pair.source_name}:  # no other span is named, so show what lies between the two
             start = min(spans["source"], default=pair.alignment[0][2])
             if rest := sorted(set(range(start, last)) - set(spans["source"])):
-                spans["rest"] = tuple(rest)
+                spans["between"] = tuple(rest)
         return spans
 
     def _signals(self, traced: Traced, depth: int) -> dict[str, float | None]:
@@ -180,6 +185,6 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         signals: dict[str, float | None] = {"peak_recovery": float(np.nanmax(shares[:, shown]))}
         if self.component == "resid_pre" and self.by != "all":
             source, last = (shares[:, traced.columns.index(name), 0] for name in ENDS)
-            for name, layer in crossings(source, last, self._layers).items():
+            for name, layer in crossings(source, last, self._layers, traced.last_injection).items():
                 signals[f"{name}_depth"] = None if layer is None else layer / depth
         return signals

@@ -6,14 +6,17 @@ no annotated inner functions; other modules' functions are imported by name; mod
 
 Every function starts from `root`, the nnsight model, and `layout`, an adapter's account of where things are:
 
-    decoder, embed, final_norm, head    module paths
-    decoder_args                        the names of the decoder's positional parameters
-    scale, softcap                      what happens to the head's output
-    keeps_logits                        whether the model takes `logits_to_keep`
-    layers                              a list of {path, kind, mixer, mlp, sites}
+    decoder, embed, head        module paths
+    final, after_decoder        the modules between the last layer and the head; those of them outside the decoder
+    decoder_args                the names of the decoder's positional parameters
+    scale, softcap              what happens to the head's output
+    keeps_logits                whether the model takes `logits_to_keep`
+    layers                      a list of {path, kind, arity, mixer, mlp, sites, sums}
 
-A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input",
-"output" or "attention"; the last has `op`, the attention call in the module's source. `heads` splits the last axis.
+A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input", "output",
+"qkv" or "attention"; `op` names an operation in the module's source. `heads` splits the last axis, `scale` multiplies
+the value, `flat` marks one with batch and position on one axis, and `in_place` one that a skip connection shares.
+Names that start with "_" are not for users. `sums` gives, by name, an identity that the check holds it to.
 """
 
 from typing import Any

@@ -27,12 +27,12 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import for_layer, is_cache
-from mechdx.engine.graph.sites import first, handle, peek, unembed
+from mechdx.engine.graph.sites import first, handle, module_at, peek, unembed
 
 
 def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
     """Run a pass. Returns `reads` by (layer, name), and of `logits`, `hidden` and `cache` those that it has."""
-    module, inputs = root.get(layout["decoder"]), plan["inputs"]
+    module, inputs = module_at(root, layout["decoder"]), plan["inputs"]
     if plan["entry"] == "model":
         module, inputs = root, model_inputs(layout, inputs, plan["scored"])
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
@@ -47,7 +47,7 @@ def decoder_inputs(root: Any, layout: Spec, inputs: Spec) -> Spec:
     """Run the model, towers and all, up to its decoder, and return what the decoder was called with."""
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
-            call = nnsight.save(list(root.get(layout["decoder"]).inputs))
+            call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
             tracer.stop()
     named = {**dict(zip(layout["decoder_args"], call[0], strict=False)), **call[1]}
     mask = named.get("attention_mask")
@@ -74,10 +74,12 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     final = len(layout["layers"]) - 1 if scored else max(layer for layer, _ in actions)
     reads: dict[tuple[int, str], torch.Tensor] = {}
     started = not joins
+    for action in actions.get((-1, "embeddings"), ()):
+        _edit(handle(root, action["site"]), action, 0)
     for index, layer in enumerate(layout["layers"][: final + 1]):
-        module = root.get(layer["path"])
+        module = module_at(root, layer["path"])
         if not started and index not in joins:
-            module.skip(module.input)
+            module.skip((module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input)
             continue
         if index in joins:
             module.input = (
@@ -86,10 +88,14 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
             started = True
         if plan.get("cache") is not None:
             _lend_cache(module, index, plan)
-        trim = plan.get("trim") and index == final and layer["mlp"]
+        flat = any(site.get("flat") and (index, name) in actions for name, site in layer["sites"].items())
+        rows = module.input.shape[0] if flat else None
+        inside = (index, "neurons") in actions or (index, "router") in actions
+        trim = plan.get("trim") and index == final and layer["mlp"] and not inside
         for name, site in layer["sites"].items():
             if trim and name in ("mlp_out", "resid_post"):
-                trim = _trim_mlp(root.get(layer["mlp"]), scored)
+                trim = _trim_mlp(module_at(root, layer["mlp"]), scored)
+            site = {**site, "rows": rows} if flat else site
             for action in actions.get((index, name), ()):
                 if action["op"] == "read":
                     reads[index, name] = peek(root, site).clone()
@@ -99,12 +105,12 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
         return {"reads": reads}
     if plan["entry"] == "model":
         return {"reads": reads, "logits": root.output["logits"][:, -scored:].clone()}
-    output = root.get(layout["decoder"]).output
+    output = module_at(root, layout["decoder"]).output
     out: Spec = {"reads": reads, "hidden": first(output)[:, -scored:].clone()}
     if plan.get("unembed", True):
         out["logits"] = unembed(root, layout, out["hidden"])
     if plan["inputs"].get("use_cache") and plan.get("cache") is None:
-        out["cache"] = output["past_key_values"]
+        out["cache"] = output.get("past_key_values")
     return out
 
 

@@ -10,6 +10,7 @@ import torch
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import cropped
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward
+from mechdx.engine.graph.sites import module_at
 
 _TOKENS = ("input_ids", "inputs_embeds")
 
@@ -22,7 +23,7 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
     for run in case["runs"]:
         plan = {"entry": entry, "inputs": inputs[run["input"]]}
         length = case["inputs"][run["input"]]["input_ids"].shape[1]
-        noise = noise_action(root, layout, plan, run["noise"]) if run.get("noise") else None
+        noise = draw_noise(root, layout, plan, run["noise"]) if run.get("noise") else {}
         runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
     return runs
 
@@ -69,6 +70,8 @@ def prefixes(root: Any, layout: Spec, group: list[Spec], cache: Any, cuts: list[
     """
     grown, reached = None, 0
     for cut in cuts:
+        if cut and cache is None:
+            raise ValueError("the decoder returns no cache")
         state = cropped(cache, group[0]["length"] - cut) if cut else None
         if cut and state is None:
             inputs = window(_stacked(group), reached, cut, group[0]["length"])
@@ -99,13 +102,16 @@ def window(inputs: Spec, start: int, stop: int, length: int) -> Spec:
 
 
 def noise_actions(rows: list[tuple[int, Spec]]) -> dict[tuple[int, str], list[Spec]]:
-    noised = [{**run["noise"], "row": row} for row, run in rows if run["noise"]]
-    return {(0, "resid_pre"): noised} if noised else {}
+    actions: dict[tuple[int, str], list[Spec]] = {}
+    for row, run in rows:
+        for site, action in run["noise"].items():
+            actions.setdefault(site, []).append({**action, "row": row})
+    return actions
 
 
 def embedding_std(root: Any, layout: Spec, vocabulary: int) -> float:
     """The standard deviation of all token embeddings, found by calling the module: weights may be out of reach."""
-    return float(apply(root, _embedding_std, root.get(layout["embed"]), vocabulary))
+    return float(apply(root, _embedding_std, module_at(root, layout["embed"]), vocabulary))
 
 
 def _embedding_std(embed: Any, vocabulary: int) -> float:
@@ -120,23 +126,36 @@ def _embedding_std(embed: Any, vocabulary: int) -> float:
     return float((squares / count - (total / count) ** 2) ** 0.5)
 
 
-def noise_action(root: Any, layout: Spec, plan: Spec, noise: Spec) -> Spec:
-    """The action that adds `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own.
+def draw_noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> dict[tuple[int, str], Spec]:
+    """The actions that add `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own.
 
-    With no `positions` it moves every value by about a unit in its last place, which shows what rounding can do.
+    Every other route by which those tokens enter gets noise too, in its own standard deviations: a layer's side
+    inputs, and the features added before the layers in `reinjected`. With no `positions`, every embedding instead
+    moves by about a unit in its last place, which shows what rounding can do.
     """
-    site, positions = (0, "resid_pre"), noise.get("positions")
-    embedded = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}]}, "scored": 0})["reads"][site][0]
-    generator = torch.Generator().manual_seed(noise["seed"])
-    if positions is None:
-        steps = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded)
-        value = embedded * steps * torch.finfo(embedded.dtype).eps
-    else:
-        std = noise["std"] or float(embedded[positions].float().std())
-        draw = torch.randn(len(positions), embedded.shape[-1], generator=generator)
-        value = torch.zeros_like(embedded)
-        value[positions] = (draw * (noise["scale"] * std)).to(value)
-    return {"op": "add", "ranges": [(0, len(value))], "value": value}
+    positions, generator = noise.get("positions"), torch.Generator().manual_seed(noise["seed"])
+    later = [(index, "resid_pre") for index in noise.get("reinjected", ())]
+    sides = [
+        (i, name) for i, layer in enumerate(layout["layers"]) for name in layer["sites"] if name.startswith("_side")
+    ]
+    routes = [(0, "resid_pre"), *(later + sides if positions else [])]
+    wanted = routes + [(index - 1, "resid_post") for index, _ in later]
+    reads = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}] for site in wanted}, "scored": 0})[
+        "reads"
+    ]
+    actions = {}
+    for site in routes:
+        entering = (reads[site] - reads[site[0] - 1, "resid_post"] if site in later else reads[site])[0]
+        if positions is None:
+            value = entering * torch.randint(-1, 2, entering.shape, generator=generator).to(entering)
+            value = value * torch.finfo(entering.dtype).eps
+        else:
+            std = (site == routes[0] and noise["std"]) or float(entering[positions].float().std())
+            value = torch.zeros_like(entering)
+            draw = torch.randn(len(positions), entering.shape[-1], generator=generator)
+            value[positions] = (draw * (noise["scale"] * std)).to(value)
+        actions[site] = {"op": "add", "ranges": [(0, len(value))], "value": value}
+    return actions
 
 
 def _stacked(group: list[Spec]) -> Spec:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.sites import finish_logits
+from mechdx.engine.graph.executor import forward
+from mechdx.engine.graph.sites import finish_logits, module_at
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -29,8 +30,7 @@ def aim(score: Spec, clean: Float[Tensor, "scored vocab"]) -> Spec:
         return aimed
 
     spellings = score["spellings"] or [{"for": [top], "against": [], "natural": True}]
-    eligible = [one for one in spellings if one["natural"] or top in one["for"] + one["against"]]
-    chosen = max(eligible, key=lambda one: float(logits[one["for"] + one["against"]].max()))
+    chosen = spellings[likeliest(spellings, logits)]
     right, wrong = chosen["for"], chosen["against"]
     if not wrong and score["metric"] != "logprob":
         rivals = logits.clone()
@@ -41,6 +41,19 @@ def aim(score: Spec, clean: Float[Tensor, "scored vocab"]) -> Spec:
     if score["metric"] == "margin":
         right, wrong = ([tokens[int(logits[tokens].argmax())]] for tokens in (right, wrong))
     return {**aimed, "for": right, "against": wrong}
+
+
+def likeliest(spellings: list[Spec], logits: Float[Tensor, "vocab"]) -> int:
+    """The spelling with the highest logit, of those that the prompt calls for or that the model itself begins."""
+    top = int(logits.argmax())
+    eligible = [i for i, one in enumerate(spellings) if one["natural"] or top in one["for"] + one["against"]]
+    return max(eligible, key=lambda i: float(logits[spellings[i]["for"] + spellings[i]["against"]].max()))
+
+
+def choose_spelling(root: Any, layout: Spec, inputs: Spec, spellings: list[Spec]) -> int:
+    return likeliest(
+        spellings, forward(root, layout, {"entry": "model", "inputs": inputs, "scored": 1})["logits"][0, 0]
+    )
 
 
 def needs_vocabulary(score: Spec) -> bool:
@@ -68,13 +81,19 @@ def from_hidden(
     root: Any, layout: Spec, score: Spec, hidden: Float[Tensor, "row scored d"]
 ) -> Float[Tensor, "row ..."]:
     """A score of a few tokens, from their rows of the output head alone."""
-    head, tokens = root.get(layout["head"]), score["for"] + score["against"]
+    head, tokens = module_at(root, layout["head"]), score["for"] + score["against"]
+    if layout["after_decoder"] or not readable(head._module):
+        raise ValueError("the output head is more than one plain matrix, or its weights are packed or out of reach")
     weight = torch.stack([head.weight[token] for token in tokens])
-    if not weight.is_floating_point() or weight.element_size() < 2 or weight.is_meta:
-        raise ValueError("the output head's weights are packed, or cannot be read")
     bias = None if head.bias is None else torch.stack([head.bias[token] for token in tokens]).float()
     raw = torch.nn.functional.linear(hidden[:, 0].to(weight.device).float(), weight.float(), bias)
     return _reduce(score, finish_logits(layout, raw))
+
+
+def readable(head: Any) -> bool:
+    weight = getattr(head, "weight", None)
+    plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
+    return isinstance(head, torch.nn.Linear) and plain and head.weight.element_size() > 1
 
 
 def _reduce(score: Spec, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row ..."]:
@@ -82,14 +101,20 @@ def _reduce(score: Spec, logits: Float[Tensor, "row token"]) -> Float[Tensor, "r
 
 
 def _user_score(function: Any, logits: Float[Tensor, "1 vocab"]) -> Float[Tensor, ""]:
-    """People index logits as [batch, vocab], [vocab] or [batch, position, vocab]; a wrong rank raises."""
-    for shaped in (logits, logits[0], logits[None]):
+    """People index logits as [vocab], [batch, vocab] or [batch, position, vocab]. Those that work must agree."""
+    values = []
+    failure: Exception = ValueError("the metric function must give one number")
+    for shaped in (logits[0], logits, logits[None]):
         try:
             value = torch.as_tensor(function(shaped.clone()))
-        except IndexError as error:
+        except (IndexError, RuntimeError, ValueError) as error:
             failure = error
             continue
-        if value.numel() != 1:
-            raise ValueError(f"the metric function must give one number, and gave shape {tuple(value.shape)}")
-        return value.reshape(()).to(logits)
-    raise failure
+        values += [value.reshape(()).to(logits)] if value.numel() == 1 else []
+    if not values:
+        raise failure
+    if not all(torch.isclose(value, values[0], atol=1e-6, equal_nan=True) for value in values):
+        raise ValueError(
+            "the metric depends on how many axes the logits have; index them as logits[..., token], with dim=-1"
+        )
+    return values[0]

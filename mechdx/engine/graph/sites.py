@@ -53,7 +53,22 @@ def assign(root: Any, site: Spec, value: Tensor) -> None:
 
 def unembed(root: Any, layout: Spec, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
     """The output head, with the model's scaling and soft cap. Call it inside a trace."""
-    return finish_logits(layout, root.get(layout["head"])(normed))
+    for path in layout["after_decoder"]:
+        normed = module_at(root, path)(normed)
+    return finish_logits(layout, module_at(root, layout["head"])(normed))
+
+
+def module_at(root: Any, path: str | None) -> Any:
+    """The envoy at a module path. nnsight renames children that are called `input` or `output`."""
+    if path is None:
+        raise ValueError("the module was not found")
+    for name in path.split(".") if path else ():
+        root = getattr(root, f"E_{name}" if name in ("input", "inputs", "output", "source") else name)
+    return root
+
+
+def main_input(args: tuple[Any, ...], kwargs: Spec) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
 
 
 def finish_logits(layout: Spec, raw: Tensor) -> Tensor:
@@ -68,12 +83,12 @@ def first(output: Any) -> Tensor:
 
 
 def _owner(root: Any, site: Spec) -> Any:
-    module = root.get(site["path"])
+    module = module_at(root, site["path"])
     return getattr(module.source, site["op"]) if "op" in site else module
 
 
 def _location(root: Any, site: Spec) -> str:
-    return f"{_owner(root, site).path}.{'input' if site['at'] == 'input' else 'output'}"
+    return f"{_owner(root, site).path}.{'input' if site['at'] in ('input', 'qkv') else 'output'}"
 
 
 def _waiting(root: Any, site: Spec) -> Any:
@@ -89,23 +104,60 @@ def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
     owner = _owner(root, site)
     if site["at"] == "attention":
         call = arguments(*owner.inputs)
-        return probabilities(call), (call, owner.output)
-    if site["at"] == "input":
-        served = owner.inputs
-        value = served[0][0] if served[0] else next(iter(served[1].values()))
-    else:
-        served = owner.output
-        value = first(served)
-    return (value.unflatten(-1, (site["heads"], -1)) if "heads" in site else value), served
+        pattern = probabilities(call)
+        return pattern, (call, owner.output, pattern)
+    served = owner.output if site["at"] == "output" else owner.inputs
+    value = _held(site, served)
+    if site["at"] == "qkv":
+        return value.transpose(1, 2), served
+    if site.get("flat"):  # the module works on (batch position) as one axis
+        value = value.unflatten(0, (site["rows"], -1))
+    if "mask" in site:
+        value = value[site["mask"].to(value.device)]
+    if "heads" in site:
+        value = value.unflatten(-1, (site["heads"], -1))
+    return (value * site["scale"] if "scale" in site else value), served
 
 
 def _pack(site: Spec, served: Any, value: Tensor) -> Any:
+    if "packed" in site and not value.is_inference():
+        watch = value.detach()
+        watch.data = value.new_empty(0)  # it still counts the value's edits, and holds none of its memory
+        site["packed"].append((site["name"], watch, watch._version))
     if site["at"] == "attention":
-        call, output = served
+        call, output, computed = served
+        if site.get("read_only") and not torch.equal(value, computed):
+            raise PermissionError(f"`pattern` can be read but not edited in this layer: {site['read_only']}")
         return (mix(value, call), *output[1:])
+    held = _held(site, served)
+    value = value.transpose(1, 2) if site["at"] == "qkv" else value / site["scale"] if "scale" in site else value
+    if "mask" in site:
+        value = held.index_put((site["mask"].to(held.device),), value)
+    if site.get("in_place"):
+        held.copy_(value.reshape(held.shape))
+        return served
     # Copied again: some models go on to work in place, which must not reach a value that the user saved.
-    value = (value.flatten(-2) if "heads" in site else value).clone(memory_format=torch.contiguous_format)
-    if site["at"] == "input":
-        args, kwargs = served
-        return ((value, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): value})
-    return value if isinstance(served, torch.Tensor) else (value, *served[1:])
+    value = value.reshape(held.shape).clone(memory_format=torch.contiguous_format)
+    if site["at"] == "output":
+        return value if isinstance(served, torch.Tensor) else (value, *served[1:])
+    (args, kwargs), slot = served, _slot(site, served)
+    return (
+        (args, {**kwargs, slot: value}) if isinstance(slot, str) else ((*args[:slot], value, *args[slot + 1 :]), kwargs)
+    )
+
+
+def _slot(site: Spec, served: Any) -> Any:
+    """Which of a call's arguments the site is: an index, or a keyword."""
+    args, kwargs = served
+    if site["at"] == "qkv":
+        index = 1 + "qkv".index(site["name"])
+        return index if index < len(args) else ("query", "key", "value")[index - 1]
+    return site["arg"] if "arg" in site else 0 if args else next(iter(kwargs))
+
+
+def _held(site: Spec, served: Any) -> Tensor:
+    if site["at"] == "output":
+        return first(served)
+    slot = _slot(site, served)
+    held: Tensor = served[isinstance(slot, str)][slot]
+    return held

@@ -137,12 +137,13 @@ def _plan_pass(batch: list[Spec], prefix: Any, on: list[str]) -> Spec:
         cache_rows = torch.tensor([row["base"]["row"] for row in batch]).to(base["out"]["hidden"].device)
         plan.update(inputs={**inputs, "past_key_values": prefix, "use_cache": True}, offset=cut)
         plan.update(cache=prefix, cache_rows=cache_rows)
+    plan["actions"] = noise_actions([(index, row["base"]) for index, row in enumerate(batch)])
     if "skip_layers" in on or "share_batches" in on:
-        plan.update(actions={}, joins={})  # a stored residual has its run's noise in it already
+        plan["joins"] = {}
         for row in batch:
             plan["joins"].setdefault(row["start"], []).append(row["base"]["reads"][row["start"], "resid_pre"][cut:])
-    else:
-        plan["actions"] = noise_actions([(0, base)])
+        for (layer, name), noises in plan["actions"].items():  # a stored residual has the noise up to there in it
+            noises[:] = [one for one in noises if batch[one["row"]]["start"] + (name == "resid_pre") <= layer]
     for index, row in enumerate(batch):
         for site, action in row["actions"]:
             plan["actions"].setdefault(site, []).append({**action, "row": index})

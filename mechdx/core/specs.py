@@ -1,0 +1,47 @@
+"""The model registry: what some well-known models are. What one can do is proved when it is loaded."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+TESTED_MODELS = (
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+)
+"""Small checkpoints whose real weights the tests run. They need no key: any hub id loads."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    key: str
+    repo: str
+    """The hub id, or the name at its API."""
+    family: str
+    modalities: tuple[str, ...]
+    traits: tuple[str, ...]
+    """Of "moe", "reasoning", "tools" and "jax"."""
+    runs: Literal["native", "remote code", "endpoint", "api"]
+    thinking: bool | None
+    """What `enable_thinking` is set to unless the user says; None leaves it to the chat template."""
+
+
+@cache
+def _specs() -> dict[str, ModelSpec]:
+    entries = json.loads((Path(__file__).parents[1] / "data" / "models.json").read_bytes())
+    frozen = [{name: tuple(v) if isinstance(v, list) else v for name, v in entry.items()} for entry in entries]
+    return {entry["key"]: ModelSpec(**entry) for entry in frozen}  # type: ignore[arg-type, misc]
+
+
+def list_specs() -> list[ModelSpec]:
+    """Every model in the registry. `load` takes each one's `key`."""
+    return list(_specs().values())
+
+
+def find_spec(model: object) -> ModelSpec | None:
+    """The spec of a key. A folder of the same name comes first."""
+    spec = _specs().get(model) if isinstance(model, str) else None
+    return None if spec is None or Path(spec.key, "config.json").is_file() else spec

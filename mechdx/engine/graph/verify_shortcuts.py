@@ -1,0 +1,60 @@
+"""The check of the sweep engine's shortcuts, against whole passes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.sweep import SHORTCUTS, difference, sweep
+from mechdx.engine.graph.verdicts import attempt, compare
+
+
+def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor, focus: int | None) -> Spec:
+    """Real patches at several depths and cuts, into two runs of different tokens, with suffixes of many and of one.
+
+    `focus` is a position inside the media, where attention may look ahead.
+    """
+    length, vocabulary = probe[0]["input_ids"].shape[1], native.shape[-1]
+    layers = [index for index, layer in enumerate(layout["layers"]) if name in layer["sites"]]
+    early, late, head = focus or length // 3, max(length - 3, 0), 0 if name == "heads" else None
+    places = [
+        (layers[0], early, length),
+        (layers[len(layers) // 2], early, early + 1),
+        (layers[-1], early, length),
+        (layers[len(layers) // 3], late, length),
+        (layers[len(layers) // 2], length - 1, length),
+    ]
+    variants = [[{"layer": layer, "site": name, "ranges": [(a, b)], "head": head}] for layer, a, b in places]
+    noise = {"positions": list(range(early, length)), "seed": 0, "scale": 1.0, "std": None}
+    tokens = [*native[0, -1].topk(min(8, vocabulary)).indices.tolist(), *range(0, vocabulary, -(-vocabulary // 56))]
+    return {
+        "inputs": probe,
+        "runs": [{"input": 0}, {"input": 0, "noise": noise}, {"input": 1}],
+        "score": {"metric": "logits", "scored": 1, "for": tokens, "against": []},
+        "trials": [{"base": 1, "donor": 0, "variants": variants}, {"base": 2, "donor": 1, "variants": variants[1:4:2]}],
+    }
+
+
+def check_shortcuts(root: Any, layout: Spec, case: Spec, settings: Spec) -> dict[str, Spec]:
+    """All at once; if that fails, one more at a time, keeping those that pass."""
+    whole = _scores(sweep(root, layout, [case], {**settings, "shortcuts": ["decoder_entry"]}))
+    together = attempt(_check_sweep, root, layout, case, {**settings, "shortcuts": list(SHORTCUTS)}, whole)
+    kept, verdicts = ["decoder_entry"], {}
+    for name in SHORTCUTS[1:]:
+        trying = {**settings, "shortcuts": [*kept, name]}
+        verdicts[name] = together if together["passed"] else attempt(_check_sweep, root, layout, case, trying, whole)
+        kept += [name] if verdicts[name]["passed"] else []
+    return verdicts
+
+
+def _check_sweep(root: Any, layout: Spec, case: Spec, settings: Spec, whole: torch.Tensor) -> Spec:
+    out = sweep(root, layout, [case], settings)
+    gap = torch.tensor([float(difference(_scores(out), whole)), out["drift"] or 0.0]).max()
+    return compare(gap, settings["tolerance"], "the shortened pass", "the logits of whole passes, patched and not")
+
+
+def _scores(out: Spec) -> torch.Tensor:
+    case = out["cases"][0]
+    return torch.tensor(case["runs"] + [scores for trial in case["trials"] for scores in trial])

@@ -1,0 +1,50 @@
+"""What mechdx can vouch for on a model: levels of support, each proved by the native-logit check."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mechdx.core.result import Check
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.graph.sweep import SHORTCUTS
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+LEVELS = {
+    "residual": ("resid_pre", "resid_post"),
+    "attention and MLP outputs": ("attn_out", "mlp_out"),
+    "heads": ("heads",),
+    "attention patterns": ("pattern",),
+    "attention edits": ("pattern",),
+    "queries, keys and values": ("q", "k", "v"),
+    **{name: (name,) for name in ("resid_mid", "neurons", "router", "unembed", "gradients")},
+}
+
+
+def levels(model: WhiteBoxModel, example: Encoded) -> list[Check]:
+    """A verdict on every level and shortcut for this kind of input: the worst of those that it rests on."""
+    wanted = LEVELS | {f"{medium}_tokens": (f"{medium}_tokens",) for medium in example.media}
+    found = model.checks.of(
+        example, [*dict.fromkeys(name for names in wanted.values() for name in names), "sweep:resid_pre"]
+    )
+    verdicts = {}
+    for level, names in wanted.items():
+        worst = max((found[name] for name in names), key=lambda check: (not check.passed, check.difference or 0))
+        verdicts[level] = (
+            worst if worst.passed or len(names) == 1 else replace(worst, detail=f"{worst.name}: {worst.detail}")
+        )
+    reasons = [
+        site["read_only"]
+        for layer in model.layout["layers"]
+        for site in layer["sites"].values()
+        if site.get("read_only")
+    ]
+    if reasons:
+        verdicts["attention edits"] = replace(found["pattern"], passed=False, difference=None, detail=reasons[0])
+    for name in SHORTCUTS:
+        blocker = "resid_pre" if found[SHORTCUTS[0]].passed else SHORTCUTS[0]
+        untried = replace(found[blocker], passed=False, difference=None, detail=f"it needs {blocker}")
+        verdicts[f"shortcut {name}"] = found.get(name) or found.get(f"{name}:resid_pre") or untried
+    return [replace(check, name=level) for level, check in verdicts.items()]

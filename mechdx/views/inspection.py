@@ -1,0 +1,37 @@
+"""What `mechdx check` found, as text."""
+
+from typing import Any
+
+
+def inspection_text(found: dict[str, Any]) -> str:
+    lines = [", ".join(f"{name}={value}" for name, value in found["model"].items() if value is not None), "", "Layout"]
+    lines += [f"  {name:14}{_listed(value)}" for name, value in found["layout"].items() if value]
+    for group in found["layer_groups"]:
+        lines += ["", f"  Layers {_numbers(group['layers'])} ({group['kind']})"]
+        lines += [f"    {name:12}{place}" for name, place in group["names"].items()]
+    for medium, checks in found["levels"].items():
+        lines += ["", f"Levels, with {medium}"]
+        if isinstance(checks, str):
+            lines.append(f"  {checks}")
+            continue
+        for check in checks:
+            gap = "" if check["difference"] is None else f"{check['difference']:.1e}"
+            reason = "" if check["passed"] else check["detail"]
+            lines.append(f"  {check['name']:27}{'yes' if check['passed'] else 'NO':5}{gap:9}{reason}".rstrip())
+        lines.append(f"  (differences from the native logits; the limit is {checks[0]['tolerance']:.1e})")
+    lines += ["", f"Capabilities: {_listed(found['capabilities'])}", "", "Analyzers"]
+    lines += [
+        f"  {key:27}{'will run' if why is None else f'will not run: {why}'}" for key, why in found["analyzers"].items()
+    ]
+    return "\n".join(lines)
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{name} {item}" for name, item in value.items()]
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def _numbers(layers: list[int]) -> str:
+    unbroken = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(map(str, layers))

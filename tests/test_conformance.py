@@ -1,0 +1,114 @@
+"""Every family, with every medium that it takes: patches against plain hooks, and each registered analyzer's contract."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from transformers.video_utils import VideoMetadata
+
+import mechdx
+from mechdx import Case
+from mechdx.engine.levels import levels
+from tests import oracle, tiny
+from tests.conftest import token, trace
+from tests.families import FAMILIES
+from tests.test_exactness import COMPONENTS
+
+QUESTION = "Is there a cat in this picture?"
+RNG = np.random.default_rng(0)
+PAIRS = {
+    "image": [tiny.picture(seed, (12, 8)).resize((96, 64)) for seed in (0, 1)],
+    "audio": [np.sin(np.arange(16_000) / 5).astype("float32") / 2, RNG.uniform(-0.5, 0.5, 16_000).astype("float32")],
+    "video": [RNG.integers(0, 256, (4, 8, 12, 3), dtype="uint8").repeat(8, 1).repeat(8, 2) for _ in range(2)],
+}
+INPUTS = [(name, medium) for name, family in FAMILIES.items() for medium in ("text", *family.media)]
+INPUTS.remove(("instructblip", "text"))  # its own forward needs an image
+
+
+@pytest.fixture(scope="module", params=INPUTS, ids="-".join)
+def setting(request):
+    """The loaded model, a case, and for the hooks: a twin, and the two inputs as its own processor makes them."""
+    name, medium = request.param
+    family = FAMILIES[name]
+    (module, preprocessor), (twin, _) = family.build(), family.build()
+    marks = {medium: token_of(twin) for medium, token_of in family.media.items()}
+    model, twin = mechdx.load(module, tokenizer=preprocessor), getattr(twin, "thinker", twin)
+    twin.family, twin.marks = family, marks
+    if medium == "text":
+        case = dataclasses.replace(tiny.CASES[0], response=" gave a drink to")
+        runs = [native_inputs(preprocessor, text, case.response) for text in (case.prompt, case.corrupted)]
+    else:
+        clean, corrupted = PAIRS[medium]
+        case = Case(QUESTION, "Mary", "John", response=" So", **{medium: clean, f"corrupted_{medium}": corrupted})
+        runs = [native_inputs(preprocessor, QUESTION, case.response, medium, item) for item in PAIRS[medium]]
+    words = getattr(preprocessor, "tokenizer", preprocessor)
+    return model, case, twin, runs, oracle.margin(token(words, " Mary"), token(words, " John")), name, medium
+
+
+def native_inputs(preprocessor, text, response, medium=None, item=None):
+    if getattr(preprocessor, "chat_template", None):
+        parts = [{"type": medium}] * bool(medium) + [{"type": "text", "text": text}]
+        text = preprocessor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True)
+    if medium is None:
+        words = getattr(preprocessor, "tokenizer", preprocessor)
+        return words(text + response, return_tensors="pt", return_token_type_ids=False)
+    metadata = VideoMetadata(total_num_frames=4, fps=2.0, duration=2.0, frames_indices=[0, 1, 2, 3])
+    media = {
+        "image": {"images": [item]},
+        "audio": {"audio": [item], "sampling_rate": 16_000},
+        "video": {"videos": [item], "video_metadata": [metadata], "do_sample_frames": False},
+    }
+    return preprocessor(text=[text + response], return_tensors="pt", **media[medium])
+
+
+@pytest.mark.parametrize("component", COMPONENTS)
+def test_patches_agree_with_hooks(setting, component):
+    model, case, twin, runs, score, _, medium = setting
+    by = "all" if component == "head" else "position" if component == "resid_pre" or medium == "text" else "span"
+    result = trace(model, [case], component=component, by=by)
+    assert result.summary["n_ok"] == 1, result.finding
+    assert result.arrays["clean"].item() == pytest.approx(score(oracle.logits(twin, runs[0])), abs=1e-3)
+    patched, spans = result.arrays["patched"][0], None
+    if by == "span":
+        spans = {"source": runs[0]["input_ids"][0] == twin.marks[medium], "last": -1}
+        patched = patched.sel(span=list(spans))
+    oracle.assert_agrees(patched, oracle.Patcher(twin, *runs, component, score), spans, sites=4)
+
+
+def test_levels(setting):
+    model, case, *_, name, medium = setting
+    failed = {check.name for check in levels(model, model.encoder.encode_case(case)) if not check.passed}
+    absent = {n for n in ("router", "neurons", "resid_mid") if not any(n in layer["sites"] for layer in model.layout["layers"])}
+    assert {level for level in failed if not level.startswith("shortcut")} == absent | ({"attention edits"} if name == "deepseek_v3" else set())
+    assert ("router" in absent) == (not any("experts" in path for path, _ in model.module.named_modules()))
+    assert not failed & {"shortcut decoder_entry", "shortcut skip_unchanged", "shortcut answer_rows"}
+    assert model.modalities >= {medium} and {"hidden_states", "attention", "gradients"} <= model.capabilities
+
+
+def test_noise_reaches_every_route_and_the_shortcuts_keep_it(setting):
+    model, case, *_, name, medium = setting
+    if medium == "text":
+        case = Case("After Tom gave a drink to", "Mary", "John", spans={"it": "Tom"})
+    else:
+        case = dataclasses.replace(case, **{f"corrupted_{medium}": None})
+    options = {"corruption": "noise", "n_noise": 1, "by": "span", "layers": [0, 1, 3]}
+    fast, plain = (trace(model, [case], shortcuts=on, **options).arrays for on in (True, False))
+    np.testing.assert_allclose(fast["patched"], plain["patched"], atol=1e-3)
+    second_route = name == "gemma4" or (medium in ("image", "video") and name.startswith(("qwen3_vl", "qwen3_omni")))
+    restored = abs(fast["patched"].sel(span="source")[0, 0] - fast["clean"][0]) < 1e-4
+    assert restored != second_route, "the embeddings alone undo the noise exactly when they are the only route"
+
+
+@pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+def test_contract(setting, analyzer, tmp_path):
+    model, case = setting[:2]
+    assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
+    if reason := analyzer.why_not(model, [case]):
+        pytest.skip(reason)
+    result = analyzer().run(model, [case], progress=False)
+    assert result.table["status"].tolist() == ["ok"], result.finding
+    assert {signal.name for signal in analyzer.signals} <= set(result.table)
+    assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
+    assert result.checks or analyzer.evidence == "observational"
+    assert result.to_dict() == mechdx.run(analyzer.key, model, [case], progress=False).to_dict()
+    assert mechdx.read_result(result.save(tmp_path)).plot().to_json() == result.plot().to_json()

@@ -1,0 +1,140 @@
+"""Every causal architecture in the installed transformers, built tiny and put through the checks and plain hooks.
+
+python -m tools.census            rewrites docs/census.md, and fails below the promised shares
+python -m tools.census gptj opt   prints only those
+"""
+
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import mechdx
+from mechdx.engine.graph.sweep import SHORTCUTS
+from tests import tiny
+from tools.shrink import architectures, build, out_of_scope
+
+PAGE = Path(__file__).parents[1] / "docs" / "census.md"
+COLUMNS = {"residual": "resid_pre", "attention and MLP outputs": "mlp_out", "heads": "head", "attention patterns": None}
+CASE = tiny.CASES[0]
+
+
+def hooked(twin: Any, layout: dict[str, Any], component: str, words: Any, cell: tuple[int, ...]) -> float:
+    """One patch by plain torch hooks, on a twin that nnsight has never touched."""
+    site = layout["layers"][cell[0]]["sites"]["heads" if component == "head" else component]
+    module, kept = twin.get_submodule(site["path"]), []
+
+    def swap(value: torch.Tensor) -> torch.Tensor:
+        rows = value.clone().reshape(len(words.encode(CASE.prompt)), site.get("heads", 1), -1)
+        if kept:
+            rows[cell[1:]] = kept[0][cell[1:]]
+        kept.append(rows.clone())
+        return rows.reshape(value.shape)
+
+    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = next(iter(kwargs), "")
+        return ((swap(args[0]), *args[1:]), kwargs) if args else (args, {**kwargs, name: swap(kwargs[name])})
+
+    def after(_: Any, args: Any, out: Any) -> Any:
+        return swap(out) if isinstance(out, torch.Tensor) else (swap(out[0]), *out[1:])
+
+    add = partial(module.register_forward_pre_hook, before, with_kwargs=True)
+    with torch.no_grad(), add() if site["at"] == "input" else module.register_forward_hook(after):
+        for text in (CASE.prompt, CASE.corrupted):
+            logits = twin(input_ids=torch.tensor([words.encode(text)]), use_cache=False).logits[0, -1]
+    return float(logits[words.encode(" Mary")[0]] - logits[words.encode(" John")[0]])
+
+
+def against_hooks(model: Any, twin: Any, component: str, words: Any) -> float:
+    """The largest difference from hooks, over the sweep's strongest sites and some at random."""
+    result = mechdx.run("causal_trace", model, [CASE], component=component, by="position", min_effect=0, progress=False)
+    patched = result.arrays["patched"].values[0]
+    moved = np.nan_to_num(np.abs(patched - result.arrays["corrupted"].item()), nan=-1).ravel()
+    picks = [*np.argsort(-moved)[:3], *np.random.default_rng(0).choice(np.flatnonzero(moved >= 0), 5)]
+    cells = [tuple(map(int, np.unravel_index(pick, patched.shape))) for pick in picks]
+    return max(abs(patched[cell] - hooked(twin, model.layout, component, words, cell)) for cell in cells)
+
+
+def examine(name: str, words: Any) -> dict[str, Any]:
+    try:
+        module, twin = build(name), build(name)
+    except RuntimeError as error:
+        return {"unbuilt": str(error)}
+    attends = any("Attention" in type(part).__name__ and "Rwkv" not in type(part).__name__ for part in module.modules())
+    row: dict[str, Any] = {"attends": attends, "passed": set(), "gap": 0.0, "notes": []}
+    try:
+        model = mechdx.load(module, tokenizer=words)
+    except mechdx.MechdxError as error:
+        return row | {"notes": [str(error).split(". ")[0]]}
+    levels = {check["name"]: check for check in model.inspect()["levels"]["text"]}
+    row["passed"] = {level for level, check in levels.items() if check["passed"]}
+    row["notes"] = [levels[level]["detail"] for level in COLUMNS if level not in row["passed"]][:1]
+    gaps = [
+        against_hooks(model, twin, part, words) for level, part in COLUMNS.items() if part and level in row["passed"]
+    ]
+    return row | {"gap": float(np.max(gaps, initial=0))}
+
+
+def line(name: str, row: dict[str, Any]) -> str:
+    marks = " | ".join("yes" if level in row["passed"] else "no" for level in COLUMNS)
+    shortcuts = sum(f"shortcut {shortcut}" in row["passed"] for shortcut in SHORTCUTS)
+    gap = f"{row['gap']:.0e}" if "residual" in row["passed"] else ""
+    return f"| `{name}` | {marks} | {shortcuts} | {gap} | {' '.join(row['notes']).replace('|', '/')} |"
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    words, rows, unbuilt = tiny.tokenizer(), {}, {}
+    outside = {name: why for name in architectures() if (why := out_of_scope(name))}
+    for name in sys.argv[1:] or [name for name in architectures() if name not in outside]:
+        try:
+            row = examine(name, words)
+        except Exception as error:  # a crash is no refusal: it counts as wrong
+            row = {"attends": True, "passed": set(), "gap": np.nan, "notes": [f"crashed: {error!r:.150}"]}
+        if "unbuilt" in row:
+            unbuilt[name] = row["unbuilt"]
+        else:
+            rows[name] = row
+        print(unbuilt.get(name) or line(name, row), flush=True)
+    if sys.argv[1:]:
+        return
+    residual = sum("residual" in row["passed"] for row in rows.values())
+    attending = [row for row in rows.values() if row["attends"]]
+    heads = sum("heads" in row["passed"] for row in attending)
+    wrong = [name for name, row in rows.items() if not row["gap"] <= 1e-3]
+    summary = (
+        f"Of the {len(architectures())} entries in the causal-LM table of transformers {transformers.__version__}, "
+        f"{len(outside)} are not decoder-only causal models and {len(unbuilt)} could not be built small. Of the "
+        f"other {len(rows)}, **{residual} ({residual / len(rows):.0%}) pass at the residual level**. Of the "
+        f"{len(attending)} with attention, **{heads} ({heads / len(attending):.0%}) pass at the head level**. "
+        f"{len(wrong)} that pass differ from plain hooks by more than 1e-3."
+    )
+    reasons = sorted(set(outside.values()))
+    page = [
+        "# Census of architectures\n\n<!-- Written by `python -m tools.census`. -->\n",
+        summary + "\n",
+        "Each is a tiny random model in float32, built from its real classes; no real weights were run. Every level that "
+        "passes is then swept by `causal_trace`, and eight sites of each sweep are patched again with plain torch hooks "
+        "at the modules that were discovered. The note gives the reason for the first level that does not pass.\n",
+        f"| Model type | Residual | Attention and MLP outputs | Heads | Patterns | Shortcuts, of {len(SHORTCUTS)} "
+        "| Difference from hooks | Note |\n|---|---|---|---|---|---|---|---|",
+        *(line(name, row) for name, row in rows.items()),
+        "\n## Not built\n",
+        *(f"- {why}" for why in unbuilt.values()),
+        "\n## Out of scope\n",
+        *(f"- {why}: {', '.join(f'`{name}`' for name in outside if outside[name] == why)}" for why in reasons),
+    ]
+    PAGE.write_text("\n".join(page) + "\n")
+    print(summary)
+    if wrong or residual < 0.9 * len(rows) or heads < 0.8 * len(attending):
+        sys.exit(f"The census is below its promise. Wrong: {wrong}")
+
+
+if __name__ == "__main__":
+    main()
