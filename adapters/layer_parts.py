@@ -45,7 +45,7 @@ class Probes:
     def spread(self, event: Event) -> bool:
         """Whether the change had reached later positions here."""
         other = self.nudged.get((event.path, event.op, event.at))
-        ours, theirs = self.rows(event), other and self.rows(other)
+        ours, theirs = self.rows(event), None if other is None else self.rows(other)
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return False
         return bool((ours - theirs)[NUDGED + 1 :].abs().max() > 1e-6 * ours[NUDGED + 1 :].abs().max())

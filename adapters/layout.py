@@ -39,13 +39,15 @@ def find_layout(root: Any, inputs: Spec, override: Spec) -> Spec:
     names = {module: path for path, module in model.named_modules()}
     embed = model.get_input_embeddings()
     accepted = inspect.signature(type(model).forward).parameters
+    decoder_args = list(inspect.signature(type(model.get_submodule(decoder)).forward).parameters)[1:]
     return {
         "decoder": decoder,
-        "decoder_args": list(inspect.signature(type(model.get_submodule(decoder)).forward).parameters)[1:],
+        "decoder_args": decoder_args,
         "embed": names[embed],
         "vocabulary": getattr(embed, "num_embeddings", None) or _value(plain["", None, "output"]).shape[-1],
         "width": entries[paths[0]].shape[-1],
-        "keeps_logits": "logits_to_keep" in accepted,
+        # A decoder that is told which logits are wanted may drop the other positions from its last layers.
+        "keeps_logits": "logits_to_keep" in accepted and "logits_to_keep" not in decoder_args,
         "takes_positions": "position_ids" in accepted,
         "towers": _towers(model, decoder, plain),
         **_readout(probes, paths[-1], decoder, override.get("head") or names.get(model.get_output_embeddings())),

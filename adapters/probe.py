@@ -60,7 +60,7 @@ def record(root: Any, inputs: dict[str, Any], replace: dict[str, Tensor] | None 
         else:
             arity = len(served) if isinstance(served, tuple | list) else None
             main = served.get("logits", next(iter(served.values()), None)) if isinstance(served, dict) else served
-            main = main[0] if arity else main
+            main = served[0] if arity else main
         value = _kept(main) if _floating(main) else None
         events[key] = Event(key[0], key[2], key[1], len(events), value, others, arity)
 

@@ -21,7 +21,7 @@ class FunctionModel(Model):
         self.name = getattr(function, "__name__", type(function).__name__)
         self.modalities = frozenset({"text", *self._named.intersection(MEDIA)})
 
-    def lacks(self, capability: Capability) -> str | None:
+    def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         return None if capability == Capability.GENERATE else "a function gives only its reply"
 
     def reply(self, case: Case, temperature: float = 0.0, seed: int = 0) -> str:

@@ -1,7 +1,6 @@
 """The shared analyzer machinery, through an analyzer of stored outputs; and the contract of every registered one."""
 
-import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from mechdx.core.analyzer import Analyzer, Conclusion, Measurement, Signal
 from mechdx.core.errors import CaseError
 from mechdx.core.registry import Registry
 from mechdx.stats.bootstrap import mean, ratio_of_means
-from tests import tiny
 
 
 @dataclass(frozen=True, kw_only=True)

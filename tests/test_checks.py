@@ -19,8 +19,9 @@ def miswired(words, name, layer, **site):
     for block in module.model.layers:
         block.self_attn.o_proj = torch.nn.Sequential(torch.nn.Tanh(), block.self_attn.o_proj)
         block.decoy, block.unused = torch.nn.Identity(), torch.nn.Identity()
-        block.mlp.register_forward_hook(lambda _, args, out, block=block: (block.decoy(out.clone()), None)[1])
     model = mechdx.load(module, tokenizer=words)
+    for block in module.model.layers:
+        block.mlp.register_forward_hook(lambda _, args, out, block=block: (block.decoy(out.clone()), None)[1])
     model.layout["layers"][layer]["sites"][name].update(site, path=f"model.layers.{layer}.{site['path']}")
     return model
 
@@ -28,7 +29,11 @@ def miswired(words, name, layer, **site):
 MISWIRINGS = {
     "wired to nothing": ("mlp_out", {"path": "decoy"}, "must change the logits does not, in layer {}"),
     "never called": ("mlp_out", {"path": "unused"}, "cannot run"),
-    "wired to the attention": ("mlp_out", {"path": "self_attn"}, "in layer {}, .* is not the residual"),
+    "wired to the MLP's input": (
+        "mlp_out",
+        {"path": "post_attention_layernorm"},
+        "in layer {}, .* is not the residual",
+    ),
     "wired to a norm": ("attn_out", {"path": "input_layernorm"}, "in layer {}, .* is not the residual"),
     "wired to the queries": ("heads", {"path": "self_attn.q_proj"}, "cannot run"),
     "wired before the projection": ("heads", {"path": "self_attn.o_proj.0"}, "in layer {}, the projection of the"),
@@ -101,13 +106,13 @@ def mlp_that_mixes_positions(module, monkeypatch):
     module.model.layers[3].mlp.up_proj.register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
 
 
-def scaled_head(module, monkeypatch):
-    module.lm_head.register_forward_hook(lambda _, args, out: out * 1.5)
+def bent_head(module, monkeypatch):
+    module.lm_head.register_forward_hook(lambda _, args, out: out.asinh())
 
 
-def scaled_logits(module, monkeypatch):
+def bent_logits(module, monkeypatch):
     forward = module.forward
-    module.forward = lambda **inputs: CausalLMOutput(logits=forward(**inputs).logits * 1.5)
+    module.forward = lambda **inputs: CausalLMOutput(logits=forward(**inputs).logits.asinh())
 
 
 def token_identity_at_every_layer(module, monkeypatch):
@@ -122,8 +127,8 @@ def token_identity_at_every_layer(module, monkeypatch):
         (forgetful_cache, "reuse_prefix"),
         (long_skip_connection, "skip_layers"),
         (mlp_that_mixes_positions, "last_mlp"),
-        (scaled_head, "answer_rows"),
-        (scaled_logits, "decoder_entry"),
+        (bent_head, "answer_rows"),
+        (bent_logits, "decoder_entry"),
         (token_identity_at_every_layer, "share_batches"),
     ],
 )

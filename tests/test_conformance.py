@@ -1,4 +1,4 @@
-"""Every family, with every medium that it takes: patches against plain hooks, and each registered analyzer's contract."""
+"""Every family, with every medium that it takes: patches against plain hooks, and each analyzer's contract."""
 
 import dataclasses
 
@@ -48,7 +48,9 @@ def setting(request):
 def native_inputs(preprocessor, text, response, medium=None, item=None):
     if getattr(preprocessor, "chat_template", None):
         parts = [{"type": medium}] * bool(medium) + [{"type": "text", "text": text}]
-        text = preprocessor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True)
+        text = preprocessor.apply_chat_template(
+            [{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True
+        )
     if medium is None:
         words = getattr(preprocessor, "tokenizer", preprocessor)
         return words(text + response, return_tensors="pt", return_token_type_ids=False)
@@ -58,6 +60,8 @@ def native_inputs(preprocessor, text, response, medium=None, item=None):
         "audio": {"audio": [item], "sampling_rate": 16_000},
         "video": {"videos": [item], "video_metadata": [metadata], "do_sample_frames": False},
     }
+    if hasattr(preprocessor, "audio_bos_token"):  # Qwen's omni processors read the frame rate from an argument
+        media["video"]["fps"] = 2.0
     return preprocessor(text=[text + response], return_tensors="pt", **media[medium])
 
 
@@ -78,8 +82,14 @@ def test_patches_agree_with_hooks(setting, component):
 def test_levels(setting):
     model, case, *_, name, medium = setting
     failed = {check.name for check in levels(model, model.encoder.encode_case(case)) if not check.passed}
-    absent = {n for n in ("router", "neurons", "resid_mid") if not any(n in layer["sites"] for layer in model.layout["layers"])}
-    assert {level for level in failed if not level.startswith("shortcut")} == absent | ({"attention edits"} if name == "deepseek_v3" else set())
+    absent = {
+        n
+        for n in ("router", "neurons", "resid_mid")
+        if not any(n in layer["sites"] for layer in model.layout["layers"])
+    }
+    assert {level for level in failed if not level.startswith("shortcut")} == absent | (
+        {"attention edits"} if name == "deepseek_v3" else set()
+    )
     assert ("router" in absent) == (not any("experts" in path for path, _ in model.module.named_modules()))
     assert not failed & {"shortcut decoder_entry", "shortcut skip_unchanged", "shortcut answer_rows"}
     assert model.modalities >= {medium} and {"hidden_states", "attention", "gradients"} <= model.capabilities
@@ -91,11 +101,11 @@ def test_noise_reaches_every_route_and_the_shortcuts_keep_it(setting):
         case = Case("After Tom gave a drink to", "Mary", "John", spans={"it": "Tom"})
     else:
         case = dataclasses.replace(case, **{f"corrupted_{medium}": None})
-    options = {"corruption": "noise", "n_noise": 1, "by": "span", "layers": [0, 1, 3]}
+    options = {"corruption": "noise", "n_noise": 1, "by": "span", "layers": [0, 1, 3], "metric": "kl"}
     fast, plain = (trace(model, [case], shortcuts=on, **options).arrays for on in (True, False))
     np.testing.assert_allclose(fast["patched"], plain["patched"], atol=1e-3)
     second_route = name == "gemma4" or (medium in ("image", "video") and name.startswith(("qwen3_vl", "qwen3_omni")))
-    restored = abs(fast["patched"].sel(span="source")[0, 0] - fast["clean"][0]) < 1e-4
+    restored = abs(fast["patched"].sel(span="source")[0, 0] - fast["clean"][0]) < 1e-5
     assert restored != second_route, "the embeddings alone undo the noise exactly when they are the only route"
 
 

@@ -170,7 +170,7 @@ def test_answer_is_scored_after_the_template_and_a_forced_response():
 @pytest.mark.parametrize("swap", [False, True])
 def test_unequal_pair_is_aligned_on_prefix_and_suffix(family, words, direction, swap):
     texts = ["The capital of Ljubljana is in the", "The capital of France is in the"][:: -1 if swap else 1]
-    case = Case(texts[0], "park", "store", texts[1])
+    case = Case(texts[0], "Mary", "John", texts[1])
     n_clean, n_corrupted = (len(words.encode(text)) for text in texts)
     result = trace(family[0], [case], by="position", direction=direction)
     hooks = patcher(family[1], words, case, "resid_pre", direction)

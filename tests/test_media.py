@@ -93,18 +93,22 @@ def test_bad_media_skip_their_case(tmp_path):
         Case("a", spans={"it": {"box": [1, 2]}})
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "image" in FAMILIES[name].media and name != "instructblip"])
+@pytest.mark.parametrize(
+    "name", [name for name in FAMILIES if "image" in FAMILIES[name].media and name != "instructblip"]
+)
 def test_box_lies_on_the_tokens_that_it_changes(name):
     """With the tower's attention silenced, painting a box moves only the tokens that show it."""
     module, processor = FAMILIES[name].build()
     for path, weight in module.named_parameters():
         tower = "vis" in path and not path.startswith(FAMILIES[name].layers)
-        if tower and any(part in path for part in ("attn.proj", "out_proj", "o_proj", "attention.output.dense", "attention.dense")):
+        if tower and any(
+            part in path for part in ("attn.proj", "out_proj", "o_proj", "attention.output.dense", "attention.dense")
+        ):
             weight.data.zero_()
     m = mechdx.patch(module, tokenizer=processor)
-    plain, box = Image.new("RGB", (192, 128), "gray"), [118, 8, 28, 24]
+    plain, box = Image.new("RGB", (192, 128), "gray"), [130, 17, 5, 5]
     painted = plain.copy()
-    ImageDraw.Draw(painted).rectangle((122, 12, 142, 28), "red")
+    ImageDraw.Draw(painted).rectangle((130, 17, 134, 21), "red")
     cases, tokens = [Case("a cat?", image=image, spans={"box": {"box": box}}) for image in (plain, painted)], []
     for case in cases:
         with m.trace(case):
@@ -131,7 +135,11 @@ def test_video_grid_pairs_frames():
 
 @pytest.mark.parametrize(
     ("medium", "region", "blank"),
-    [("image", {"box": [48, 0, 48, 32]}, np.s_[:32, 48:]), ("audio", {"seconds": [0.5, 1]}, np.s_[8000:]), ("video", {"seconds": [1, 2]}, np.s_[2:])],
+    [
+        ("image", {"box": [48, 0, 48, 32]}, np.s_[:32, 48:]),
+        ("audio", {"seconds": [0.5, 1]}, np.s_[8000:]),
+        ("video", {"seconds": [1, 2]}, np.s_[2:]),
+    ],
 )
 def test_region_as_the_source_blanks_just_that_region(medium, region, blank):
     from tests.test_conformance import PAIRS
@@ -151,11 +159,15 @@ def test_region_as_the_source_blanks_just_that_region(medium, region, blank):
 def test_several_images_and_media_together():
     m = mechdx.patch(loaded("qwen2_5_omni"))
     images = [tiny.picture(seed, (96, 64)) for seed in (0, 1)]
-    case = Case("a cat?", image=images, audio=np.sin(np.arange(8000.0)), spans={"second": {"box": [0, 0, 96, 64], "index": 1}})
+    case = Case(
+        "a cat?", image=images, audio=np.sin(np.arange(8000.0)), spans={"second": {"box": [0, 0, 96, 64], "index": 1}}
+    )
     spans = m.spans(case)
     assert spans["second"] == spans["image"][len(spans["image"]) // 2 :]
     assert "Say which span" in trace(m.loaded, [case]).finding
-    assert trace(m.loaded, [case], source="audio").arrays["recovery"].sel(layer=0, span="source") == pytest.approx(1, abs=1e-3)
+    assert trace(m.loaded, [case], source="audio").arrays["recovery"].sel(layer=0, span="source") == pytest.approx(
+        1, abs=1e-3
+    )
 
 
 def test_media_tokens_are_the_projectors_output_and_can_be_swapped(vlm):

@@ -41,7 +41,12 @@ def test_queries_keys_values_and_neurons(words):
     assert_close(pattern[0, 3] @ v[0, :, 1], heads[0, :, 3])
 
     layer = twin.model.layers[1]
-    for name, module in {"q": layer.self_attn.q_proj, "k": layer.self_attn.k_proj, "v": layer.self_attn.v_proj, "neurons": layer.mlp.up_proj}.items():
+    for name, module in {
+        "q": layer.self_attn.q_proj,
+        "k": layer.self_attn.k_proj,
+        "v": layer.self_attn.v_proj,
+        "neurons": layer.mlp.up_proj,
+    }.items():
         with m.trace(CASE.prompt):
             getattr(m.layers[1], name).flatten(2)[..., :8] = 0
             logits = m.logits.save()
@@ -91,7 +96,9 @@ def test_latent_attention_can_be_read_but_not_edited():
         m.layers[1].pattern[:, 0] = 0
 
 
-@pytest.mark.parametrize("name", ["gemma2", "granite", "cohere", "opt", "gpt_neox", "bloom", "falcon", "mamba2", "olmo2"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "granite", "cohere", "opt", "gpt_neox", "bloom", "falcon", "mamba2", "olmo2"]
+)
 def test_a_slice_of_the_census(words, name):
     """Soft caps, multipliers, parallel blocks, flat MLPs, residuals inside attention, no attention at all."""
     row = census.examine(name, words)
@@ -102,7 +109,12 @@ def test_discovery_needs_no_familiar_names(words):
     class Odd(torch.nn.Module):
         def __init__(self, layer):
             super().__init__()
-            self.d, self.c, self.b, self.a = layer.mlp, layer.post_attention_layernorm, layer.self_attn, layer.input_layernorm
+            self.d, self.c, self.b, self.a = (
+                layer.mlp,
+                layer.post_attention_layernorm,
+                layer.self_attn,
+                layer.input_layernorm,
+            )
 
         def forward(self, x, **kwargs):
             x = x + self.b(self.a(x), **kwargs)[0]
@@ -120,9 +132,15 @@ def test_users_layout_is_used_and_checked(words, tmp_path):
     (tmp_path / "layout.json").write_text(json.dumps({"layers": "model.layers", "names": {"mlp_out": "mlp.down_proj"}}))
     model = mechdx.load(tiny.llama(), tokenizer=words, layout=tmp_path / "layout.json")
     assert model.layout["layers"][0]["sites"]["mlp_out"]["path"].endswith("down_proj")
-    oracle.assert_agrees(trace(model, [CASE], component="mlp_out").arrays["patched"][0], patcher(tiny.llama(), words, CASE, "mlp_out"))
+    oracle.assert_agrees(
+        trace(model, [CASE], component="mlp_out").arrays["patched"][0], patcher(tiny.llama(), words, CASE, "mlp_out")
+    )
     with pytest.raises(CheckFailed, match="is not the residual"):
-        trace(mechdx.load(tiny.llama(), tokenizer=words, layout={"names": {"mlp_out": "post_attention_layernorm"}}), [CASE], component="mlp_out")
+        trace(
+            mechdx.load(tiny.llama(), tokenizer=words, layout={"names": {"mlp_out": "post_attention_layernorm"}}),
+            [CASE],
+            component="mlp_out",
+        )
     for layout, message in (({"layer": "x"}, "mean 'layers'"), ({"layers": "model.layer"}, "mean 'model.layers'")):
         with pytest.raises(MechdxError, match=message):
             mechdx.load(tiny.llama(), tokenizer=words, layout=layout)
@@ -142,7 +160,9 @@ def test_trained_hybrid_is_traced_to_the_token_that_holds_the_answer(words):
     """It learns to repeat the name after the colon. All the names change, and only that one may matter."""
     names = [" Mary", " John", " Tom", " James", " Paris", " Rome"]
     ids, (colon, mark) = torch.tensor([words.encode(name)[0] for name in names]), words.encode(":?")
-    module = tiny.qwen3_5(initializer_range=0.05, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    module = tiny.qwen3_5(
+        initializer_range=0.05, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+    )
     optimizer, rows = torch.optim.Adam(module.parameters(), 1e-2), torch.arange(32)
     for _ in range(120):
         batch, at = ids[torch.randint(6, (32, 8))], torch.randint(6, (32,))
@@ -194,7 +214,9 @@ def test_packed_weights_are_called_and_never_sliced(words):
     oracle.assert_agrees(result.arrays["patched"][0], patcher(twin, words, CASE, "head"))
 
 
-GPU = pytest.param(0, marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")])
+GPU = pytest.param(
+    0, marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+)
 
 
 @pytest.mark.parametrize("other", ["disk", GPU])
@@ -261,5 +283,7 @@ def test_out_of_scope_models_are_refused_by_name(words, tmp_path):
 
 
 def test_generated_tables_are_current():
-    done = subprocess.run([sys.executable, "-m", "tools.tables", "--check"], cwd=Path(__file__).parents[1], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tools.tables", "--check"], cwd=Path(__file__).parents[1], capture_output=True
+    )
     assert done.returncode == 0, done.stderr

@@ -16,8 +16,8 @@ from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import oracle
 from tests.conftest import token
-from tests.test_media import write_video
 from tests.test_exactness import COMPONENTS, patcher
+from tests.test_media import write_video
 
 pytestmark = pytest.mark.weights
 
@@ -137,7 +137,9 @@ def animals(shared):
 def test_smolvlm_hands_the_image_over_to_the_text(smolvlm, shared, splitting):
     model = smolvlm[0]
     if splitting:  # into four tiles and a thumbnail
-        model = mechdx.load(model.module, tokenizer=tf.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 1024}))
+        model = mechdx.load(
+            model.module, tokenizer=tf.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 1024})
+        )
     case = animals(shared)
     assert len(mechdx.patch(model).grids(case)["image"]) == (5 if splitting else 1)
     assert_hands_over(run(model, [case], layers=[0, 10, 20, 25, 29]))
@@ -145,7 +147,9 @@ def test_smolvlm_hands_the_image_over_to_the_text(smolvlm, shared, splitting):
 
 def test_smolvlm2_hands_a_clip_over_to_the_text(tmp_path):
     frames = [drawn_photo().rotate(angle, fillcolor="skyblue") for angle in range(-5, 5)]
-    case = Case("Is there a stop sign in this video?", "Yes", "No", video=write_video(tmp_path / "clip.mp4", frames, 10))
+    case = Case(
+        "Is there a stop sign in this video?", "Yes", "No", video=write_video(tmp_path / "clip.mp4", frames, 10)
+    )
     assert_hands_over(run(mechdx.load(SMOLVLM2, device="cpu"), [case], layers=[0, 10, 20, 25, 29]))
 
 

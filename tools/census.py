@@ -20,7 +20,12 @@ from tests import tiny
 from tools.shrink import architectures, build, out_of_scope
 
 PAGE = Path(__file__).parents[1] / "docs" / "census.md"
-COLUMNS = {"residual": "resid_pre", "attention and MLP outputs": "mlp_out", "heads": "head", "attention patterns": None}
+COLUMNS = {
+    "residual": ["resid_pre"],
+    "attention and MLP outputs": ["attn_out", "mlp_out"],
+    "heads": ["head"],
+    "attention patterns": [],
+}
 CASE = tiny.CASES[0]
 
 
@@ -74,9 +79,9 @@ def examine(name: str, words: Any) -> dict[str, Any]:
     levels = {check["name"]: check for check in model.inspect()["levels"]["text"]}
     row["passed"] = {level for level, check in levels.items() if check["passed"]}
     row["notes"] = [levels[level]["detail"] for level in COLUMNS if level not in row["passed"]][:1]
-    gaps = [
-        against_hooks(model, twin, part, words) for level, part in COLUMNS.items() if part and level in row["passed"]
-    ]
+    has_mlp = any("mlp_out" in layer["sites"] for layer in model.layout["layers"])
+    parts = [part for level, some in COLUMNS.items() for part in some if level in row["passed"]]
+    gaps = [against_hooks(model, twin, part, words) for part in parts if has_mlp or part != "mlp_out"]
     return row | {"gap": float(np.max(gaps, initial=0))}
 
 
@@ -119,9 +124,9 @@ def main() -> None:
     page = [
         "# Census of architectures\n\n<!-- Written by `python -m tools.census`. -->\n",
         summary + "\n",
-        "Each is a tiny random model in float32, built from its real classes; no real weights were run. Every level that "
-        "passes is then swept by `causal_trace`, and eight sites of each sweep are patched again with plain torch hooks "
-        "at the modules that were discovered. The note gives the reason for the first level that does not pass.\n",
+        "Each is a tiny random model in float32, built from its real classes; no real weights were run. Every level\n"
+        "that passes is then swept by `causal_trace`, and eight sites of each sweep are patched again with plain\n"
+        "torch hooks at the modules that were discovered. The note is about the first level that does not pass.\n",
         f"| Model type | Residual | Attention and MLP outputs | Heads | Patterns | Shortcuts, of {len(SHORTCUTS)} "
         "| Difference from hooks | Note |\n|---|---|---|---|---|---|---|---|",
         *(line(name, row) for name, row in rows.items()),

@@ -34,14 +34,22 @@ def analyzers() -> str:
 
 def models() -> str:
     rows = [
-        [f"`{s.key}`", f"`{s.repo}`", s.family, ", ".join(s.modalities), ", ".join(s.traits), s.runs, "off" if s.thinking is False else ""]
+        [
+            f"`{s.key}`",
+            f"`{s.repo}`",
+            s.family,
+            ", ".join(s.modalities),
+            ", ".join(s.traits),
+            s.runs,
+            "off" if s.thinking is False else "",
+        ]
         for s in mechdx.list_specs()
     ]
     introduction = (
         "`mechdx.load` takes these keys, and `mechdx.list_specs()` lists them. None of these checkpoints has been "
         "downloaded or run, and their ids are unconfirmed; each family that transformers has a class for is tested "
-        "as a tiny random model. `api` and `endpoint` entries cannot be loaded by this version, and `remote code` needs "
-        "`trust_remote_code=True`. The trait `jax` is only recorded: there is no JAX backend."
+        "as a tiny random model. `api` and `endpoint` entries cannot be loaded by this version, and `remote code` "
+        "needs `trust_remote_code=True`. The trait `jax` is only recorded: there is no JAX backend."
     )
     header = ["Key", "Repository or API name", "Family", "Modalities", "Traits", "Runs", "Thinking"]
     return "\n\n".join(["# Model registry", NOTICE, introduction, table(header, rows)]) + "\n"

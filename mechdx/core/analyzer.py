@@ -143,11 +143,16 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         return run(self, model, cases, progress)
 
     @classmethod
-    def why_not(cls, model: Model | None = None, cases: Sequence[Case] | None = None) -> str | None:
-        """Why this analyzer cannot run on the model or the cases, whichever are given; None if it can."""
+    def why_not(
+        cls, model: Model | None = None, cases: Sequence[Case] | None = None, *, prove: bool = True
+    ) -> str | None:
+        """Why this analyzer cannot run on the model or the cases, whichever are given; None if it can.
+
+        Without `prove`, a capability that the model has yet to be checked for counts as present.
+        """
         media = " or ".join(sorted(cls.requires_modalities))
         if model is not None:
-            if lacking := {need: why for need in sorted(cls.requires) if (why := model.lacks(need))}:
+            if lacking := {need: why for need in sorted(cls.requires) if (why := model.lacks(need, prove))}:
                 return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."
             if media and not cls.requires_modalities & model.modalities:
                 return f"it needs a model that takes {media}."

@@ -35,8 +35,8 @@ class Model:
     def capabilities(self) -> frozenset[Capability]:
         return frozenset(capability for capability in Capability if self.lacks(capability) is None)
 
-    def lacks(self, capability: Capability) -> str | None:
-        """Why the model does not have a capability; None if it does."""
+    def lacks(self, capability: Capability, prove: bool = True) -> str | None:
+        """Why the model does not have a capability; None if it does. Without `prove`, nothing is run to find out."""
         return "its backend does not give it"
 
     def inspect(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
     if model is None and analyzer.requires:
         raise MechdxError(f"{analyzer.key} needs a model. Pass a hub id, a folder or a loaded model.")
     loaded: Model | None = None if model is None else load(model)
-    if reason := analyzer.why_not(loaded):
+    if reason := analyzer.why_not(loaded, prove=False):  # the run has its own checks, on the user's input
         raise MechdxError(f"{analyzer.key} cannot run: {reason}")
 
     journal = Journal()

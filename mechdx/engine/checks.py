@@ -45,7 +45,7 @@ class Checks:
             examples = self._probe(example)
             probe = [self._model.inputs([one]) for one in examples]
             first = next(iter(example.media.values()), None)
-            settings = self._model.settings() | {
+            settings: dict[str, Any] = self._model.settings() | {
                 "media_sites": self._model.media_sites(examples[:1]),
                 "focus": first and first[len(first) // 2],
             }

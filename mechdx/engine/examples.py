@@ -11,4 +11,4 @@ def stock_case(medium: str = "text") -> Case:
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (2, 8, 12, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
     media = {"image": pixels[0], "video": pixels, "audio": (rng.uniform(-0.3, 0.3, 16_000), 16_000)}
-    return Case(TEXT, **({} if medium == "text" else {medium: media[medium]}))  # type: ignore[arg-type]
+    return Case(TEXT, **({} if medium == "text" else {medium: media[medium]}))

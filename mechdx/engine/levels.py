@@ -26,6 +26,9 @@ LEVELS = {
 def levels(model: WhiteBoxModel, example: Encoded) -> list[Check]:
     """A verdict on every level and shortcut for this kind of input: the worst of those that it rests on."""
     wanted = LEVELS | {f"{medium}_tokens": (f"{medium}_tokens",) for medium in example.media}
+    if all(layer["sums"].get("attn_out", {}).get("total") == "resid_post" for layer in model.layout["layers"]):
+        layer = model.layout["layers"][0]  # a stack of mixers alone has no MLP to find
+        wanted["attention and MLP outputs"] = tuple(layer["sums"]["attn_out"]["parts"][1:])
     found = model.checks.of(
         example, [*dict.fromkeys(name for names in wanted.values() for name in names), "sweep:resid_pre"]
     )

@@ -71,12 +71,12 @@ class WhiteBoxModel(Model):
     def n_layers(self) -> int:
         return len(self.layout["layers"])
 
-    def lacks(self, capability: Capability) -> str | None:
+    def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
         if capability == Capability.TOOL_CALLS:
             return "this version does not run tool calls on local models"
         name = _PROOFS.get(capability)
-        check = self.checks.of(self.example, [name])[name] if name else None
+        check = self.checks.of(self.example, [name])[name] if name and prove else None
         return None if check is None or check.passed else f"the native-logit check of {check}"
 
     def inspect(self) -> dict[str, Any]:

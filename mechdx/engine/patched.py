@@ -82,6 +82,8 @@ class Patched:
         Outside a `with`, it returns those ids. Keywords go to transformers' `generate`.
         """
         kwargs = {"pad_token_id": self.tokenizer.pad_token_id, **kwargs}
+        if "logits_to_keep" in self.loaded.layout["decoder_args"]:
+            kwargs.setdefault("logits_to_keep", 0)  # or its last layers would see the prompt's final token alone
         tracer = self._tracer(x, {**kwargs, "fn": self.nnsight.generate})
         try:
             tracer.capture()
@@ -224,9 +226,15 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         return Invoker(self, **inputs, **kwargs)
 
     def execute(self, code: CodeType) -> None:
-        self.patched.packed = packed = []
+        packed: list[tuple[str, Tensor, int]] = []
+        self.patched.packed = packed
         with self.patched.loaded.in_use():
-            InterleavingTracer.execute(self, code)
+            try:
+                InterleavingTracer.execute(self, code)
+            except PermissionError as error:  # code that travels cannot name our own errors
+                if error.errno is not None:
+                    raise
+                raise MechdxError(f"{error.args[0]}.") from None
         for name in {name for name, watch, version in packed if watch._version != version}:
             warnings.warn(
                 f"`{name}` was changed in place after the trace had moved on, which has no effect on the model. "

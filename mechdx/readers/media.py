@@ -57,7 +57,7 @@ def fitted(other: Any, item: Any) -> tuple[Any, str | None]:
         return replace(item, samples=samples), "cut, or padded with silence, to the clean one's length"
     if isinstance(item, Video):
         picks = np.arange(len(item.frames)) * len(other.frames) // len(item.frames)
-        frames = np.stack([Image.fromarray(other.frames[pick]).resize(size_of(item)) for pick in picks])
+        frames = np.stack([np.asarray(Image.fromarray(other.frames[pick]).resize(size_of(item))) for pick in picks])
         return replace(item, frames=frames), "resampled to the clean one's frames and size"
     return other.resize(item.size), "resized to the clean one's size"
 

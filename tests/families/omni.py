@@ -320,11 +320,7 @@ FAMILIES = {
         build=nemotron_h_omni,
         layers="language_model.model.layers",
         sites=_nemotron_sites,
-        # Frames stand in the prompt as image tokens; the video token is only the template's mark.
-        media=_media("image", "audio") | {"video": lambda model: model.config.image_token_id},
-        note=(
-            "In transformers 5.23 video needs two workarounds from the caller: the processor takes one VideoMetadata, "
-            "not a list, and the forward pass needs the pooler_output of get_video_features as a tuple."
-        ),
+        media=_media("image", "audio"),
+        note="Video is left out: in transformers 5.23 the model's own forward fails on it.",
     ),
 }

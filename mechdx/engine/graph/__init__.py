@@ -10,7 +10,7 @@ Every function starts from `root`, the nnsight model, and `layout`, an adapter's
     final, after_decoder        the modules between the last layer and the head; those of them outside the decoder
     decoder_args                the names of the decoder's positional parameters
     scale, softcap              what happens to the head's output
-    keeps_logits                whether the model takes `logits_to_keep`
+    keeps_logits                whether the model takes `logits_to_keep`, and applies it after the decoder
     layers                      a list of {path, kind, arity, mixer, mlp, sites, sums}
 
 A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input", "output",

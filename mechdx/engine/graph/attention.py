@@ -31,7 +31,9 @@ def probabilities(call: Spec) -> Float[Tensor, "batch head query key"]:
     if mask is not None and mask.ndim == 4 and mask.is_floating_point():
         scores = scores + mask[..., : key.shape[2]].masked_fill(_hidden(mask[..., : key.shape[2]]), 0)
     scores = scores.masked_fill(~_visible(call), float("-inf"))
-    weights: Tensor = scores.softmax(-1).to(query.dtype)
+    if call.get("s_aux") is not None:  # a learned sink takes its share, so the rows sum to less than one
+        scores = torch.cat([scores, call["s_aux"].to(scores).reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights: Tensor = scores.softmax(-1)[..., : key.shape[2]].to(query.dtype)
     return weights
 
 

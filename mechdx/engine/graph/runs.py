@@ -55,6 +55,11 @@ def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, st
         actions.setdefault(site, []).append({"op": "read"})
     plan = {"entry": group[0]["entry"], "inputs": {**_stacked(group), "use_cache": keep_cache}, "actions": actions}
     out = forward(root, layout, {**plan, "scored": group[0]["scored"]})
+    for (layer, name), value in out["reads"].items():
+        if value.shape[1] != group[0]["length"]:
+            raise ValueError(
+                f"`{name}` in layer {layer} has {value.shape[1]} positions for {group[0]['length']} tokens"
+            )
     for row, run in enumerate(group):
         run["row"] = row
         run["reads"] = {site: value[row] for site, value in out["reads"].items()}

@@ -36,7 +36,7 @@ def handle(root: Any, site: Spec) -> Tensor:
         mediator = Mediator.current(location)
         occurrence = mediator.wanted(location)
         value, served = _fetch(root, site)
-        value = value.clone()
+        value = value.clone(memory_format=torch.contiguous_format)  # so that reshaping it gives a view
         waiting = WriteBack(partial(_pack, site, served, value), value, site["name"], location, occurrence)
         mediator.transform = waiting
     held: Tensor = waiting.view

@@ -12,6 +12,7 @@ from mechdx.engine.graph.sweep import difference
 from mechdx.engine.graph.verdicts import compare, refused
 
 Actions = dict[tuple[int, str], list[Spec]]
+_WITNESSES = ("_edited", "_edge", "_attended", "_projected", "_mixed")
 
 
 def check_name(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, name: str, tolerance: float) -> Spec:
@@ -42,12 +43,16 @@ def check_name(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, name: 
 
 
 def _with_witnesses(layout: Spec, name: str) -> Spec:
-    """The layout with more names to read: the outputs of the attention call, the heads' projection and the mixer."""
+    """The layout with more names to read: the layer's ends, and what its attention and projections return."""
     layers = []
     for layer in layout["layers"]:
         sites = {}
         for other, site in layer["sites"].items():
             sites[other] = {**site, "read_only": None}
+            if other == name and name in ("resid_pre", "resid_post"):
+                edge = "input" if name == "resid_pre" else "output"
+                sites["_edited"] = {**site, "name": "_edited"}
+                sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge}
             if other == "pattern" and name == "heads":
                 sites["_attended"] = {**site, "name": "_attended", "at": "output"}
             if other == "heads" and name in ("q", "k", "v", "pattern", "heads"):
@@ -69,7 +74,7 @@ def _actions(layout: Spec, name: str, layers: list[int], quiet: Any) -> Actions:
         actions.setdefault((index, name), []).append({"op": "disturb" if quiet else "touch"})
         identity = layer["sums"].get(name)
         witnesses = [*identity["parts"], identity["total"]] if identity else ["heads"] * (name == "heads")
-        for witness in {*witnesses, "_attended", "_projected", "_mixed"} & layer["sites"].keys() - {"resid_pre"}:
+        for witness in {*witnesses, *_WITNESSES} & layer["sites"].keys() - {"resid_pre"}:
             actions.setdefault((index, witness), []).append({"op": "read"})
     return actions
 
@@ -83,6 +88,8 @@ def _meaning(name: str, layer: Spec, reads: dict[str, torch.Tensor]) -> tuple[fl
         scale = torch.stack([base, total, *addends]).abs().amax((0, -1)).clamp_min(1e-30)
         gap = ((base * identity["gain"] + sum(addends) - total).abs().amax(-1) / scale).max()
         return float(gap), f"{' + '.join(identity['parts'])} is not the residual that follows"
+    if "_edge" in reads:
+        return float(difference(reads["_edited"], reads["_edge"])), f"{name} is not what the layer takes or gives"
     if name == "heads" and reads.get("_attended", reads["heads"]).shape[2] != reads["heads"].shape[2]:
         return 1.0, "the attention call has another number of heads"
     if name == "heads":
