@@ -18,7 +18,9 @@ _TOKENS = ("input_ids", "inputs_embeds")
 def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]:
     """A case's runs, ready to be captured. With `decoder_entry`, this is the only time that its towers run."""
     entry = "decoder" if "decoder_entry" in on else "model"
-    inputs = [decoder_inputs(root, layout, one) if entry == "decoder" else one for one in case["inputs"]]
+    inputs = case["inputs"]
+    if entry == "decoder":
+        inputs = case.get("entered") or [decoder_inputs(root, layout, one) for one in inputs]
     runs = []
     for run in case["runs"]:
         plan = {"entry": entry, "inputs": inputs[run["input"]]}

@@ -2,7 +2,8 @@
 
 A case is a dict of `inputs` (for the model, one unpadded row each), `runs` ({input, noise}; the first is the clean
 one), a `score`, and `trials`. A trial patches its `base` run from its `donor` run, once for each of its `variants`.
-A variant is a list of patches, {layer, site, ranges, head}.
+A variant is a list of patches, {layer, site, ranges, head}. `entered` gives the inputs as the decoder receives
+them, if they are known already.
 
 `settings["shortcuts"]` names the savings to use. With none, this is the plain path: one whole forward a variant.
 

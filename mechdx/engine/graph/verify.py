@@ -35,7 +35,7 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
     plan = verdicts["decoder_entry"].pop("plan", None) or {"entry": "model", "inputs": probe[0], "scored": _COMPARED}
     if settings["half"]:
         settings = {**settings, "tolerance": _calibrated(root, layout, plan, settings["tolerance"])}
-    tolerance = settings["tolerance"]
+    tolerance, entered = settings["tolerance"], None
     others = {"unembed": _check_unembed, "gradients": _check_gradients, "reinjection": _find_reinjection}
     for name in wanted:
         if name in others:
@@ -46,9 +46,9 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
         elif not name.startswith("sweep:"):
             verdicts[name] = attempt(check_name, root, layout, plan, native, name, tolerance)
         elif verdicts.get(name[6:], {"passed": True})["passed"] and verdicts["decoder_entry"]["passed"]:
-            found = check_shortcuts(
-                root, layout, probe_case(layout, probe, name[6:], native, settings["focus"]), settings
-            )
+            entered = entered or [plan["inputs"], decoder_inputs(root, layout, probe[1])]
+            case = {**probe_case(layout, probe, name[6:], native, settings["focus"]), "entered": entered}
+            found = check_shortcuts(root, layout, case, settings)
             verdicts.update({f"{shortcut}:{name[6:]}": verdict for shortcut, verdict in found.items()})
     return {name: {"tolerance": tolerance, **verdict} for name, verdict in verdicts.items()}
 
