@@ -2,25 +2,34 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick lint bench census pins
+LENS3 := PYTHONPATH=.venv/lens3
+
+.PHONY: demo test test-quick test-live lint bench census pins
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
 
-test: lint
+test: lint .venv/lens3
 	$(PYTEST)
+	$(LENS3) $(BIN)/pytest tests/test_lens.py
 
 # Tiny random models only: nothing is downloaded.
-test-quick: lint
+test-quick: lint .venv/lens3
 	$(PYTEST) -m "not weights"
+	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
+
+# A real NDIF server. Needs Linux, with micromamba, unshare, ip and curl.
+test-live: .venv/.dev .venv/ndif/bin/ndif
+	tests/live/run .venv/ndif $(BIN)/pytest tests/live/test_ndif.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev
+bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.patching
+	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census
@@ -38,3 +47,12 @@ $(BIN)/python:
 	@echo "Installing mechdx[$*] into .venv; the first time, this takes a few minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[$*]"
 	@touch $@
+
+# TransformerLens 3, beside the 4 that is installed.
+.venv/lens3: | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==3.9.0 better-abc==0.0.3
+
+.venv/ndif/bin/ndif:
+	micromamba create --quiet --yes --prefix ./.venv/ndif --channel conda-forge \
+		python=3.12 pip pytorch-cpu=2.13 redis-server seaweedfs
+	.venv/ndif/bin/pip install --quiet 'ndif[api,ray]==0.1.2' nnsight==0.8.0 transformers==5.22.2 pillow

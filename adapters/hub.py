@@ -1,5 +1,6 @@
 """Checkpoints by hub id or folder, with errors that say what to do."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def load_weights(name: str, options: LoadOptions, spec: ModelSpec | None) -> tup
     device = parse_device(options.device)
     on_cpu = device == torch.device("cpu") or (device == "auto" and not torch.cuda.is_available())
     dtype = parse_dtype(options.dtype) or (torch.float32 if on_cpu else "auto")
-    config = _load_config(name, options)
+    config = load_config(name, options)
     auto = _auto_class(name, config, text_only=spec is not None and spec.modalities == ("text",))
     try:
         model, report = auto.from_pretrained(
@@ -67,7 +68,16 @@ def load_weights(name: str, options: LoadOptions, spec: ModelSpec | None) -> tup
     return model, f"{name} + {adapter}"
 
 
-def load_preprocessor(name: str, config: Any, options: LoadOptions) -> Any:
+def own_preprocessor(given: Any, name: str, config: Any, options: LoadOptions) -> Any:
+    """A copy of the user's tokenizer or processor, or else the model's."""
+    if given is None or isinstance(given, str | os.PathLike):
+        return _load_preprocessor(os.fspath(given or name), config, options)
+    if not isinstance(getattr(given, "tokenizer", given), transformers.PreTrainedTokenizerBase):
+        raise MechdxError(f"`tokenizer` takes a transformers tokenizer or processor; got a {type(given).__name__}.")
+    return copy.deepcopy(given)  # nnsight sets its padding side and token
+
+
+def _load_preprocessor(name: str, config: Any, options: LoadOptions) -> Any:
     """The processor of a model that takes media, else the tokenizer."""
     auto = transformers.AutoProcessor if any(hasattr(config, part) for part in _TOWERS) else transformers.AutoTokenizer
     remedy = "Pass its tokenizer or processor as `tokenizer`."
@@ -117,7 +127,7 @@ def _source(options: LoadOptions) -> dict[str, Any]:
     return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
 
 
-def _load_config(name: str, options: LoadOptions) -> Any:
+def load_config(name: str, options: LoadOptions) -> Any:
     if os.path.exists(name) and not Path(name, "config.json").is_file():
         raise MechdxError(f"{name} is not a model's folder: it has no config.json.")
     try:

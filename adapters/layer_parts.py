@@ -7,7 +7,6 @@ turn out to be added to the residual, so norms after a block and residual multip
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -24,16 +23,11 @@ NUDGED = -3
 """The position that the second run changes at the entry of every layer."""
 
 
-@dataclass(frozen=True)
 class Probes:
-    model: nn.Module
-    plain: Recording
-    nudged: Recording
-    """Each layer was given its plain input, but for one position."""
-    retokenized: Recording
-    """Another token at that position."""
-    length: int
-    eps: float
+    def __init__(self, model: nn.Module, runs: list[Recording], length: int, eps: float) -> None:
+        """After the plain run: one where each layer got its plain input but for one position; one of another token."""
+        self.model, self.length, self.eps = model, length, eps
+        self.plain, self.nudged, self.retokenized = runs
 
     def rows(self, event: Event) -> Tensor | None:
         """The value as [position, feature], if it has a row a position."""
@@ -60,6 +54,8 @@ class LayerParts:
             for event in probes.plain.values()
             if self.entry.order < event.order < self.exit.order and event.within(path) and event.times == 1
         ]
+        wrappers = {event.path for event in self.inside if self._is_whole_layer(event)}
+        self.inside = [event for event in self.inside if event.path not in wrappers or event.op]
         self.found: dict[str, tuple[int, Spec]] = {}
         self.sums: dict[str, Spec] = {}
         self.width = self._rows(self.entry).shape[-1]
@@ -92,6 +88,13 @@ class LayerParts:
             "sites": {name: {"name": name, **site} for name, (_, site) in ordered},
             "sums": self.sums,
         }
+
+    def _is_whole_layer(self, event: Event) -> bool:
+        """Whether this is the output of a module that does all the layer's work, and has the real parts inside."""
+        entry = self.probes.plain.get((event.path, None, "input"))
+        pairs = [(entry and entry.value, self.entry.value), (event.value, self.exit.value)]
+        same = all(isinstance(a, Tensor) and b is not None and torch.equal(a, b) for a, b in pairs)
+        return event.at == "output" and not event.op and same
 
     def _module(self, path: str) -> Any:
         return self.probes.model.get_submodule(path)
@@ -194,7 +197,10 @@ class LayerParts:
     ) -> tuple[tuple[Event, ...], Event, list[float]] | None:
         """The addends, of those offered, that make a later tensor out of `base`; that tensor; and the factors."""
         for total in [*(self._wide("input", base.order) if earliest else []), self.exit]:
+            if total is not self.exit and torch.equal(self._rows(total), self._rows(base)):
+                continue
             ready = [some for some in reversed(choices) if all(event.order < total.order for event in some)]
+            ready = [some for some in ready if not any(torch.equal(self._rows(e), self._rows(total)) for e in some)]
             for exact in (True, False):
                 for addends in ready:
                     parts, goal = [self._rows(event) for event in (base, *addends)], self._rows(total)

@@ -1,4 +1,7 @@
-"""Finds a transformers model's parts from three short probing runs. It proves nothing: the checks do."""
+"""Finds a transformers model's parts from three short probing runs. It proves nothing: the checks do.
+
+This runs where the model is, so it and its helpers travel as source, and their classes are plain ones.
+"""
 
 from __future__ import annotations
 
@@ -27,17 +30,12 @@ def find_layout(root: Any, inputs: Spec, override: Spec) -> Spec:
         value[:, NUDGED] = -value[:, NUDGED].roll(1, -1)
     other = ids.clone()
     other[0, NUDGED] = ids[0, -1] if ids[0, -1] != ids[0, NUDGED] else ids[0, -1] ^ 1
-    probes = Probes(
-        model,
-        plain,
-        record(root, inputs, entries),
-        record(root, {**inputs, "input_ids": other}),
-        ids.shape[1],
-        max(torch.finfo(model.dtype).eps, 1e-6),
-    )
-    decoder = stack.rpartition(".")[0]
+    runs = [plain, record(root, inputs, entries), record(root, {**inputs, "input_ids": other})]
     names = {module: path for path, module in model.named_modules()}
     embed = model.get_input_embeddings()
+    entry = plain.get((names[embed], None, "output")) or plain[paths[0], None, "input"]
+    probes = Probes(model, runs, ids.shape[1], max(torch.finfo(entry.dtype).eps, 1e-6))
+    decoder = stack.rpartition(".")[0]
     accepted = inspect.signature(type(model).forward).parameters
     decoder_args = list(inspect.signature(type(model.get_submodule(decoder)).forward).parameters)[1:]
     return {
@@ -49,6 +47,9 @@ def find_layout(root: Any, inputs: Spec, override: Spec) -> Spec:
         # A decoder that is told which logits are wanted may drop the other positions from its last layers.
         "keeps_logits": "logits_to_keep" in accepted and "logits_to_keep" not in decoder_args,
         "takes_positions": "position_ids" in accepted,
+        "sandbox": False,
+        "gradients": True,
+        "probed": (entry.dtype, entry.device),
         "towers": _towers(model, decoder, plain),
         **_readout(probes, paths[-1], decoder, override.get("head") or names.get(model.get_output_embeddings())),
         "layers": [LayerParts(probes, path).describe(override) for path in paths],

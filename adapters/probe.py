@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import inspect
 import re
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from nnsight.intervention.interleaver import Mediator
 from torch import Tensor, nn
 
+from mechdx.engine.graph.executor import apply
 from mechdx.engine.graph.sites import main_input
 
 _ROUTER = re.compile(r"gate|router|gating|router_gate")
 
 
-@dataclass
 class Event:
     """The first time that a module, or an operation in its source, was entered or left."""
 
-    path: str
-    at: str
-    op: str | None
-    order: int
-    value: Tensor | None
-    """The main tensor, in float32 on the CPU, if it is a floating one."""
-    others: dict[int | str, Tensor]
-    """An input's other floating tensors, by position or keyword."""
-    arity: int | None
-    """The length of an output that is a tuple."""
-    times: int = 1
+    def __init__(self, key: tuple[str, str | None, str], order: int, served: Any) -> None:
+        self.path, self.op, self.at = key
+        self.order, self.times = order, 1
+        self.others: dict[int | str, Tensor] = {}
+        """An input's other floating tensors, by position or keyword."""
+        self.arity: int | None = None
+        """The length of an output that is a tuple."""
+        if self.at == "input":
+            main = main_input(*served)
+            named = [*enumerate(served[0]), *served[1].items()]
+            self.others = {name: _kept(value) for name, value in named[1:] if _floating(value)}
+        elif isinstance(served, tuple | list):
+            self.arity, main = len(served), next(iter(served), None)
+        else:
+            main = served.get("logits", next(iter(served.values()), None)) if isinstance(served, dict) else served
+        self.value = _kept(main) if _floating(main) else None
+        """The main tensor, in float32 on the CPU, if it is a floating one."""
+        self.dtype: Any = getattr(main, "dtype", None)
+        self.device: Any = getattr(main, "device", None)
 
     def within(self, path: str) -> bool:
         return not path or self.path == path or self.path.startswith(f"{path}.")
@@ -48,27 +54,24 @@ def record(root: Any, inputs: dict[str, Any], replace: dict[str, Tensor] | None 
     """Run the model once. `replace` gives modules, in the order of execution, another input."""
     events: Recording = {}
 
-    def observe(key: tuple[str, str | None, str], served: Any) -> None:
+    modules, ops = apply(root, _watched, root)
+
+    def observe(source: str, at: str, served: Any) -> None:
+        path, _, op = source.removeprefix(root.path).lstrip(".").partition(".source.")
+        key = (path, op or None, "output" if at == "output" else "input")
         if key in events:
             events[key].times += 1
-            return
-        others, arity = {}, None
-        if key[2] == "input":
-            main = main_input(*served)
-            named = [*enumerate(served[0]), *served[1].items()]
-            others = {name: _kept(value) for name, value in named if _floating(value) and value is not main}
         else:
-            arity = len(served) if isinstance(served, tuple | list) else None
-            main = served.get("logits", next(iter(served.values()), None)) if isinstance(served, dict) else served
-            main = served[0] if arity else main
-        value = _kept(main) if _floating(main) else None
-        events[key] = Event(key[0], key[2], key[1], len(events), value, others, arity)
+            events[key] = Event(key, len(events), served)
 
-    watched = _locations(root)
-    observer = SimpleNamespace(subscriptions=lambda: watched, observe_selected=observe)
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
-        with root.trace(**inputs, use_cache=False):
-            Mediator.current("the probe").caches.append(observer)
+        with root.trace(**inputs, use_cache=False) as tracer:
+            # A cache is the one way to be told of values without knowing their order, in a sandbox too.
+            tracer.cache(modules=modules + ops, device=None, detach=False)._cache._record = observe
+            Mediator.current("the probe").pending = None  # a sandbox takes the first cache for a read
+            tracer.cache(
+                modules=modules, device=None, detach=False, include_output=False, include_inputs=True
+            )._cache._record = observe
             for path, value in (replace or {}).items():
                 module = root.get(path)
                 module.input = value.to(module.input)
@@ -89,23 +92,20 @@ def is_router(path: str, model: nn.Module) -> bool:
     )
 
 
-def _locations(root: Any) -> dict[str, tuple[str, str | None, str]]:
-    """Every module's input and output; the attention calls; and the operations inside routers."""
-    watched: dict[str, tuple[str, str | None, str]] = {}
+def _watched(root: Any) -> tuple[list[str], list[str]]:
+    """Every module; and the attention calls, and the operations inside routers."""
+    modules, ops = [], []
     for envoy in root.modules():
         path, module = envoy.path.removeprefix(root.path).lstrip("."), envoy._module
         if path == "generator" or path.startswith("generator."):  # nnsight's own
             continue
-        watched |= {f"{envoy.path}.{at}": (path, None, at) for at in ("input", "output")}
+        modules.append(envoy.path)
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         if code and "attention_interface" in code.co_varnames:
-            ops = [op for op in envoy.source.names if is_attention_call(op)]
+            ops += [f"{envoy.path}.source.{op}" for op in envoy.source.names if is_attention_call(op)]
         elif type(module) is not nn.Linear and is_router(path, root._module):
-            ops = list(envoy.source.names)
-        else:
-            continue
-        watched |= {f"{envoy.path}.source.{op}.output": (path, op, "output") for op in ops}
-    return watched
+            ops += [f"{envoy.path}.source.{op}" for op in envoy.source.names]
+    return modules, ops
 
 
 def _floating(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """A transformers model, by name or live, as a white-box model."""
 
-import copy
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -35,36 +35,56 @@ _FOR_ANY_MODEL = (
 
 
 def load_transformers(model: Any, options: LoadOptions, spec: ModelSpec | None = None) -> WhiteBoxModel:
-    options.refuse_others("the transformers backend of this version of mechdx", *_FOR_ANY_MODEL)
-    given, thinking = options.tokenizer, options.thinking
-    if spec is not None:
-        model, thinking = spec.repo, spec.thinking if thinking is None else thinking
+    return WhiteBoxModel(backend="transformers", **describe_module(*obtain(model, options, spec), options, spec))
+
+
+def obtain(model: Any, options: LoadOptions, spec: ModelSpec | None) -> tuple[Any, str, Any]:
+    """The transformers model, what to call it, and its tokenizer or processor."""
+    options.refuse_others("a model that runs here", *_FOR_ANY_MODEL)
+    given = options.tokenizer
     with hub.quiet():
         if isinstance(model, str | os.PathLike):
-            whole, name = hub.load_weights(os.path.expanduser(model), options, spec)
+            whole, name = hub.load_weights(spec.repo if spec else os.path.expanduser(model), options, spec)
         else:
             whole, own = _unwrap(model)
             given = own if given is None else given
             name = whole.name_or_path or type(whole).__name__
-            _check_live(name, whole, options)
-        override = override_for(whole, options.layout)
-        module = whole.get_submodule(override.get("root", ""))
-        preprocessor = _preprocessor(given, whole, module.config, options)
-        tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
-        encoder = Encoder(
-            preprocessor,
-            chat=options.chat,
-            thinking=thinking,
-            context=_context(module.config),
-            rules=None if preprocessor is tokenizer else ProcessorMedia(preprocessor, module.config, override),
-        )
-        with evaluating(module):
-            root = _wrap(module, tokenizer)
-            layout, example = _probe(root, encoder, override)
+            check_live(name, whole, options)
+        config = whole.get_submodule(override_for(whole, options.layout).get("root", "")).config
+        return whole, name, hub.own_preprocessor(given, whole.name_or_path, config, options)
+
+
+def describe_module(
+    whole: Any, name: str, preprocessor: Any, options: LoadOptions, spec: ModelSpec | None, layout: Any = None
+) -> dict[str, Any]:
+    """The arguments of a `WhiteBoxModel`. The layout is found by probing, unless it is given."""
+    override = override_for(whole, options.layout)
+    module = whole.get_submodule(override.get("root", ""))
+    with hub.quiet(), evaluating(module):
+        encoder = make_encoder(preprocessor, module.config, override, options, spec)
+        root, example = _wrap(module, encoder.tokenizer), probing_example(module.config, encoder)
+        layout = layout or _probe(root, example, override)
     revision = options.revision or getattr(whole.config, "_commit_hash", None)
-    return WhiteBoxModel(
-        name=name, backend="transformers", root=root, layout=layout, encoder=encoder, revision=revision, example=example
+    return {"name": name, "root": root, "layout": layout, "encoder": encoder, "revision": revision, "example": example}
+
+
+def make_encoder(
+    preprocessor: Any, config: Any, override: dict[str, Any], options: LoadOptions, spec: ModelSpec | None
+) -> Encoder:
+    return Encoder(
+        preprocessor,
+        chat=options.chat,
+        thinking=spec.thinking if spec and options.thinking is None else options.thinking,
+        context=_context(config),
+        rules=ProcessorMedia(preprocessor, config, override) if hasattr(preprocessor, "tokenizer") else None,
     )
+
+
+def probing_example(config: Any, encoder: Encoder) -> Encoded:
+    """A few tokens of text, or with an image for a model that will not run without one."""
+    if hasattr(config, "qformer_config") and encoder.rules is not None:
+        return encoder.encode_case(stock_case("image"))
+    return Encoded((encoder.continuation("", TEXT) * 7)[:7])
 
 
 def _context(config: Any) -> int | None:
@@ -73,15 +93,10 @@ def _context(config: Any) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def _probe(root: Any, encoder: Encoder, override: dict[str, Any]) -> tuple[dict[str, Any], Encoded]:
-    """Find the layout on a few tokens of text, or with an image for a model that will not run without one."""
+def _probe(root: Any, example: Encoded, override: dict[str, Any]) -> dict[str, Any]:
     module = root._module
-    needs_image = hasattr(module.config, "qformer_config") and encoder.rules is not None
-    example = (
-        encoder.encode_case(stock_case("image")) if needs_image else Encoded((encoder.continuation("", TEXT) * 7)[:7])
-    )
     try:
-        return find_layout(root, collate([example], 0, module.dtype, False), override), example
+        return find_layout(root, collate([example], 0, module.dtype, False), override)
     except MechdxError:
         raise
     except Exception as error:
@@ -108,7 +123,7 @@ def _unwrap(model: Any) -> tuple[Any, Any]:
     return model, own
 
 
-def _check_live(name: str, module: Any, options: LoadOptions) -> None:
+def check_live(name: str, module: Any, options: LoadOptions) -> None:
     hub.refuse_out_of_scope(name, module.config)
     if options.adapter is not None:
         raise MechdxError(
@@ -127,17 +142,16 @@ def _check_live(name: str, module: Any, options: LoadOptions) -> None:
         )
 
 
-def _preprocessor(given: Any, module: Any, config: Any, options: LoadOptions) -> Any:
-    if given is None or isinstance(given, str | os.PathLike):
-        preprocessor = hub.load_preprocessor(os.fspath(given or module.name_or_path), config, options)
-    elif isinstance(getattr(given, "tokenizer", given), transformers.PreTrainedTokenizerBase):
-        preprocessor = copy.deepcopy(given)  # nnsight sets its padding side and token
-    else:
-        raise MechdxError(f"`tokenizer` takes a transformers tokenizer or processor; got a {type(given).__name__}.")
-    return preprocessor
+class _Offloaded(TransformersModel):  # type: ignore[misc]
+    """nnsight moves inputs to the first weight's device, which for an offloaded one is "meta"."""
+
+    device = None
 
 
 def _wrap(module: Any, tokenizer: Any) -> Any:
     """nnsight builds a pipeline around the model, which would move it to a GPU unless told where it is."""
     place = {} if getattr(module, "hf_device_map", None) else {"device": module.device}
-    return TransformersModel(module, task="text-generation", tokenizer=tokenizer, **place)
+    wrapper = _Offloaded if next(module.parameters()).is_meta else TransformersModel
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Module .* has a submodule named")
+        return wrapper(module, task="text-generation", tokenizer=tokenizer, **place)

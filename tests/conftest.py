@@ -5,6 +5,8 @@ import pytest
 import mechdx
 from tests import tiny
 
+pytest.register_assert_rewrite("tests.contract", "tests.oracle")
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 

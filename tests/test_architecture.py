@@ -111,13 +111,12 @@ def test_jobs_run_from_their_source_in_a_process_without_mechdx(words, tmp_path,
         trace(model, [*tiny.CASES, mechdx.Case("Mary and John gave", spans={"subject": "John"})], component="head")
     finally:
         cloudpickle.unregister_pickle_by_value(mechdx)
-    assert len(jobs) == 3  # the check, the embeddings' spread, the sweep
+    assert len(jobs) == 2  # the check and the sweep
     (tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
     (tmp_path / "server.py").write_text(SERVER)
     done = subprocess.run([sys.executable, "server.py", tmp_path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    verdicts, spread, swept = json.loads(done.stdout)
+    verdicts, swept = json.loads(done.stdout)
     assert verdicts.keys() == here[0].keys() and all(verdict["passed"] for verdict in verdicts.values())
-    assert spread == pytest.approx(here[1])
-    for theirs, ours in zip(swept["cases"], here[2]["cases"], strict=True):
+    for theirs, ours in zip(swept["cases"], here[1]["cases"], strict=True):
         np.testing.assert_allclose(theirs["trials"], ours["trials"], atol=1e-5)

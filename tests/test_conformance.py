@@ -11,6 +11,7 @@ from mechdx import Case
 from mechdx.engine.levels import levels
 from tests import oracle, tiny
 from tests.conftest import token, trace
+from tests.contract import ANALYZERS, assert_contract
 from tests.families import FAMILIES
 from tests.test_exactness import COMPONENTS
 
@@ -109,16 +110,12 @@ def test_noise_reaches_every_route_and_the_shortcuts_keep_it(setting):
     assert restored != second_route, "the embeddings alone undo the noise exactly when they are the only route"
 
 
-@pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+@ANALYZERS
 def test_contract(setting, analyzer, tmp_path):
-    model, case = setting[:2]
-    assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
-    if reason := analyzer.why_not(model, [case]):
-        pytest.skip(reason)
-    result = analyzer().run(model, [case], progress=False)
-    assert result.table["status"].tolist() == ["ok"], result.finding
-    assert {signal.name for signal in analyzer.signals} <= set(result.table)
-    assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
-    assert result.checks or analyzer.evidence == "observational"
-    assert result.to_dict() == mechdx.run(analyzer.key, model, [case], progress=False).to_dict()
-    assert mechdx.read_result(result.save(tmp_path)).plot().to_json() == result.plot().to_json()
+    assert_contract(analyzer, setting[0], [setting[1]], tmp_path)
+
+
+@ANALYZERS
+def test_runs_repeat_exactly(model, analyzer):
+    first, second = (mechdx.run(analyzer.key, model, tiny.CASES, progress=False) for _ in range(2))
+    assert first.to_dict() == second.to_dict()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import mechdx
 from mechdx import Case, CheckFailed, MechdxError
-from mechdx.engine import checks, devices
+from mechdx.engine import devices
 from mechdx.views.inspection import inspection_text
 from tests import oracle, tiny
 from tests.conftest import trace
@@ -233,7 +233,7 @@ def test_layers_on_several_devices(folder, words, tmp_path, other, component):
 def test_doubted_device_is_compared_with_the_cpu(words, monkeypatch):
     """The CPU stands in for Apple's GPU, and a hook for its fault."""
     assert {"mps"} == devices.DOUBTED_DEVICES
-    monkeypatch.setattr(checks, "DOUBTED_DEVICES", {"cpu", "cuda"})
+    monkeypatch.setattr("mechdx.engine.model.DOUBTED_DEVICES", {"cpu", "cuda"})
     assert "cpu" in [check.name for check in trace(mechdx.load(tiny.llama(), tokenizer=words), [CASE]).checks]
     module = tiny.llama()
     module.lm_head.register_forward_hook(lambda head, _, out: out * (1.1 if head.weight is own else 1))

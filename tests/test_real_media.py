@@ -63,7 +63,8 @@ def assert_hands_over(result):
     recovery = result.arrays["recovery"]
     assert result.summary["effect"] > 3
     assert recovery.sel(span="source")[0] == pytest.approx(1, abs=1e-2) and recovery.sel(span="source")[-1] < 0.2
-    assert abs(recovery.sel(span="last")[0]) < 1e-2 and recovery.sel(span="last")[-1] > 0.8
+    assert abs(recovery.sel(span="last")[0]) < 1e-2 and recovery.sel(span="last")[-1] > 0.5
+    assert recovery.sel(span=["between", "last"])[-1].sum() > 0.9  # the text now holds what the picture held
     assert 0 < result.summary["handoff_depth"] < 1 and 0 < result.summary["readout_depth"] < 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, ABCMeta, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_type_hints
 
@@ -186,8 +186,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         """The most model calls that this case can take."""
 
     @abstractmethod
-    def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> list[Measurement]:
-        """Measure a batch of prepared cases, in order. If it raises, its cases are retried one by one."""
+    def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> Iterable[Measurement]:
+        """Measure a batch of prepared cases, in order. If it raises, those not yet yielded are retried one by one."""
 
     @abstractmethod
     def conclude(self, model: Any, measured: Sequence[Measurement], journal: Journal) -> Conclusion:

@@ -17,6 +17,14 @@ class CheckFailed(MechdxError):
     """An intervention did not pass the native-logit check on this model, so it is refused."""
 
 
+class RemoteFailure(MechdxError):
+    """A server could not be reached, or would not run a job. A run keeps the cases that it has finished."""
+
+
+class JobTimeout(RemoteFailure):
+    """A job outlasted the server's time limit."""
+
+
 def suggest(word: object, known: Iterable[str], *, list_all: bool = True) -> str:
     """A sentence, with its leading space, that points from a mistyped word to the known ones."""
     by_lower = {name.lower(): name for name in known}

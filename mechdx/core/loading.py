@@ -48,7 +48,10 @@ class Backend(Protocol):
 @cache
 def backends() -> dict[str, Backend]:
     """Installed backends by name, other packages' first so that they can claim names that ours would take."""
-    points = sorted(entry_points(group="mechdx.backends"), key=lambda point: point.value.startswith("mechdx."))
+    points = sorted(
+        entry_points(group="mechdx.backends"),
+        key=lambda point: (point.value.startswith("mechdx."), point.name != "transformers"),
+    )
     if not points:
         raise MechdxError('mechdx is not installed, so it has no backends. In its clone, run: pip install ".[local]"')
     return {point.name: point.load() for point in points}

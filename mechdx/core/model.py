@@ -30,6 +30,8 @@ class Model:
     name: str
     backend: str
     modalities: frozenset[str]
+    batch_cases = 64
+    """How many text cases an analyzer is given at once."""
 
     @property
     def capabilities(self) -> frozenset[Capability]:

@@ -17,7 +17,7 @@ import xarray as xr
 import mechdx
 from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError, MechdxError, first_line
+from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, first_line
 from mechdx.core.loading import load
 from mechdx.core.model import Model
 from mechdx.core.progress import progress_bar
@@ -26,7 +26,6 @@ from mechdx.core.sampling import sample
 from mechdx.core.words import count, some_of
 from mechdx.readers import read_cases
 
-BATCH_CASES = 64
 MEDIA_CASE_WEIGHT = 16
 """A prepared case holds its media as tensors, so it counts as this many text cases towards a batch."""
 
@@ -53,10 +52,15 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
     with nullcontext() if loaded is None else loaded.in_use():
         analyzer = analyzer.settle(loaded, list(chosen.values()))
         with progress_bar(analyzer.key, len(chosen), journal, progress) as reach:
-            for batch in _batches(analyzer, loaded, chosen, outcomes):
-                journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
-                outcomes |= _measure(analyzer, loaded, batch, journal)
-                reach(len(outcomes))
+            try:
+                for batch in _batches(analyzer, loaded, chosen, outcomes):
+                    journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
+                    _measure(analyzer, loaded, batch, journal, outcomes)
+                    reach(len(outcomes))
+            except RemoteFailure as failure:
+                if not any(isinstance(outcome, Measurement) for outcome in outcomes.values()):
+                    raise
+                outcomes = dict.fromkeys(chosen, failure) | outcomes
         outcomes = {case_id: outcomes[case_id] for case_id in chosen}
         conclusion = _conclude(analyzer, loaded, outcomes, journal)
 
@@ -107,7 +111,7 @@ def _batches(
             outcomes[case_id] = _isolated(error)
             continue
         weight += 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
-        if weight >= BATCH_CASES:
+        if weight >= (model or Model).batch_cases:
             yield batch
             batch, weight = {}, 0
     if batch:
@@ -115,15 +119,18 @@ def _batches(
 
 
 def _measure(
-    analyzer: Analyzer[Any], model: Model | None, batch: dict[str, Any], journal: Journal
-) -> dict[str, Outcome]:
+    analyzer: Analyzer[Any], model: Model | None, batch: dict[str, Any], journal: Journal, outcomes: dict[str, Outcome]
+) -> None:
     try:
-        return dict(zip(batch, analyzer.measure(model, list(batch.values()), journal), strict=True))
+        for case_id, measurement in zip(batch, analyzer.measure(model, list(batch.values()), journal), strict=True):
+            outcomes[case_id] = measurement
+        return
     except Exception as error:
         failure = _isolated(error)
     if len(batch) == 1:
-        return dict.fromkeys(batch, failure)
-    return {key: _measure(analyzer, model, {key: item}, journal)[key] for key, item in batch.items()}
+        outcomes |= dict.fromkeys(batch, failure)
+    for case_id in [case_id for case_id in batch if case_id not in outcomes]:
+        _measure(analyzer, model, {case_id: batch[case_id]}, journal, outcomes)
 
 
 def _isolated(error: Exception) -> Exception:
@@ -137,7 +144,9 @@ def _isolated(error: Exception) -> Exception:
 def _verdict(outcome: Outcome) -> tuple[str, str | None]:
     if isinstance(outcome, Measurement):
         return "ok", None
-    return ("skipped", str(outcome)) if isinstance(outcome, CaseError) else ("error", first_line(outcome))
+    if isinstance(outcome, CaseError):
+        return "skipped", str(outcome)
+    return "error", str(outcome) if isinstance(outcome, MechdxError) else first_line(outcome)
 
 
 def _conclude(
@@ -191,7 +200,7 @@ def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> di
             return f"function {getattr(value, '__name__', type(value).__name__)}"
         return list(value) if isinstance(value, range | tuple) else value
 
-    libraries = [name for name in ("torch", "transformers", "nnsight") if name in sys.modules]
+    libraries = [name for name in ("torch", "transformers", "nnsight", "transformer_lens") if name in sys.modules]
     return {
         "question": analyzer.question,
         "evidence": analyzer.evidence,

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from mechdx.core.analyzer import Journal
 from mechdx.core.errors import CheckFailed
 from mechdx.core.result import Check
-from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.examples import TEXT
 from mechdx.engine.graph.sweep import SHORTCUTS
@@ -29,6 +28,7 @@ class Checks:
     def __init__(self, model: WhiteBoxModel) -> None:
         self._model = model
         self._reinjected: dict[tuple[str, ...], list[int]] = {}
+        self._vouched: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._verdicts: dict[tuple[Any, ...], dict[str, Check]] = {}
 
     def known(self) -> list[Check]:
@@ -53,10 +53,11 @@ class Checks:
             verdicts = self._model.execute(verify, probe, wanted + facts, settings)
             for name in facts:
                 self._reinjected[tuple(example.media)] = verdicts.pop(name).get("layers", [])
-            if self._model.setup[1].type in DOUBTED_DEVICES:
-                verdicts["cpu"] = against_cpu(self._model.module, probe[0], settings["tolerance"])
-                if not verdicts["cpu"]["passed"]:
-                    verdicts = dict.fromkeys(verdicts, verdicts["cpu"])
+            own = {} if found else self._model.vouch(probe[0], verdicts["decoder_entry"]["tolerance"])
+            self._vouched.setdefault(self._model.setup, {}).update(own)
+            if doubts := [verdict for verdict in self._vouched[self._model.setup].values() if not verdict["passed"]]:
+                verdicts = dict.fromkeys(verdicts, doubts[0])
+            verdicts |= own
             for name, verdict in verdicts.items():
                 found[name] = self._check(name, example, verdict)
         return found
@@ -70,13 +71,17 @@ class Checks:
         """The tolerance that this kind of input was checked at."""
         return self.of(example, ["resid_pre"])["resid_pre"].tolerance
 
-    def require(self, check: Check, remedy: str = "Use a name or component that passes") -> None:
-        if not check.passed:
-            precision = ", or load the model in float32" if self._model.half else ""
-            raise CheckFailed(
-                f"Refused on {self._model.name}, since the result could not be trusted. "
-                f"The native-logit check of {check}. {remedy}{precision}."
-            )
+    def refusal(self, check: Check, remedy: str = "Use a name or component that passes") -> str | None:
+        precision = ", or load the model in float32" if self._model.half else ""
+        message = (
+            f"Refused on {self._model.name}, since the result could not be trusted. "
+            f"The native-logit check of {check}. {remedy}{precision}."
+        )
+        return None if check.passed else message
+
+    def require(self, check: Check, *remedy: str) -> None:
+        if message := self.refusal(check, *remedy):
+            raise CheckFailed(message)
 
     def before_sweep(self, example: Encoded, site: str, shortcuts: bool, journal: Journal) -> list[str]:
         """Refuse a site that fails; return the shortcuts that pass. Both go in the journal."""
@@ -86,9 +91,15 @@ class Checks:
         journal.announce("")
         for name in names:
             self.require(found[name])
+        for caveat in self._model.caveats:
+            journal.caveat(caveat)
         tried = {name: found.get(name) or found.get(f"{name}:{site}") for name in SHORTCUTS if shortcuts}
         journal.checks.update(
-            {check.name: check for check in (*map(found.get, ["cpu", *names]), *tried.values()) if check}
+            {
+                check.name: check
+                for check in (*map(found.get, [*self._vouched[self._model.setup], *names]), *tried.values())
+                if check
+            }
         )
         for name, check in tried.items():
             if check and not check.passed:

@@ -13,7 +13,7 @@ from mechdx.engine.graph import Spec
 from mechdx.engine.graph.sites import assign, handle, module_at
 
 if TYPE_CHECKING:
-    from mechdx.engine.patched import Patched
+    from mechdx.engine.names import Names
 
 NAMES = (
     "resid_pre",
@@ -49,25 +49,25 @@ class Layer:
     is its nnsight envoy.
     """
 
-    _patched: Patched
+    _names: Names
     _sites: dict[str, Spec]
     index: int
     kind: str
     names: tuple[str, ...]
     module: Any
 
-    def __init__(self, patched: Patched, index: int) -> None:
-        layout = patched.loaded.layout["layers"][index]
-        vars(self).update(_patched=patched, _sites=layout["sites"], index=index, kind=layout["kind"])
+    def __init__(self, names: Names, index: int) -> None:
+        layout = names.layout["layers"][index]
+        vars(self).update(_names=names, _sites=layout["sites"], index=index, kind=layout["kind"])
         vars(self).update(names=tuple(name for name in layout["sites"] if name in NAMES))
-        vars(self).update(module=module_at(patched.nnsight, layout["path"]))
+        vars(self).update(module=module_at(names.nnsight, layout["path"]))
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
             raise AttributeError(name)
         site = self._site(name)
         try:
-            return handle(self._patched.nnsight, site)
+            return handle(self._names.nnsight, site)
         except OutOfOrderError as error:
             error.add_note(
                 f"layers[{self.index}].{name} was asked for too late. A trace follows the model: "
@@ -81,7 +81,7 @@ class Layer:
         site = self._site(name)
         if site.get("read_only"):
             raise MechdxError(f"`{name}` can be read but not edited in layer {self.index}: {site['read_only']}.")
-        replace_value(self._patched.nnsight, site, value, f"layers[{self.index}].{name}")
+        replace_value(self._names.nnsight, site, value, f"layers[{self.index}].{name}")
 
     def __dir__(self) -> list[str]:
         return [*self.names, "index", "kind", "module", "names"]
@@ -94,9 +94,9 @@ class Layer:
             raise MissingName(f"Layer {self.index} ({self.kind}) has no `{name}`. It has {', '.join(self.names)}.")
         if name not in self._sites:
             raise MissingName(f"A layer has no `{name}`.{suggest(name, self.names)} nnsight's own are under `.module`.")
-        self._patched.require_trace(name)
-        self._patched.require(name)
-        site, batcher = {**self._sites[name], "packed": self._patched.packed}, self._patched.nnsight.interleaver.batcher
+        self._names.require_trace(name)
+        self._names.require(name)
+        site, batcher = {**self._sites[name], "packed": self._names.packed}, self._names.nnsight.interleaver.batcher
         if site.get("flat") and batcher.batching:
             raise MechdxError(f"`{name}` cannot be split among invokes in this model. Trace one batch instead.")
         return {**site, "rows": batcher.total} if site.get("flat") else site

@@ -48,6 +48,7 @@ def levels(model: WhiteBoxModel, example: Encoded) -> list[Check]:
         verdicts["attention edits"] = replace(found["pattern"], passed=False, difference=None, detail=reasons[0])
     for name in SHORTCUTS:
         blocker = "resid_pre" if found[SHORTCUTS[0]].passed else SHORTCUTS[0]
-        untried = replace(found[blocker], passed=False, difference=None, detail=f"it needs {blocker}")
+        needs = "weights that can be read" if found[blocker].passed else blocker
+        untried = replace(found[blocker], passed=False, difference=None, detail=f"it needs {needs}")
         verdicts[f"shortcut {name}"] = found.get(name) or found.get(f"{name}:resid_pre") or untried
     return [replace(check, name=level) for level, check in verdicts.items()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +12,9 @@ import torch
 from mechdx.core.model import Capability, Model
 from mechdx.engine.batches import collate
 from mechdx.engine.checks import Checks
+from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded, Encoder
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.runs import embedding_std
 from mechdx.engine.graph.scores import choose_spelling
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 class WhiteBoxModel(Model):
     """An adapter supplies `root`, the nnsight model, and its `layout`; see `mechdx.engine.graph`."""
 
+    remote = False
+    """Whether each `execute` is a job in a server's queue."""
+    caveats: tuple[str, ...] = ()
+    """What every result on this model has to say."""
+
     def __init__(
         self,
         *,
@@ -61,6 +66,11 @@ class WhiteBoxModel(Model):
         self.example = example
         """An input that the model is known to take."""
         self.checks = Checks(self)
+        self.embedding_std: float | None = None
+        """Known once a job has needed it."""
+        self._choices: dict[str, int] = {}
+        self._deferred: dict[str, tuple[Any, ...]] = {}
+        self._deferring = False
 
     @property
     def module(self) -> Any:
@@ -75,6 +85,8 @@ class WhiteBoxModel(Model):
         """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
         if capability == Capability.TOOL_CALLS:
             return "this version does not run tool calls on local models"
+        if capability == Capability.GRADIENTS and not self.layout["gradients"]:
+            return "its server runs jobs in a sandbox, which allows no gradients"
         name = _PROOFS.get(capability)
         check = self.checks.of(self.example, [name])[name] if name and prove else None
         return None if check is None or check.passed else f"the native-logit check of {check}"
@@ -100,9 +112,20 @@ class WhiteBoxModel(Model):
         """Whether the arithmetic is in 16 bits."""
         return self.setup[0].itemsize < 4
 
-    @cached_property
-    def embedding_std(self) -> float:
-        return float(self.execute(embedding_std, self.layout["vocabulary"]))
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights, and so of any pixels and sound."""
+        dtype: torch.dtype = self.module.dtype
+        return dtype
+
+    def vouch(self, probe: Spec, tolerance: float) -> dict[str, Spec]:
+        """Verdicts on the model's own forward, which every other check takes as the truth."""
+        doubted = self.setup[1].type in DOUBTED_DEVICES and not self.remote
+        return {"cpu": against_cpu(self.module, probe, tolerance)} if doubted else {}
+
+    def trace_backend(self) -> Any:
+        """The nnsight backend of hand-written traces; None runs them here."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         dtype, device, attention = self.setup
@@ -126,18 +149,44 @@ class WhiteBoxModel(Model):
     def execute(self, graph: Callable[..., Any], *args: Any, **local: Any) -> Any:
         """Run a function of `mechdx.engine.graph` where the model is. One call is one job.
 
-        `args` are plain data. `local` are callbacks, which a job must be able to do without.
+        `args` are plain data. `local` may hold `advance`, which `graph` tells its progress, and `announce`.
         """
+        deferred, self._deferred = self._deferred, {}
+        *choices, out = self._execute([*((choose_spelling, one) for one in deferred.values()), (graph, args)], **local)
+        self._choices |= zip(deferred, choices, strict=True)
+        return out
+
+    def _execute(self, calls: list[tuple[Callable[..., Any], tuple[Any, ...]]], **local: Any) -> list[Any]:
+        told = {"advance": local["advance"]} if "advance" in local else {}
         with self.in_use():
-            return graph(self.root, self.layout, *args, **local)
+            return [graph(self.root, self.layout, *args, **told) for graph, args in calls]
 
     def inputs(self, batch: Sequence[Encoded]) -> Spec:
         """The model's keyword arguments for a batch, padded on the left."""
         pad = self.encoder.tokenizer.pad_token_id
-        return collate(batch, pad or 0, self.module.dtype, self.layout["takes_positions"])
+        return collate(batch, pad or 0, self.dtype, self.layout["takes_positions"])
 
     def choose_spelling(self, clean: Encoded, spellings: list[Spec]) -> int:
-        return int(self.execute(choose_spelling, self.inputs([clean]), spellings))
+        inputs = self.inputs([clean])
+        digest = blake2b(repr((self.setup, spellings)).encode())
+        for value in inputs.values():
+            digest.update(value.double().numpy().tobytes() if isinstance(value, torch.Tensor) else repr(value).encode())
+        key = digest.hexdigest()
+        if key not in self._choices:
+            if self._deferring:
+                self._deferred[key] = (inputs, spellings)
+                return 0
+            self._choices[key] = self.execute(choose_spelling, inputs, spellings)
+        return self._choices[key]
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Meanwhile `choose_spelling` only notes its questions. The next job answers them all."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
 
     def media_sites(self, batch: Sequence[Encoded]) -> dict[str, Spec]:
         """For each medium of a batch, the site of its tokens as the decoder receives them from the projector."""
@@ -160,15 +209,17 @@ class WhiteBoxModel(Model):
         """What the sweep engine needs to know of tolerances and sizes. `memory` is in gigabytes."""
         dtype, device, _ = self.setup
         on_gpu = device.type == "cuda"
-        if memory is None and on_gpu:
+        if memory is None and on_gpu and not self.remote:
             spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             memory = (torch.cuda.mem_get_info(device)[0] + spare) / 2e9
         budget = int((memory or CPU_MEMORY) * 1e9)
         vector = self.layout["width"] * dtype.itemsize
         heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in self.layout["layers"])
+        kinds = {layer["kind"] for layer in self.layout["layers"]}
         return {
             "half": self.half,
             "tolerance": 1e-2 if self.half else 1e-4,
+            "embedding_std": self.embedding_std,
             "store_bytes": budget // 2,
             "batch_bytes": budget // 2,
             "batch_tokens": 2**15 if on_gpu else CPU_BATCH_TOKENS,
@@ -177,6 +228,7 @@ class WhiteBoxModel(Model):
                 "stored": 4 * self.n_layers * vector,  # residual, site, keys and values
                 "token": 24 * vector,  # the widest moment of a layer, inside its MLP
                 "cached": 6 * vector,  # one layer's keys and values: gathered, extended, repeated over heads
+                "row": 0 if kinds <= {"softmax", "mlp"} else 64 * 48 * 4 * self.layout["width"],  # a padded chunk
                 "pair": 8 * heads,  # attention scores and probabilities
                 "logits": 16 * self.layout["vocabulary"],
             },

@@ -14,41 +14,26 @@ from nnsight.tracing.tracer import WithBlockNotFoundError
 from torch import Tensor
 
 from mechdx.core.case import Case
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.result import Check
 from mechdx.engine.encoding import Encoded
-from mechdx.engine.graph.sites import handle
-from mechdx.engine.graph.verify import unembed_residual
+from mechdx.engine.graph.executor import generate
+from mechdx.engine.graph.verify import unembed_apart
 from mechdx.engine.grids import Grid
-from mechdx.engine.layers import NAMES, Layer, replace_value
+from mechdx.engine.layers import NAMES
 from mechdx.engine.model import WhiteBoxModel
+from mechdx.engine.names import Names
 from mechdx.engine.pairs import differing
 from mechdx.engine.spans import find_spans
 
 _ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
+_NO_CACHE = (
+    "In NDIF's sandbox, a layer whose input is touched keeps no keys and values for later steps. While generating, "
+    "use the `resid_post` of the layer before, or pass use_cache=False."
+)
 
 
-class _MediaTokens:
-    """A medium's tokens as they leave the projector, [token, d_model], for all rows of the batch in order."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, patched: Patched | None, owner: type) -> Any:
-        return self if patched is None else handle(patched.nnsight, self._site(patched))
-
-    def __set__(self, patched: Patched, value: Tensor) -> None:
-        replace_value(patched.nnsight, self._site(patched), value, self._name)
-
-    def _site(self, patched: Patched) -> dict[str, Any]:
-        patched.require_trace(self._name)
-        if self._name not in patched._media_sites:
-            raise MechdxError(f"`{self._name}` needs a trace of a Case that has {self._name.partition('_')[0]}.")
-        patched.require(self._name)
-        return patched._media_sites[self._name]
-
-
-class Patched:
+class Patched(Names):
     """A model opened for hand-written traces.
 
         with m.trace("When Mary and John went to the store, John gave a drink to"):
@@ -57,17 +42,13 @@ class Patched:
     Whatever is not defined here is looked up on the nnsight model, `m.nnsight`.
     """
 
-    image_tokens, audio_tokens, video_tokens = _MediaTokens(), _MediaTokens(), _MediaTokens()
-
     def __init__(self, model: WhiteBoxModel) -> None:
-        self._media_sites: dict[str, dict[str, Any]] = {}
-        self.packed: list[tuple[str, Tensor, int]] = []
-        """What has gone back into the model in this trace, to tell if it is edited too late."""
+        Names.__init__(self, model.root, model.layout)
         self.loaded = model
-        self.nnsight = model.root
-        self.tokenizer = model.encoder.tokenizer
-        self.layers = [Layer(self, index) for index in range(model.n_layers)]
-        self._verdicts: dict[str, Check] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A remote trace takes along only what its body can use."""
+        return object.__new__, (Names,), {name: value for name, value in vars(self).items() if name != "loaded"}
 
     def trace(self, x: Any = None, **kwargs: Any) -> Any:
         """A forward pass over text, a list of texts, token ids or `Case`s. Ragged batches are padded on the left.
@@ -88,28 +69,18 @@ class Patched:
         try:
             tracer.capture()
         except WithBlockNotFoundError:
-            with self.loaded.in_use():
-                return self.nnsight.interleave(tracer.fn, **tracer.kwargs)
+            return self.loaded.execute(generate, tracer.kwargs)
         return tracer
-
-    @property
-    def logits(self) -> Float[Tensor, "batch position vocab"]:
-        self.require_trace("logits")
-        logits: Tensor = self.nnsight.output["logits"]
-        return logits
-
-    @logits.setter
-    def logits(self, value: Float[Tensor, "batch position vocab"]) -> None:
-        self.require_trace("logits")
-        output = self.nnsight.output
-        self.nnsight.output = type(output)(**{**output, "logits": value})
 
     def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """A residual through the final norm and the output head, with any scaling and soft cap."""
-        if not self._verdicts:
+        if not self.refusals:
             self._check(self.loaded.example)
+        if self.nnsight.interleaver.interleaving or not self.loaded.remote:
+            return Names.unembed(self, h)
         self.require("unembed")
-        return unembed_residual(self.nnsight, self.loaded.layout, h)
+        logits: Tensor = self.loaded.execute(unembed_apart, h)
+        return logits
 
     def tokens(self, x: Any) -> list[str] | list[list[str]]:
         """The tokens that the model would see, as text: one list, or for a batch a list a prompt, without padding."""
@@ -137,31 +108,12 @@ class Patched:
         """The verdicts so far. The first trace of each kind of input adds its own."""
         return self.loaded.checks.known()
 
-    def require(self, name: str) -> None:
-        """Raise if `name` failed its check."""
-        if not self._verdicts:
-            raise MechdxError(f"`{name}` has not been checked yet. Open the trace with this object's own `trace`.")
-        self.loaded.checks.require(self._verdicts[name])
-
-    def require_trace(self, name: str) -> None:
-        if not self.nnsight.interleaver.interleaving:
-            raise MechdxError(f"`{name}` exists only inside a trace: use it in the body of `with m.trace(...):`.")
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "nnsight":
-            raise AttributeError(name)
-        if name == "edit":
-            raise MechdxError(
-                "nnsight's lasting edits would change every analysis of this model unseen. Edit in a trace."
-            )
-        return getattr(self.nnsight, name)
-
     def __repr__(self) -> str:
         return f"Patched({self.loaded.name!r}, {len(self.layers)} layers)"
 
     def _tracer(self, x: Any, kwargs: dict[str, Any]) -> Any:
-        if kwargs.pop("remote", False):
-            raise MechdxError("This version of mechdx runs models locally; `remote` is not available.")
+        if kwargs.pop("remote", False) and not self.loaded.remote:
+            raise MechdxError("This model was loaded to run here. For NDIF, use mechdx.patch(name, remote=True).")
         if x is None and "input_ids" in kwargs:
             x = {name: kwargs.pop(name) for name in list(kwargs) if isinstance(kwargs[name], Tensor)}
         # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
@@ -174,18 +126,26 @@ class Patched:
         if padding and not ready:
             self.loaded.checks.require(padding, _ONE_AT_A_TIME)
         inputs = dict(x or {}) if ready else self.loaded.inputs(batch)
-        self._media_sites = {} if ready else self.loaded.media_sites(batch)
+        self.media_sites = {} if ready else self.loaded.media_sites(batch)
         if "fn" in kwargs:
             inputs.pop("position_ids", None)  # generation counts them from the mask, step by step
-        tracer = self.nnsight.trace(**{**inputs, **kwargs}, tracer_cls=_Tracer)
-        tracer.patched, tracer.padding, tracer.lengths = self, padding, set()
+            if self.layout["sandbox"] and kwargs.get("use_cache", True):
+                self.refusals["resid_pre"] = _NO_CACHE
+        backend = kwargs.pop("backend", None) or self.loaded.trace_backend()
+        tracer = self.nnsight.trace(
+            **{**inputs, **kwargs}, backend=backend, tracer_cls=_RemoteTracer if self.loaded.remote else _Tracer
+        )
+        tracer.padding = padding and self.loaded.checks.refusal(padding, _ONE_AT_A_TIME)
+        tracer.lengths, tracer.chat = set(), self.loaded.encoder.chat
+        if not self.loaded.remote:
+            tracer.patched = self
         return tracer
 
     def _check(self, example: Encoded) -> None:
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
-        self._verdicts = self.loaded.checks.of(
-            example, [*present, "unembed", *(f"{medium}_tokens" for medium in example.media)]
-        )
+        names = [*present, "unembed", *(f"{medium}_tokens" for medium in example.media)]
+        found = self.loaded.checks.of(example, names)
+        self.refusals = {name: self.loaded.checks.refusal(found[name]) for name in names}
 
     def _encode(self, x: Any) -> list[Encoded]:
         x = _as_lists(x)
@@ -209,7 +169,7 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     """nnsight's tracer, with our encoding for `invoke` and dropout off while it runs."""
 
     patched: Patched
-    padding: Check | None
+    padding: str | None
     lengths: set[int]
 
     def invoke(self, x: Any = None, **kwargs: Any) -> Any:
@@ -220,7 +180,7 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
             raise MechdxError("nnsight cannot batch invokes that have media. Trace a list of the cases instead.")
         self.lengths.update(map(len, batch))
         if self.padding and len(self.lengths) > 1:
-            self.patched.loaded.checks.require(self.padding, _ONE_AT_A_TIME)
+            raise CheckFailed(self.padding)
         inputs = self.patched.loaded.inputs(batch)
         inputs.pop("position_ids", None)  # nnsight counts them once it has padded all the invokes together
         return Invoker(self, **inputs, **kwargs)
@@ -241,6 +201,21 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
                 "Edit each name before you touch the next.",
                 stacklevel=4,
             )
+
+
+class _RemoteTracer(InterleavingTracer):  # type: ignore[misc]
+    """On a server, `invoke` has only nnsight's own encoding, which knows no chat template."""
+
+    padding: str | None
+    chat: bool
+
+    def invoke(self, x: Any = None, **kwargs: Any) -> Any:
+        texts = [x] if isinstance(x, str) else x if isinstance(x, list) else []
+        if self.chat and any(isinstance(text, str) for text in texts):
+            raise MechdxError("A remote `invoke` cannot apply the chat template. Give it ids, or trace a list instead.")
+        if self.padding:
+            raise CheckFailed(self.padding)
+        return Invoker(self, *([] if x is None else [x]), **kwargs)
 
 
 def _as_lists(x: Any) -> Any:

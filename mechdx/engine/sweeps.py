@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from mechdx.core.analyzer import Journal
 from mechdx.core.result import Check
+from mechdx.engine.jobs import in_jobs
 from mechdx.engine.pairs import Pair
 from mechdx.engine.spans import ranges
 
@@ -56,34 +59,40 @@ class Sweep:
     memory: float | None = None
     """Gigabytes to plan for, beside the weights."""
 
-    def run(self, model: WhiteBoxModel, work: Sequence[tuple[Pair, Sequence[Patch]]], journal: Journal) -> list[Scores]:
-        scores: list[Scores] = []
-        settings = model.settings(self.memory)
-        for chunk in _chunks(work, settings):
-            shortcuts = model.checks.before_sweep(chunk[0][0].clean, self.site, self.shortcuts, journal)
-            jobs = [self._job(model, pair, patches) for pair, patches in chunk]
-            reinjected = model.checks.reinjected(chunk[0][0].clean)
-            checked = {**settings, "shortcuts": shortcuts, "tolerance": model.checks.tolerance(chunk[0][0].clean)}
-            out = self._execute(model, [job for job, _ in jobs], checked, journal)
-            for (_, slots), case in zip(jobs, out["cases"], strict=True):
-                patched = np.append(np.mean(case["trials"], axis=0), np.nan)[slots]
-                clean, *others = case["runs"]
-                corrupted, nudged = others[: len(case["trials"])], others[len(case["trials"]) :]
-                noise = max([out["noise"] or 0.0, *(abs(score - clean) for score in nudged)])
-                scores.append(Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], reinjected, noise))
-        return scores
-
-    def _execute(
-        self, model: WhiteBoxModel, jobs: list[dict[str, Any]], settings: dict[str, Any], journal: Journal
-    ) -> dict[str, Any]:
+    def run(
+        self, model: WhiteBoxModel, work: Sequence[tuple[Pair, Sequence[Patch]]], journal: Journal
+    ) -> Iterator[Scores]:
+        """Each pair's scores, as they come in."""
         from mechdx.engine.graph.sweep import sweep
 
-        out: dict[str, Any] = model.execute(
-            sweep, jobs, settings, advance=lambda share: journal.advance(share * len(jobs))
-        )
+        for _, alike in groupby(work, key=lambda item: item[0].clean.media.keys()):
+            pairs, patches = zip(*alike, strict=True)
+            example = pairs[0].clean
+            settings = {
+                **model.settings(self.memory),
+                "shortcuts": model.checks.before_sweep(example, self.site, self.shortcuts, journal),
+                "tolerance": model.checks.tolerance(example),
+            }
+            jobs, slots = zip(*map(partial(self._job, model), pairs, patches), strict=True)
+            places = iter(slots)
+            for some, out in in_jobs(model, sweep, jobs, settings, journal):
+                model.embedding_std = out["embedding_std"]
+                held, plain = self._held(out, settings, journal), {**settings, "shortcuts": ["decoder_entry"]}
+                for _, final in [(some, out)] if held else in_jobs(model, sweep, some, plain, journal, weight=0):
+                    for case in final["cases"]:
+                        patched = np.append(np.mean(case["trials"], axis=0), np.nan)[next(places)]
+                        clean, *others = case["runs"]
+                        corrupted, nudged = others[: len(case["trials"])], others[len(case["trials"]) :]
+                        noise = max([final["noise"] or 0.0, *(abs(score - clean) for score in nudged)])
+                        reinjected = model.checks.reinjected(example)
+                        yield Scores(clean, float(np.mean(corrupted)), patched, case["tokens"], reinjected, noise)
+
+    @staticmethod
+    def _held(out: dict[str, Any], settings: dict[str, Any], journal: Journal) -> bool:
+        """Whether the rows that were sent down the shortened path unpatched came out as their whole runs."""
         journal.count({"passes": out["passes"], "patched_rows": out["rows"]})
         if out["drift"] is None:
-            return out
+            return True
         held, name = out["drift"] <= settings["tolerance"], "unpatched rows"
         earlier = journal.checks.get(name)
         if earlier is None or (earlier.passed and not out["drift"] <= (earlier.difference or 0)):
@@ -95,13 +104,12 @@ class Sweep:
                 tolerance=settings["tolerance"],
                 detail=f"sent down the shortened path with this sweep's own batches, they {verb} their whole runs",
             )
-        if held:
-            return out
-        journal.caveat(
-            "On some of these cases the shortcuts did not reproduce the whole run, so the sweep fell back to one whole "
-            "decoder pass a site there. The numbers are exact; it was only slower."
-        )
-        return self._execute(model, jobs, {**settings, "shortcuts": ["decoder_entry"]}, journal)
+        if not held:
+            journal.caveat(
+                "On some of these cases the shortcuts did not reproduce the whole run, so the sweep fell back to one "
+                "whole decoder pass a site there. The numbers are exact; it was only slower."
+            )
+        return bool(held)
 
     def _job(self, model: WhiteBoxModel, pair: Pair, patches: Sequence[Patch]) -> tuple[dict[str, Any], list[int]]:
         """The pair as `graph.sweep` takes it, and for each patch the index of its variant, or -1."""
@@ -130,7 +138,7 @@ class Sweep:
             if any(pair.spans["source"][0] in positions for positions in pair.clean.media.values()):
                 noise["reinjected"] = model.checks.reinjected(pair.clean)
             else:
-                noise["std"] = model.embedding_std
+                noise["std"] = "vocabulary"
             runs.append({"input": 0, "noise": noise})
         align = [(theirs, ours, n) if denoising else (ours, theirs, n) for ours, theirs, n in pair.alignment]
         trials = [
@@ -145,22 +153,3 @@ class Sweep:
         runs += [{"input": 0, "noise": {"seed": seed}} for seed in range(2 * model.half)]
         inputs = [model.inputs([encoded]) for encoded in (pair.clean, pair.corrupted) if encoded is not None]
         return {"inputs": inputs, "runs": runs, "score": pair.scoring.score, "trials": trials}, slots
-
-
-def _chunks(
-    work: Sequence[tuple[Pair, Sequence[Patch]]], settings: dict[str, Any]
-) -> Iterator[list[tuple[Pair, Sequence[Patch]]]]:
-    """Neighbouring pairs of one kind of input, as many as the budget can store the activations of."""
-    chunk: list[tuple[Pair, Sequence[Patch]]] = []
-    stored = 0
-    for pair, patches in work:
-        size = (1 + 2 * settings["half"] + (len(pair.noise_seeds) or 1)) * len(pair.clean) * settings["bytes"]["stored"]
-        if chunk and (
-            stored + size > settings["store_bytes"] or pair.clean.media.keys() != chunk[0][0].clean.media.keys()
-        ):
-            yield chunk
-            chunk, stored = [], 0
-        chunk.append((pair, patches))
-        stored += size
-    if chunk:
-        yield chunk

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -114,6 +115,24 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             target=self.target,
             noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
         )
+
+    def ask_spellings(self, model: WhiteBoxModel, cases: Sequence[Case]) -> None:
+        """Have a remote model choose among its answers' spellings for all cases at once, in the job of its check."""
+        if not model.remote:
+            return
+        first = None
+        with model.deferring():
+            for case in cases:
+                with suppress(Exception):  # `prepare` will meet it again, and report it
+                    pair = self.pair(model, case)
+                    first = first or pair
+        if first is not None:
+            model.checks.of(first.clean, self.checked_names)
+
+    @property
+    def checked_names(self) -> list[str]:
+        """What `measure` will need verdicts on."""
+        return ["resid_pre"]
 
     def measurement(self, model: WhiteBoxModel, pair: Pair, scores: Scores) -> Measurement:
         """The effect's signals, texts and caveats for one case, around a `Measured`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -70,6 +70,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             raise MechdxError("`window` is for component='attn_out' or 'mlp_out'. Leave it out, or choose one of them.")
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        self.ask_spellings(model, cases)
         by = self.by or ("all" if self.component == "head" else "position" if self._line_up(model, cases) else "span")
         return replace(self, by=by, layers=pick_layers(self.layers, model.n_layers), min_effect=self.threshold)
 
@@ -94,7 +95,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
     def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
 
-    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> list[Measurement]:
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         sweep = Sweep(
             site=self._site,
             direction=self.direction,
@@ -102,15 +103,13 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             shortcuts=self.shortcuts,
             memory=self.memory,
         )
-        results = []
         for plan, scores in zip(batch, sweep.run(model, [(p.pair, p.patches) for p in batch], journal), strict=True):
             measurement = self.measurement(model, plan.pair, scores)
             grid = np.full((len(self._layers), len(plan.columns), 1 + max(cell[2] for cell in plan.cells)), np.nan)
             grid[tuple(np.transpose(plan.cells))] = scores.patched
             measurement.data = traced = Traced(measurement.data, self.direction, plan.columns, grid)
             measurement.signals |= self._signals(traced, model.n_layers)
-            results.append(measurement)
-        return results
+            yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         assert self.by is not None
@@ -137,6 +136,10 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         return Conclusion(
             f"{effect.sentence} {sentence}".strip(), summary, arrays, trace_view(self, model, arrays, effect)
         )
+
+    @property
+    def checked_names(self) -> list[str]:
+        return list(dict.fromkeys(["resid_pre", self._site])) + [f"sweep:{self._site}"] * self.shortcuts
 
     @property
     def _site(self) -> str:

@@ -11,11 +11,16 @@ Every function starts from `root`, the nnsight model, and `layout`, an adapter's
     decoder_args                the names of the decoder's positional parameters
     scale, softcap              what happens to the head's output
     keeps_logits                whether the model takes `logits_to_keep`, and applies it after the decoder
+    head_weights                optional: the head's `weight` and `bias` attributes, and whether it is `transposed`
+    sandbox                     whether our code runs in a process apart from the model, and so sees copies
+    gradients                   whether they flow there
+    probed                      the dtype and device that it was found in
     layers                      a list of {path, kind, arity, mixer, mlp, sites, sums}
 
 A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input", "output",
 "qkv" or "attention"; `op` names an operation in the module's source. `heads` splits the last axis, `scale` multiplies
 the value, `flat` marks one with batch and position on one axis, and `in_place` one that a skip connection shares.
+`aside` is the path of a module that ran earlier, and whose output is the value; `before` is such a path to note.
 Names that start with "_" are not for users. `sums` gives, by name, an identity that the check holds it to.
 """
 
@@ -28,7 +33,13 @@ def _let_anyio_coexist() -> None:
         from anyio import TypedAttributeSet
     except ImportError:
         return
-    TypedAttributeSet.__annotations__ = {**TypedAttributeSet.__annotations__, "save": Any}
+    check = TypedAttributeSet.__init_subclass__.__func__  # type: ignore[attr-defined]
+
+    def allowing_save(cls: type) -> None:
+        cls.__annotations__ = {**cls.__annotations__, "save": Any}
+        check(cls)
+
+    TypedAttributeSet.__init_subclass__ = classmethod(allowing_save)  # type: ignore[assignment, method-assign]
 
 
 _let_anyio_coexist()

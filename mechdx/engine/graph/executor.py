@@ -27,7 +27,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import for_layer, is_cache
-from mechdx.engine.graph.sites import first, handle, module_at, peek, unembed
+from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed
 
 
 def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
@@ -35,6 +35,8 @@ def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
     module, inputs = module_at(root, layout["decoder"]), plan["inputs"]
     if plan["entry"] == "model":
         module, inputs = root, model_inputs(layout, inputs, plan["scored"])
+    elif layout["sandbox"]:  # only the whole model can be traced there, so the decoder's arguments are swapped in
+        module, inputs = root, _one_token()
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
         with module.trace(**inputs) as tracer:
             out = nnsight.save(_walk(root, layout, plan))
@@ -56,10 +58,18 @@ def decoder_inputs(root: Any, layout: Spec, inputs: Spec) -> Spec:
     return {name: value for name, value in named.items() if value is not None}
 
 
+def generate(root: Any, layout: Spec, inputs: Spec) -> Any:
+    """What transformers' `generate` returns."""
+    with root.trace(fn=root.generate, **inputs) as tracer:
+        out = nnsight.save([tracer.result])
+    return out[0]
+
+
 def apply(root: Any, function: Any, *args: Any) -> Any:
     """`function(*args)`, at a moment when it may call modules: inside a trace, before the model starts."""
     with torch.no_grad():  # noqa: SIM117
-        with root.trace(input_ids=torch.zeros(1, 1, dtype=torch.long)) as tracer:
+        with root.trace(**_one_token()) as tracer:
+            root.inputs  # noqa: B018 - a sandbox cannot stop a model that has not been entered
             out = nnsight.save([function(*args)])
             tracer.stop()
     return out[0]
@@ -69,25 +79,33 @@ def model_inputs(layout: Spec, inputs: Spec, scored: int) -> Spec:
     return {**inputs, "use_cache": False, **({"logits_to_keep": max(scored, 1)} if layout["keeps_logits"] else {})}
 
 
+def placed(value: Any, module: Any) -> Any:
+    """A tensor on the module's device. Where the weights are out of reach, whoever holds them moves it."""
+    movable = isinstance(value, torch.Tensor) and module.device is not None and module.device.type != "meta"
+    return value.to(module.device) if movable else value
+
+
+def _one_token() -> Spec:
+    return {"input_ids": torch.zeros(1, 1, dtype=torch.long), "use_cache": False}
+
+
 def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     actions, joins, scored = plan.get("actions", {}), plan.get("joins", {}), plan["scored"]
     final = len(layout["layers"]) - 1 if scored else max(layer for layer, _ in actions)
     reads: dict[tuple[int, str], torch.Tensor] = {}
-    started = not joins
+    start, idle = min(joins, default=0), None
+    if layout["sandbox"] and plan["entry"] == "decoder":
+        module_at(root, layout["decoder"]).inputs = ((), plan["inputs"])
     for action in actions.get((-1, "embeddings"), ()):
         _edit(handle(root, action["site"]), action, 0)
     for index, layer in enumerate(layout["layers"][: final + 1]):
         module = module_at(root, layer["path"])
-        if not started and index not in joins:
-            module.skip((module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input)
+        if index < start:
+            idle = module.input if idle is None else idle
+            module.skip((idle, *[None] * (layer["arity"] - 1)) if layer["arity"] else idle)
             continue
-        if index in joins:
-            module.input = (
-                torch.cat([module.input, torch.stack(joins[index])]) if started else torch.stack(joins[index])
-            )
-            started = True
-        if plan.get("cache") is not None:
-            _lend_cache(module, index, plan)
+        if index in joins or plan.get("cache") is not None:
+            _enter(module, index, plan, index > start)
         flat = any(site.get("flat") and (index, name) in actions for name, site in layer["sites"].items())
         rows = module.input.shape[0] if flat else None
         inside = (index, "neurons") in actions or (index, "router") in actions
@@ -127,15 +145,20 @@ def _edit(target: torch.Tensor, action: Spec, offset: int) -> None:
                 (part.copy_ if action["op"] == "copy" else part.add_)(value)
 
 
-def _lend_cache(module: Any, index: int, plan: Spec) -> None:
-    cache = for_layer(plan["cache"], index, plan["cache_rows"][: module.input.shape[0]])
+def _enter(module: Any, index: int, plan: Spec, started: bool) -> None:
+    """Hand a layer the rows that join there, and its part of the prefix's cache."""
     args, kwargs = module.inputs
-    if not any(is_cache(value) for value in (*args, *kwargs.values())):
-        raise ValueError(f"layer {index} is not handed the cache")
-    module.inputs = (
-        tuple(cache if is_cache(value) else value for value in args),
-        {name: cache if is_cache(value) else value for name, value in kwargs.items()},
-    )
+    hidden = main_input(args, kwargs)
+    if joining := plan.get("joins", {}).get(index):
+        hidden = torch.cat([hidden, torch.stack(joining)]) if started else torch.stack(joining)
+        args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): hidden})
+    if plan.get("cache") is not None:
+        if not any(is_cache(value) for value in (*args, *kwargs.values())):
+            raise ValueError(f"layer {index} is not handed the cache")
+        cache = for_layer(plan["cache"], index, plan["cache_rows"][: len(hidden)])
+        args = tuple(cache if is_cache(value) else value for value in args)
+        kwargs = {name: cache if is_cache(value) else value for name, value in kwargs.items()}
+    module.inputs = (args, kwargs)
 
 
 def _trim_mlp(mlp: Any, scored: int) -> bool:

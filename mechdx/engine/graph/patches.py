@@ -43,7 +43,7 @@ def plan_rows(trial: Spec, base: Spec, donor: Spec, on: list[str], tolerance: fl
                 "base": base,
                 "actions": actions,
                 "start": earliest if "skip_layers" in on else 0,
-                "cut": cut if "reuse_prefix" in on else 0,
+                "cut": cut if base["reusable"] else 0,
             }
         )
     return rows

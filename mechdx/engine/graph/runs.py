@@ -9,10 +9,37 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import cropped
-from mechdx.engine.graph.executor import apply, decoder_inputs, forward
+from mechdx.engine.graph.executor import apply, decoder_inputs, forward, placed
 from mechdx.engine.graph.sites import module_at
 
 _TOKENS = ("input_ids", "inputs_embeds")
+
+
+def chunks(cases: list[Spec], settings: Spec) -> Iterator[list[Spec]]:
+    """Neighbouring cases, as many as the budget can store the activations of."""
+    chunk: list[Spec] = []
+    stored = 0
+    for case in cases:
+        size = len(case["runs"]) * case["inputs"][0]["input_ids"].shape[1] * settings["bytes"]["stored"]
+        if chunk and stored + size > settings["store_bytes"]:
+            yield chunk
+            chunk, stored = [], 0
+        chunk.append(case)
+        stored += size
+    yield chunk
+
+
+def with_spread(root: Any, layout: Spec, cases: list[Spec], settings: Spec) -> tuple[list[Spec], float | None]:
+    """The cases with each noise's `std` of "vocabulary" made a number; and that number, if it is known by now."""
+    spread, settled = settings.get("embedding_std"), []
+    for case in cases:
+        runs = list(case["runs"])
+        for index, run in enumerate(runs):
+            if run.get("noise", {}).get("std") == "vocabulary":
+                spread = spread or embedding_std(root, layout)
+                runs[index] = {**run, "noise": {**run["noise"], "std": spread}}
+        settled.append({**case, "runs": runs})
+    return settled, spread
 
 
 def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]:
@@ -27,6 +54,8 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
         length = case["inputs"][run["input"]]["input_ids"].shape[1]
         noise = draw_noise(root, layout, plan, run["noise"]) if run.get("noise") else {}
         runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
+        # In a sandbox, a layer whose input is touched fills a copy of the cache, so a noised run leaves none.
+        runs[-1]["reusable"] = "reuse_prefix" in on and not (layout["sandbox"] and noise)
     return runs
 
 
@@ -38,7 +67,7 @@ def group_runs(runs: list[Spec], share: bool) -> list[list[Spec]]:
             group
             for group in groups
             if share
-            and (group[0]["length"], group[0]["scored"]) == (run["length"], run["scored"])
+            and all(group[0][name] == run[name] for name in ("length", "scored", "reusable"))
             and group[0]["inputs"].keys() == run["inputs"].keys()
             and all(name in _TOKENS or _same(value, run["inputs"][name]) for name, value in group[0]["inputs"].items())
         )
@@ -50,13 +79,16 @@ def group_runs(runs: list[Spec], share: bool) -> list[list[Spec]]:
     return groups
 
 
-def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, str]], keep_cache: bool) -> Any:
+def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, str]]) -> Any:
     """Run a group as one batch, and leave on each run its activations and final states. Returns the cache."""
     actions = noise_actions(list(enumerate(group)))
     for site in sites:
         actions.setdefault(site, []).append({"op": "read"})
-    plan = {"entry": group[0]["entry"], "inputs": {**_stacked(group), "use_cache": keep_cache}, "actions": actions}
-    out = forward(root, layout, {**plan, "scored": group[0]["scored"]})
+    inputs, apart = _stacked(group), group[0]["reusable"] and layout["sandbox"]
+    plan = {"entry": group[0]["entry"], "scored": group[0]["scored"], "inputs": {**inputs, "use_cache": True}}
+    cached = forward(root, layout, {**plan, "unembed": False}) if apart else None
+    inputs["use_cache"] = group[0]["reusable"] and not apart
+    out = forward(root, layout, {**plan, "inputs": inputs, "actions": actions})
     for (layer, name), value in out["reads"].items():
         if value.shape[1] != group[0]["length"]:
             raise ValueError(
@@ -66,7 +98,7 @@ def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, st
         run["row"] = row
         run["reads"] = {site: value[row] for site, value in out["reads"].items()}
         run["out"] = {name: out[name][row : row + 1] for name in ("logits", "hidden") if name in out}
-    return out.get("cache")
+    return (cached or out).get("cache")
 
 
 def prefixes(root: Any, layout: Spec, group: list[Spec], cache: Any, cuts: list[int]) -> Iterator[tuple[int, Any]]:
@@ -116,14 +148,14 @@ def noise_actions(rows: list[tuple[int, Spec]]) -> dict[tuple[int, str], list[Sp
     return actions
 
 
-def embedding_std(root: Any, layout: Spec, vocabulary: int) -> float:
+def embedding_std(root: Any, layout: Spec) -> float:
     """The standard deviation of all token embeddings, found by calling the module: weights may be out of reach."""
-    return float(apply(root, _embedding_std, module_at(root, layout["embed"]), vocabulary))
+    return float(apply(root, _embedding_std, module_at(root, layout["embed"]), layout["vocabulary"]))
 
 
 def _embedding_std(embed: Any, vocabulary: int) -> float:
     total = squares = count = 0.0
-    for ids in torch.arange(vocabulary, device=embed.device).split(4096):
+    for ids in placed(torch.arange(vocabulary), embed).split(4096):
         vectors = embed(ids[None]).float()
         total, squares, count = (
             total + float(vectors.sum()),

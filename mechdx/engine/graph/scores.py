@@ -7,6 +7,7 @@ the prompt's ending calls for. `aim` settles, once, on the clean run, which toke
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -81,19 +82,23 @@ def from_hidden(
     root: Any, layout: Spec, score: Spec, hidden: Float[Tensor, "row scored d"]
 ) -> Float[Tensor, "row ..."]:
     """A score of a few tokens, from their rows of the output head alone."""
-    head, tokens = module_at(root, layout["head"]), score["for"] + score["against"]
-    if layout["after_decoder"] or not readable(head._module):
-        raise ValueError("the output head is more than one plain matrix, or its weights are packed or out of reach")
-    weight = torch.stack([head.weight[token] for token in tokens])
-    bias = None if head.bias is None else torch.stack([head.bias[token] for token in tokens]).float()
-    raw = torch.nn.functional.linear(hidden[:, 0].to(weight.device).float(), weight.float(), bias)
+    weight, bias = head_rows(root, layout, score["for"] + score["against"])
+    raw = torch.nn.functional.linear(hidden[:, 0].to(weight.device).float(), weight, bias)
     return _reduce(score, finish_logits(layout, raw))
 
 
-def readable(head: Any) -> bool:
-    weight = getattr(head, "weight", None)
-    plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
-    return isinstance(head, torch.nn.Linear) and plain and head.weight.element_size() > 1
+def head_rows(root: Any, layout: Spec, tokens: list[int]) -> tuple[Float[Tensor, "token d"], Any]:
+    """These tokens' weights and biases in the output head."""
+    head, named = module_at(root, layout["head"])._module, layout.get("head_weights")
+    weight, bias = attrgetter(named["weight"], named["bias"])(head) if named else (None, None)
+    if isinstance(head, torch.nn.Linear):
+        weight, bias = head.weight, head.bias
+    plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
+    if weight is None or layout["after_decoder"] or not plain or weight.is_meta:
+        raise ValueError("the output head is more than one plain matrix, or its weights are packed or out of reach")
+    weight = weight.T if named and named["transposed"] else weight
+    rows = torch.stack([weight[token] for token in tokens]).float()
+    return rows, None if bias is None else torch.stack([bias[token] for token in tokens]).float()
 
 
 def _reduce(score: Spec, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row ..."]:

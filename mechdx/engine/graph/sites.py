@@ -11,6 +11,7 @@ from nnsight.intervention.interleaver import Mediator
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.attention import arguments, mix, probabilities
+from mechdx.engine.graph.sandbox import keep_write_backs
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -34,8 +35,9 @@ def handle(root: Any, site: Spec) -> Tensor:
     if waiting is None:
         location = _location(root, site)
         mediator = Mediator.current(location)
-        occurrence = mediator.wanted(location)
+        keep_write_backs()
         value, served = _fetch(root, site)
+        occurrence = mediator.wanted(location)
         value = value.clone(memory_format=torch.contiguous_format)  # so that reshaping it gives a view
         waiting = WriteBack(partial(_pack, site, served, value), value, site["name"], location, occurrence)
         mediator.transform = waiting
@@ -102,6 +104,10 @@ def _waiting(root: Any, site: Spec) -> Any:
 def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
     """The value in its standard shape, and what `_pack` needs to put it back."""
     owner = _owner(root, site)
+    noted = _note(root, site) if "before" in site or "aside" in site else None
+    if "aside" in site:
+        served = (owner.output, noted)
+        return _standard(site, served[1]), served
     if site["at"] == "attention":
         call = arguments(*owner.inputs)
         pattern = probabilities(call)
@@ -110,13 +116,30 @@ def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
     value = _held(site, served)
     if site["at"] == "qkv":
         return value.transpose(1, 2), served
+    return _standard(site, value), served
+
+
+def _note(root: Any, site: Spec) -> Any:
+    """The output of a module that runs before the site's own, kept for a name that is asked for after it."""
+    path, location = site.get("before") or site["aside"], _location(root, site)
+    mediator = Mediator.current(location)
+    key = (path, mediator.wanted(location))
+    if vars(mediator).get("noted", [None])[0] != key:
+        mediator.noted = (key, module_at(root, path).output)
+    return mediator.noted[1]
+
+
+def _standard(site: Spec, value: Tensor) -> Tensor:
+    if site.get("transposed"):
+        return value.transpose(1, 2)
     if site.get("flat"):  # the module works on (batch position) as one axis
         value = value.unflatten(0, (site["rows"], -1))
     if "mask" in site:
         value = value[site["mask"].to(value.device)]
     if "heads" in site:
-        value = value.unflatten(-1, (site["heads"], -1))
-    return (value * site["scale"] if "scale" in site else value), served
+        value = value.flatten(2).unflatten(-1, (site["heads"], -1))
+    scaled: Tensor = value * site["scale"] if "scale" in site else value
+    return scaled
 
 
 def _pack(site: Spec, served: Any, value: Tensor) -> Any:
@@ -129,8 +152,12 @@ def _pack(site: Spec, served: Any, value: Tensor) -> Any:
         if site.get("read_only") and not torch.equal(value, computed):
             raise PermissionError(f"`pattern` can be read but not edited in this layer: {site['read_only']}")
         return (mix(value, call), *output[1:])
+    if "aside" in site:
+        served[1].copy_(value.reshape(served[1].shape))
+        return served[0]
     held = _held(site, served)
-    value = value.transpose(1, 2) if site["at"] == "qkv" else value / site["scale"] if "scale" in site else value
+    value = value.transpose(1, 2) if site["at"] == "qkv" or site.get("transposed") else value
+    value = value / site["scale"] if "scale" in site else value
     if "mask" in site:
         value = held.index_put((site["mask"].to(held.device),), value)
     if site.get("in_place"):

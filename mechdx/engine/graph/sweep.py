@@ -25,7 +25,16 @@ import torch
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.patches import plan_rows, sites_of
-from mechdx.engine.graph.runs import capture, group_runs, noise_actions, prefixes, start_runs, window
+from mechdx.engine.graph.runs import (
+    capture,
+    chunks,
+    group_runs,
+    noise_actions,
+    prefixes,
+    start_runs,
+    window,
+    with_spread,
+)
 from mechdx.engine.graph.scores import aim, from_hidden, from_logits, needs_vocabulary
 
 SHORTCUTS = (
@@ -45,27 +54,39 @@ def sweep(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: A
     Beside the scores come `drift` and `noise`. Each cut also sends an unpatched row down the shortened path:
     `drift` is the most that its final state strayed from the whole run's, and `noise` the most that its score did.
     """
+    tally: Spec = {"passes": 0, "rows": 0, "drift": [], "noise": []}
+    cases, spread = with_spread(root, layout, cases, settings)
+    results = []
     with torch.no_grad():
-        on = settings["shortcuts"]
-        runs = [start_runs(root, layout, case, on) for case in cases]
-        groups = group_runs([run for some in runs for run in some], "share_batches" in on)
-        sites = {site for case in cases for trial in case["trials"] for site in sites_of(trial)}
-        sites |= {(layer, "resid_pre") for layer in range(len(layout["layers"]) if "skip_layers" in on else 1)}
-        caches = [capture(root, layout, group, sites, "reuse_prefix" in on) for group in groups]
+        for chunk in chunks(cases, settings):
+            results += _sweep_chunk(root, layout, chunk, settings, tally, advance, len(chunk) / len(cases))
+    worst = {name: _worst(tally[name]) for name in ("drift", "noise")}
+    return {"cases": results, **tally, **worst, "embedding_std": spread}
 
-        planned = [_plan_case(root, layout, case, own, settings) for case, own in zip(cases, runs, strict=True)]
-        rows = [row for trials in planned for trial in trials for row in trial if row]
-        tally = {"passes": len(groups), "rows": len(rows), "drift": [], "noise": []}
-        work = sum(_work(layout, row) for row in rows)
-        for group, cache in zip(groups, caches, strict=True):
-            for batch in _run_group(root, layout, group, cache, settings, tally):
-                if advance:
-                    advance(sum(_work(layout, row) for row in batch if row["actions"]) / work)
 
-        results = [_collect(case, own, trials) for case, own, trials in zip(cases, runs, planned, strict=True)]
-        for run in (run for some in runs for run in some):
-            run.clear()  # runs and rows refer to each other, and hold every stored activation
-        return {"cases": results, **tally, "drift": _worst(tally["drift"]), "noise": _worst(tally["noise"])}
+def _sweep_chunk(
+    root: Any, layout: Spec, cases: list[Spec], settings: Spec, tally: Spec, advance: Any, share: float
+) -> list[Spec]:
+    on = settings["shortcuts"]
+    runs = [start_runs(root, layout, case, on) for case in cases]
+    groups = group_runs([run for some in runs for run in some], "share_batches" in on)
+    sites = {site for case in cases for trial in case["trials"] for site in sites_of(trial)}
+    sites |= {(layer, "resid_pre") for layer in range(len(layout["layers"]) if "skip_layers" in on else 1)}
+    caches = [capture(root, layout, group, sites) for group in groups]
+
+    planned = [_plan_case(root, layout, case, own, settings) for case, own in zip(cases, runs, strict=True)]
+    rows = [row for trials in planned for trial in trials for row in trial if row]
+    tally.update(passes=tally["passes"] + len(groups), rows=tally["rows"] + len(rows))
+    work = sum(_work(layout, row) for row in rows)
+    for group, cache in zip(groups, caches, strict=True):
+        for batch in _run_group(root, layout, group, cache, settings, tally):
+            if advance:
+                advance(share * sum(_work(layout, row) for row in batch if row["actions"]) / work)
+
+    results = [_collect(case, own, trials) for case, own, trials in zip(cases, runs, planned, strict=True)]
+    for run in (run for some in runs for run in some):
+        run.clear()  # runs and rows refer to each other, and hold every stored activation
+    return results
 
 
 def difference(ours: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
@@ -119,6 +140,7 @@ def _batch_rows(rows: list[Spec], settings: Spec) -> int:
     base, sizes = rows[0]["base"], settings["bytes"]
     tokens = base["length"] - rows[0]["cut"]
     size = tokens * (sizes["token"] + base["length"] * sizes["pair"]) + base["length"] * sizes["cached"]
+    size += sizes["row"]
     if not all(row["base"]["aim"]["by_rows"] for row in rows):
         size += base["scored"] * sizes["logits"]
     return int(max(1, min(settings["batch_bytes"] // size, settings["batch_tokens"] // tokens)))

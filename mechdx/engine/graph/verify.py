@@ -11,7 +11,7 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.executor import apply, decoder_inputs, forward, model_inputs
+from mechdx.engine.graph.executor import apply, decoder_inputs, forward, model_inputs, placed
 from mechdx.engine.graph.runs import draw_noise, noise_actions
 from mechdx.engine.graph.sites import handle, module_at, unembed
 from mechdx.engine.graph.sweep import difference
@@ -82,9 +82,7 @@ def _check_padding(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, to
 
 def _native(root: Any, layout: Spec, inputs: Spec) -> torch.Tensor:
     """The plain transformers forward: called from inside a trace, a module runs with nnsight switched off."""
-    moved = {
-        name: value.to(root.device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()
-    }
+    moved = {name: placed(value, root) for name, value in inputs.items()}
     logits: torch.Tensor = root(**model_inputs(layout, moved, _COMPARED))["logits"][:, -_COMPARED:]
     return logits
 
@@ -107,6 +105,11 @@ def unembed_residual(root: Any, layout: Spec, residual: torch.Tensor) -> torch.T
     for path in layout["final"][: len(layout["final"]) - len(layout["after_decoder"])]:
         residual = module_at(root, path)(residual)
     return unembed(root, layout, residual)
+
+
+def unembed_apart(root: Any, layout: Spec, residual: torch.Tensor) -> Any:
+    """The same, outside any trace."""
+    return apply(root, unembed_residual, root, layout, placed(residual, root))
 
 
 def _read(root: Any, layout: Spec, plan: Spec, sites: list[tuple[int, str]]) -> dict[tuple[int, str], torch.Tensor]:
@@ -139,6 +142,8 @@ def _check_media(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, site
 
 
 def _check_gradients(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
+    if not layout["gradients"]:
+        return refused("the server does not allow them")
     module = root if plan["entry"] == "model" else module_at(root, layout["decoder"])
     with torch.enable_grad():  # noqa: SIM117
         with module.trace(**{**plan["inputs"], "use_cache": False}):

@@ -53,12 +53,12 @@ def _with_witnesses(layout: Spec, name: str) -> Spec:
                 edge = "input" if name == "resid_pre" else "output"
                 sites["_edited"] = {**site, "name": "_edited"}
                 sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge}
-            if other == "pattern" and name == "heads":
+            if other == "pattern" and name == "heads" and site["at"] == "attention":
                 sites["_attended"] = {**site, "name": "_attended", "at": "output"}
-            if other == "heads" and name in ("q", "k", "v", "pattern", "heads"):
+            if other == "heads" and name in ("q", "k", "v", "pattern", "heads") and site["at"] == "input":
                 sites["_projected"] = {"name": "_projected", "path": site["path"], "at": "output"}
                 sites["_mixed"] = {"name": "_mixed", "path": layer["mixer"], "at": "output"}
-            if other == "neurons" == name:
+            if other == "neurons" == name and site["at"] == "input":
                 sites["_mixed"] = {"name": "_mixed", "path": site["path"], "at": "output"}
         layers.append({**layer, "sites": sites})
     return {**layout, "layers": layers}
@@ -92,7 +92,7 @@ def _meaning(name: str, layer: Spec, reads: dict[str, torch.Tensor]) -> tuple[fl
         return float(difference(reads["_edited"], reads["_edge"])), f"{name} is not what the layer takes or gives"
     if name == "heads" and reads.get("_attended", reads["heads"]).shape[2] != reads["heads"].shape[2]:
         return 1.0, "the attention call has another number of heads"
-    if name == "heads":
+    if name == "heads" and "_projected" in reads:
         gap = difference(reads["_projected"].reshape(reads["_mixed"].shape), reads["_mixed"])
         return float(gap), "the projection of the heads is not what the attention module returns"
     return 0.0, ""

@@ -38,11 +38,15 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
 
 
 def check_shortcuts(root: Any, layout: Spec, case: Spec, settings: Spec) -> dict[str, Spec]:
-    """All at once; if that fails, one more at a time, keeping those that pass."""
+    """All at once; if that fails, one more at a time, keeping those that pass.
+
+    A sandbox has no weights to take rows of, so the head is called there.
+    """
     whole = _scores(sweep(root, layout, [case], {**settings, "shortcuts": ["decoder_entry"]}))
-    together = attempt(_check_sweep, root, layout, case, {**settings, "shortcuts": list(SHORTCUTS)}, whole)
+    offered = [name for name in SHORTCUTS if name != "answer_rows" or not layout["sandbox"]]
+    together = attempt(_check_sweep, root, layout, case, {**settings, "shortcuts": offered}, whole)
     kept, verdicts = ["decoder_entry"], {}
-    for name in SHORTCUTS[1:]:
+    for name in offered[1:]:
         trying = {**settings, "shortcuts": [*kept, name]}
         verdicts[name] = together if together["passed"] else attempt(_check_sweep, root, layout, case, trying, whole)
         kept += [name] if verdicts[name]["passed"] else []

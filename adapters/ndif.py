@@ -1,0 +1,101 @@
+"""A model on an NDIF server. The client holds its configuration, tokenizer and module tree, and no weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from nnsight import TransformersModel
+
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.loading import LoadOptions
+from mechdx.core.specs import ModelSpec
+from mechdx.engine.batches import collate
+from mechdx.engine.graph import Spec
+from mechdx.engine.model import WhiteBoxModel
+
+from . import hub
+from .ndif_jobs import Server, Simulation, run_job
+from .overrides import override_for
+from .survey import survey
+from .transformers_model import load_transformers, make_encoder, probing_example
+
+_OPTIONS = ("tokenizer", "chat", "thinking", "revision", "trust_remote_code", "adapter", "layout", "remote", "base_url")
+
+
+class RemoteModel(WhiteBoxModel):
+    remote = True
+    batch_cases = 4096
+
+    def __init__(self, *, server: Server | Simulation, **parts: Any) -> None:
+        WhiteBoxModel.__init__(self, **parts)
+        self.server = server
+
+    @property
+    def setup(self) -> tuple[torch.dtype, torch.device, str | None]:
+        """The server's choices, as they were when the model was loaded."""
+        dtype, device = self.layout["probed"]
+        return dtype, device, self.root.attn_implementation
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.setup[0]
+
+    def describe(self) -> dict[str, Any]:
+        return WhiteBoxModel.describe(self) | {"host": self.server.host, "sandbox": self.layout["sandbox"]}
+
+    def trace_backend(self) -> Any:
+        return self.server.backend(self.root)
+
+    def _execute(self, calls: list[tuple[Callable[..., Any], tuple[Any, ...]]], **local: Any) -> list[Any]:
+        with self.in_use():
+            return run_job(self.server, self.root, self.layout, calls, **local)
+
+
+def load_remote(model: Any, options: LoadOptions, spec: ModelSpec | None) -> RemoteModel:
+    if options.remote == "local":
+        local = load_transformers(model, replace(options, remote=False), spec)
+        parts = {name: getattr(local, name) for name in ("name", "root", "layout", "encoder", "revision", "example")}
+        return RemoteModel(server=Simulation(), backend="ndif (simulated)", **parts)
+    options.refuse_others("a remote model, whose server chooses the device and the dtype", *_OPTIONS)
+    name = spec.repo if spec else getattr(model, "repo_id", model)
+    if not isinstance(name, str) or os.path.exists(os.path.expanduser(name)):
+        raise MechdxError("NDIF runs models from the hub, so `remote` takes a hub id or a registry key.")
+    server = Server(options.base_url or (options.remote if isinstance(options.remote, str) else None))
+    with hub.quiet():
+        config = hub.load_config(name, options)
+        hub.refuse_out_of_scope(name, config)
+        preprocessor = hub.own_preprocessor(options.tokenizer, name, config, options)
+        root = _weightless(name, preprocessor, options)
+        override = override_for(root._module, options.layout)
+        if override.get("root"):
+            raise MechdxError(f"Only a part of {name} is its language model, and NDIF cannot trace a part.")
+        encoder = make_encoder(preprocessor, config, override, options, spec)
+    example = probing_example(config, encoder)
+    (layout,) = run_job(server, root, collate([example], 0, torch.float32, False), [(survey, (override,))])
+    return RemoteModel(
+        server=server,
+        name=name,
+        backend="ndif",
+        root=root,
+        layout=layout,
+        encoder=encoder,
+        revision=options.revision,
+        example=example,
+    )
+
+
+def _weightless(name: str, preprocessor: Any, options: LoadOptions) -> Any:
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    given: Spec = {"task": "text-generation", "tokenizer": tokenizer}
+    if preprocessor is not tokenizer:
+        given |= {"task": "image-text-to-text", "processor": preprocessor}
+    if options.trust_remote_code:
+        given["trust_remote_code"] = True
+    try:
+        return TransformersModel(name, revision=options.revision, peft=options.adapter, **given)
+    except Exception as error:
+        raise MechdxError(f"nnsight cannot prepare {name!r} for a remote run ({first_line(error)}).") from error

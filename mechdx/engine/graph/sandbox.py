@@ -1,0 +1,26 @@
+"""What differs in NDIF's sandbox, where a job runs in a process of its own and is sent copies of the model's values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnsight.intervention.interleaver import Event, Mediator
+
+
+def keep_write_backs() -> None:
+    """nnsight writes a handed-out value back when a trace moves on. The sandbox's version of that step leaves it out.
+
+    Edits would be lost without an error, so it is put back, in the job's own process, which ends with the job.
+    """
+    event = Mediator.event.__func__
+    if "flush" not in event.__code__.co_names:
+        Mediator.flush = lambda mediator: _write_back(event, mediator)
+        Mediator.event = classmethod(lambda cls, *args: (cls.current(args[1]).flush(), event(cls, *args))[1])
+
+
+def _write_back(event: Any, mediator: Any) -> None:
+    waiting, mediator.transform = mediator.transform, None
+    if waiting is not None:
+        step, mediator.iteration = mediator.iteration, None  # to where the model stands, whichever step comes next
+        event(Mediator, Event.SWAP, waiting.location, waiting.fn())
+        mediator.iteration = step

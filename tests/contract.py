@@ -1,0 +1,69 @@
+"""What every analyzer and every runtime must do. The conformance, runtime and live suites all call these."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechdx
+
+ANALYZERS = pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+CLOSE = {"atol": 1e-3, "rtol": 1e-4}
+
+
+def assert_contract(analyzer, model, cases, tmp_path):
+    assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
+    if reason := analyzer.why_not(model, cases):
+        pytest.skip(reason)
+    result = analyzer().run(model, cases, progress=False)
+    assert set(result.table["status"]) == {"ok"}, result.finding
+    assert {signal.name for signal in analyzer.signals} <= set(result.table)
+    assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
+    assert result.about["model"]["backend"] == model.backend
+    assert result.checks or analyzer.evidence == "observational"
+    assert mechdx.read_result(result.save(tmp_path)).plot().to_json() == result.plot().to_json()
+    return result
+
+
+def assert_same_result(ours, reference):
+    assert ours.arrays.keys() == reference.arrays.keys()
+    for name in ("clean", "corrupted", "effect", "patched", "edited"):
+        if name in reference.arrays:
+            assert_close(ours.arrays[name].values, reference.arrays[name].values, equal_nan=True, **CLOSE)
+
+
+def read_and_edit(m, prompts, layer, names):
+    """Each name's value in a ragged batch, and the logits once every one of them has been halved in turn."""
+    with m.trace(prompts):
+        values = {}.save()
+        for name in names:
+            values[name] = getattr(m.layers[layer], name).clone()
+            getattr(m.layers[layer], name)[:, 1:] *= 0.5
+        m.layers[-1].mlp_out = m.layers[-1].mlp_out + 0.25
+        values["lens"] = m.unembed(m.layers[-1].resid_post)
+        values["logits"] = m.logits
+    return values
+
+
+def assert_same_traces(model, reference, prompts, layer, leave_out=()):
+    """The second prompt is the shorter; what lies at its padding is each runtime's own business."""
+    m, plain = mechdx.patch(model), mechdx.patch(reference)
+    assert m.layers[layer].names == plain.layers[layer].names
+    names = [name for name in plain.layers[layer].names if name not in leave_out]
+    ours, theirs = (read_and_edit(one, prompts, layer, names) for one in (m, plain))
+    for name, value in theirs.items():
+        assert_close(ours[name][0], value[0], **CLOSE, msg=lambda said, name=name: f"{name}: {said}")
+    assert_close(ours["logits"][1, -1], theirs["logits"][1, -1], **CLOSE)
+    assert_close(m.unembed(ours["resid_post"][0]), plain.unembed(theirs["resid_post"][0]), **CLOSE)
+
+    written = []
+    for one in (m, plain):
+        with one.generate(prompts, max_new_tokens=3, min_new_tokens=3, do_sample=False) as tracer:
+            steps = [].save()
+            for step in tracer.iter[:3]:
+                one.layers[layer].heads[:, :, step] *= -2
+                steps.append(one.layers[-1].resid_post[:, -1])
+            ids = tracer.result.save()
+        written.append((torch.stack(steps), ids, one.generate(prompts[0], max_new_tokens=2, do_sample=False)))
+    assert_close(*written, **CLOSE)
