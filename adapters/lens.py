@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ def load_lens(model: Any, options: LoadOptions, spec: ModelSpec | None) -> LensM
         if given is None:
             raise MechdxError("The TransformerLens model has no tokenizer. Pass one as `tokenizer`.")
         preprocessor = hub.own_preprocessor(given, name, None, options)
+        if options.tokenizer is None:
+            _without_added_start(preprocessor, options)
         end = getattr(preprocessor, "tokenizer", preprocessor).eos_token_id
     else:
         module, name, preprocessor = obtain(model, options, spec)
@@ -89,6 +92,14 @@ def load_lens(model: Any, options: LoadOptions, spec: ModelSpec | None) -> LensM
     if layout is None:
         _add_hook_points(parts["layout"], module)
     return LensModel(lens=lens, reference=reference, **parts)
+
+
+def _without_added_start(tokenizer: Any, options: LoadOptions) -> None:
+    """TransformerLens makes every tokenizer add a start token. A text is to mean the same on every backend."""
+    with suppress(MechdxError), hub.quiet():
+        original = hub.own_preprocessor(None, tokenizer.name_or_path, None, options)
+        if original("a")["input_ids"] == tokenizer("a")["input_ids"][1:]:
+            tokenizer.add_bos_token = False
 
 
 def _reference(module: Any, tokenizer: Any) -> tuple[Int[Tensor, "1 position"], Logits]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ from nnsight.schema.response import Status
 
 import mechdx
 from mechdx.core.errors import CheckFailed, JobTimeout, MechdxError, RemoteFailure, first_line
+from mechdx.core.progress import status_line
 from mechdx.engine.graph.jobs import PROGRESS, run_calls
 
 _KEY_ADVICE = "Get a key at https://login.ndif.us, then set NDIF_API_KEY or run nnsight.login()."
@@ -42,7 +44,6 @@ class Server:
             ) from error
         backend = _Backend(key, host=self.host, env=root._remoteable_get_env())
         backend.name, backend.advance, backend.announce = root.repo_id, advance, announce
-        backend.display.enabled &= announce is None  # a run's own progress bar shows the status instead
         return backend
 
 
@@ -65,8 +66,9 @@ def run_job(
 ) -> list[Any]:
     """One job, in which each function is called with `root`, `first` and its own arguments."""
     reporting = advance is not None and isinstance(server, Server)
-    with root.session(backend=server.backend(root, advance, announce)):
-        out = nnsight.save(run_calls(root, first, calls, reporting))
+    with nullcontext(announce) if announce else status_line() as say:  # noqa: SIM117 - nnsight needs its own `with`
+        with root.session(backend=server.backend(root, advance, say)):
+            out = nnsight.save(run_calls(root, first, calls, reporting))
     results: list[Any] = out
     return results
 
@@ -91,6 +93,7 @@ class _SimulatedBackend(LocalSimulationBackend):  # type: ignore[misc]
 
 class _Backend(RemoteBackend):  # type: ignore[misc]
     name: str
+    said = ""
     advance: Callable[[float], object] | None
     announce: Callable[[str], object] | None
 
@@ -112,8 +115,18 @@ class _Backend(RemoteBackend):  # type: ignore[misc]
                 self.advance(float(said.removeprefix(PROGRESS)))
             return False
         if self.announce and response.status != Status.ERROR:
-            self.announce("" if response.status == Status.COMPLETED else f"NDIF: {said[:80]}")
+            self.said = "" if response.status == Status.COMPLETED else f"NDIF: {said[:80]}"
+            self.announce(self.said)
         return bool(RemoteBackend.note(self, response))
+
+    def request(self, request: Any, tracer: Any) -> Any:
+        if self.announce:  # a job may wait long in the queue with no news, and its status should show meanwhile
+            self.display = SimpleNamespace(enabled=True, update=lambda response: None, refresh=self._repeat)
+        return RemoteBackend.request(self, request, tracer)
+
+    def _repeat(self) -> None:
+        if self.announce:
+            self.announce(self.said)
 
     def _explained(self, said: str) -> Exception:
         said = said.replace(self.api_key, "<key>") if self.api_key else said

@@ -17,11 +17,10 @@ def survey(root: Any, inputs: Spec, override: Spec) -> Spec:
     layout = find_layout(root, inputs, override)
     embed, layer = module_at(root, layout["embed"]), module_at(root, layout["layers"][0]["path"])
     with torch.enable_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
-        with root.trace(**inputs, use_cache=False) as tracer:
+        with root.trace(**inputs, use_cache=False):
             start = embed.output = embed.output.detach().requires_grad_(True)
             same = embed.output is start
             end = first(layer.output)
             flows = end.requires_grad and torch.autograd.grad(end.sum(), start, allow_unused=True)[0] is not None
             found = nnsight.save({"sandbox": not same, "gradients": flows})
-            tracer.stop()
     return {**layout, **found}

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mechdx.core.analyzer import Journal
 
@@ -12,11 +13,7 @@ _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total:.0f} cases [{elapsed
 @contextmanager
 def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Iterator[Callable[[int], None]]:
     """Wire a bar to `journal`, and give a function that sets it to a number of finished cases."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a notebook without ipywidgets gets the text bar; that needs no warning
-        from tqdm.auto import tqdm
-
-    with tqdm(
+    with _tqdm(
         total=cases, desc=title, disable=not enabled, delay=1.0, leave=False, miniters=0, bar_format=_FORMAT
     ) as bar:
 
@@ -30,3 +27,23 @@ def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Ite
         journal.announce = announce
         journal.advance = lambda step: reach(bar.n + step)
         yield reach
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """A line that says what is being waited for, outside a run."""
+    with _tqdm(delay=1.0, leave=False, miniters=0, bar_format="{desc} [{elapsed}]") as line:
+
+        def say(status: str) -> None:
+            line.set_description_str(status, refresh=False)
+            line.update(0)
+
+        yield say
+
+
+def _tqdm(**options: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a notebook without ipywidgets gets the text bar; that needs no warning
+        from tqdm.auto import tqdm
+
+    return tqdm(**options)

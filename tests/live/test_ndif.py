@@ -55,7 +55,7 @@ def jobs():
 
 def test_head_sweep_is_three_jobs_and_needs_no_weights_here(mode, jobs, capfd):
     model = mechdx.load(REAL, remote=True)
-    ours = mechdx.run("causal_trace", model, IOI, component="head")
+    ours = mechdx.run("causal_trace", model, IOI, component="head", min_effect=0)
     assert jobs() == [mode] * 3
     assert_same_result(ours, trace(here(REAL), IOI, component="head"))
     assert all(check.passed for check in ours.checks) and ours.about["model"]["sandbox"] == (mode == "sandbox")

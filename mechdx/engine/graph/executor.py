@@ -27,6 +27,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import for_layer, is_cache
+from mechdx.engine.graph.sandbox import stop
 from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed
 
 
@@ -36,11 +37,11 @@ def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
     if plan["entry"] == "model":
         module, inputs = root, model_inputs(layout, inputs, plan["scored"])
     elif layout["sandbox"]:  # only the whole model can be traced there, so the decoder's arguments are swapped in
-        module, inputs = root, _one_token()
+        module, inputs = root, model_inputs(layout, _one_token(), 1)
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
         with module.trace(**inputs) as tracer:
             out = nnsight.save(_walk(root, layout, plan))
-            tracer.stop()
+            stop(root, tracer)
     result: Spec = out
     return result
 
@@ -50,7 +51,7 @@ def decoder_inputs(root: Any, layout: Spec, inputs: Spec) -> Spec:
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
-            tracer.stop()
+            stop(root, tracer)
     named = {**dict(zip(layout["decoder_args"], call[0], strict=False)), **call[1]}
     mask = named.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.all():
@@ -69,9 +70,8 @@ def apply(root: Any, function: Any, *args: Any) -> Any:
     """`function(*args)`, at a moment when it may call modules: inside a trace, before the model starts."""
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**_one_token()) as tracer:
-            root.inputs  # noqa: B018 - a sandbox cannot stop a model that has not been entered
             out = nnsight.save([function(*args)])
-            tracer.stop()
+            stop(root, tracer)
     return out[0]
 
 
@@ -137,11 +137,11 @@ def _edit(target: torch.Tensor, action: Spec, offset: int) -> None:
         target.neg_().add_(torch.linspace(-1, 1, target.shape[-1] + 1)[1:].to(target))
     elif action["op"] != "touch":
         head = () if action.get("head") is None else (action["head"],)
-        for start, stop in action["ranges"]:
-            start, stop = max(start, offset), min(stop, offset + target.shape[1])
-            if start < stop:
-                part = target[(action["row"], slice(start - offset, stop - offset), *head)]
-                value = action["value"][(slice(start, stop), *head)]
+        for start, end in action["ranges"]:
+            start, end = max(start, offset), min(end, offset + target.shape[1])
+            if start < end:
+                part = target[(action["row"], slice(start - offset, end - offset), *head)]
+                value = action["value"][(slice(start, end), *head)]
                 (part.copy_ if action["op"] == "copy" else part.add_)(value)
 
 

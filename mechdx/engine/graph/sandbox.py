@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnsight.intervention.interleaver import Event, Mediator
+from nnsight.intervention.interleaver import Event, Interleaver, Mediator
+
+
+def stop(root: Any, tracer: Any) -> None:
+    """End a pass early. The sandbox loses step with the model after a stop, so there the pass runs on."""
+    if type(root.interleaver) is Interleaver:
+        tracer.stop()
 
 
 def keep_write_backs() -> None:
