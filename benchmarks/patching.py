@@ -164,6 +164,12 @@ def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
     return time.perf_counter() - start, values
 
 
+def hardware(device: str, dtype: str) -> str:
+    name = torch.cuda.get_device_name() if device.startswith("cuda") else platform.machine()
+    libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "transformers", "nnsight", "transformer_lens"))
+    return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, {dtype}; {libraries}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["text", "image"])
@@ -179,9 +185,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
 
-    hardware = torch.cuda.get_device_name() if args.device.startswith("cuda") else platform.machine()
-    libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "transformers", "nnsight", "transformer_lens"))
-    print(f"{hardware}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, {args.dtype}; {libraries}\n")
+    print(hardware(args.device, args.dtype) + "\n")
     print("| Work | Against | Peer | mechdx | Speed-up | Target | Largest difference |")
     print("|---|---|---|---|---|---|---|")
     unequal = False
