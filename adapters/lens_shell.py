@@ -136,7 +136,7 @@ def _layer_layout(path: str, cfg: Any) -> Spec:
     }
     sites["heads"]["heads"] = cfg.n_heads
     added = [name for name in ("attn_out", "mlp_out") if name in sites]
-    sums = {name: (["resid_pre", *added], "resid_post") for name in added}
+    sums: dict[str, tuple[list[str], str]] = {name: (["resid_pre", *added], "resid_post") for name in added}
     if "resid_mid" in sites:
         sums = dict.fromkeys(("resid_mid", "mlp_out"), (["resid_mid", "mlp_out"], "resid_post"))
         sums["attn_out"] = (["resid_pre", "attn_out"], "resid_mid")

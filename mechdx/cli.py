@@ -32,6 +32,8 @@ Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
 Adapter = Annotated[str | None, Option(help="A PEFT adapter's hub id or folder.")]
 Layout = Annotated[Path | None, Option(help="A JSON file that places what discovery does not find.")]
+Backend = Annotated[str, Option(help="auto, transformers or transformer_lens.")]
+Remote = Annotated[bool, Option("--remote", help="Run on NDIF: the server in NDIF_HOST, else the public one.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")]
 
 
@@ -81,6 +83,8 @@ def run(
     revision: Revision = None,
     adapter: Adapter = None,
     layout: Layout = None,
+    backend: Backend = "auto",
+    remote: Remote = False,
     trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -90,7 +94,7 @@ def run(
     # Everything that can be wrong without a model is found before one is loaded.
     options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
     loading = {"chat": options.pop("chat", chat), "device": device, "dtype": dtype, "revision": revision}
-    loading |= {"adapter": adapter, "layout": layout}
+    loading |= {"adapter": adapter, "layout": layout, "backend": backend, "remote": remote}
     analyzer = mechdx.registry.analyzers.get(key)(**options)
     read = mechdx.read_cases(cases, _pairs("--column", column))
     if out is not None:
@@ -109,6 +113,8 @@ def check(
     revision: Revision = None,
     adapter: Adapter = None,
     layout: Layout = None,
+    backend: Backend = "auto",
+    remote: Remote = False,
     trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -116,6 +122,7 @@ def check(
     from mechdx.views.inspection import inspection_text
 
     where: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "adapter": adapter}
+    where |= {"backend": backend, "remote": remote}
     found = mechdx.load(model, layout=layout, trust_remote_code=trust_remote_code, **where).inspect()
     if as_json:
         return _print_json(found)

@@ -74,12 +74,13 @@ def load(
     layout: Any = None,
     **unknown: Any,
 ) -> Model:
-    """Load a registry key, a hub id, a folder, a live transformers or nnsight model, or a function `f(prompt) -> str`.
+    """Load a registry key, hub id or folder, a live transformers, nnsight or TransformerLens model, or a function.
 
     Weights go to the GPU if there is one, in the checkpoint's dtype; on a CPU they load as float32 unless `dtype`
     says otherwise. `tokenizer` takes a tokenizer or a processor. The chat template is applied when there is one,
     unless `chat=False`. A model that is handed in live is left as it was found. `adapter` is a PEFT
-    adapter, and `layout` places by hand what discovery does not find.
+    adapter, and `layout` places by hand what discovery does not find. `backend="transformer_lens"` converts the
+    model, and `remote=True` runs it on NDIF, at `base_url` or else where nnsight's settings say.
     """
     for name in unknown:
         raise MechdxError(f"`load` has no option {name!r}.{suggest(name, LOAD_OPTIONS)}")

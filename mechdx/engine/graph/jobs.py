@@ -11,7 +11,9 @@ PROGRESS = "mechdx progress "
 
 def run_calls(root: Any, layout: Any, calls: list[tuple[Any, tuple[Any, ...]]], reporting: bool) -> list[Any]:
     """The last call is the one that reports."""
-    extras = [{}] * (len(calls) - 1) + [{"advance": partial(_report, {"share": 0, "at": 0})} if reporting else {}]
+    extras: list[dict[str, Any]] = [{}] * (len(calls) - 1) + [
+        {"advance": partial(_report, {"share": 0, "at": 0})} if reporting else {}
+    ]
     return [graph(root, layout, *args, **extra) for (graph, args), extra in zip(calls, extras, strict=True)]
 
 

@@ -104,7 +104,7 @@ def _waiting(root: Any, site: Spec) -> Any:
 def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
     """The value in its standard shape, and what `_pack` needs to put it back."""
     owner = _owner(root, site)
-    noted = _note(root, site) if "before" in site or "aside" in site else None
+    noted: Any = _note(root, site) if "before" in site or "aside" in site else None
     if "aside" in site:
         served = (owner.output, noted)
         return _standard(site, served[1]), served
