@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .branches import find_branches
 from .probe import Event, Recording, is_attention_call, is_router
 from .sums import adds_up, coefficients
 
@@ -57,12 +58,13 @@ class LayerParts:
         wrappers = {event.path for event in self.inside if self._is_whole_layer(event)}
         self.inside = [event for event in self.inside if event.path not in wrappers or event.op]
         self.found: dict[str, tuple[int, Spec]] = {}
+        self.events: dict[str, Event] = {}
         self.sums: dict[str, Spec] = {}
         self.width = self._rows(self.entry).shape[-1]
 
     def describe(self, override: Spec) -> Spec:
-        self._add("resid_pre", self.entry)
-        self._add("resid_post", self.exit)
+        self.add("resid_pre", self.entry)
+        self.add("resid_post", self.exit)
         self._side_inputs()
         mixers = self._mixers()
         call = self._attention_call()
@@ -77,6 +79,7 @@ class LayerParts:
         self._addends(mixer, projection)
         mlp = self._feed_forward(mixers)
         self._override(override.get("names", {}))
+        branches = find_branches(self, mixers, projection)
         ordered = sorted(self.found.items(), key=lambda item: item[1][0])
         return {
             "path": self.path,
@@ -87,6 +90,7 @@ class LayerParts:
             "mlp": mlp,
             "sites": {name: {"name": name, **site} for name, (_, site) in ordered},
             "sums": self.sums,
+            **branches,
         }
 
     def _is_whole_layer(self, event: Event) -> bool:
@@ -104,11 +108,11 @@ class LayerParts:
         assert rows is not None
         return rows
 
-    def _add(self, name: str, event: Event, **extra: Any) -> None:
+    def add(self, name: str, event: Event, **extra: Any) -> None:
         flat = {"flat": True} if event.value is not None and event.value.ndim == 2 else {}
-        self.found[name] = (event.order, {**event.site, **flat, **extra})
+        self.found[name], self.events[name] = (event.order, {**event.site, **flat, **extra}), event
 
-    def _wide(self, at: str, after: int) -> list[Event]:
+    def wide(self, at: str, after: int) -> list[Event]:
         """Later inputs or outputs of modules that have the residual's shape."""
         return [
             event
@@ -123,7 +127,7 @@ class LayerParts:
         for name, value in self.entry.others.items():
             theirs = other.others.get(name) if other else None
             if value.shape[:-1] == (1, self.probes.length) and theirs is not None and not torch.equal(value, theirs):
-                self._add(f"_side_{name}", self.entry, arg=name)
+                self.add(f"_side_{name}", self.entry, arg=name)
 
     def _attention_call(self) -> Event | None:
         calls = [e for e in self.inside if is_attention_call(e.op) and e.value is not None and e.value.ndim == 4]
@@ -141,7 +145,7 @@ class LayerParts:
                 mixers.append(entry.path)
         return mixers
 
-    def _projections(self, candidates: list[Event]) -> list[tuple[Event, Event]]:
+    def projections(self, candidates: list[Event]) -> list[tuple[Event, Event]]:
         """The (input, output) of each outermost linear map among these outputs."""
         linear = [event for event in candidates if _is_linear(self._module(event.path))]
         outermost = [e for e in linear if not any(e is not other and e.within(other.path) for other in linear)]
@@ -150,8 +154,8 @@ class LayerParts:
 
     def _heads(self, mixer: str, call: Event | None, given: int | None) -> Event | None:
         """Find `heads`, and return the output of their projection."""
-        outputs = [event for event in self._wide("output", call.order if call else 0) if event.within(mixer)]
-        projections = self._projections([event for event in outputs if event.path != mixer])
+        outputs = [event for event in self.wide("output", call.order if call else 0) if event.within(mixer)]
+        projections = self.projections([event for event in outputs if event.path != mixer])
         if not projections:
             return None
         heads, projected = projections[-1]
@@ -164,12 +168,12 @@ class LayerParts:
             count = next((n for one in owners for name in _HEAD_COUNTS if (n := getattr(one, name, 0))), 0)
         count = given or count
         if isinstance(count, int) and count and width % count == 0:
-            self._add("heads", heads, heads=count)
+            self.add("heads", heads, heads=count)
         return projected
 
     def _carrier(self, projection: Event) -> str:
         """The outermost module that returns the projection's output as its own."""
-        later = self._wide("output", projection.order - 1)
+        later = self.wide("output", projection.order - 1)
         same = [
             e.path for e in later if projection.within(e.path) and torch.equal(self._rows(e), self._rows(projection))
         ]
@@ -179,24 +183,24 @@ class LayerParts:
         base, start = self.entry, self.entry.order
         if mixer is not None:
             ended = self.probes.plain[mixer, None, "output"].order
-            attention = self._wide("output", (projection.order if projection else ended) - 1)
+            attention = self.wide("output", (projection.order if projection else ended) - 1)
             found = self._sum(base, [(event,) for event in attention], earliest=True)
             if found is None:  # attention and MLP side by side
-                others = [event for event in self._wide("output", 0) if not event.within(mixer)]
+                others = [event for event in self.wide("output", 0) if not event.within(mixer)]
                 attention = [event for event in attention if event.within(mixer)] or attention
                 if both := self._sum(base, list(product(attention, others)), earliest=False):
                     self._note(("attn_out", "mlp_out"), "resid_pre", *both)
                 return
             base = self._note(("attn_out",), "resid_pre", *found)
             start = base.order
-        if base is not self.exit and (found := self._sum(base, [(e,) for e in self._wide("output", start)], True)):
+        if base is not self.exit and (found := self._sum(base, [(e,) for e in self.wide("output", start)], True)):
             self._note(("mlp_out",), "resid_pre" if mixer is None else "resid_mid", *found)
 
     def _sum(
         self, base: Event, choices: list[tuple[Event, ...]], earliest: bool
     ) -> tuple[tuple[Event, ...], Event, list[float]] | None:
         """The addends, of those offered, that make a later tensor out of `base`; that tensor; and the factors."""
-        for total in [*(self._wide("input", base.order) if earliest else []), self.exit]:
+        for total in [*(self.wide("input", base.order) if earliest else []), self.exit]:
             if total is not self.exit and torch.equal(self._rows(total), self._rows(base)):
                 continue
             ready = [some for some in reversed(choices) if all(event.order < total.order for event in some)]
@@ -214,10 +218,10 @@ class LayerParts:
         self, names: tuple[str, ...], base: str, addends: tuple[Event, ...], total: Event, factors: list[float]
     ) -> Event:
         for name, event, factor in zip(names, addends, factors[1:], strict=True):
-            self._add(name, event, **({} if factor == 1 else {"scale": factor}))
+            self.add(name, event, **({} if factor == 1 else {"scale": factor}))
         called = "resid_post" if total is self.exit else "_summed" if "mlp_out" in names else "resid_mid"
         if total is not self.exit:  # the skip connection holds this very tensor, so only a write in place reaches it
-            self._add(called, total, in_place=True)
+            self.add(called, total, in_place=True)
         identity = {"parts": [base, *names], "gain": factors[0], "total": called}
         self.sums |= dict.fromkeys(names, identity)
         if base == "resid_mid":
@@ -231,15 +235,15 @@ class LayerParts:
             sizes = {min(weight.shape) for weight in self._module(router).parameters() if weight.ndim == 2}
             for event in (e for e in self.inside if e.at == "output" and e.within(router)):
                 if (rows := self.probes.rows(event)) is not None and rows.shape[1] in sizes:
-                    self._add("router", event)
+                    self.add("router", event)
                     break
         if "mlp_out" not in self.found:
             return None
         start = self.found["resid_mid"][0] if "resid_mid" in self.found else 0
-        outputs = [e for e in self._wide("output", start) if e.order <= self.found["mlp_out"][0]]
+        outputs = [e for e in self.wide("output", start) if e.order <= self.found["mlp_out"][0]]
         outputs = [event for event in outputs if not any(map(event.within, mixers))]
-        if not routers and (projections := self._projections(outputs)):
-            self._add("neurons", projections[-1][0])
+        if not routers and (projections := self.projections(outputs)):
+            self.add("neurons", projections[-1][0])
         largest = max(
             outputs, key=lambda e: (sum(p.numel() for p in self._module(e.path).parameters()), e.order), default=None
         )
@@ -255,7 +259,7 @@ class LayerParts:
             event = self.probes.plain.get((f"{self.path}.{relative}", None, OVERRIDABLE[name]))
             if event is not None:
                 kept = {key: value for key, value in self.found.get(name, (0, {}))[1].items() if key == "heads"}
-                self._add(name, event, **kept)
+                self.add(name, event, **kept)
         added = [name for name in ("attn_out", "mlp_out") if name in self.found]
         for name in set(added) - set(self.sums):
             self.sums[name] = {"parts": ["resid_pre", *added], "gain": 1.0, "total": "resid_post"}

@@ -132,3 +132,6 @@ def _add_hook_points(layout: Spec, module: Any) -> None:
         ordered, at = list(layer["sites"].items()), list(layer["sites"]).index("heads")
         ordered[at:at] = [(name, {"name": name, **site}) for name, site in found.items()]
         layer["sites"] = dict(ordered)
+        roles = {paths[getattr(attention, name)]: {"role": name} for name in "qkv"}
+        for inlet in layer["branches"].get("mixer", {}).get("inlets", ()):
+            layer["sites"][inlet] |= roles.get(layer["sites"][inlet]["path"], {})

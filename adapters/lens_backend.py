@@ -1,5 +1,7 @@
 """The TransformerLens backend's entry point. It imports nothing heavy until a model is loaded."""
 
+import os
+from importlib.metadata import version
 from typing import Any
 
 from mechdx.core.errors import MechdxError, require_extra
@@ -11,6 +13,25 @@ from . import backend
 
 def accepts(model: Any) -> bool:
     return backend.is_lens(model) or backend.accepts(model)
+
+
+def prefers(model: Any, options: LoadOptions) -> bool:
+    """A Llama checkpoint in float32 on a CPU, where `HookedTransformer` is installed: there it measures no slower.
+
+    A model that is handed in live stays itself.
+    """
+    special = options.remote or options.adapter or options.layout or options.trust_remote_code
+    if special or not isinstance(model, str | os.PathLike):
+        return False
+    try:
+        if int(version("transformer_lens").partition(".")[0]) >= 4:
+            return False
+        spec = backend.runnable_spec(model, options)
+        from .lens_convert import is_fast_llama
+
+        return is_fast_llama(spec.repo if spec else os.path.expanduser(model), options)
+    except (ImportError, MechdxError):  # the transformers backend will say what is wrong
+        return False
 
 
 def load(model: Any, options: LoadOptions) -> Model:

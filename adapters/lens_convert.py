@@ -10,10 +10,12 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-import transformer_lens
 from einops import rearrange
 
 from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.loading import LoadOptions
+
+from . import hub
 
 _UNCENTRED = {"center_writing_weights": False, "center_unembed": False, "fold_value_biases": False}
 """Only the norms are folded, so that logits, residuals and head outputs stay those of the transformers model."""
@@ -26,7 +28,7 @@ def to_lens(module: Any, tokenizer: Any, ours: bool) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             if int(version("transformer_lens").partition(".")[0]) < 4 and is_plain(module):
-                hooked = _llama(module) or _by_name(module, tokenizer)
+                hooked = _llama(module, tokenizer) or _by_name(module, tokenizer)
                 if hooked is not None:
                     return _laid_out_for_speed(hooked).eval()
             from transformer_lens.model_bridge import TransformerBridge
@@ -51,8 +53,20 @@ def is_plain(module: Any) -> bool:
     return ordinary and not special and len({w.device for w in weights}) == 1 and not weights[0].is_meta
 
 
-def _llama(module: Any) -> Any:
+def is_fast_llama(name: str, options: LoadOptions) -> bool:
+    """Whether the checkpoint would load as a plain float32 Llama on the CPU, that a `HookedTransformer` can hold."""
+    on_cpu = not torch.cuda.is_available() if options.device is None else str(options.device) == "cpu"
+    if not on_cpu or hub.parse_dtype(options.dtype) not in (None, torch.float32):
+        return False
+    with hub.quiet():
+        config = hub.load_config(name, options)
+    plain = config.architectures == ["LlamaForCausalLM"] and not hasattr(config, "quantization_config")
+    return plain and not config.mlp_bias and _rope(config) is not None
+
+
+def _llama(module: Any, tokenizer: Any) -> Any:
     """TransformerLens knows checkpoints by name. Any other of Llama's architecture goes through a config."""
+    import transformer_lens
     from transformer_lens.pretrained.weight_conversions import convert_llama_weights
 
     config = module.config
@@ -78,6 +92,7 @@ def _llama(module: Any) -> Any:
         original_architecture="LlamaForCausalLM",
         model_name=module.name_or_path,
         default_prepend_bos=False,
+        tokenizer_prepends_bos=bool(tokenizer.encode("")),
         init_weights=False,
         dtype=module.dtype,
         device=str(module.device),
@@ -91,6 +106,7 @@ def _llama(module: Any) -> Any:
                 weights[name] = getattr(layer.self_attn, f"{letter.lower()}_proj").bias.reshape(weights[name].shape)
         hooked = transformer_lens.HookedTransformer(cfg, move_to_device=False)
         hooked.load_and_process_state_dict(weights, fold_ln=_folds(module), **_UNCENTRED)
+    hooked.tokenizer = tokenizer
     hooked.move_model_modules_to_device()
     return hooked
 
@@ -109,6 +125,7 @@ def _rope(config: Any) -> dict[str, Any] | None:
 
 
 def _by_name(module: Any, tokenizer: Any) -> Any:
+    import transformer_lens
     from transformer_lens.loading_from_pretrained import get_official_model_name
 
     for name in (module.name_or_path, module.name_or_path.rpartition("/")[2]):

@@ -126,14 +126,26 @@ def _layer_layout(path: str, cfg: Any) -> Spec:
     has_mlp, parallel = not cfg.attn_only, cfg.parallel_attn_mlp
     hooks = {"heads": "attn.hook_z", "attn_out": "hook_attn_out"}
     hooks |= {"resid_mid": "hook_resid_mid"} if has_mlp and not parallel else {}
+    hooks |= {"_feed0": "mlp"} if has_mlp else {}
     hooks |= {"neurons": "mlp.hook_post"} if has_mlp and not cfg.num_experts else {}
     hooks |= {"mlp_out": "hook_mlp_out"} if has_mlp else {}
-    sites = {
+    sites: dict[str, Spec] = {
         "resid_pre": {"path": path, "at": "input"},
+        **_inlets(f"{block}.attn", cfg),
         **attention_sites(f"{block}.attn", f"{path}.values", rotated),
         **{name: {"path": f"{block}.{hook}", "at": "output"} for name, hook in hooks.items()},
         "resid_post": {"path": path, "at": "output"},
     }
+    norms = {name: f"{block}.{name}" if cfg.normalization_type else None for name in ("ln1", "ln2", "ln1_post")}
+    branches = {"mixer": {"reads": "resid_pre", "norm": norms["ln1"], "inlets": [f"_inlet{n}" for n in range(3)]}}
+    if has_mlp:
+        branches["mlp"] = {
+            "reads": "resid_pre" if parallel else "resid_mid",
+            "norm": norms["ln2"],
+            "inlets": ["_feed0"],
+        }
+        sites["_feed0"]["at"] = "input"
+    after = norms["ln1_post"] if cfg.use_normalization_before_and_after else None
     sites["heads"]["heads"] = cfg.n_heads
     added = [name for name in ("attn_out", "mlp_out") if name in sites]
     sums: dict[str, tuple[list[str], str]] = {name: (["resid_pre", *added], "resid_post") for name in added}
@@ -149,6 +161,24 @@ def _layer_layout(path: str, cfg: Any) -> Spec:
         "mlp": f"{block}.mlp" if has_mlp else None,
         "sites": {name: {"name": name, **site} for name, site in sites.items()},
         "sums": {name: {"parts": parts, "gain": 1.0, "total": total} for name, (parts, total) in sums.items()},
+        "branches": branches,
+        "outlet": {"path": f"{block}.attn", "weight": "W_O", "norm": after},
+    }
+
+
+def _inlets(attention: str, cfg: Any) -> dict[str, Spec]:
+    """The projections are no modules, so their weights are named."""
+    shared = None if cfg.ungroup_grouped_query_attention else cfg.n_key_value_heads
+    return {
+        f"_inlet{number}": {
+            "path": f"{attention}.hook_{role}",
+            "at": "output",
+            "role": role,
+            "holder": attention,
+            "weight": f"{'_' if shared and role != 'q' else ''}W_{role.upper()}",
+            "width": cfg.d_head * (shared if shared and role != "q" else cfg.n_heads),
+        }
+        for number, role in enumerate("qkv")
     }
 
 
@@ -158,6 +188,7 @@ def attention_sites(attention: str, values: str, rotated: bool) -> dict[str, Spe
         name: {"path": f"{attention}.hook_{name}", "at": "output"} for name in ("q", "k", "v", "pattern")
     }
     sites["v"]["path"] = values
+    sites["pattern"]["before"] = f"{attention}.hook_attn_scores"
     if rotated:
         sites |= {name: {**sites[name], "path": f"{attention}.hook_rot_{name}", "before": values} for name in "qk"}
         sites["v"] = {"path": sites["k"]["path"], "at": "output", "aside": values}

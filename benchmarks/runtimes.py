@@ -34,7 +34,6 @@ def main() -> None:
     lens, words = models["transformer_lens"].lens, models["transformers"].encoder.tokenizer
     if type(lens).__name__ != "HookedTransformer":
         sys.exit("This needs TransformerLens 3. `make bench` runs it with that.")
-    lens.tokenizer = words
     cases = ioi("When", "When")
     cases = [case for case in cases if len(words.encode(case.prompt)) == len(words.encode(cases[0].prompt))]
 

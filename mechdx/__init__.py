@@ -13,9 +13,10 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir(
 
 if TYPE_CHECKING:
     from mechdx import analyzers
-    from mechdx.api import list_analyzers, patch, run
+    from mechdx.api import activations, list_analyzers, patch, run
     from mechdx.core import registry
     from mechdx.core.case import Case, Label
+    from mechdx.core.edits import Ablate, Add, Project, Scale, read_edits, save_edits
     from mechdx.core.errors import CheckFailed, MechdxError
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
@@ -40,26 +41,35 @@ _HOMES = {
     "read_cases": "readers",
     "read_result": "core.storage",
     "run": "api",
+    "activations": "api",
+    **dict.fromkeys(("Ablate", "Add", "Project", "Scale", "read_edits", "save_edits"), "core.edits"),
 }
 _MODULES = {"analyzers": "analyzers", "registry": "core.registry"}
 
 __all__ = [
+    "Ablate",
+    "Add",
     "Capability",
     "Case",
     "CheckFailed",
     "Label",
     "MechdxError",
     "Model",
+    "Project",
     "Result",
+    "Scale",
+    "activations",
     "analyzers",
     "list_analyzers",
     "list_specs",
     "load",
     "patch",
     "read_cases",
+    "read_edits",
     "read_result",
     "registry",
     "run",
+    "save_edits",
 ]
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mechdx.core import registry
+from mechdx.core.errors import MechdxError
 from mechdx.core.loading import load
+from mechdx.core.model import Capability
+from mechdx.core.sites import Site
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from mechdx.core.analyzer import Analyzer
     from mechdx.core.result import Result
+    from mechdx.engine.model import WhiteBoxModel
     from mechdx.engine.patched import Patched
 
 
@@ -28,6 +34,21 @@ def patch(model: Any, **options: Any) -> Patched:
     Takes what `load` takes, or its result.
     """
     return load(model, **options).patched()
+
+
+def activations(model: Any, cases: Any, site: Any, at: str | int = "last", *, progress: bool = True) -> xr.DataArray:
+    """One site's values over many cases, in float32, as (case, layer, ...).
+
+    `site` is a standard name, for every layer; or "resid_post.8", or "9.6" for a head, which drop those axes. `at` is
+    "last", a position, "all" (NaN past a prompt's end), or what to average over: "mean", a span or a medium.
+    """
+    from mechdx.engine.activations import activations
+    from mechdx.readers import read_cases
+
+    parsed, read, loaded = Site.parse(site), read_cases(cases), load(model)
+    if reason := loaded.lacks(Capability.HIDDEN_STATES, prove=False):
+        raise MechdxError(f"The activations of {loaded.name} cannot be read: {reason}. Pass a model with open weights.")
+    return activations(cast("WhiteBoxModel", loaded), read, parsed, at, progress)
 
 
 def list_analyzers(model: Any = None, cases: Any = None) -> list[type[Analyzer[Any]]]:

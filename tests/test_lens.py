@@ -86,6 +86,7 @@ def test_any_llama(words, changes, runtime):
     before, model = copy.deepcopy(module.state_dict()), on_lens(module, words)
     assert type(model.lens).__name__ == runtime
     assert runtime != RUNTIME or model.lens.cfg.normalization_type == "RMSPre"  # folded
+    assert model.lens.to_tokens("Mary", prepend_bos=False).tolist() == [words.encode("Mary")]
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
     assert_same_result(*(trace(one, [CASE], component="head") for one in (model, mechdx.load(module, tokenizer=words))))
 

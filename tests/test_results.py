@@ -20,7 +20,7 @@ STORED = Path(__file__).parent / "stored"
 
 
 def assert_same(a, b):
-    assert (a.to_dict(), a.view, a.checks) == (b.to_dict(), b.view, b.checks)
+    assert (a.to_dict(), a.views, a.checks) == (b.to_dict(), b.views, b.checks)
     pd.testing.assert_frame_equal(a.table, b.table)
     xr.testing.assert_identical(a.arrays, b.arrays)
 

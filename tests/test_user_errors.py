@@ -140,7 +140,7 @@ def test_bad_model(folder, tmp_path, words, monkeypatch):
         (folder, {"device": "gpu"}, "device 'gpu'"),
         (folder, {"backend": "transformer"}, "Did you mean 'transformers'"),
         (folder, {"dytpe": "float32"}, "Did you mean 'dtype'"),
-        (folder, {"remote": True}, "`remote` cannot be used"),
+        (folder, {"remote": True}, "takes a hub id"),
         (mechdx.load(folder), {"chat": False}, "already loaded"),
         (42, {}, "No backend loads 42"),
     ]:

@@ -68,7 +68,9 @@ class Conclusion:
     finding: str
     summary: dict[str, Any]
     arrays: xr.Dataset
-    view: View | None = None
+    views: list[View] = field(default_factory=list)
+    by_label: list[str] = field(default_factory=list)
+    """Arrays over `case` of which the FAIL mean, the PASS mean and their difference are wanted, as NAME_by_label."""
 
 
 @dataclass
@@ -117,6 +119,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     evidence: ClassVar[Literal["observational", "interventional"]] = "observational"
     requires: ClassVar[frozenset[Capability]] = frozenset()
     """Empty for an analyzer of stored outputs, which runs with `model=None`."""
+    requires_checks: ClassVar[tuple[str, ...]] = ()
+    """Interventions that must pass the native-logit check, beside those that the capabilities rest on."""
     requires_trajectories: ClassVar[bool] = False
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text"})
     requires_modalities: ClassVar[frozenset[str]] = frozenset()
@@ -154,6 +158,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         if model is not None:
             if lacking := {need: why for need in sorted(cls.requires) if (why := model.lacks(need, prove))}:
                 return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."
+            if why := next(filter(None, (model.unproved(name, prove) for name in cls.requires_checks)), None):
+                return f"it is refused on {model.name}: {why}."
             if media and not cls.requires_modalities & model.modalities:
                 return f"it needs a model that takes {media}."
         if cases is not None:

@@ -38,7 +38,10 @@ LOAD_OPTIONS = ("backend", *(option.name for option in fields(LoadOptions)))
 
 
 class Backend(Protocol):
-    """A module that can be imported without its heavy dependencies."""
+    """A module that can be imported without its heavy dependencies.
+
+    It may also have `prefers(model, options)`, to be chosen by "auto" ahead of the others.
+    """
 
     def accepts(self, model: Any) -> bool: ...
 
@@ -107,6 +110,9 @@ def load(
     installed = backends()
     if backend != "auto" and backend not in installed:
         raise MechdxError(f"There is no backend {backend!r}.{suggest(backend, ['auto', *installed])}")
+    for candidate in installed.values() if backend == "auto" else ():
+        if hasattr(candidate, "prefers") and candidate.prefers(model, options):
+            return candidate.load(model, options)
     for name, candidate in installed.items():
         if backend in ("auto", name) and candidate.accepts(model):
             return candidate.load(model, options)

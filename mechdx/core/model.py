@@ -41,6 +41,14 @@ class Model:
         """Why the model does not have a capability; None if it does. Without `prove`, nothing is run to find out."""
         return "its backend does not give it"
 
+    def unproved(self, name: str, prove: bool = True) -> str | None:
+        """Why an intervention, such as "attention" or "edges", cannot be vouched for; None if it can."""
+        return "it is a black box"
+
+    def edited(self, *edits: Any) -> Model:
+        """This model with edits made in every pass, for traces, generation and analyzers. No weight is copied or changed."""
+        raise MechdxError(f"{self.name} is a black box, so it cannot be edited. Pass a model with open weights.")
+
     def inspect(self) -> dict[str, Any]:
         """What `mechdx check` prints."""
         raise MechdxError(f"{self.name} is a black box, so it has no layout to check.")

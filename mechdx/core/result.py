@@ -47,18 +47,19 @@ class Result:
     """The numbers, on named axes. The `case` axis holds the ids of the cases that are `ok`."""
     checks: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
-    view: View | None = None
+    views: list[View] = field(default_factory=list)
+    """Its pictures, the main one first."""
     about: dict[str, Any] = field(default_factory=dict)
     """The question, model, options, meanings of the signals, call counts and library versions."""
 
     def __post_init__(self) -> None:
         self.summary, self.about = plain(self.summary), plain(self.about)
 
-    def plot(self) -> Figure:
-        """The result's picture, as a Plotly figure."""
+    def plot(self, name: str | None = None) -> Figure:
+        """The result's main picture, or another of its `views` by name, as a Plotly figure."""
         from mechdx.views.figures import figure
 
-        return figure(self)
+        return figure(self, name)
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Store the result in a folder, for `mechdx.read_result`. An earlier one there is replaced atomically."""

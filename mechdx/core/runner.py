@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,7 @@ MEDIA_CASE_WEIGHT = 16
 """A prepared case holds its media as tensors, so it counts as this many text cases towards a batch."""
 
 Outcome = Measurement | Exception
+Item = TypeVar("Item")
 
 
 def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Result:
@@ -45,7 +47,7 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
     weights = sample(everything, analyzer.max_cases, analyzer.seed)
     if len(weights) < len(everything):
         journal.caveat(f"A seeded sample of {len(weights)} of the {len(everything)} cases was analyzed.")
-    ids = _ids(everything, journal)
+    ids = case_ids(everything, journal)
     chosen = {ids[index]: everything[index] for index in weights}
 
     outcomes: dict[str, Outcome] = {}
@@ -61,8 +63,8 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
                 if not any(isinstance(outcome, Measurement) for outcome in outcomes.values()):
                     raise
                 outcomes = dict.fromkeys(chosen, failure) | outcomes
-        outcomes = {case_id: outcomes[case_id] for case_id in chosen}
-        conclusion = _conclude(analyzer, loaded, outcomes, journal)
+            outcomes = {case_id: outcomes[case_id] for case_id in chosen}
+            conclusion = _conclude(analyzer, loaded, outcomes, journal)
 
     table = _table(analyzer, chosen, outcomes)
     if len(weights) < len(everything):
@@ -73,15 +75,15 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
         finding=conclusion.finding,
         summary={"n_cases": len(chosen), **statuses, **conclusion.summary},
         table=table,
-        arrays=conclusion.arrays,
+        arrays=_with_labels(conclusion, chosen),
         checks=list(journal.checks.values()),
         caveats=journal.caveats + _case_caveats(outcomes),
-        view=conclusion.view,
+        views=conclusion.views,
         about=_about(analyzer, loaded, journal),
     )
 
 
-def _ids(cases: Sequence[Case], journal: Journal) -> list[str]:
+def case_ids(cases: Sequence[Case], journal: Journal) -> list[str]:
     """A distinct name for each case: its id, else its index."""
     seen: Counter[str] = Counter()
     ids = []
@@ -94,6 +96,23 @@ def _ids(cases: Sequence[Case], journal: Journal) -> list[str]:
         seen[name] += 1
         ids.append(name)
     return ids
+
+
+def batched(items: Sequence[Item], model: Model) -> Iterator[list[Item]]:
+    """Cases, or things that have a `case`, in batches as large as an analyzer is given."""
+    batch, weight = [], 0
+    for item in items:
+        batch.append(item)
+        weight += _weight(getattr(item, "case", item))
+        if weight >= model.batch_cases:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
+
+
+def _weight(case: Any) -> int:
+    return 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
 
 
 def _batches(
@@ -110,7 +129,7 @@ def _batches(
         except Exception as error:
             outcomes[case_id] = _isolated(error)
             continue
-        weight += 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
+        weight += _weight(case)
         if weight >= (model or Model).batch_cases:
             yield batch
             batch, weight = {}, 0
@@ -162,6 +181,19 @@ def _conclude(
     reasons = Counter(_verdict(outcome)[1] for outcome in outcomes.values())
     lead = "" if len(reasons) == 1 else "The commonest reason: "
     return Conclusion(f"No case could be analyzed. {lead}{reasons.most_common(1)[0][0]}", {}, xr.Dataset())
+
+
+def _with_labels(conclusion: Conclusion, cases: dict[str, Case]) -> xr.Dataset:
+    arrays = conclusion.arrays
+    labels = np.array([str(cases[name].label) for name in arrays["case"].values] if conclusion.by_label else [])
+    if not {"fail", "pass"} <= set(labels):
+        return arrays
+    groups = ["fail", "pass", "difference"]
+    with warnings.catch_warnings(action="ignore"):  # a site that no case of a group has
+        for name in conclusion.by_label:
+            failed, passed = (arrays[name].isel(case=labels == label).mean("case") for label in groups[:2])
+            arrays[f"{name}_by_label"] = xr.concat([failed, passed, failed - passed], "outcome")
+    return arrays.assign_coords(outcome=groups)
 
 
 def _table(analyzer: Analyzer[Any], cases: dict[str, Case], outcomes: dict[str, Outcome]) -> pd.DataFrame:

@@ -73,7 +73,7 @@ def write_result(result: Result, folder: Path) -> Path:
         "version": VERSION,
         **result.to_dict(),
         "columns": {str(name): str(dtype) for name, dtype in result.table.dtypes.items()},
-        "view": None if result.view is None else asdict(result.view),
+        "views": [asdict(view) for view in result.views],
         "arrays": {
             "file": file,
             "attrs": plain(result.arrays.attrs),
@@ -109,7 +109,7 @@ def read_result(folder: str | os.PathLike[str]) -> Result:
             arrays=_read_arrays(path, manifest["arrays"]),
             checks=[Check(**check) for check in manifest["checks"]],
             caveats=manifest["caveats"],
-            view=None if manifest["view"] is None else View(**manifest["view"]),
+            views=[View(**view) for view in manifest["views"]],
             about=manifest["about"],
         )
     except (OSError, KeyError, TypeError, ValueError) as error:

@@ -8,7 +8,9 @@ from typing import Literal
 class View:
     """A signed quantity over named axes of `Result.arrays`."""
 
-    kind: Literal["heatmap", "curve"]
+    name: str
+    """What `Result.plot` knows it by."""
+    kind: Literal["heatmap", "curve", "bars", "scatter", "graph"]
     title: str
     subtitle: str = ""
     value: str
@@ -17,7 +19,14 @@ class View:
     interval: list[str] = field(default_factory=list)
     """The arrays that hold the low and high ends of its 95% interval, if it has one."""
     axes: list[str]
-    """A curve's x; or a heatmap's y and x, then at most one axis to put on a slider."""
+    """A heatmap's y and x, then at most one axis to put on a slider. The x of a curve or of bars, then at most one
+    axis of series. All of a scatter plot's. A graph's edges, with `from`, `to`, their `_depth`s, and `role` on them."""
     labels: dict[str, str] = field(default_factory=dict)
     """For an axis, the coordinate whose text labels its ticks. Ticks with an empty label are left out."""
     axis_titles: dict[str, str] = field(default_factory=dict)
+    spacing: Literal["even", "log"] = "even"
+    """Of a curve's x."""
+    marks: str | None = None
+    """A boolean array: the heatmap's cells that get a dot."""
+    against: str | None = None
+    """The array on a scatter plot's x."""

@@ -14,3 +14,7 @@ def some_of(names: Sequence[object], most: int = 4) -> str:
 
 def percent(share: float) -> str:
     return f"{round(100 * share)}%"
+
+
+def span_of(layers: Sequence[int]) -> str:
+    return f"layers {layers[0]} to {layers[-1]}" if layers[1:] else f"layer {layers[0]}" if layers else "no layer"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _PROBE_LENGTHS = (9, 96)
 """A text probe is the user's own prompt, repeated or cut to between these many tokens."""
+_REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
 
 
 class Checks:
@@ -27,9 +29,16 @@ class Checks:
 
     def __init__(self, model: WhiteBoxModel) -> None:
         self._model = model
-        self._reinjected: dict[tuple[str, ...], list[int]] = {}
+        self._facts: dict[tuple[str, ...], Any] = {}
+        self._needed: list[str] = []
         self._vouched: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._verdicts: dict[tuple[Any, ...], dict[str, Check]] = {}
+
+    def needing(self, names: Sequence[str]) -> Checks:
+        """The same verdicts, for an edited model: whatever it runs rests on the names that it edits too."""
+        view = copy(self)
+        view._needed = list(dict.fromkeys(names))
+        return view
 
     def known(self) -> list[Check]:
         """What has been checked so far, for the model as it is now."""
@@ -39,6 +48,7 @@ class Checks:
     def of(self, example: Encoded, names: Sequence[str]) -> dict[str, Check]:
         """The verdicts for this kind of input, after checking those of `names` that have none yet."""
         found = self._found(example)
+        names = list(dict.fromkeys([*self._needed, *names]))
         wanted = [name for name in names if name not in found and name.replace("sweep", SHORTCUTS[-1]) not in found]
         wanted = [name for name in wanted if not (name.startswith("sweep:") and self._hopeless(found, name[6:]))]
         if wanted:
@@ -49,10 +59,10 @@ class Checks:
                 "media_sites": self._model.media_sites(examples[:1]),
                 "focus": first and first[len(first) // 2],
             }
-            facts = ["reinjection"] if example.media and tuple(example.media) not in self._reinjected else []
+            facts = ["reinjection"] if example.media and ("reinjection", *example.media) not in self._facts else []
             verdicts = self._model.execute(verify, probe, wanted + facts, settings)
-            for name in facts:
-                self._reinjected[tuple(example.media)] = verdicts.pop(name).get("layers", [])
+            self._facts |= {(name, *example.media): verdict.get("found") for name, verdict in verdicts.items()}
+            verdicts.pop("reinjection", None)
             own = {} if found else self._model.vouch(probe[0], verdicts["decoder_entry"]["tolerance"])
             self._vouched.setdefault(self._model.setup, {}).update(own)
             if doubts := [verdict for verdict in self._vouched[self._model.setup].values() if not verdict["passed"]]:
@@ -60,12 +70,19 @@ class Checks:
             verdicts |= own
             for name, verdict in verdicts.items():
                 found[name] = self._check(name, example, verdict)
+        for name in self._needed:
+            self.require(found[name], "Edit another site")
         return found
+
+    def found(self, example: Encoded, name: str) -> Any:
+        """What a check that has to pass found out on the way."""
+        self.require(self.of(example, [name])[name])
+        return self._facts[name, *example.media]
 
     def reinjected(self, example: Encoded) -> list[int]:
         """The layers before which the model adds this kind of input's media features again."""
         self.of(example, ["resid_pre"])
-        return self._reinjected.get(tuple(example.media), [])
+        return self._facts.get(("reinjection", *example.media)) or []
 
     def tolerance(self, example: Encoded) -> float:
         """The tolerance that this kind of input was checked at."""
@@ -83,14 +100,16 @@ class Checks:
         if message := self.refusal(check, *remedy):
             raise CheckFailed(message)
 
-    def before_sweep(self, example: Encoded, site: str, shortcuts: bool, journal: Journal) -> list[str]:
-        """Refuse a site that fails; return the shortcuts that pass. Both go in the journal."""
-        names = list(dict.fromkeys(["resid_pre", site]))
+    def before_sweep(
+        self, example: Encoded, site: str, shortcuts: bool, journal: Journal, others: Sequence[str] = ()
+    ) -> list[str]:
+        """Refuse a site, or any of `others`, that fails; return the shortcuts that pass. All go in the journal."""
+        names = list(dict.fromkeys(["resid_pre", site, *others, *self._needed]))
         journal.announce("checking against the native logits")
         found = self.of(example, names + [f"sweep:{site}"] * shortcuts)
         journal.announce("")
         for name in names:
-            self.require(found[name])
+            self.require(found[name], *_REMEDIES.get(name, ()))
         for caveat in self._model.caveats:
             journal.caveat(caveat)
         tried = {name: found.get(name) or found.get(f"{name}:{site}") for name in SHORTCUTS if shortcuts}

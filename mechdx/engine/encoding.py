@@ -33,12 +33,15 @@ class Encoded:
     """What the processor made beside the ids: pixels, grids, token types."""
     items: Media = field(default_factory=dict)
     """The images and clips themselves."""
+    reply: int = 0
+    """How many of the final tokens stand for the model's own reply."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def followed_by(self, ids: Sequence[int]) -> Encoded:
-        return replace(self, ids=[*self.ids, *ids], offsets=self.offsets + [(0, 0)] * len(ids))
+        offsets = self.offsets + [(0, 0)] * len(ids)
+        return replace(self, ids=[*self.ids, *ids], offsets=offsets, reply=self.reply + len(ids))
 
 
 class Encoder:
@@ -94,7 +97,8 @@ class Encoder:
         if self.context and len(text) > self.context * _LONGEST_TOKEN:
             raise CaseError(self._too_long(f"{len(text):,} characters"))
         ids, offsets = self._tokenize(text)
-        encoded = Encoded(ids, text, offsets)
+        asked = commonprefix([ids, self._tokenize(text.removesuffix(response))[0]]) if response else ids
+        encoded = Encoded(ids, text, offsets, reply=len(ids) - len(asked))
         if media:
             encoded = self._with_media(encoded, media)
         if not encoded.ids or not (prompt or response or media):

@@ -39,13 +39,13 @@ def in_jobs(
         out = model.execute(graph, list(cases), settings, advance=advance, announce=journal.announce)
     except JobTimeout:
         size = len(cases) if cases[1:] else max((len(t["variants"]) for t in cases[0].get("trials", ())), default=1)
-        if size == 1:
+        if size <= 1:
             raise
         journal.advance(-done * weight * len(cases))
         n = min(size, max(2, ceil(1.5 / done)) if done else 4)
         parts = [slice(index * size // n, (index + 1) * size // n) for index in range(n)]
     else:
-        journal.count({"jobs": 1} if model.remote else {})
+        journal.count({"passes": out["passes"], **({"jobs": 1} if model.remote else {})})
         yield cases, out
         return
     journal.caveat("The work outlasted the server's time limit, so it was divided among several jobs.")

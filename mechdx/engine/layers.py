@@ -9,27 +9,13 @@ from nnsight.intervention.interleaver import OutOfOrderError
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.sites import NAMES
+from mechdx.engine.attending import edit_attention
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.sites import assign, handle, module_at
 
 if TYPE_CHECKING:
     from mechdx.engine.names import Names
-
-NAMES = (
-    "resid_pre",
-    "q",
-    "k",
-    "v",
-    "pattern",
-    "heads",
-    "attn_out",
-    "resid_mid",
-    "router",
-    "neurons",
-    "mlp_out",
-    "resid_post",
-)
-"""The standard names, in the order in which a layer computes them."""
 
 
 class MissingName(MechdxError, AttributeError):
@@ -83,8 +69,28 @@ class Layer:
             raise MechdxError(f"`{name}` can be read but not edited in layer {self.index}: {site['read_only']}.")
         replace_value(self._names.nnsight, site, value, f"layers[{self.index}].{name}")
 
+    def edit_attention(
+        self,
+        source: Any,
+        weight: float = 1.0,
+        *,
+        temperature: float = 1.0,
+        scope: str = "within",
+        boost: float = 0.0,
+        queries: Any = None,
+    ) -> None:
+        """Change how other positions read the `source` in this layer, as the attention analyzers do.
+
+        `source` and `queries` (by default all others) index the position axis, or are [batch, position] masks.
+        `weight` multiplies the odds of attending to the source, and 0 cuts it off. `temperature` divides the scores
+        within the source, or with `scope="all"` every score. `boost` adds that share of each source score's size.
+        A linear layer is re-run without the source, and takes `weight` alone. Call it before `heads` is touched.
+        """
+        knobs = {"weight": weight, "temperature": temperature, "scope": scope, "boost": boost}
+        edit_attention(self._names, self.index, source, queries, knobs)
+
     def __dir__(self) -> list[str]:
-        return [*self.names, "index", "kind", "module", "names"]
+        return [*self.names, "edit_attention", "index", "kind", "module", "names"]
 
     def __repr__(self) -> str:
         return f"Layer({self.index}, {self.kind}: {', '.join(self.names)})"

@@ -17,9 +17,9 @@ LEVELS = {
     "attention and MLP outputs": ("attn_out", "mlp_out"),
     "heads": ("heads",),
     "attention patterns": ("pattern",),
-    "attention edits": ("pattern",),
+    "attention edits": ("attention",),
     "queries, keys and values": ("q", "k", "v"),
-    **{name: (name,) for name in ("resid_mid", "neurons", "router", "unembed", "gradients")},
+    **{name: (name,) for name in ("resid_mid", "neurons", "router", "unembed", "gradients", "edges")},
 }
 
 
@@ -38,14 +38,6 @@ def levels(model: WhiteBoxModel, example: Encoded) -> list[Check]:
         verdicts[level] = (
             worst if worst.passed or len(names) == 1 else replace(worst, detail=f"{worst.name}: {worst.detail}")
         )
-    reasons = [
-        site["read_only"]
-        for layer in model.layout["layers"]
-        for site in layer["sites"].values()
-        if site.get("read_only")
-    ]
-    if reasons:
-        verdicts["attention edits"] = replace(found["pattern"], passed=False, difference=None, detail=reasons[0])
     for name in SHORTCUTS:
         blocker = "resid_pre" if found[SHORTCUTS[0]].passed else SHORTCUTS[0]
         needs = "weights that can be read" if found[blocker].passed else blocker

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mechdx.core.edits import Edit, as_edits
 from mechdx.core.model import Capability, Model
 from mechdx.engine.batches import collate
 from mechdx.engine.checks import Checks
 from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded, Encoder
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.edits import FRAME
+from mechdx.engine.graph.executor import generate
 from mechdx.engine.graph.scores import choose_spelling
 
 if TYPE_CHECKING:
@@ -48,6 +51,8 @@ class WhiteBoxModel(Model):
     """Whether each `execute` is a job in a server's queue."""
     caveats: tuple[str, ...] = ()
     """What every result on this model has to say."""
+    edits: tuple[Edit, ...] = ()
+    """Those that every pass makes, in order."""
 
     def __init__(
         self,
@@ -87,8 +92,10 @@ class WhiteBoxModel(Model):
             return "this version does not run tool calls on local models"
         if capability == Capability.GRADIENTS and not self.layout["gradients"]:
             return "its server runs jobs in a sandbox, which allows no gradients"
-        name = _PROOFS.get(capability)
-        check = self.checks.of(self.example, [name])[name] if name and prove else None
+        return self.unproved(_PROOFS[capability], prove) if capability in _PROOFS else None
+
+    def unproved(self, name: str, prove: bool = True) -> str | None:
+        check = self.checks.of(self.example, [name])[name] if prove else None
         return None if check is None or check.passed else f"the native-logit check of {check}"
 
     def inspect(self) -> dict[str, Any]:
@@ -136,6 +143,7 @@ class WhiteBoxModel(Model):
             "attention": attention,
             "chat": self.encoder.chat,
             "thinking": self.encoder.thinking,
+            **({"edits": [repr(edit) for edit in self.edits]} if self.edits else {}),
         }
 
     def in_use(self) -> AbstractContextManager[None]:
@@ -145,6 +153,13 @@ class WhiteBoxModel(Model):
         from mechdx.engine.patched import Patched
 
         return Patched(self)
+
+    def edited(self, *edits: Any) -> WhiteBoxModel:
+        from mechdx.engine.editing import edited
+
+        twin = edited(self, as_edits(edits))
+        twin._choices, twin._deferred = {}, {}
+        return twin
 
     def execute(self, graph: Callable[..., Any], *args: Any, **local: Any) -> Any:
         """Run a function of `mechdx.engine.graph` where the model is. One call is one job.
@@ -163,8 +178,19 @@ class WhiteBoxModel(Model):
 
     def inputs(self, batch: Sequence[Encoded]) -> Spec:
         """The model's keyword arguments for a batch, padded on the left."""
-        pad = self.encoder.tokenizer.pad_token_id
-        return collate(batch, pad or 0, self.dtype, self.layout["takes_positions"])
+        pad, width = self.encoder.tokenizer.pad_token_id, max(map(len, batch))
+        inputs = collate(batch, pad or 0, self.dtype, self.layout["takes_positions"])
+        frame = {"starts": [width - len(one) for one in batch], "replies": [width - one.reply for one in batch]}
+        return {**inputs, FRAME: frame} if self.edits else inputs
+
+    def continuation(self, encoded: Encoded, max_new_tokens: int) -> str:
+        """What the model writes next, greedily."""
+        room = min(max_new_tokens, (self.encoder.context or 2**31) - len(encoded))
+        if room < 1:
+            return ""
+        options = {"max_new_tokens": room, "do_sample": False, "pad_token_id": self.encoder.tokenizer.pad_token_id}
+        ids = self.execute(generate, self.inputs([encoded]) | options)[0, len(encoded) :]
+        return str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True))
 
     def choose_spelling(self, clean: Encoded, spellings: list[Spec]) -> int:
         inputs = self.inputs([clean])

@@ -48,6 +48,10 @@ class Names:
         self.media_sites: dict[str, Spec] = {}
         self.refusals: dict[str, str | None] = {}
         """For each name that has been checked, why it may not be used, or None."""
+        self.shape: tuple[int, int] | None = None
+        """The rows and the width of this trace's prompts; None if they are given to invokes."""
+        self.cached_steps = False
+        """Whether this trace generates with a cache."""
         self.packed: list[tuple[str, Tensor, int]] = []
         """What has gone back into the model in this trace, to tell if it is edited too late."""
 
@@ -88,6 +92,6 @@ class Names:
             raise AttributeError(name)
         if name == "edit":
             raise MechdxError(
-                "nnsight's lasting edits would change every analysis of this model unseen. Edit in a trace."
+                "nnsight's lasting edits would change every analysis of this model unseen. Use `model.edited`."
             )
         return getattr(self.nnsight, name)

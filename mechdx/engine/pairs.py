@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
-from os.path import commonprefix
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mechdx.core.case import MEDIA, Case, Region, Span, region
 from mechdx.core.errors import CaseError, suggest
 from mechdx.engine.answers import Metric, Scoring, Target, scoring
 from mechdx.engine.encoding import Encoded, Encoder
-from mechdx.engine.spans import find_spans, medium_of
+from mechdx.engine.spans import common_ends, differing, find_spans, medium_of
 from mechdx.readers.media import Media, blanked, fitted, same
 
 if TYPE_CHECKING:
@@ -43,6 +42,8 @@ class Pair:
     scoring: Scoring
     noise_seeds: list[int] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    entered: list[Any] = field(default_factory=list)
+    """The two inputs as the decoder receives them, once a job here has run their towers."""
 
     @property
     def shifted(self) -> bool:
@@ -121,10 +122,15 @@ def make_pair(
     )
 
 
+def alone(encoded: Encoded, scored: Scoring) -> Pair:
+    """An input with no corruption, for edits that copy nothing."""
+    return Pair(encoded, None, "pair", None, {"source": [], "last": [len(encoded) - 1]}, [], scored)
+
+
 def without_media(pair: Pair) -> Pair:
     """The pair, light enough to keep once it has been measured."""
     light = [encoded and replace(encoded, tensors={}, items={}) for encoded in (pair.clean, pair.corrupted)]
-    return replace(pair, clean=light[0] or pair.clean, corrupted=light[1])
+    return replace(pair, clean=light[0] or pair.clean, corrupted=light[1], entered=[])
 
 
 def _named_spans(case: Case, source: str | None) -> dict[str, Span]:
@@ -181,26 +187,13 @@ def _other_media(encoder: Encoder, case: Case, clean: Encoded, caveats: list[str
     return media
 
 
-def _common_ends(clean: list[int], corrupted: list[int]) -> tuple[int, int]:
-    """The lengths of the common prefix and suffix, which do not overlap. The final tokens always correspond."""
-    prefix = len(commonprefix([clean[:-1], corrupted[:-1]]))
-    return prefix, max(1, len(commonprefix([clean[prefix:][::-1], corrupted[prefix:][::-1]])))
-
-
 def _align(clean: list[int], corrupted: list[int], caveats: list[str]) -> list[tuple[int, int, int]]:
     if len(clean) == len(corrupted):
         return [(0, 0, len(clean))]
-    prefix, suffix = _common_ends(clean, corrupted)
+    prefix, suffix = common_ends(clean, corrupted)
     caveats.append(
         "The clean and corrupted prompts have unequal lengths, so they were aligned on their common prefix and "
         "suffix (the table's `alignment` column has the counts). The tokens between have no counterpart and were not "
         "patched, and the suffix is shifted, so its patches also carry a change of position."
     )
     return [(0, 0, prefix), (len(clean) - suffix, len(corrupted) - suffix, suffix)]
-
-
-def differing(clean: list[int], corrupted: list[int]) -> list[int]:
-    if len(clean) == len(corrupted):
-        return [position for position, token in enumerate(clean) if token != corrupted[position]]
-    prefix, suffix = _common_ends(clean, corrupted)
-    return list(range(prefix, len(clean) - (suffix if clean[-1] == corrupted[-1] else 0)))

@@ -16,15 +16,15 @@ from torch import Tensor
 from mechdx.core.case import Case
 from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.result import Check
+from mechdx.core.sites import NAMES
 from mechdx.engine.encoding import Encoded
-from mechdx.engine.graph.executor import generate
+from mechdx.engine.graph.edits import FRAME, with_edits
+from mechdx.engine.graph.executor import generate, generation_options
 from mechdx.engine.graph.verify import unembed_apart
 from mechdx.engine.grids import Grid
-from mechdx.engine.layers import NAMES
 from mechdx.engine.model import WhiteBoxModel
 from mechdx.engine.names import Names
-from mechdx.engine.pairs import differing
-from mechdx.engine.spans import find_spans
+from mechdx.engine.spans import case_spans
 
 _ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
 _NO_CACHE = (
@@ -43,7 +43,7 @@ class Patched(Names):
     """
 
     def __init__(self, model: WhiteBoxModel) -> None:
-        Names.__init__(self, model.root, model.layout)
+        Names.__init__(self, with_edits(model.root, model.layout, None), model.layout)
         self.loaded = model
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,13 +63,12 @@ class Patched(Names):
         Outside a `with`, it returns those ids. Keywords go to transformers' `generate`.
         """
         kwargs = {"pad_token_id": self.tokenizer.pad_token_id, **kwargs}
-        if "logits_to_keep" in self.loaded.layout["decoder_args"]:
-            kwargs.setdefault("logits_to_keep", 0)  # or its last layers would see the prompt's final token alone
-        tracer = self._tracer(x, {**kwargs, "fn": self.nnsight.generate})
+        kwargs = generation_options(self.layout, kwargs)
+        tracer = self._tracer(x, {**kwargs, "fn": self.loaded.root.generate})
         try:
             tracer.capture()
         except WithBlockNotFoundError:
-            return self.loaded.execute(generate, tracer.kwargs)
+            return self.loaded.execute(generate, {**tracer.kwargs, FRAME: tracer.frame})
         return tracer
 
     def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
@@ -91,12 +90,7 @@ class Patched(Names):
         """The positions of each medium, each named span and the `last` token; and of a text pair's `source`."""
         if not isinstance(case, Case):
             raise MechdxError(f"`spans` takes a Case; got {case!r:.80}.")
-        encoder, (encoded,) = self.loaded.encoder, self._encode(case)
-        found = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, []), "last": [len(encoded) - 1]}
-        if case.corrupted is None:
-            return found
-        other = encoder.encode(case.corrupted, encoded.items, case.response)
-        return {"source": differing(encoded.ids, other.ids), **found}
+        return case_spans(self.loaded.encoder, case, self._encode(case)[0], [])
 
     def grids(self, case: Case) -> dict[str, list[Grid]]:
         """For each medium, its patch grids or time axes: one an item, or one a tile. Empty where none is known."""
@@ -132,18 +126,21 @@ class Patched(Names):
             if self.layout["sandbox"] and kwargs.get("use_cache", True):
                 self.refusals["resid_pre"] = _NO_CACHE
         backend = kwargs.pop("backend", None) or self.loaded.trace_backend()
-        tracer = self.nnsight.trace(
+        frame, ids = inputs.pop(FRAME, None), inputs.get("input_ids")
+        self.shape = None if ids is None else tuple(ids.shape)
+        self.cached_steps = "fn" in kwargs and kwargs.get("use_cache", True)
+        tracer = with_edits(self.loaded.root, self.layout, frame).trace(
             **{**inputs, **kwargs}, backend=backend, tracer_cls=_RemoteTracer if self.loaded.remote else _Tracer
         )
         tracer.padding = padding and self.loaded.checks.refusal(padding, _ONE_AT_A_TIME)
-        tracer.lengths, tracer.chat = set(), self.loaded.encoder.chat
+        tracer.lengths, tracer.chat, tracer.frame = set(), self.loaded.encoder.chat, frame
         if not self.loaded.remote:
             tracer.patched = self
         return tracer
 
     def _check(self, example: Encoded) -> None:
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
-        names = [*present, "unembed", *(f"{medium}_tokens" for medium in example.media)]
+        names = [*present, "unembed", "attention", *(f"{medium}_tokens" for medium in example.media)]
         found = self.loaded.checks.of(example, names)
         self.refusals = {name: self.loaded.checks.refusal(found[name]) for name in names}
 
@@ -182,6 +179,9 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         if self.padding and len(self.lengths) > 1:
             raise CheckFailed(self.padding)
         inputs = self.patched.loaded.inputs(batch)
+        inputs.pop(FRAME, None)
+        if self.patched.loaded.edits and any(one.reply for one in batch):
+            raise MechdxError("An edited model takes a forced `response` in `trace`, and not in an invoke.")
         inputs.pop("position_ids", None)  # nnsight counts them once it has padded all the invokes together
         return Invoker(self, **inputs, **kwargs)
 

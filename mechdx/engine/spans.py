@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from os.path import commonprefix
 
 from mechdx.core.case import Case, Region, Span
 from mechdx.core.errors import CaseError
 from mechdx.engine.encoding import Encoded, Encoder
+
+
+def case_spans(encoder: Encoder, case: Case, encoded: Encoded, caveats: list[str]) -> dict[str, list[int]]:
+    """The positions of each medium, each named span and the `last` token; and of a text pair's `source`."""
+    found = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, caveats), "last": [len(encoded) - 1]}
+    if case.corrupted is None:
+        return found
+    other = encoder.encode(case.corrupted, encoded.items, case.response)
+    return {"source": differing(encoded.ids, other.ids), **found}
 
 
 def find_spans(
@@ -31,6 +41,19 @@ def find_spans(
         if not found[name]:
             raise CaseError(f"The span {name!r} covers no token. (Spans need a tokenizer that reports offsets.)")
     return found
+
+
+def differing(clean: list[int], corrupted: list[int]) -> list[int]:
+    if len(clean) == len(corrupted):
+        return [position for position, token in enumerate(clean) if token != corrupted[position]]
+    prefix, suffix = common_ends(clean, corrupted)
+    return list(range(prefix, len(clean) - (suffix if clean[-1] == corrupted[-1] else 0)))
+
+
+def common_ends(clean: list[int], corrupted: list[int]) -> tuple[int, int]:
+    """The lengths of the common prefix and suffix, which do not overlap. The final tokens always correspond."""
+    prefix = len(commonprefix([clean[:-1], corrupted[:-1]]))
+    return prefix, max(1, len(commonprefix([clean[prefix:][::-1], corrupted[prefix:][::-1]])))
 
 
 def ranges(positions: Iterable[int]) -> list[tuple[int, int]]:

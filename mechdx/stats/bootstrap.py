@@ -1,7 +1,8 @@
 """Paired bootstrap intervals over cases."""
 
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,3 +51,8 @@ def ratio_of_means(numerators: Floats, denominators: Floats, seed: int = 0) -> E
 def mean(values: Floats, seed: int = 0) -> Estimate:
     """The mean over the first axis, with its interval."""
     return ratio_of_means(values, np.ones(len(values)), seed)
+
+
+def with_interval(name: str, dims: tuple[str, ...], estimate: Iterable[Floats]) -> dict[str, Any]:
+    """An estimate as the variables NAME, NAME_low and NAME_high of a dataset."""
+    return {name + end: (dims, part) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}

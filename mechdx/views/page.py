@@ -18,9 +18,12 @@ def page(*results: Result) -> str:
 
 def fragment(result: Result, script: bool = True) -> str:
     """Finding, plot and evidence. `script` puts Plotly's own code inline, which a page needs once."""
-    plot = ""
-    if result.view is not None:
-        plot = result.plot().to_html(full_html=False, include_plotlyjs=script, config={"displaylogo": False})
+    plot = "".join(
+        result.plot(view.name).to_html(
+            full_html=False, include_plotlyjs=script and not index, config={"displaylogo": False}
+        )
+        for index, view in enumerate(result.views)
+    )
     return _part("finding", result) + plot + _part("evidence", result)
 
 
@@ -29,8 +32,8 @@ def show_in_notebook(result: Result) -> None:
     from IPython.display import display
 
     display({"text/html": _part("finding", result), "text/plain": repr(result)}, raw=True)
-    if result.view is not None:
-        display(result.plot())
+    for view in result.views:
+        display(result.plot(view.name))
     display({"text/html": _part("evidence", result)}, raw=True)
 
 

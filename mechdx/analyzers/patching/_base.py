@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -15,10 +15,12 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
+from mechdx.core.runner import Item, batched
 from mechdx.core.words import count
 from mechdx.engine.answers import Metric, Target
+from mechdx.engine.estimates import Contrast
 from mechdx.engine.pairs import Corruption, Pair, make_pair, without_media
-from mechdx.engine.sweeps import Scores
+from mechdx.engine.sweeps import Scores, Sweep
 from mechdx.stats import bootstrap
 
 if TYPE_CHECKING:
@@ -61,6 +63,12 @@ class Effect:
     weak: bool
     noise: float
     """Changes of score no larger than this are rounding."""
+
+
+def source_called(cases: Sequence[Measured]) -> str:
+    names = {case.pair.source_name for case in cases}
+    name = names.pop() if len(names) == 1 else "source"
+    return "the changed text" if name is None else f"the {name}" if name in (*MEDIA, "source") else f"the span {name!r}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +123,26 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             target=self.target,
             noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
         )
+
+    def sweep(self, site: str, **more: Any) -> Sweep:
+        return Sweep(site=site, noise_scale=self.noise_scale, shortcuts=self.shortcuts, memory=self.memory, **more)
+
+    def contrast(self, model: WhiteBoxModel, journal: Journal, weight: float = 1.0) -> Contrast:
+        options: dict[str, Any] = {name: getattr(self, name) for name in ("noise_scale", "shortcuts", "memory")}
+        return Contrast(model=model, journal=journal, weight=weight, **options)
+
+    def revisit(
+        self, model: WhiteBoxModel, items: Sequence[Item], journal: Journal, activity: str
+    ) -> Iterator[tuple[list[Item], list[Pair]]]:
+        """For a second round that depends on all cases' first: things with a `case`, in batches, with their pairs."""
+        journal.advance(-len(items))
+        for batch in batched(items, model):
+            journal.announce(activity)
+            yield batch, [self.pair(model, item.case) for item in batch]  # type: ignore[attr-defined]
+
+    def subtitle(self, model: WhiteBoxModel, cases: Sequence[Measured], effect: Effect) -> str:
+        scores = f"clean {effect.summary['clean']:+.2f}, corrupted {effect.summary['corrupted']:+.2f}"
+        return f"{model.name} · {count(len(cases), 'case')} · {self.score_name}: {scores}"
 
     def ask_spellings(self, model: WhiteBoxModel, cases: Sequence[Case]) -> None:
         """Have a remote model choose among its answers' spellings for all cases at once, in the job of its check."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects, token_axis
 from mechdx.analyzers.patching._base import Measured
-from mechdx.core.analyzer import Journal
+from mechdx.core.analyzer import Journal, Measurement
 from mechdx.engine.sweeps import Direction
-from mechdx.stats.bootstrap import Floats, mean, ratio_of_means
+from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -53,7 +53,7 @@ def crossings(source: Floats, last: Floats, layers: Sequence[int], after: int) -
 
 
 def recovery_arrays(
-    by_id: dict[str, Traced],
+    measured: Sequence[Measurement],
     model: WhiteBoxModel,
     *,
     layers: list[int],
@@ -63,18 +63,16 @@ def recovery_arrays(
     seed: int,
     journal: Journal,
 ) -> xr.Dataset:
-    cases = list(by_id.values())
+    cases: list[Traced] = [one.data for one in measured]
+    pairs = [case.measured for case in cases]
+    variables, coords = effect_arrays(measured, pairs)
     columns = _columns(cases, by)
     patched, gain = (_stack(cases, columns, name) for name in ("grid", "gain"))
-    effects = np.array([case.measured.effect for case in cases])
-    own = np.where([case.measured.weak for case in cases], np.nan, effects)
+    effects, own = variables["effect"][1], own_effects(pairs)
     common = np.full_like(effects, np.nan) if weak else effects
 
     site = ("layer", by, "head")
-    variables: dict[str, Any] = {
-        "clean": ("case", [case.measured.scores.clean for case in cases]),
-        "corrupted": ("case", [case.measured.scores.corrupted for case in cases]),
-        "effect": ("case", effects),
+    variables |= {
         "patched": (("case", *site), patched),
         "case_recovery": (("case", *site), gain / own[:, None, None, None]),
         "n_cases": (site, np.isfinite(patched).sum(0)),
@@ -89,17 +87,11 @@ def recovery_arrays(
                 ratio_of_means(_stack(cases, [name], "gain")[..., 0, 0], common, seed),
             )  # type: ignore[assignment]
     for name, (dims, estimate) in estimates.items():
-        variables |= {name + end: (dims, part) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}
+        variables |= with_interval(name, dims, estimate)
 
-    coords: dict[str, Any] = {
-        "case": list(by_id),
-        "layer": layers,
-        "kind": ("layer", [model.layout["layers"][layer]["kind"] for layer in layers]),
-        by: columns,
-        "head": range(patched.shape[-1]),
-    }
+    coords |= layer_coords(model, layers) | {by: columns, "head": range(patched.shape[-1])}
     if by == "position":
-        variables["tokens"], coords["token"] = _tokens(cases, model, len(columns), journal)
+        variables["tokens"], coords["token"] = token_axis(pairs, model, len(columns), journal)
     elif by == "span":
         coords["label"] = ("span", _span_labels(cases, columns))
     arrays = xr.Dataset(variables, coords)
@@ -121,25 +113,6 @@ def _stack(cases: list[Traced], columns: list[Any], part: str) -> Floats:
         own = [index for index, name in enumerate(case.columns) if name in places]
         row[:, [places[case.columns[index]] for index in own]] = getattr(case, part)[:, own]
     return stacked
-
-
-def _tokens(cases: list[Traced], model: WhiteBoxModel, width: int, journal: Journal) -> tuple[Any, Any]:
-    """Every case's tokens, and a label for each position: the first case's token, starred where others differ."""
-    pairs = [case.measured.pair for case in cases]
-    rows = [model.encoder.words(pair.clean.ids[: pair.spans["last"][0] + 1]) for pair in pairs]
-    if len({len(row) for row in rows}) > 1:
-        journal.caveat(
-            "The prompts differ in length, and positions count from the start of each, so a column mixes unlike "
-            "tokens. by='span' lines them up."
-        )
-    elif len({tuple(pair.spans["source"]) for pair in pairs}) > 1:
-        journal.caveat("The source lies at different positions in different cases. by='span' lines it up.")
-    table = [row + [""] * (width - len(row)) for row in rows]
-    labels = []
-    for column in zip(*table, strict=True):
-        seen = Counter(token for token in column if token)
-        labels.append(next(iter(seen)) + ("*" if len(seen) > 1 else ""))
-    return (("case", "position"), table), ("position", labels)
 
 
 def _span_labels(cases: list[Traced], spans: list[str]) -> list[str]:

@@ -18,7 +18,8 @@ from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.options import check_minimum, pick_layers
 from mechdx.engine.pairs import Pair
-from mechdx.engine.sweeps import Direction, Patch, Sweep
+from mechdx.engine.sweeps import Direction
+from mechdx.engine.variants import Patch
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -96,13 +97,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
-        sweep = Sweep(
-            site=self._site,
-            direction=self.direction,
-            noise_scale=self.noise_scale,
-            shortcuts=self.shortcuts,
-            memory=self.memory,
-        )
+        sweep = self.sweep(self._site, direction=self.direction)
         for plan, scores in zip(batch, sweep.run(model, [(p.pair, p.patches) for p in batch], journal), strict=True):
             measurement = self.measurement(model, plan.pair, scores)
             grid = np.full((len(self._layers), len(plan.columns), 1 + max(cell[2] for cell in plan.cells)), np.nan)
@@ -116,7 +111,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         cases: list[Measured] = [one.data.measured for one in measured]
         effect = self.effect(model, cases, journal)
         arrays: xr.Dataset = recovery_arrays(
-            {one.id: one.data for one in measured},
+            measured,
             model,
             layers=self._layers,
             by=self.by,
@@ -133,9 +128,8 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             )
         sentence, found = ("", {}) if effect.weak else locate(self, arrays, model.n_layers, effect, traced)
         summary = {**effect.summary, "handoff_depth": None, "readout_depth": None, **found}
-        return Conclusion(
-            f"{effect.sentence} {sentence}".strip(), summary, arrays, trace_view(self, model, arrays, effect)
-        )
+        view = trace_view(self, model, arrays, cases, effect)
+        return Conclusion(f"{effect.sentence} {sentence}".strip(), summary, arrays, [view], ["case_recovery"])
 
     @property
     def checked_names(self) -> list[str]:

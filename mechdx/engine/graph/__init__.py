@@ -15,13 +15,15 @@ Every function starts from `root`, the nnsight model, and `layout`, an adapter's
     sandbox                     whether our code runs in a process apart from the model, and so sees copies
     gradients                   whether they flow there
     probed                      the dtype and device that it was found in
-    layers                      a list of {path, kind, arity, mixer, mlp, sites, sums}
+    layers                      a list of {path, kind, arity, mixer, mixers, mlp, sites, sums, branches, outlet}
+    edits                       optional: standing edits, as `graph.edits` describes them
 
 A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input", "output",
 "qkv" or "attention"; `op` names an operation in the module's source. `heads` splits the last axis, `scale` multiplies
 the value, `flat` marks one with batch and position on one axis, and `in_place` one that a skip connection shares.
 `aside` is the path of a module that ran earlier, and whose output is the value; `before` is such a path to note.
 Names that start with "_" are not for users. `sums` gives, by name, an identity that the check holds it to.
+`graph.edges` describes `branches`, and `graph.writers` the `outlet`.
 """
 
 from typing import Any

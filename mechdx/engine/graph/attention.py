@@ -22,19 +22,23 @@ def arguments(args: tuple[Any, ...], kwargs: Spec) -> Spec:
 
 
 def probabilities(call: Spec) -> Float[Tensor, "batch head query key"]:
+    weights: Tensor = masked_scores(call).softmax(-1)[..., : call["key"].shape[2]].to(call["query"].dtype)
+    return weights
+
+
+def masked_scores(call: Spec) -> Float[Tensor, "batch head query key_or_sink"]:
     query = call["query"]
     key = call["key"].repeat_interleave(query.shape[1] // call["key"].shape[1], dim=1)
-    scores = query.float() @ key.float().transpose(-1, -2) * (call.get("scaling") or query.shape[-1] ** -0.5)
+    scores: Tensor = query.float() @ key.float().transpose(-1, -2) * (call.get("scaling") or query.shape[-1] ** -0.5)
     if call.get("softcap"):
         scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
     mask = call.get("attention_mask")
     if mask is not None and mask.ndim == 4 and mask.is_floating_point():
-        scores = scores + mask[..., : key.shape[2]].masked_fill(_hidden(mask[..., : key.shape[2]]), 0)
+        scores = scores + mask[..., : key.shape[2]].masked_fill(hidden(mask[..., : key.shape[2]]), 0)
     scores = scores.masked_fill(~_visible(call), float("-inf"))
     if call.get("s_aux") is not None:  # a learned sink takes its share, so the rows sum to less than one
         scores = torch.cat([scores, call["s_aux"].to(scores).reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
-    weights: Tensor = scores.softmax(-1)[..., : key.shape[2]].to(query.dtype)
-    return weights
+    return scores
 
 
 def mix(pattern: Float[Tensor, "batch head query key"], call: Spec) -> Float[Tensor, "batch query head d_head"]:
@@ -43,7 +47,7 @@ def mix(pattern: Float[Tensor, "batch head query key"], call: Spec) -> Float[Ten
     return mixed
 
 
-def _hidden(additive_mask: Tensor) -> Tensor:
+def hidden(additive_mask: Tensor) -> Tensor:
     return additive_mask <= torch.finfo(additive_mask.dtype).min / 2
 
 
@@ -53,7 +57,7 @@ def _visible(call: Spec) -> Bool[Tensor, "... query key"]:
     behind = keys[n_key - n_query :, None] - keys
     visible: Tensor
     if mask is not None and mask.ndim == 4:
-        visible = (~_hidden(mask) if mask.is_floating_point() else mask.bool())[..., :n_key]
+        visible = (~hidden(mask) if mask.is_floating_point() else mask.bool())[..., :n_key]
     else:
         visible = (behind >= 0) & (behind < (call.get("sliding_window") or n_key))
         if mask is not None:

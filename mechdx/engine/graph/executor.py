@@ -4,7 +4,7 @@ A pass is a dict:
 
     entry       "model", or "decoder" to enter past the embeddings and the media towers
     inputs      keyword arguments for that module
-    actions     {(layer, name): [action, ...]}, done in order
+    actions     {(layer, name): [action, ...]}, done in order; at (layer, "attention"), `attention_edits`
     scored      how many final positions to return; 0 stops after the last action
     unembed     whether a decoder pass also returns logits (default: yes)
     offset      the position at which `inputs` start
@@ -12,10 +12,19 @@ A pass is a dict:
                 and `inputs` only supply the masks and positions, for one row, that all rows share
     cache       the state of the positions before `offset`, with `cache_rows`: which of its rows each row continues
     trim        whether the last MLP runs on the scored positions alone
+    gradients   whether what is returned can be differentiated
 
-An action is a dict with an `op`: "read" a copy; "touch", the edit that changes nothing; "disturb", an edit that
-must change something; or "copy" / "add" `value` (position, ...) into one `row`, over `ranges` of positions, for
-one `head` or all.
+An action is a dict with an `op`:
+
+    read        a copy, or what the function `keep` makes of the value; `as` gives it another key
+    keep        the value itself, for its gradient
+    call        `function` with the value, which it may edit in place
+    copy, add   `value` (position, ...) into one `row`, over `ranges` of positions, for one `head` or all
+    edit        one `row`, as a standing `edit` would
+    touch       the edit that changes nothing
+    disturb     an edit that must change something
+
+The layout's standing edits come after a site's `early` actions, and before its others.
 """
 
 from __future__ import annotations
@@ -26,19 +35,21 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention_edits import EDITED_AT, attend
 from mechdx.engine.graph.caches import for_layer, is_cache
+from mechdx.engine.graph.edits import FRAME, apply_edits, with_edits, without_frame
 from mechdx.engine.graph.sandbox import stop
 from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed
 
 
 def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
     """Run a pass. Returns `reads` by (layer, name), and of `logits`, `hidden` and `cache` those that it has."""
-    module, inputs = module_at(root, layout["decoder"]), plan["inputs"]
+    module, inputs = module_at(root, layout["decoder"]), without_frame(plan["inputs"])
     if plan["entry"] == "model":
         module, inputs = root, model_inputs(layout, inputs, plan["scored"])
     elif layout["sandbox"]:  # only the whole model can be traced there, so the decoder's arguments are swapped in
         module, inputs = root, model_inputs(layout, _one_token(), 1)
-    with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
+    with torch.set_grad_enabled(plan.get("gradients", False)):  # noqa: SIM117 - a trace needs its `with` to itself
         with module.trace(**inputs) as tracer:
             out = nnsight.save(_walk(root, layout, plan))
             stop(root, tracer)
@@ -56,14 +67,24 @@ def decoder_inputs(root: Any, layout: Spec, inputs: Spec) -> Spec:
     mask = named.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.all():
         del named["attention_mask"]  # it hides nothing, and without it the rest serve any batch and any suffix
-    return {name: value for name, value in named.items() if value is not None}
+    return {name: value for name, value in {**named, FRAME: inputs.get(FRAME)}.items() if value is not None}
 
 
 def generate(root: Any, layout: Spec, inputs: Spec) -> Any:
     """What transformers' `generate` returns."""
-    with root.trace(fn=root.generate, **inputs) as tracer:
+    model = with_edits(root, layout, inputs.get(FRAME))
+    with model.trace(fn=root.generate, **generation_options(layout, without_frame(inputs))) as tracer:
         out = nnsight.save([tracer.result])
     return out[0]
+
+
+def generation_options(layout: Spec, given: Spec) -> Spec:
+    options = dict(given)
+    if "logits_to_keep" in layout["decoder_args"]:
+        options.setdefault("logits_to_keep", 0)  # or its last layers would see the prompt's final token alone
+    if layout["sandbox"] and any(name == "resid_pre" for _, name in layout.get("edits", ())):
+        options["use_cache"] = False  # a layer whose input is touched keeps no keys and values there
+    return options
 
 
 def apply(root: Any, function: Any, *args: Any) -> Any:
@@ -76,7 +97,12 @@ def apply(root: Any, function: Any, *args: Any) -> Any:
 
 
 def model_inputs(layout: Spec, inputs: Spec, scored: int) -> Spec:
-    return {**inputs, "use_cache": False, **({"logits_to_keep": max(scored, 1)} if layout["keeps_logits"] else {})}
+    kept = {"logits_to_keep": max(scored, 1)} if layout["keeps_logits"] else {}
+    return {**without_frame(inputs), "use_cache": False, **kept}
+
+
+def n_tokens(inputs: Spec) -> int:
+    return int(inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1])
 
 
 def placed(value: Any, module: Any) -> Any:
@@ -92,12 +118,12 @@ def _one_token() -> Spec:
 def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     actions, joins, scored = plan.get("actions", {}), plan.get("joins", {}), plan["scored"]
     final = len(layout["layers"]) - 1 if scored else max(layer for layer, _ in actions)
-    reads: dict[tuple[int, str], torch.Tensor] = {}
+    reads: dict[Any, Any] = {}
     start, idle = min(joins, default=0), None
     if layout["sandbox"] and plan["entry"] == "decoder":
-        module_at(root, layout["decoder"]).inputs = ((), plan["inputs"])
+        module_at(root, layout["decoder"]).inputs = ((), without_frame(plan["inputs"]))
     for action in actions.get((-1, "embeddings"), ()):
-        _edit(handle(root, action["site"]), action, 0)
+        _edit(handle(root, action["site"]), action, plan)
     for index, layer in enumerate(layout["layers"][: final + 1]):
         module = module_at(root, layer["path"])
         if index < start:
@@ -106,19 +132,7 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
             continue
         if index in joins or plan.get("cache") is not None:
             _enter(module, index, plan, index > start)
-        flat = any(site.get("flat") and (index, name) in actions for name, site in layer["sites"].items())
-        rows = module.input.shape[0] if flat else None
-        inside = (index, "neurons") in actions or (index, "router") in actions
-        trim = plan.get("trim") and index == final and layer["mlp"] and not inside
-        for name, site in layer["sites"].items():
-            if trim and name in ("mlp_out", "resid_post"):
-                trim = _trim_mlp(module_at(root, layer["mlp"]), scored)
-            site = {**site, "rows": rows} if flat else site
-            for action in actions.get((index, name), ()):
-                if action["op"] == "read":
-                    reads[index, name] = peek(root, site).clone()
-                else:
-                    _edit(handle(root, site), action, plan.get("offset", 0))
+        _run_layer(root, layout, plan, index, reads)
     if not scored:
         return {"reads": reads}
     if plan["entry"] == "model":
@@ -132,8 +146,51 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     return out
 
 
-def _edit(target: torch.Tensor, action: Spec, offset: int) -> None:
-    if action["op"] == "disturb":
+def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any, Any]) -> None:
+    layer, actions, edits = layout["layers"][index], plan.get("actions", {}), layout.get("edits", {})
+    busy = [name for name in layer["sites"] if (index, name) in actions or (index, name) in edits]
+    trim = plan.get("trim") and index == len(layout["layers"]) - 1 and layer["mlp"]
+    trim = trim and not {"neurons", "router"} & set(busy)
+    attention = actions.get((index, "attention"))
+    if not (busy or trim or attention):
+        return
+    flat = any(layer["sites"][name].get("flat") for name in busy)
+    rows = module_at(root, layer["path"]).input.shape[0] if flat else None
+    end = plan.get("offset", 0) + n_tokens(plan["inputs"])
+    for name, site in layer["sites"].items():
+        if trim and name in ("mlp_out", "resid_post"):
+            trim = _trim_mlp(module_at(root, layer["mlp"]), plan["scored"])
+        if attention and name == EDITED_AT[layer["kind"]]:
+            attend(root, layer, attention, end)
+        if name not in busy:
+            continue
+        site, steps = {**site, "rows": rows} if flat else site, actions.get((index, name), ())
+        for action in (action for action in steps if action.get("early")):
+            _act(root, site, (index, name), action, plan, reads)
+        if (index, name) in edits:
+            target = handle(root, site)
+            joining = len(plan.get("joins", {}).get(index, ())) if name == "resid_pre" else 0  # stored as edited
+            apply_edits(target[: len(target) - joining], edits[index, name], plan["inputs"].get(FRAME), end)
+        for action in (action for action in steps if not action.get("early")):
+            _act(root, site, (index, name), action, plan, reads)
+
+
+def _act(root: Any, site: Spec, key: tuple[int, str], action: Spec, plan: Spec, reads: dict[Any, Any]) -> None:
+    if action["op"] == "read":
+        reads[action.get("as", key)] = action.get("keep", torch.clone)(peek(root, site))
+    elif action["op"] == "keep":
+        reads[key] = handle(root, site).requires_grad_(True)
+    else:
+        _edit(handle(root, site), action, plan)
+
+
+def _edit(target: torch.Tensor, action: Spec, plan: Spec) -> None:
+    offset = plan.get("offset", 0)
+    if action["op"] == "call":
+        action["function"](target)
+    elif action["op"] == "edit":
+        apply_edits(target[action["row"]][None], [action["edit"]], None, offset + target.shape[1])
+    elif action["op"] == "disturb":
         target.neg_().add_(torch.linspace(-1, 1, target.shape[-1] + 1)[1:].to(target))
     elif action["op"] != "touch":
         head = () if action.get("head") is None else (action["head"],)

@@ -1,4 +1,9 @@
-"""From the variants that a sweep asks for to the rows that it has to compute."""
+"""From the variants that a sweep asks for to the rows that it has to compute.
+
+A patch is a dict with a `layer` and a `site`. It copies the donor's values over its `ranges`, for one `head` or all;
+if `pinned`, the base run's own. Or it is an `action` of the executor, which changes nothing before position `first`,
+and which may need the `whole` sequence in its pass.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ Changes = dict[tuple[int, str], list[list[bool]]]
 
 
 def sites_of(trial: Spec) -> set[tuple[int, str]]:
-    return {(patch["layer"], patch["site"]) for variant in trial["variants"] for patch in variant}
+    return {(patch["layer"], patch["site"]) for variant in trial["variants"] for patch in variant if "ranges" in patch}
 
 
 def plan_rows(trial: Spec, base: Spec, donor: Spec, on: list[str], tolerance: float) -> list[Spec | None]:
@@ -33,20 +38,26 @@ def plan_rows(trial: Spec, base: Spec, donor: Spec, on: list[str], tolerance: fl
         # After the first patch that changes something, the run is no longer the base run: all later ones count.
         earliest = min(layer for layer, _ in live)
         actions = [
-            (site, {"op": "copy", "ranges": patch["ranges"], "head": patch.get("head"), "value": donated[site]})
+            (site, patch.get("action") or _copy(patch, (base["reads"] if patch.get("pinned") else donated)[site]))
             for patch in variant
             if (site := (patch["layer"], patch["site"]))[0] >= earliest
         ]
         cut = min(base["length"] - base["scored"], *(position for _, position in live))
+        whole = any(patch.get("whole") for patch in variant)
         rows.append(
             {
                 "base": base,
                 "actions": actions,
                 "start": earliest if "skip_layers" in on else 0,
-                "cut": cut if base["reusable"] else 0,
+                "cut": cut if base["reusable"] and not whole else 0,
+                "whole": whole,
             }
         )
     return rows
+
+
+def _copy(patch: Spec, value: Tensor) -> Spec:
+    return {"op": "copy", "ranges": patch["ranges"], "head": patch.get("head"), "value": value}
 
 
 def _aligned(trial: Spec, base: Spec, donor: Spec, site: tuple[int, str]) -> Float[Tensor, "position ..."]:
@@ -79,6 +90,8 @@ def _changed(base: Spec, donated: dict[tuple[int, str], Tensor], tolerance: floa
 
 
 def _first_change(patch: Spec, changed: Changes | None) -> int | None:
+    if "action" in patch or patch.get("pinned"):
+        return patch.get("first")
     positions = (position for start, stop in patch["ranges"] for position in range(start, stop))
     if changed is None:
         return next(positions, None)

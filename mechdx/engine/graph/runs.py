@@ -9,6 +9,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import cropped
+from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward, placed
 from mechdx.engine.graph.sites import module_at
 
@@ -38,7 +39,7 @@ def with_spread(root: Any, layout: Spec, cases: list[Spec], settings: Spec) -> t
             if run.get("noise", {}).get("std") == "vocabulary":
                 spread = spread or embedding_std(root, layout)
                 runs[index] = {**run, "noise": {**run["noise"], "std": spread}}
-        settled.append({**case, "runs": runs})
+        settled.append({"entered": [], **case, "runs": runs})
     return settled, spread
 
 
@@ -47,7 +48,9 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
     entry = "decoder" if "decoder_entry" in on else "model"
     inputs = case["inputs"]
     if entry == "decoder":
-        inputs = case.get("entered") or [decoder_inputs(root, layout, one) for one in inputs]
+        entered = case.get("entered", [])  # the caller's own list is filled, for its next job with this case
+        entered += [decoder_inputs(root, layout, one) for one in inputs[len(entered) :]]
+        inputs = entered
     runs = []
     for run in case["runs"]:
         plan = {"entry": entry, "inputs": inputs[run["input"]]}
@@ -55,7 +58,8 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
         noise = draw_noise(root, layout, plan, run["noise"]) if run.get("noise") else {}
         runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
         # In a sandbox, a layer whose input is touched fills a copy of the cache, so a noised run leaves none.
-        runs[-1]["reusable"] = "reuse_prefix" in on and not (layout["sandbox"] and noise)
+        touched = noise or any(name == "resid_pre" for _, name in layout.get("edits", ()))
+        runs[-1]["reusable"] = "reuse_prefix" in on and not (layout["sandbox"] and touched)
     return runs
 
 
@@ -84,7 +88,7 @@ def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, st
     actions = noise_actions(list(enumerate(group)))
     for site in sites:
         actions.setdefault(site, []).append({"op": "read"})
-    inputs, apart = _stacked(group), group[0]["reusable"] and layout["sandbox"]
+    inputs, apart = stacked(group), group[0]["reusable"] and layout["sandbox"]
     plan = {"entry": group[0]["entry"], "scored": group[0]["scored"], "inputs": {**inputs, "use_cache": True}}
     cached = forward(root, layout, {**plan, "unembed": False}) if apart else None
     inputs["use_cache"] = group[0]["reusable"] and not apart
@@ -113,16 +117,28 @@ def prefixes(root: Any, layout: Spec, group: list[Spec], cache: Any, cuts: list[
             raise ValueError("the decoder returns no cache")
         state = cropped(cache, group[0]["length"] - cut) if cut else None
         if cut and state is None:
-            inputs = window(_stacked(group), reached, cut, group[0]["length"])
-            plan = {
-                "entry": "decoder",
-                "inputs": {**inputs, "past_key_values": grown, "use_cache": True},
-                "actions": noise_actions(list(enumerate(group))),
-                "offset": reached,
-            }
-            state = grown = forward(root, layout, {**plan, "scored": 1, "unembed": False})["cache"]
+            state = grown = grow(root, layout, group, grown, reached, cut)
             reached = cut
         yield cut, state
+
+
+def grow(root: Any, layout: Spec, group: list[Spec], cache: Any, start: int, stop: int) -> Any:
+    """The group's cache of the positions before `stop`, from that of those before `start`."""
+    inputs = window(stacked(group), start, stop, group[0]["length"])
+    plan = {
+        "entry": "decoder",
+        "inputs": {**inputs, "past_key_values": cache, "use_cache": True},
+        "actions": noise_actions(list(enumerate(group))),
+        "offset": start,
+    }
+    return forward(root, layout, {**plan, "scored": 1, "unembed": False})["cache"]
+
+
+def in_batches(rows: list[Spec], row_bytes: int, row_tokens: int, settings: Spec) -> Iterator[list[Spec]]:
+    """The rows in as few batches, of even size, as the budget allows."""
+    most = max(1, min(settings["batch_bytes"] // row_bytes, settings["batch_tokens"] // row_tokens))
+    n = -(-len(rows) // (most if "share_batches" in settings["shortcuts"] else 1))
+    return (rows[index * len(rows) // n : (index + 1) * len(rows) // n] for index in range(n))
 
 
 def window(inputs: Spec, start: int, stop: int, length: int) -> Spec:
@@ -133,7 +149,7 @@ def window(inputs: Spec, start: int, stop: int, length: int) -> Spec:
             cut[name] = value[..., start:stop]
         elif isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape[1] == length:
             cut[name] = value[:, start:stop]
-        elif isinstance(value, torch.Tensor | dict | list | tuple):
+        elif isinstance(value, torch.Tensor | dict | list | tuple) and name != FRAME:
             raise ValueError(f"the decoder's argument `{name}` cannot be cut at a position")
         else:
             cut[name] = value
@@ -144,7 +160,7 @@ def noise_actions(rows: list[tuple[int, Spec]]) -> dict[tuple[int, str], list[Sp
     actions: dict[tuple[int, str], list[Spec]] = {}
     for row, run in rows:
         for site, action in run["noise"].items():
-            actions.setdefault(site, []).append({**action, "row": row})
+            actions.setdefault(site, []).append({**action, "row": row, "early": True})
     return actions
 
 
@@ -179,9 +195,8 @@ def draw_noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> dict[tuple[i
     ]
     routes = [(0, "resid_pre"), *(later + sides if positions else [])]
     wanted = routes + [(index - 1, "resid_post") for index, _ in later]
-    reads = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}] for site in wanted}, "scored": 0})[
-        "reads"
-    ]
+    reading = {site: [{"op": "read", "early": site in routes}] for site in wanted}
+    reads = forward(root, layout, {**plan, "actions": reading, "scored": 0})["reads"]
     actions = {}
     for site in routes:
         entering = (reads[site] - reads[site[0] - 1, "resid_post"] if site in later else reads[site])[0]
@@ -197,7 +212,7 @@ def draw_noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> dict[tuple[i
     return actions
 
 
-def _stacked(group: list[Spec]) -> Spec:
+def stacked(group: list[Spec]) -> Spec:
     shared = group[0]["inputs"]
     return {**shared, **{name: torch.cat([run["inputs"][name] for run in group]) for name in _TOKENS if name in shared}}
 

@@ -3,6 +3,7 @@
 A score is a dict with its `metric` and the number of final positions that it reads (`scored`). Its `spellings`
 list the ways to write the answer and its foil, each as token ids `for` and `against`; `natural` marks those that
 the prompt's ending calls for. `aim` settles, once, on the clean run, which tokens every other run is scored on.
+The metric "lean" is the expectation of its `weights`, which belong to its `tokens`, under the next token's distribution.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def aim(score: Spec, clean: Float[Tensor, "scored vocab"]) -> Spec:
+def aim(score: Spec, clean: Float[Tensor, "scored vocab"], by_rows: bool = False) -> Spec:
+    """`by_rows` allows the score to be taken from rows of the output head, where that is enough."""
     logits = clean[0].float().cpu()
     top = int(logits.argmax())
-    aimed = {**score, "top": top}
+    aimed = {**score, "top": top, "by_rows": by_rows and not needs_vocabulary(score) and not score.get("watch")}
     if score["metric"] == "kl":
         return {**aimed, "reference": clean[0].float().log_softmax(-1)}
     if "spellings" not in score:
@@ -61,6 +63,19 @@ def needs_vocabulary(score: Spec) -> bool:
     return score["metric"] not in ("margin", "logits")
 
 
+def score_of(root: Any, layout: Spec, score: Spec, out: Spec, rows: Any) -> Float[Tensor, "row ..."]:
+    """Of some rows of a pass. With `watch`, each is [score, the answer's probability, whether the top token changed]."""
+    if score["by_rows"]:
+        return from_hidden(root, layout, score, out["hidden"][rows])
+    logits = out["logits"][rows]
+    value = from_logits(score, logits)
+    if not score.get("watch"):
+        return value
+    answer = logits[:, 0].float().softmax(-1)[:, score.get("for", [score["top"]])].sum(-1)
+    flipped = logits[:, 0].argmax(-1) != score["top"]
+    return torch.stack([value, value.exp() if score["metric"] == "logprob" else answer, flipped.float()], -1)
+
+
 def from_logits(score: Spec, logits: Float[Tensor, "row scored vocab"]) -> Float[Tensor, "row ..."]:
     logits, metric = logits.float(), score["metric"]
     if not needs_vocabulary(score):
@@ -71,6 +86,9 @@ def from_logits(score: Spec, logits: Float[Tensor, "row scored vocab"]) -> Float
     if metric == "prob_diff":
         probabilities = logits[:, 0].softmax(-1)
         return probabilities[:, score["for"]].sum(-1) - probabilities[:, score["against"]].sum(-1)
+    if metric == "lean":
+        leaning: Tensor = logits[:, 0].softmax(-1)[:, score["tokens"]] @ logits.new_tensor(score["weights"])
+        return leaning
     if metric == "kl":
         reference: Tensor = score["reference"]
         terms = reference.exp() * (reference - logits[:, 0].log_softmax(-1))

@@ -10,7 +10,7 @@ from nnsight.intervention.eproperty import WriteBack
 from nnsight.intervention.interleaver import Mediator
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention import arguments, mix, probabilities
+from mechdx.engine.graph.attention import arguments, hidden, masked_scores, mix, probabilities
 from mechdx.engine.graph.sandbox import keep_write_backs
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def handle(root: Any, site: Spec) -> Tensor:
     """
     waiting = _waiting(root, site)
     if waiting is None:
-        location = _location(root, site)
+        location = location_of(root, site)
         mediator = Mediator.current(location)
         keep_write_backs()
         value, served = _fetch(root, site)
@@ -51,6 +51,21 @@ def assign(root: Any, site: Spec, value: Tensor) -> None:
     waiting = _waiting(root, site)
     served = waiting.fn.args[1]
     Mediator.current(waiting.location).transform = waiting._replace(fn=partial(_pack, site, served, value), view=value)
+
+
+def scores_behind(root: Any, site: Spec) -> Float[Tensor, "batch head query key_or_sink"]:
+    """The scores of a `pattern` that has just been handed out, in float32, and −inf where they are masked."""
+    if site["at"] == "attention":
+        return masked_scores(_waiting(root, site).fn.args[1][0])
+    scores: Tensor = _note(root, site)
+    return scores.float().masked_fill(hidden(scores), -torch.inf)
+
+
+def final_norm(root: Any, layout: Spec, residual: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+    """What the decoder does after its last layer. Call it inside a trace."""
+    for path in layout["final"][: len(layout["final"]) - len(layout["after_decoder"])]:
+        residual = module_at(root, path)(residual)
+    return residual
 
 
 def unembed(root: Any, layout: Spec, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
@@ -89,13 +104,13 @@ def _owner(root: Any, site: Spec) -> Any:
     return getattr(module.source, site["op"]) if "op" in site else module
 
 
-def _location(root: Any, site: Spec) -> str:
+def location_of(root: Any, site: Spec) -> str:
     return f"{_owner(root, site).path}.{'input' if site['at'] in ('input', 'qkv') else 'output'}"
 
 
 def _waiting(root: Any, site: Spec) -> Any:
     """The copy of this site that was handed out and has not gone back yet, if there is one."""
-    location = _location(root, site)
+    location = location_of(root, site)
     mediator = Mediator.current(location)
     waiting = mediator.transform
     return waiting if waiting and waiting.key == (site["name"], location, mediator.wanted(location)) else None
@@ -121,7 +136,7 @@ def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
 
 def _note(root: Any, site: Spec) -> Any:
     """The output of a module that runs before the site's own, kept for a name that is asked for after it."""
-    path, location = site.get("before") or site["aside"], _location(root, site)
+    path, location = site.get("before") or site["aside"], location_of(root, site)
     mediator = Mediator.current(location)
     key = (path, mediator.wanted(location))
     if vars(mediator).get("noted", [None])[0] != key:

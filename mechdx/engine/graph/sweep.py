@@ -2,8 +2,11 @@
 
 A case is a dict of `inputs` (for the model, one unpadded row each), `runs` ({input, noise}; the first is the clean
 one), a `score`, and `trials`. A trial patches its `base` run from its `donor` run, once for each of its `variants`.
-A variant is a list of patches, {layer, site, ranges, head}. `entered` gives the inputs as the decoder receives
+A variant is a list of patches, as `graph.patches` describes them. `entered` gives the inputs as the decoder receives
 them, if they are known already.
+
+With `settings["relay"]`, {(layer, name): heads}, a patched run only supplies those heads' values there. They go into
+an otherwise unpatched run, and that one is scored.
 
 `settings["shortcuts"]` names the savings to use. With none, this is the plain path: one whole forward a variant.
 
@@ -18,6 +21,7 @@ them, if they are known already.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,13 +33,14 @@ from mechdx.engine.graph.runs import (
     capture,
     chunks,
     group_runs,
+    in_batches,
     noise_actions,
     prefixes,
     start_runs,
     window,
     with_spread,
 )
-from mechdx.engine.graph.scores import aim, from_hidden, from_logits, needs_vocabulary
+from mechdx.engine.graph.scores import aim, score_of
 
 SHORTCUTS = (
     "decoder_entry",
@@ -99,10 +104,9 @@ def difference(ours: torch.Tensor, native: torch.Tensor) -> torch.Tensor:
 
 def _plan_case(root: Any, layout: Spec, case: Spec, runs: list[Spec], settings: Spec) -> list[list[Spec | None]]:
     on = settings["shortcuts"]
-    score = aim(case["score"], runs[0]["out"]["logits"][0])
-    score["by_rows"] = "answer_rows" in on and not needs_vocabulary(score)
+    score = aim(case["score"], runs[0]["out"]["logits"][0], "answer_rows" in on)
     for run in runs:
-        run.update(aim=score, score=_score(root, layout, score, run["out"], slice(None))[0], rows=[])
+        run.update(aim=score, score=score_of(root, layout, score, run["out"], slice(None))[0], rows=[])
     planned = []
     for trial in case["trials"]:
         base = runs[trial["base"]]
@@ -121,29 +125,51 @@ def _run_group(root: Any, layout: Spec, group: list[Spec], cache: Any, settings:
         rows = by_cut[cut]
         if {"skip_layers", "reuse_prefix", "share_batches", "last_mlp"} & set(on):
             rows = [{**rows[0], "actions": []}, *rows]
-        n_batches = -(-len(rows) // _batch_rows(rows, settings))
-        for index in range(n_batches):
-            batch = rows[index * len(rows) // n_batches : (index + 1) * len(rows) // n_batches]
-            out = forward(root, layout, _plan_pass(batch, prefix, on))
+        for batch in in_batches(rows, *_row_size(rows, settings), settings):
+            plan = _plan_pass(batch, prefix, on)
+            if settings.get("relay"):
+                plan = _relayed(
+                    root,
+                    layout,
+                    plan,
+                    _plan_pass([{**row, "actions": []} for row in batch], prefix, on),
+                    settings["relay"],
+                )
+            out = forward(root, layout, plan)
             _score_batch(root, layout, batch, out)
             tally["passes"] += 1
             if not batch[0]["actions"]:
                 base = batch[0]["base"]
                 tally["drift"].append(difference(out["hidden"][:1], base["out"]["hidden"]))
-                tally["noise"].append((batch[0]["score"] - base["score"]).abs().max())
+                tally["noise"].append((batch[0]["score"] - base["score"]).abs().flatten()[0])
             yield batch
 
 
-def _batch_rows(rows: list[Spec], settings: Spec) -> int:
-    if "share_batches" not in settings["shortcuts"]:
-        return 1
+def _relayed(root: Any, layout: Spec, patched: Spec, plain: Spec, relay: dict[tuple[int, str], list[int]]) -> Spec:
+    """The `plain` pass, given the relay's values in the `patched` one. Both have the same rows at every layer."""
+    start = min(patched.get("joins", [0]))
+    relay = {site: heads for site, heads in relay.items() if site[0] >= start}
+    if relay:
+        actions = {**patched["actions"], **{site: [{"op": "read"}] for site in relay}}
+        reads = forward(root, layout, {**patched, "actions": actions, "scored": 0, "trim": False})["reads"]
+        for site, heads in relay.items():
+            plain["actions"][site] = [{"op": "call", "function": partial(_take_heads, reads[site], heads)}]
+    return plain
+
+
+def _take_heads(value: torch.Tensor, heads: list[int], target: torch.Tensor) -> None:
+    target[:, :, heads] = value[:, :, heads]
+
+
+def _row_size(rows: list[Spec], settings: Spec) -> tuple[int, int]:
+    """In bytes and in tokens."""
     base, sizes = rows[0]["base"], settings["bytes"]
     tokens = base["length"] - rows[0]["cut"]
     size = tokens * (sizes["token"] + base["length"] * sizes["pair"]) + base["length"] * sizes["cached"]
     size += sizes["row"]
     if not all(row["base"]["aim"]["by_rows"] for row in rows):
         size += base["scored"] * sizes["logits"]
-    return int(max(1, min(settings["batch_bytes"] // size, settings["batch_tokens"] // tokens)))
+    return size * (2 if rows[-1]["whole"] else 1), tokens
 
 
 def _plan_pass(batch: list[Spec], prefix: Any, on: list[str]) -> Spec:
@@ -178,15 +204,9 @@ def _score_batch(root: Any, layout: Spec, batch: list[Spec], out: Spec) -> None:
     for index, row in enumerate(batch):
         by_case.setdefault(id(row["base"]["aim"]), []).append(index)
     for indices in by_case.values():
-        scores = _score(root, layout, batch[indices[0]]["base"]["aim"], out, indices)
+        scores = score_of(root, layout, batch[indices[0]]["base"]["aim"], out, indices)
         for index, score in zip(indices, scores, strict=True):
             batch[index]["score"] = score
-
-
-def _score(root: Any, layout: Spec, score: Spec, out: Spec, rows: Any) -> torch.Tensor:
-    if score["by_rows"]:
-        return from_hidden(root, layout, score, out["hidden"][rows])
-    return from_logits(score, out["logits"][rows])
 
 
 def _collect(case: Spec, runs: list[Spec], planned: list[list[Spec | None]]) -> Spec:

@@ -13,9 +13,11 @@ import torch
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward, model_inputs, placed
 from mechdx.engine.graph.runs import draw_noise, noise_actions
-from mechdx.engine.graph.sites import handle, module_at, unembed
+from mechdx.engine.graph.sites import final_norm, handle, module_at, unembed
 from mechdx.engine.graph.sweep import difference
 from mechdx.engine.graph.verdicts import attempt, compare, refused
+from mechdx.engine.graph.verify_attention import check_attention_edits
+from mechdx.engine.graph.verify_edges import check_edges
 from mechdx.engine.graph.verify_names import check_name
 from mechdx.engine.graph.verify_shortcuts import check_shortcuts, probe_case
 
@@ -26,8 +28,9 @@ _LOOSEST = 0.1
 
 
 def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settings: Spec) -> dict[str, Spec]:
-    """Verdicts on what is `wanted`: standard names, "unembed", "gradients", "reinjection", or "sweep:NAME".
+    """Verdicts on what is `wanted`: standard names, "unembed", "gradients", "attention", "edges" or "sweep:NAME".
 
+    "edges" and "reinjection" also say what they `found`.
     `probe` holds two inputs that differ in a token. "sweep:NAME" gives verdicts named "SHORTCUT:NAME".
     """
     native = apply(root, _native, root, layout, probe[0])
@@ -37,6 +40,7 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
         settings = {**settings, "tolerance": _calibrated(root, layout, plan, settings["tolerance"])}
     tolerance, entered = settings["tolerance"], None
     others = {"unembed": _check_unembed, "gradients": _check_gradients, "reinjection": _find_reinjection}
+    others |= {"attention": check_attention_edits, "edges": check_edges}
     for name in wanted:
         if name in others:
             verdicts[name] = attempt(others[name], root, layout, plan, native, tolerance)
@@ -102,9 +106,7 @@ def _check_unembed(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, to
 
 
 def unembed_residual(root: Any, layout: Spec, residual: torch.Tensor) -> torch.Tensor:
-    for path in layout["final"][: len(layout["final"]) - len(layout["after_decoder"])]:
-        residual = module_at(root, path)(residual)
-    return unembed(root, layout, residual)
+    return unembed(root, layout, final_norm(root, layout, residual))
 
 
 def unembed_apart(root: Any, layout: Spec, residual: torch.Tensor) -> Any:
@@ -121,14 +123,14 @@ def _read(root: Any, layout: Spec, plan: Spec, sites: list[tuple[int, str]]) -> 
 
 
 def _find_reinjection(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
-    """Not a test: the `layers` whose input is not the output of the one before, as features are added between."""
+    """Not a test: finds the layers whose input is not the output of the one before, as features are added between."""
     depth = range(1, len(layout["layers"]))
     reads = _read(
         root, layout, plan, [(0, "resid_pre")] + [s for i in depth for s in ((i - 1, "resid_post"), (i, "resid_pre"))]
     )
     layers = [i for i in depth if not torch.equal(reads[i - 1, "resid_post"].cpu(), reads[i, "resid_pre"].cpu())]
     detail = f"features are added again before layers {layers}" if layers else "nothing is added between layers"
-    return {"passed": True, "difference": None, "detail": detail, "layers": layers}
+    return {"passed": True, "difference": None, "detail": detail, "found": layers}
 
 
 def _check_media(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, site: Spec, tolerance: float) -> Spec:

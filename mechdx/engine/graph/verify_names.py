@@ -18,7 +18,8 @@ _WITNESSES = ("_edited", "_edge", "_attended", "_projected", "_mixed")
 def check_name(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, name: str, tolerance: float) -> Spec:
     """Two passes, whatever the depth: one with edits that change nothing, one with edits that must be felt.
 
-    In the second, every layer is disturbed. Each is judged by what the next one receives, which is then put right.
+    It finds the shape of one token's value in each layer. In the second pass, every layer is disturbed. Each is judged
+    by what the next one receives, which is then put right.
     """
     layers = [index for index, layer in enumerate(layout["layers"]) if name in layer["sites"]]
     if not layers:
@@ -39,7 +40,8 @@ def check_name(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, name: 
             gap, claim = _meaning(name, layout["layers"][index], reads)
             if not gap <= tolerance:
                 return refused(f"in layer {index}, {claim}", gap)
-    return {**verdict, "detail": f"{verdict['detail']}, and a real edit is felt in each of {len(layers)} layers"}
+    detail = f"{verdict['detail']}, and a real edit is felt in each of {len(layers)} layers"
+    return {**verdict, "detail": detail, "found": {index: quiet["reads"][index, "_shape"] for index in layers}}
 
 
 def _with_witnesses(layout: Spec, name: str) -> Spec:
@@ -72,6 +74,7 @@ def _actions(layout: Spec, name: str, layers: list[int], quiet: Any) -> Actions:
     for index in layers:
         layer = layout["layers"][index]
         actions.setdefault((index, name), []).append({"op": "disturb" if quiet else "touch"})
+        actions[index, name].append({"op": "read", "as": (index, "_shape"), "keep": lambda one: list(one.shape[2:])})
         identity = layer["sums"].get(name)
         witnesses = [*identity["parts"], identity["total"]] if identity else ["heads"] * (name == "heads")
         for witness in {*witnesses, *_WITNESSES} & layer["sites"].keys() - {"resid_pre"}:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention_edits import EDITED_AT
 from mechdx.engine.graph.sweep import SHORTCUTS, difference, sweep
 from mechdx.engine.graph.verdicts import attempt, compare
 
@@ -17,7 +18,11 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
     `focus` is a position inside the media, where attention may look ahead.
     """
     length, vocabulary = probe[0]["input_ids"].shape[1], native.shape[-1]
-    layers = [index for index, layer in enumerate(layout["layers"]) if name in layer["sites"]]
+    layers = [
+        index
+        for index, layer in enumerate(layout["layers"])
+        if (layer["kind"] in EDITED_AT if name == "attention" else name in layer["sites"])
+    ]
     early, late, head = focus or length // 3, max(length - 3, 0), 0 if name == "heads" else None
     places = [
         (layers[0], early, length),
@@ -27,6 +32,12 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
         (layers[len(layers) // 2], length - 1, length),
     ]
     variants = [[{"layer": layer, "site": name, "ranges": [(a, b)], "head": head}] for layer, a, b in places]
+    if name == "attention":  # the source lies before the cut
+        kinds = [layout["layers"][layer]["kind"] for layer, _, _ in places]
+        variants = [
+            [{"layer": layer, "site": name, "first": a, "whole": kind == "linear", "action": _cut(a)}]
+            for (layer, a, _), kind in zip(places, kinds, strict=True)
+        ]
     noise = {"positions": list(range(early, length)), "seed": 0, "scale": 1.0, "std": None}
     tokens = [*native[0, -1].topk(min(8, vocabulary)).indices.tolist(), *range(0, vocabulary, -(-vocabulary // 56))]
     return {
@@ -35,6 +46,10 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
         "score": {"metric": "logits", "scored": 1, "for": tokens, "against": []},
         "trials": [{"base": 1, "donor": 0, "variants": variants}, {"base": 2, "donor": 1, "variants": variants[1:4:2]}],
     }
+
+
+def _cut(start: int) -> Spec:
+    return {"source": [(start // 2, max(start - 1, 1))], "queries": [(start, 2**31)], "weight": 0}
 
 
 def check_shortcuts(root: Any, layout: Spec, case: Spec, settings: Spec) -> dict[str, Spec]:

@@ -1,0 +1,179 @@
+"""In which layers does the text read the source?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import xarray as xr
+
+from mechdx.analyzers.patching._arrays import effect_arrays, own_effects
+from mechdx.analyzers.patching._attention import AttentionAnalyzer, Plan, bands, editable, how_often
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Effect, Measured, source_called
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.options import check_minimum
+from mechdx.core.view import View
+from mechdx.core.words import percent, span_of
+from mechdx.engine.variants import Attend
+from mechdx.stats.bootstrap import mean, ratio_of_means, with_interval
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+THIRDS = ("early", "mid", "late")
+CUTS = ("all", *THIRDS, "control")
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class AttentionKnockout(AttentionAnalyzer):
+    """Stop later tokens from reading the source, in all layers and in each third, and see what the score loses."""
+
+    key: ClassVar[str] = "attention_knockout"
+    question: ClassVar[str] = "In which layers does the text read the source?"
+    paper: ClassVar[str] = "Geva et al. 2023; Zhang et al. 2025"
+    runs_edited: ClassVar[Literal["clean", "both"]] = "both"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *EFFECT_SIGNALS,
+        Signal(
+            "drop",
+            "The clean score minus the score with the source cut off in all layers.",
+            bad="low",
+            from_correctness=True,
+            cause="the answer comes from a language prior",
+        ),
+        *(Signal(f"{band}_drop", f"The same for the {band} third alone.", from_correctness=True) for band in THIRDS),
+        Signal("control_drop", "The same with as many other tokens cut off instead.", from_correctness=True),
+        Signal(
+            "probability_change", "The full cut's relative change in the answer's probability.", from_correctness=True
+        ),
+        Signal("flipped", "1 if the full cut changes the top token."),
+        Signal("effect_left", "The share of the corruption's effect that is left under the full cut."),
+    )
+
+    window: int | None = None
+    """Also cut in this many neighbouring layers, centred on each layer in turn; Geva et al. use 9."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("window", self.window, 1)
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
+        pair, depth = self.pair(model, case), model.n_layers
+        source = tuple(pair.spans["source"])
+        queries = self.readers(pair, source)
+        stretches = [editable(model, layers, True) for layers in (*bands(depth).values(), *self._windows(depth))]
+        edits = [Attend(layers, source, queries, weight=0) for layers in stretches]
+        # The control leaves out the first token, a sink, and any that the queries could not read.
+        end = pair.spans["last"][0] if self.queries in (None, "last") else min(queries)
+        others = sorted(set(range(1, end)) - set(source))
+        control = Attend((), source, queries)
+        if len(others) >= len(source):
+            draw = np.random.default_rng(case.seed(self.seed, "control")).choice(others, len(source), replace=False)
+            chosen = tuple(sorted(draw.tolist()))
+            control = Attend(stretches[0], chosen, self.readers(pair, chosen), weight=0)
+        return Plan(pair, [*edits[:4], control, *edits[4:]])
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
+        for measurement in self.edited(model, batch, journal):
+            case: Measured = measurement.data
+            drops = dict(zip(CUTS, case.scores.clean - case.scores.patched, strict=False))
+            measurement.signals |= {"drop": drops.pop("all"), **{f"{cut}_drop": drop for cut, drop in drops.items()}}
+            measurement.signals |= {
+                "probability_change": case.scores.also["probability"][0] - 1,
+                "flipped": case.scores.also["flipped"][0],
+                "effect_left": None if case.weak else _effect_left(case)[0] / case.effect,
+            }
+            if np.isnan(drops["control"]):
+                measurement.caveats.append("There are fewer other tokens than source tokens, so there is no control.")
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        cases: list[Measured] = [one.data for one in measured]
+        effect = self.effect(model, cases, journal)
+        edited = np.array([case.scores.patched for case in cases])
+        drop = np.array([case.scores.clean for case in cases])[:, None] - edited
+        effects = np.array([np.nan if effect.weak else case.effect for case in cases])
+        per_case = {
+            "edited": edited,
+            "drop": drop,
+            "share": drop / own_effects(cases)[:, None],
+            "probability_change": np.array([case.scores.also["probability"] - 1 for case in cases]),
+            "flipped": np.array([case.scores.also["flipped"] for case in cases]),
+        }
+        left = ratio_of_means(np.array([_effect_left(case) for case in cases]), effects, self.seed)
+        variables, coords = effect_arrays(measured, cases)
+        axes: list[tuple[str, str, slice, Any]] = [("", "cut", slice(len(CUTS)), list(CUTS))]
+        axes += [("window_", "layer", slice(len(CUTS), None), range(model.n_layers))] if self.window else []
+        for prefix, axis, part, places in axes:
+            coords[axis] = places
+            variables |= {prefix + name: (("case", axis), values[:, part]) for name, values in per_case.items()}
+            variables |= with_interval(f"mean_{prefix}drop", (axis,), mean(drop[:, part], self.seed))
+            variables |= with_interval(f"{prefix}effect_left", (axis,), [end[part] for end in left])
+        layers = bands(model.n_layers)
+        coords["cut_label"] = ("cut", [f"{cut} ({span_of(layers[cut])})" if cut in layers else cut for cut in CUTS])
+        arrays = xr.Dataset(variables, coords)
+        journal.caveat("The thirds' drops need not add up: one layer can make up for another.")
+        summary = {
+            **effect.summary,
+            "drop": dict(zip(CUTS, arrays["mean_drop"].values, strict=True)),
+            "drop_interval": [arrays[f"mean_drop_{end}"].values[0] for end in ("low", "high")],
+            "effect_left": arrays["effect_left"].values[0],
+            "n_flipped": int(arrays["flipped"][:, 0].sum()),
+        }
+        finding = f"{effect.sentence} {self._finding(arrays, cases, effect, layers)}"
+        return Conclusion(finding, summary, arrays, self._views(model, cases, effect), by_label=["drop"])
+
+    def _windows(self, depth: int) -> list[range]:
+        starts = [layer - self.window // 2 for layer in range(depth)] if self.window else []
+        return [range(max(start, 0), min(start + (self.window or 0), depth)) for start in starts]
+
+    def _finding(self, arrays: xr.Dataset, cases: list[Measured], effect: Effect, layers: dict[str, list[int]]) -> str:
+        drops, clean = arrays["mean_drop"].to_series(), effect.summary["clean"]
+        reader = {None: "later tokens", "last": "the answer position"}.get(self.queries, f"the span {self.queries!r}")
+        sentence = (
+            f"Cutting {source_called(cases)} off from {reader} in all layers moves it from {clean:+.2f} to "
+            f"{clean - drops['all']:+.2f}"
+        )
+        if np.isfinite(drops["control"]):
+            sentence += f" (as many other tokens: by {-drops['control']:+.2f})"
+        sentence += f", changes the top token {how_often(arrays['flipped'].values[:, 0])}"
+        if np.isfinite(left := arrays["effect_left"].values[0]):
+            sentence += f", and leaves {percent(left)} of the corruption's effect"
+        if all(abs(drop) < max(self.threshold, effect.noise) for drop in arrays["drop"].values[:, 0]):
+            prior = ", which suggests a language prior" if self.queries is None else ""
+            return f"{sentence}. The answer stands without that reading{prior}."
+        band = str((drops[list(THIRDS)] * np.sign(drops["all"])).idxmax())
+        return (
+            f"{sentence}. Of the thirds, the {band} one ({span_of(layers[band])}) matters most ({-drops[band]:+.2f})."
+        )
+
+    def _views(self, model: WhiteBoxModel, cases: list[Measured], effect: Effect) -> list[View]:
+        def view(name: str, kind: Any, value: str, axis: str, title: str, **more: Any) -> View:
+            return View(
+                name=name,
+                kind=kind,
+                title=f"Cutting off {source_called(cases)}{title}",
+                subtitle=self.subtitle(model, cases, effect),
+                value=value,
+                value_label=f"drop in {self.score_name}",
+                interval=[f"{value}_low", f"{value}_high"],
+                axes=[axis],
+                **more,
+            )
+
+        cuts = view("cuts", "bars", "mean_drop", "cut", "", labels={"cut": "cut_label"}, axis_titles={"cut": "cut in"})
+        if not self.window:
+            return [cuts]
+        title, middle = f", {self.window} layers at a time", {"layer": "middle layer"}
+        return [view("windows", "curve", "mean_window_drop", "layer", title, axis_titles=middle), cuts]
+
+
+def _effect_left(case: Measured) -> np.ndarray:
+    """The clean score minus the corrupted one under each cut. Runs of unequal length have no common cut."""
+    left: np.ndarray = case.scores.patched - case.scores.also.get("corrupted", np.nan)
+    return left

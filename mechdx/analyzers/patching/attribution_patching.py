@@ -1,0 +1,162 @@
+"""Which single tokens or heads relay the source's effect, cheaply?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+import numpy as np
+
+from mechdx.analyzers.patching._attribution_report import Cell, Estimated, report
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PatchingAnalyzer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum, pick_layers
+from mechdx.engine.pairs import Pair
+from mechdx.engine.sweeps import Direction
+from mechdx.engine.variants import Patch
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_VERIFIED = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    case: Case = field(repr=False)
+    pair: Pair
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class AttributionPatching(PatchingAnalyzer[Plan]):
+    """Estimate every patch at once: share = (clean value - corrupted value) · gradient / effect.
+
+    Each case is then verified by three exact patches, and only those that pass enter the means.
+    """
+
+    key: ClassVar[str] = "attribution_patching"
+    question: ClassVar[str] = "Which single tokens or heads relay the source's effect, cheaply?"
+    paper: ClassVar[str] = "Syed et al. 2023; Kramár et al. 2024; Hanna et al. 2024"
+    requires: ClassVar[frozenset[Capability]] = PatchingAnalyzer.requires | {Capability.GRADIENTS}
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *EFFECT_SIGNALS,
+        Signal("verification_error", "The mean absolute difference of three estimated shares from exact ones."),
+        Signal("verified", "1 if that is at most `max_error`, so that the case enters the means."),
+        Signal("readout_depth", "Layer / depth at which the answer position's residual first carries half the effect."),
+        Signal("relay_share", "The largest share at a token that is neither source nor answer.", from_correctness=True),
+        Signal("relay_depth", "Layer / depth at which that is."),
+    )
+
+    component: Literal["resid_pre", "attn_out", "mlp_out", "head"] = "resid_pre"
+    """What is estimated."""
+    by: Literal["position", "all"] | None = None
+    """Each token, or all at once. By default all for heads, else position. The residual's tokens do not add up."""
+    direction: Direction = "denoising"
+    """Of the exact patches. With one step, the gradient is the corrupted run's, or for "noising" the clean run's."""
+    ig_steps: int = 5
+    """Gradients are averaged over this many midpoints of the path from the corrupted input to the clean one."""
+    layers: int | float | Sequence[int | float] | None = None
+    """Only these layers. Negative numbers count from the end, and a fraction f means round(f * (L - 1))."""
+    confirm: int | None = None
+    """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all"."""
+    max_error: float = 0.25
+    """A case passes if its verification error is at most this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("ig_steps", self.ig_steps, 1)
+        check_minimum("confirm", self.confirm, 0)
+        check_minimum("max_error", self.max_error, 0)
+        if (self.component, self.by) == ("resid_pre", "all"):
+            raise MechdxError("Summed estimates do not track a joint patch of the residual. Use by='position'.")
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        self.ask_spellings(model, cases)
+        by = self.by or ("all" if self.component == "head" else "position")
+        layers = [
+            n for n in pick_layers(self.layers, model.n_layers) if self.site in model.layout["layers"][n]["sites"]
+        ]
+        if not layers:
+            raise MechdxError(f"{model.name} has no `{self.site}` in the chosen layers. Choose another component.")
+        confirm = 16 * (by == "all") if self.confirm is None else self.confirm
+        return replace(self, by=by, layers=layers, confirm=confirm, min_effect=self.threshold)
+
+    @property
+    def checked_names(self) -> list[str]:
+        return ["resid_pre", self.site, "gradients"] + ["sweep:resid_pre", f"sweep:{self.site}"] * self.shortcuts
+
+    @property
+    def site(self) -> str:
+        return "heads" if self.component == "head" else self.component
+
+    @property
+    def chosen_layers(self) -> list[int]:
+        assert isinstance(self.layers, list), "`settle` comes first"
+        return self.layers
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
+        return Plan(case, self.pair(model, case))
+
+    def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
+        return 2 + (len(prepared.pair.noise_seeds) or 1) * (2 + self.ig_steps + _VERIFIED + (self.confirm or 0))
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
+        sites = [(layer, self.site) for layer in self.chosen_layers]
+        pairs, contrast = [plan.pair for plan in batch], self.contrast(model, journal)
+        estimates = contrast.attribution(pairs, sites, self.by == "position", self.ig_steps, self.direction)
+        for plan, (scores, gain) in zip(batch, estimates, strict=True):
+            measurement = self.measurement(model, plan.pair, scores)
+            gain = gain[:, : plan.pair.spans["last"][0] + 1].astype(np.float32)
+            measurement.data = Estimated(plan.case, measurement.data, gain)
+            if plan.pair.shifted and self.ig_steps > 1:
+                measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        cases: list[Estimated] = [one.data for one in measured]
+        confirmed = self._strongest(cases)
+        for case in cases:
+            case.verified_at = self._verification(case)
+        sweep = self.sweep(self.site, direction=self.direction)
+        for some, pairs in self.revisit(model, cases, journal, "exact patches"):
+            cells = [[cell for cell in dict.fromkeys(case.verified_at + confirmed) if case.has(cell)] for case in some]
+            work = [(pair, [self._patch(pair, cell) for cell in own]) for pair, own in zip(pairs, cells, strict=True)]
+            for case, own, scores in zip(some, cells, sweep.run(model, work, journal), strict=True):
+                denoising = self.direction == "denoising"
+                gains = scores.patched - scores.corrupted if denoising else scores.clean - scores.patched
+                case.exact = dict(zip(own, gains, strict=True))
+        return report(self, model, measured, confirmed, journal)
+
+    def _patch(self, pair: Pair, cell: Cell) -> Patch:
+        row, column, head = cell
+        positions = tuple(range(len(pair.clean))) if self.by == "all" else (column,)
+        return Patch((self.chosen_layers[row],), positions, head if self.component == "head" else None)
+
+    def _strongest(self, cases: list[Estimated]) -> list[Cell]:
+        total = np.zeros(np.max([case.gain.shape for case in cases], axis=0))
+        for case in cases:
+            total[:, : case.gain.shape[1]] += np.nan_to_num(case.gain)
+        return _largest(np.where(total == 0, np.nan, total), self.confirm or 0)
+
+    def _verification(self, case: Estimated) -> list[Cell]:
+        """The answer position in two interior layers and the strongest relay; or the case's three strongest sites."""
+        if self.by == "all":
+            return _largest(case.gain, _VERIFIED)
+        inner = np.full(case.gain.shape, np.nan)
+        cells = []
+        for third in (1, 2):
+            row = min(round(third * len(inner) / 3), len(inner) - 1)
+            inner[:], inner[row, -1] = np.nan, case.gain[row, -1]
+            cells += _largest(inner, 1)
+        return cells + _largest(case.relays, 1)
+
+
+def _largest(values: np.ndarray, n: int) -> list[Cell]:
+    order = np.argsort(-np.abs(values).ravel(), kind="stable")[: min(n, np.isfinite(values).sum())]
+    return [(int(a), int(b), int(c)) for a, b, c in zip(*np.unravel_index(order, values.shape), strict=True)]

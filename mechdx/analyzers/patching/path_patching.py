@@ -1,0 +1,237 @@
+"""Which heads carry the source's effect directly to the answer, or to other heads?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Measured, PatchingAnalyzer
+from mechdx.analyzers.patching._sites import ranked_sites, strongest
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.sites import Site
+from mechdx.core.view import View
+from mechdx.core.words import percent, some_of
+from mechdx.engine.activations import site_shape
+from mechdx.engine.pairs import Pair
+from mechdx.engine.variants import Senders
+from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+Head = tuple[int, int]
+_JOINT = ("joint_direct_share", "joint_total_share", "all_heads_share")
+
+
+@dataclass(frozen=True)
+class Paths:
+    """One case's drops in score: [layer, head], exact and estimated, and those of `_JOINT`."""
+
+    measured: Measured
+    exact: Floats
+    estimate: Floats
+    joint: Floats
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class PathPatching(PatchingAnalyzer[Pair]):
+    """In the clean run give one head its corrupted output, hold all other heads as they were, and recompute the MLPs.
+
+    share = (clean - patched) / (clean - corrupted).
+    """
+
+    key: ClassVar[str] = "path_patching"
+    question: ClassVar[str] = "Which heads carry the source's effect directly to the answer, or to named heads?"
+    paper: ClassVar[str] = "Wang et al. 2023"
+    requires_checks: ClassVar[tuple[str, ...]] = ("heads",)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *EFFECT_SIGNALS,
+        Signal("peak_share", "The largest share of the effect that one head's path carries.", from_correctness=True),
+        Signal("joint_direct_share", "The share along the paths of the patched heads together.", from_correctness=True),
+        Signal("joint_total_share", "The same heads' share when all others are free to react.", from_correctness=True),
+        Signal("all_heads_share", "The share when every head is patched: 1 if the runs end in the same token."),
+        Signal("screen_spearman", "The rank correlation of the patched heads' estimates with their exact shares."),
+        Signal("linear_share", "The sum of the shares of the patched heads that are in linear layers."),
+    )
+
+    top_k: int | Literal["all"] | None = 8
+    """How many heads to patch exactly in each case: those with the largest estimates. None also means all."""
+    receivers: str | Sequence[Any] | None = None
+    """Such as ["9.6.q", "9.9.q"]: follow paths into these queries, keys or values. Every earlier head is patched."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("top_k", None if self.top_k == "all" else self.top_k, 1)
+        for site in self._receivers:
+            if site.name not in ("q", "k", "v") or site.layer is None:
+                raise MechdxError(f"A receiver is a head's queries, keys or values, such as '9.6.q'; got {site}.")
+        if self.receivers is not None and not self._receivers:
+            raise MechdxError("`receivers` is empty. Leave it out for the paths to the answer.")
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        self.ask_spellings(model, cases)
+        if not self._senders(model):
+            raise MechdxError(f"{model.name} has no heads{' before the receivers' * bool(self.receivers)} to patch.")
+        return replace(self, min_effect=self.threshold, top_k="all" if self.receivers else self.top_k)
+
+    @property
+    def checked_names(self) -> list[str]:
+        names = ["resid_pre", "heads", "unembed", *(site.name for site in self._receivers)]
+        return names + ["sweep:resid_pre", "sweep:heads"] * self.shortcuts
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Pair:
+        return self.pair(model, case)
+
+    def cost(self, model: WhiteBoxModel, prepared: Pair) -> int:
+        heads = len(self._senders(model))
+        patched = min(self.top_k, heads) if isinstance(self.top_k, int) else heads
+        return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * (2 if self.receivers else 1))
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Pair], journal: Journal) -> Iterator[Measurement]:
+        senders, relay = self._senders(model), self._relay(model, journal)
+        shape = (model.n_layers, 1 + max(head for _, head in senders))
+        estimates = np.full((len(batch), *shape), np.nan)
+        layers = sorted({layer for layer, _ in senders})
+        if not relay and all(model.layout["layers"][layer]["outlet"] for layer in layers):
+            screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
+            estimates[:, layers] = [estimate for _, estimate in screen]
+        elif not relay:
+            journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
+        chosen = [self._chosen(senders, estimate) for estimate in estimates]
+        work = [(pair, self._variants(model, pair, heads)) for pair, heads in zip(batch, chosen, strict=True)]
+        swept = self.sweep("heads", direction="noising", relay=relay).run(model, work, journal)
+        for pair, heads, estimate, scores in zip(batch, chosen, estimates, swept, strict=True):
+            measurement, drops = self.measurement(model, pair, scores), scores.clean - scores.patched
+            exact, joint = np.full(shape, np.nan), np.append(drops[len(heads) :], [np.nan] * 2)[: len(_JOINT)]
+            exact[tuple(np.transpose(heads))] = drops[: len(heads)]
+            measurement.data = Paths(measurement.data, exact, estimate, joint)
+            measurement.signals |= _signals(model, measurement.data)
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        cases: list[Measured] = [one.data.measured for one in measured]
+        effect, (variables, coords) = self.effect(model, cases, journal), effect_arrays(measured, cases)
+        exact, estimate, joint = (
+            np.array([getattr(m.data, n) for m in measured]) for n in ("exact", "estimate", "joint")
+        )
+        own, site = own_effects(cases)[:, None, None], ("layer", "head")
+        effects = np.full(len(cases), np.nan) if effect.weak else variables["effect"][1]
+        best, patched = np.where(np.isnan(exact), estimate, exact), np.isfinite(exact).sum(0)
+        variables |= {
+            "patched": (("case", *site), variables["clean"][1][:, None, None] - exact),
+            "share": (("case", *site), exact / own),
+            "estimate": (("case", *site), estimate / own),
+            "n_patched": (site, patched),
+            "exact": (site, patched == len(cases)),
+            **with_interval("mean_share", site, ratio_of_means(best, effects, self.seed)),
+            **(with_interval("mean_drop", site, mean(best, self.seed)) if effect.weak else {}),
+        }
+        arrays = xr.Dataset(
+            variables, coords | layer_coords(model, range(model.n_layers)) | {"head": range(best.shape[2])}
+        )
+        together = dict(zip(_JOINT, ratio_of_means(joint, effects, self.seed).value, strict=True))
+        ranked = ranked_sites(arrays.where(arrays["n_patched"] > 0), "mean_share", "share", effect)
+        for one in ranked:
+            one["n_patched"] = int(patched[one["layer"], one["head"]])
+        screened = bool((np.isfinite(best) & np.isnan(exact)).any())
+        summary = {**effect.summary, **together, "top_sites": sorted(ranked, key=lambda one: -abs(one["share"]))[:10]}
+        summary["recurring_heads"] = [
+            {"layer": layer, "head": head, "n_cases": patched[layer, head]}
+            for layer, head in sorted(np.argwhere(patched > 1).tolist(), key=lambda at: -patched[tuple(at)])
+            if screened
+        ]
+        if screened:
+            journal.caveat(
+                "Heads that were only screened are NaN in `share`. Means and the map use their estimates, which leave "
+                "out later MLPs; top_k='all' patches every head."
+            )
+        goal = f"to {some_of([_named(one) for one in self._receivers])}" if self.receivers else "directly to the answer"
+        finding = effect.sentence
+        if not effect.weak:
+            finding += " " + strongest("head", ranked, "share", f" {goal}")
+            if screened:
+                direct, total = (percent(together[name]) for name in _JOINT[:2])
+                finding += f" Each case's top {self.top_k} together carry {direct} directly, and {total} in total."
+        value = "mean_drop" if effect.weak else "mean_share"
+        view = View(
+            name="heads",
+            kind="heatmap",
+            title=f"Each head's path {goal}",
+            subtitle=self.subtitle(model, cases, effect) + " · dot: exact in every case" * screened,
+            value=value,
+            value_label=f"drop in {self.score_name} (effect too weak for shares)" if effect.weak else "share of effect",
+            interval=[f"{value}_low", f"{value}_high"],
+            axes=list(site),
+            marks="exact" if screened else None,
+        )
+        return Conclusion(finding, summary, arrays, [view], by_label=["share"])
+
+    @property
+    def _receivers(self) -> list[Site]:
+        given = self.receivers.replace(",", " ").split() if isinstance(self.receivers, str) else self.receivers
+        return [Site.parse(one) for one in (() if given is None else given)]
+
+    def _depth(self, model: WhiteBoxModel) -> int:
+        """The layer that the paths end in."""
+        return max((site.layers_in(model.layout)[0] for site in self._receivers), default=model.n_layers)
+
+    def _senders(self, model: WhiteBoxModel) -> list[Head]:
+        sites = [layer["sites"].get("heads", {}) for layer in model.layout["layers"][: self._depth(model)]]
+        return [(layer, head) for layer, site in enumerate(sites) for head in range(site.get("heads", 0))]
+
+    def _relay(self, model: WhiteBoxModel, journal: Journal) -> dict[tuple[int, str], list[int]]:
+        relay: dict[tuple[int, str], list[int]] = {}
+        for site in self._receivers:
+            (layer,) = site.layers_in(model.layout)
+            site_shape(model, replace(site, name="heads"))
+            n_heads, n_own = (site_shape(model, Site(name, layer))[0] for name in ("heads", site.name))
+            named = range(n_heads) if site.index is None else [site.index % n_heads]
+            relay[layer, site.name] = sorted(
+                {*relay.get((layer, site.name), ()), *(h * n_own // n_heads for h in named)}
+            )
+            if n_own < n_heads and site.index is not None:
+                journal.caveat(f"Keys and values are shared by {n_heads // n_own} heads, which all receive the patch.")
+        return relay
+
+    def _chosen(self, senders: list[Head], estimate: Floats) -> list[Head]:
+        if not isinstance(self.top_k, int) or np.isnan(estimate).all():
+            return senders
+        return sorted(senders, key=lambda head: -abs(estimate[head]))[: self.top_k]
+
+    def _variants(self, model: WhiteBoxModel, pair: Pair, heads: list[Head]) -> list[Senders]:
+        """With every head held, no position reads another: only the scored ones matter for the answer."""
+        length, depth = len(pair.clean), self._depth(model)
+        everywhere = tuple(range(length))
+        where = everywhere if self.receivers else everywhere[pair.spans["last"][0] :]
+        paths = [Senders(some, where, length, depth) for some in (*((head,) for head in heads), tuple(heads))]
+        free = [Senders(tuple(heads), everywhere, length), Senders(tuple(self._senders(model)), where, length)]
+        return paths + ([] if self.receivers else free)
+
+
+def _signals(model: WhiteBoxModel, paths: Paths) -> dict[str, float | None]:
+    if paths.measured.weak:
+        return {}
+    shares = paths.exact / paths.measured.effect
+    linear = [layer["kind"] == "linear" for layer in model.layout["layers"]]
+    ranks = pd.DataFrame({"exact": paths.exact.ravel(), "estimate": paths.estimate.ravel()})
+    return {
+        "peak_share": float(np.nanmax(shares)),
+        **dict(zip(_JOINT, paths.joint / paths.measured.effect, strict=True)),
+        "screen_spearman": float(ranks.corr("spearman", min_periods=3).to_numpy()[0, 1]),
+        "linear_share": float(np.nansum(shares[linear])) if any(linear) else None,
+    }
+
+
+def _named(site: Site) -> str:
+    return ".".join(str(part) for part in (site.layer, site.index, site.name) if part is not None)

@@ -1,0 +1,1 @@
+"""Directions in activation space, and what adding or removing them does."""

@@ -1,0 +1,83 @@
+"""Two groups of cases, each divided into those that fit, those that choose and those that test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from zlib import crc32
+
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CaseError, MechdxError, suggest
+
+PAIR = "pair"
+SPLITS = ("fit", "choose", "test")
+_TURNS = ("fit", "choose", "test", "fit")
+
+
+def settle_groups(cases: Sequence[Case], by: str | None, groups: Sequence[Any] | None) -> tuple[str, list[str]]:
+    """What divides the cases, and the names of the group that a direction points to and of the one that it leaves."""
+    columns = ["label", *dict.fromkeys(str(name) for case in cases for name in case.meta)]
+    values = {name: list(dict.fromkeys(v for c in cases if (v := _value(c, name)) is not None)) for name in columns}
+    values["label"] = [label for label in ("pass", "fail") if label in values["label"]]
+    values[PAIR] = ["clean", "corrupted"] if any(map(_counterfactual, cases)) else []
+    wanted = None if groups is None else [str(group) for group in groups]
+    if by is None:
+        fitting = [n for n, found in values.items() if (set(wanted) <= set(found) if wanted else len(found) == 2)]
+        usual = [name for name in ("label", PAIR) if name in fitting]
+        if not usual and len(fitting) != 1:
+            hint = f"one of {', '.join(fitting)}" if fitting else "a column of the cases, or of their `meta`"
+            raise MechdxError(
+                f"A direction needs two groups of cases. Set `by` to {hint}; or give pass and fail labels, or pairs."
+            )
+        by = (usual or fitting)[0]
+    if by not in values:
+        raise MechdxError(f"The cases have no column {by!r} to group by.{suggest(by, values)}")
+    chosen = values[by] if wanted is None else wanted
+    if len(set(chosen)) != 2 or len(chosen) != 2 or not set(chosen) <= set(values[by]):
+        found = ", ".join(map(repr, values[by][:10])) or "no values"
+        raise MechdxError(f"`groups` must name two different values of {by!r}, which has {found}.")
+    return by, chosen
+
+
+def members(case: Case, by: str, groups: Sequence[Any]) -> dict[int, Case]:
+    """What a case gives to group 0 and to group 1: itself to one of them, or a side of its pair to each."""
+    if by == PAIR:
+        if not (other := _counterfactual(case)):
+            raise CaseError("The case has no `corrupted` prompt or medium.")
+        return {list(groups).index("clean"): case, list(groups).index("corrupted"): replace(case, **other)}
+    if (value := _value(case, by)) not in groups:
+        raise CaseError(f"Its {by} is {value!r}, which is in neither group.")
+    return {list(groups).index(value): case}
+
+
+def split(cases: Sequence[Case], kinds: Sequence[Any], seed: int) -> list[str] | None:
+    """Half of each kind fit, a quarter choose and a quarter test; copies of a case stay together. None if too few."""
+    parts = {}
+    keys = [
+        (kind, Case(case.prompt).seed(seed, *(_name(getattr(case, m)) for m in MEDIA)))
+        for case, kind in zip(cases, kinds, strict=True)
+    ]
+    for kind in set(kinds):
+        own = sorted({key for key in keys if key[0] == kind})
+        if len(own) < len(SPLITS):
+            return None
+        parts |= {key: _TURNS[turn % len(_TURNS)] for turn, key in enumerate(own)}
+    return [parts[key] for key in keys]
+
+
+def _name(medium: Any) -> Any:
+    """What tells one picture or clip from another."""
+    if isinstance(medium, list | tuple):
+        return [_name(item) for item in medium]
+    return crc32(medium.tobytes()) if hasattr(medium, "tobytes") else str(medium)
+
+
+def _value(case: Case, column: str) -> str | None:
+    value = case.label if column == "label" else case.meta.get(column)
+    return None if value is None else str(value)
+
+
+def _counterfactual(case: Case) -> dict[str, Any]:
+    sides = {"prompt": case.corrupted, **{medium: getattr(case, f"corrupted_{medium}") for medium in MEDIA}}
+    return {name: value for name, value in sides.items() if value is not None}

@@ -1,0 +1,277 @@
+"""Is the difference between two groups of cases a direction that steers the model?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+import xarray as xr
+
+from mechdx.analyzers.steering._groups import SPLITS, members, settle_groups, split
+from mechdx.analyzers.steering._trials import Example, Lean, steered
+from mechdx.core import registry
+from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.edits import Add
+from mechdx.core.errors import MechdxError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum, pick_layers
+from mechdx.core.view import View
+from mechdx.core.words import count, percent
+from mechdx.engine.activations import collected, positions_of
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.variants import Steer
+from mechdx.stats.bootstrap import Floats, ratio_of_means, with_interval
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+Plan = dict[int, tuple[Case, Encoded, list[int]]]
+_TOP_TOKENS = 256
+_EDITS = ("add", "project")
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Direction(Analyzer[Plan]):
+    """The difference of two groups' mean activations, tested by adding it and by projecting it out.
+
+    Half of the cases give the means, a quarter choose the layer, and a quarter are the test. An edit is judged by the
+    *lean* of the next token, from -1 (tokens that follow only the second group's prompts) to 1 (only the first's).
+    """
+
+    key: ClassVar[str] = "direction"
+    family: ClassVar[str] = "steering"
+    question: ClassVar[str] = "Is the difference between two groups of cases a direction that steers the model?"
+    paper: ClassVar[str] = "Rimsky et al. 2024; Arditi et al. 2024"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    requires: ClassVar[frozenset[Capability]] = frozenset(
+        {Capability.HIDDEN_STATES, Capability.LOGITS, Capability.GENERATE}
+    )
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "projection",
+            "Where the case lies along the direction: 1 at the first group's mean, 0 at the second's.",
+            from_correctness=True,
+        ),
+    )
+
+    by: str | None = None
+    """What divides the cases: "label", "pair" (clean and corrupted) or a column. By default the first that can."""
+    groups: Sequence[Any] | None = None
+    """Two of its values. The direction points to the first, from the second. By default in the order they appear."""
+    site: Literal["resid_pre", "attn_out", "mlp_out", "resid_post"] = "resid_post"
+    at: str | int = "mean"
+    """Where activations are taken: "last", a position, or the average over a span, a medium or, with "mean", the prompt."""
+    layers: int | float | Sequence[int | float] | None = None
+    """Those to choose from. By default the first four fifths: a later vector only pushes single tokens."""
+    strength: float = 1.0
+    """How many times the difference of means is added, at every token."""
+    n_random: int = 5
+    """Random directions of the same length to compare with."""
+    n_samples: int = 3
+    """Test cases to continue greedily: as they are, with the direction added, and with a random one."""
+    max_new_tokens: int = 20
+    memory: float | None = None
+    """Gigabytes to plan for, beside the weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (
+            ("n_random", 1),
+            ("n_samples", 0),
+            ("max_new_tokens", 1),
+            ("memory", 0.001),
+            ("strength", 0),
+        ):
+            check_minimum(name, getattr(self, name), least)
+        if self.at == "all":
+            raise MechdxError("A direction needs one vector a case. For the average over the prompt, use at='mean'.")
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        by, groups = settle_groups(cases, self.by, self.groups)
+        layers = pick_layers(
+            range(max(1, model.n_layers * 4 // 5)) if self.layers is None else self.layers, model.n_layers
+        )
+        layers = [layer for layer in layers if self.site in model.layout["layers"][layer]["sites"]]
+        if not layers:
+            raise MechdxError(f"{model.name} has no `{self.site}` in the chosen layers. Choose another site.")
+        return replace(self, by=by, groups=groups, layers=layers)
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
+        plan = {}
+        for group, member in members(case, str(self.by), self._names).items():
+            encoded = model.encoder.encode_case(member)
+            positions = positions_of(model, member, encoded, self.at, [])
+            # The first token's activations are far larger than the rest, whatever the token.
+            plan[group] = (member, encoded, positions[self.at == "mean" and len(positions) > 1 :])
+        return plan
+
+    def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
+        return len(prepared) * (5 + max(len(self._layers), 1 + self.n_random))
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
+        work = [(one, {"positions": where, "pooled": True}) for plan in batch for _, one, where in plan.values()]
+        options = {"sites": [(layer, self.site) for layer in self._layers], "top": _TOP_TOKENS, "memory": self.memory}
+        outs = collected(model, work, options, journal, weight=len(batch) / len(work))
+        for plan in batch:
+            examples = [Example.of(case, group, next(outs)) for group, (case, *_) in plan.items()]
+            yield Measurement({}, examples, texts={"group": " | ".join(self._names[group] for group in plan)})
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        parts = self._split(measured, journal)
+        means = [np.mean([one.values for one in parts["fit", group]], axis=0, dtype=float) for group in (0, 1)]
+        vectors, lean = means[0] - means[1], Lean.between(parts["fit", 0], parts["fit", 1])
+        if not vectors.any(-1).any():
+            raise MechdxError(
+                f"The two groups have the same mean {self.site} at {self.at!r}. Choose another `at` or layer."
+            )
+
+        def moved(part: str, edits: dict[int, list[Steer]]) -> dict[int, Any]:
+            """For each group, how far each edit takes it towards the other, as a share of the gap between them."""
+            examples = {group: parts[part, group] for group in (0, 1)}
+            leans = steered(model, examples, edits, lean, self.site, self.memory, journal)
+            gap = leans[0][:, 0].mean() - leans[1][:, 0].mean()
+            gaps[part] = gap
+            shifts = {group: (2 * group - 1) * (some[:, 1:] - some[:, :1]) for group, some in leans.items()}
+            return {group: (shift, np.full(len(shift), gap if gap > 0 else np.nan)) for group, shift in shifts.items()}
+
+        gaps: dict[str, float] = {}
+        adding = [Steer(n, "add", (self.strength * v).tolist()) for n, v in zip(self._layers, vectors, strict=True)]
+        shifts, gap = moved("choose", {0: [], 1: adding})[1]
+        row = int(np.where(vectors.any(-1), shifts.mean(0), -np.inf).argmax())
+        layer, vector = self._layers[row], vectors[row]
+        random = np.random.default_rng(self.seed).normal(size=(self.n_random, len(vector)))
+        tried = np.vstack([vector, random * np.linalg.norm(vector) / np.linalg.norm(random, axis=1, keepdims=True)])
+        tests = moved(
+            "test",
+            {
+                0: [Steer(layer, "project", one.tolist()) for one in tried],
+                1: [Steer(layer, "add", (self.strength * one).tolist()) for one in tried],
+            },
+        )
+        shares = np.stack([ratio_of_means(*tests[group], self.seed) for group in (1, 0)], 1)
+        along = {
+            id(one): (one.values[row] - means[1][row]) @ vector / (vector @ vector) for m in measured for one in m.data
+        }
+        for one in measured:
+            one.signals["projection"] = along[id(one.data[0])]
+        first, second = (np.array([along[id(one)] for one in parts["test", group]]) for group in (0, 1))
+        arrays = xr.Dataset(
+            {
+                "vector": ("d_model", vector.astype(np.float32)),
+                "vectors": (("layer", "d_model"), vectors.astype(np.float32)),
+                "random": (("draw", "d_model"), tried[1:].astype(np.float32)),
+                "projection": ("case", [one.signals["projection"] for one in measured]),
+                **with_interval("layer_shift", ("layer",), ratio_of_means(shifts, gap, self.seed)),
+                **with_interval("shift", ("edit", "tried"), shares),
+            },
+            {
+                "case": [one.id for one in measured],
+                "layer": self._layers,
+                "edit": list(_EDITS),
+                "tried": ["direction", *(f"random {draw + 1}" for draw in range(self.n_random))],
+            },
+        )
+        summary = {
+            "site": f"{self.site}.{layer}",
+            "layer": layer,
+            "groups": self._names,
+            "length": np.linalg.norm(vector),
+            "auroc": np.mean((np.sign(first[:, None] - second) + 1) / 2),
+            "lean_gap": gaps["test"],
+            **{f"{edit}_shift": shares[0, index, 0] for index, edit in enumerate(_EDITS)},
+            **{f"random_{edit}_shift": shares[0, index, 1:].max() for index, edit in enumerate(_EDITS)},
+            **{f"n_{part}": len(parts[part, 0]) + len(parts[part, 1]) for part in SPLITS},
+            "samples": self._samples(model, measured, parts["test", 1], f"{self.site}.{layer}", tried),
+        }
+        return Conclusion(self._finding(summary), summary, arrays, self._views(model, summary))
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self.groups or ())
+
+    @property
+    def _layers(self) -> list[int]:
+        assert isinstance(self.layers, list), "`settle` comes first"
+        return self.layers
+
+    def _split(self, measured: Sequence[Measurement], journal: Journal) -> dict[tuple[str, int], list[Example]]:
+        splits = split([one.data[0].case for one in measured], [one.data[0].group for one in measured], self.seed)
+        if splits is None:
+            journal.caveat(
+                "A group has fewer than three different cases, so none could be held out: the direction was tested "
+                "on the cases that it was made from, which overstates it."
+            )
+        parts: dict[tuple[str, int], list[Example]] = {(part, group): [] for part in SPLITS for group in (0, 1)}
+        for index, one in enumerate(measured):
+            one.texts["split"] = splits[index] if splits else "all"
+            for part in [splits[index]] if splits else SPLITS:
+                for example in one.data:
+                    parts[part, example.group].append(example)
+        for group in (group for group in (0, 1) if not parts["fit", group]):
+            raise MechdxError(f"No case of the group {self._names[group]!r} could be used, so there is no direction.")
+        return parts
+
+    def _samples(
+        self, model: WhiteBoxModel, measured: Sequence[Measurement], tested: list[Example], site: str, tried: Floats
+    ) -> list[dict[str, str]]:
+        writers = {"written": model} | {
+            name: model.edited(Add(site, vector, self.strength))
+            for name, vector in zip(("steered", "random"), tried, strict=False)
+        }
+        samples = []
+        for example in tested[: self.n_samples]:
+            encoded = model.encoder.encode_case(example.case)
+            texts = {name: writer.continuation(encoded, self.max_new_tokens) for name, writer in writers.items()}
+            next(one for one in measured if any(example is own for own in one.data)).texts.update(texts)
+            samples.append({"prompt": encoded.text, **texts})
+        return samples
+
+    def _finding(self, summary: dict[str, Any]) -> str:
+        to, away = map(repr, self._names)
+        finding = (
+            f"The direction from {away} to {to} at {summary['site']} separates {count(summary['n_test'], 'test prompt')} "
+            f"with AUROC {summary['auroc']:.2f}."
+        )
+        if not summary["lean_gap"] > 0:
+            return f"{finding} Their next tokens do not tell the groups apart, so its effect could not be measured."
+        beats = summary["add_shift"] > max(2 * summary["random_add_shift"], 0.1)
+        finding += (
+            f" Adding it moves the next token of {away} prompts {percent(summary['add_shift'])} of the way to {to} "
+            f"(random ones: {percent(summary['random_add_shift'])} at most), and projecting it out moves {to} prompts "
+            f"{percent(summary['project_shift'])} of the way back ({percent(summary['random_project_shift'])})."
+        )
+        for sample in summary["samples"][:1] if beats else ():
+            finding += f" With it the model writes {sample['steered']!r} instead of {sample['written']!r}."
+        return finding if beats else f"{finding} That is too little to call steering."
+
+    def _views(self, model: WhiteBoxModel, summary: dict[str, Any]) -> list[View]:
+        to, away = self._names
+        shared: dict[str, Any] = {"value_label": "share of the way to the other group"}
+        return [
+            View(
+                name="test",
+                kind="bars",
+                title=f"Adding the direction to {away!r} prompts, and projecting it out of {to!r} prompts",
+                subtitle=f"{model.name} · {summary['site']} · {count(summary['n_test'], 'test prompt')}",
+                value="shift",
+                interval=["shift_low", "shift_high"],
+                axes=["tried", "edit"],
+                axis_titles={"tried": "vector"},
+                **shared,
+            ),
+            View(
+                name="layers",
+                kind="curve",
+                title=f"Adding each layer's difference of means to {away!r} prompts",
+                subtitle=f"{model.name} · {self.site} · {count(summary['n_choose'], 'prompt')} that chose the layer",
+                value="layer_shift",
+                interval=["layer_shift_low", "layer_shift_high"],
+                axes=["layer"],
+                **shared,
+            ),
+        ]

@@ -1,0 +1,185 @@
+"""Edits as values, for `model.edited(...)`, and their stored form."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.options import check_option
+from mechdx.core.sites import Site
+from mechdx.core.storage import write_atomically
+
+On = Literal["prompt", "generated", "both"]
+To = Literal["zero", "mean", "resample"]
+
+FORMAT = "mechdx.edits"
+VERSION = 1
+MOST_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    site: Any
+    """As `Site.parse` takes it. With no layer, the edit is made in every layer that has the name."""
+    _: KW_ONLY
+    on: On = "both"
+    """The tokens that it touches. A forced `response`, and an answer that is fed in to be scored, count as generated."""
+
+    def __post_init__(self) -> None:
+        check_option("on", self.on, On)
+        object.__setattr__(self, "site", Site.parse(self.site))
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Write a JSON file for `mechdx.read_edits`."""
+        return save_edits([self], path)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
+        return {"kind": type(self).__name__, **plain, "site": str(self.site)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Edit) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        shown = [repr(str(self.site))]
+        for field in sorted(fields(self)[1:], key=lambda field: field.name == "on"):
+            value = getattr(self, field.name)
+            if isinstance(value, np.ndarray):
+                shown.append(f"{field.name}=<{'×'.join(map(str, value.shape))}, length {np.linalg.norm(value):.3g}>")
+            elif value is not None and field.name != "over":
+                shown.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _settle(self, name: str) -> None:
+        """Make a field a float32 array that belongs to the edit."""
+        given = getattr(self, name)
+        try:
+            array = np.array(given.detach().float().cpu().numpy() if hasattr(given, "detach") else given, np.float32)
+        except (TypeError, ValueError) as error:
+            raise MechdxError(f"`{name}` is an array of numbers; got {given!r:.80}.") from error
+        if not array.size or not np.isfinite(array).all():
+            raise MechdxError(f"`{name}` must hold finite numbers; it is empty, or has a NaN or an infinity.")
+        array.flags.writeable = False
+        object.__setattr__(self, name, array)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablate(Edit):
+    """Replace a site: by zeros, by its mean over all tokens of the cases `over`, or by its values in one of them.
+
+    Resampling draws that case with `seed`. Each position takes the same position's value there, or else its last.
+    """
+
+    to: To = "zero"
+    over: Any = None
+    """Cases. `model.edited` runs them, and its `.edits` hold the outcome as `value` instead."""
+    seed: int = 0
+    value: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_option("to", self.to, To)
+        check_option("seed", self.seed, int)
+        if self.value is not None:
+            self._settle("value")
+        if (self.over is not None) + (self.value is not None) != (self.to != "zero"):
+            ways = " or ".join(map(repr, get_args(To)[1:]))
+            raise MechdxError(
+                f"`over` gives the cases to take values from. It is needed with to={ways}, and only then."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Edit):
+    """Multiply a site by `factor`, which may be negative."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_finite("factor", self.factor)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Edit):
+    """Add `strength` × `vector` to a site."""
+
+    vector: Any
+    strength: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle("vector")
+        _check_finite("strength", self.strength)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Project(Edit):
+    """Remove a site's component along `direction`, whatever that one's length."""
+
+    direction: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle("direction")
+        if not self.direction.any():
+            raise MechdxError("`direction` is all zeros, so there is nothing to project out.")
+
+
+def save_edits(edits: Iterable[Edit], path: str | PathLike[str]) -> Path:
+    """Write edits, such as an edited model's `.edits`, to one JSON file. An earlier one is replaced atomically."""
+    edits = as_edits(edits)
+    if any(isinstance(edit, Ablate) and edit.over is not None for edit in edits):
+        raise MechdxError(
+            "An ablation `over` cases has no values until a model has run. Save `model.edited(...).edits`."
+        )
+    stored = {"format": FORMAT, "version": VERSION, "edits": [edit.to_dict() for edit in edits]}
+    return write_atomically(Path(path).expanduser(), json.dumps(stored).encode())
+
+
+def read_edits(path: str | PathLike[str]) -> list[Edit]:
+    """The edits that `save_edits` or `Edit.save` wrote. It needs no torch."""
+    file = Path(path).expanduser()
+    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project)}
+    try:
+        if file.stat().st_size > MOST_BYTES:
+            raise MechdxError(f"{file} is larger than {MOST_BYTES >> 30} GiB, the limit for a file of edits.")
+        stored = json.loads(file.read_bytes())
+        if stored["format"] != FORMAT:
+            raise ValueError(f"its format is {stored['format']!r}")
+        if stored["version"] > VERSION:
+            raise MechdxError(
+                f"{file} has format version {stored['version']}, and this mechdx reads up to {VERSION}. Upgrade mechdx."
+            )
+        return [kinds[edit.pop("kind")](**edit) for edit in stored["edits"]]
+    except OSError as error:
+        raise MechdxError(f"Cannot read {file}: {error.strerror or error}.") from error
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise MechdxError(f"{file} is damaged, or does not hold mechdx edits ({first_line(error)}).") from error
+
+
+def as_edits(given: Any) -> list[Edit]:
+    """An edit, or lists of them, as one list."""
+    if isinstance(given, Edit):
+        return [given]
+    if not isinstance(given, list | tuple):
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add or Project; got {given!r:.80}.")
+    return [edit for item in given for edit in as_edits(item)]
+
+
+def _check_finite(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value)):
+        raise MechdxError(f"`{name}` is a finite number; got {value!r:.80}.")

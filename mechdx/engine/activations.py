@@ -1,0 +1,154 @@
+"""`mechdx.activations`: one site over many cases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mechdx.core.analyzer import Journal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError, suggest
+from mechdx.core.options import check_option
+from mechdx.core.progress import progress_bar
+from mechdx.core.runner import batched, case_ids
+from mechdx.core.sites import AXES, Site
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.jobs import in_jobs
+from mechdx.engine.pairs import Pair
+from mechdx.engine.spans import case_spans
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+Spec = dict[str, Any]
+
+
+def activations(
+    model: WhiteBoxModel, cases: Sequence[Case], site: Site, at: str | int, progress: bool, by_layer: bool = False
+) -> xr.DataArray:
+    """See `mechdx.activations`. `by_layer` keeps the layer axis even for one layer."""
+    check_option("at", at, str | int)
+    journal, layers = Journal(), site.layers_in(model.layout)
+    with progress_bar("activations", len(cases), journal, progress):
+        encoded, values = zip(*_gathered(model, cases, site, at, journal), strict=True)
+    flat = _padded([value for some in values for value in some])
+    dims = ["case", "layer", *["position"] * (at == "all"), *AXES.get(site.name, ("d_model",))]
+    coords: Spec = {"case": case_ids(cases, journal), "layer": layers}
+    if any(case.label is not None for case in cases):
+        coords["label"] = ("case", [str(case.label or "unknown") for case in cases])
+    if at == "all":
+        rows = [model.encoder.words(ids) + [""] * (flat.shape[1] - len(ids)) for ids in encoded]
+        coords |= {"position": range(flat.shape[1]), "token": (("case", "position"), rows)}
+    array = xr.DataArray(flat.reshape(len(cases), len(layers), *flat.shape[1:]), coords, dims, name=str(site))
+    array = array.assign_attrs(model=model.name, at=at, caveats=journal.caveats)
+    if site.name in AXES:
+        axis = AXES[site.name][0]
+        array = array.assign_coords({axis: range(array.sizes[axis])})
+        array = array if site.index is None else array.isel({axis: site.index}).copy()
+    return array if site.layer is None or by_layer else array.isel(layer=0)
+
+
+def mean_activation(model: WhiteBoxModel, cases: Sequence[Case], site: Site) -> np.ndarray:
+    """[layer, ...]: the mean over every token of every case."""
+    total, tokens, journal = np.zeros(()), 0, Journal()
+    with progress_bar("activations", len(cases), journal, True):
+        for ids, values in _gathered(model, cases, site, "mean", journal):
+            total, tokens = total + _padded(values).astype(float) * len(ids), tokens + len(ids)
+    return (total if site.index is None else total[:, site.index]) / tokens
+
+
+def site_shape(model: WhiteBoxModel, site: Site) -> tuple[int, ...]:
+    """The shape of one token's value at a site in one layer."""
+    (layer,) = site.layers_in(model.layout)
+    shape: tuple[int, ...] = tuple(model.checks.found(model.example, site.name)[layer])
+    if site.index is not None and not -shape[0] <= site.index < shape[0]:
+        noun = AXES[site.name][0]
+        raise MechdxError(
+            f"There is no {noun} {site.index} in layer {layer}'s `{site.name}`. Give 0 to {shape[0] - 1}."
+        )
+    return shape if site.index is None else shape[1:]
+
+
+def positions_of(model: WhiteBoxModel, case: Case, encoded: Encoded, at: str | int, caveats: list[str]) -> list[int]:
+    if not isinstance(at, str):
+        if not -len(encoded) <= at < len(encoded):
+            raise CaseError(f"There is no position {at} among its {len(encoded)} tokens.")
+        return [int(at) % len(encoded)]
+    if at in ("last", "all", "mean"):
+        return [len(encoded) - 1] if at == "last" else list(range(len(encoded)))
+    spans = case_spans(model.encoder, case, encoded, caveats)
+    if not spans.get(at):
+        raise CaseError(f"It has no span or medium {at!r}.{suggest(at, [*spans, 'mean', 'all'])}")
+    return spans[at]
+
+
+def collected(
+    model: WhiteBoxModel, work: Sequence[tuple[Encoded, Spec]], options: Spec, journal: Journal, weight: float = 1.0
+) -> Iterator[Spec]:
+    """Run `graph.collect` on each input, with what else its case holds. `options` has `sites`, and may have `memory`."""
+    from mechdx.engine.graph.collect import at_positions, collect
+
+    names = list(dict.fromkeys(name for _, name in options["sites"]))
+    for _, group in groupby(work, key=lambda item: item[0].media.keys()):
+        alike = list(group)
+        shortcuts = model.checks.before_sweep(alike[0][0], "resid_pre", options.get("shortcuts", True), journal, names)
+        settings = {**model.settings(options.get("memory")), "keep": at_positions, **options, "shortcuts": shortcuts}
+        jobs = [
+            {"inputs": [model.inputs([one])], "runs": [{"input": 0}], "score": {"scored": 1}, **more}
+            for one, more in alike
+        ]
+        for _, out in in_jobs(model, collect, jobs, settings, journal, weight):
+            yield from out["cases"]
+
+
+def attention_to_source(
+    model: WhiteBoxModel, pairs: Sequence[Pair], layers: Sequence[int], options: Spec, journal: Journal
+) -> Iterator[list[float]]:
+    """In each clean run: the answer position's weight on the source, and its entropy there; means over the heads."""
+    from mechdx.engine.graph.collect import source_attention
+
+    work = [
+        (
+            p.clean,
+            {"source": p.spans["source"], "last": p.spans["last"][0], "entered": [] if model.remote else p.entered},
+        )
+        for p in pairs
+    ]
+    options = {**options, "sites": [(layer, "pattern") for layer in layers], "keep": source_attention}
+    for out in collected(model, work, options, journal, weight=0):
+        yield pd.DataFrame([value.tolist() for value in out["values"]]).mean().tolist()
+
+
+def _gathered(
+    model: WhiteBoxModel, cases: Sequence[Case], site: Site, at: str | int, journal: Journal
+) -> Iterator[tuple[list[int], list[np.ndarray]]]:
+    """Each case's ids, and its value in each layer. Only a batch of cases is encoded at a time."""
+    layers = site.layers_in(model.layout)
+    if site.index is not None:
+        site_shape(model, Site(site.name, layers[0], site.index))
+    names = iter(case_ids(cases, journal))
+    for batch in batched(cases, model):
+        work = []
+        for case, name in zip(batch, names, strict=False):
+            try:
+                encoded = model.encoder.encode_case(case)
+                positions = positions_of(model, case, encoded, at, journal.caveats)
+            except CaseError as error:
+                raise MechdxError(f"Case {name} cannot be used. {error}") from None
+            work.append((encoded, {"positions": positions, "pooled": at != "all"}))
+        outs = collected(model, work, {"sites": [(layer, site.name) for layer in layers]}, journal)
+        for (one, _), out in zip(work, outs, strict=True):
+            yield one.ids, [value.numpy() for value in out["values"]]
+
+
+def _padded(values: Sequence[np.ndarray]) -> np.ndarray:
+    """Stacked, with NaN where a prompt is shorter or a layer narrower than the rest."""
+    stacked = np.full((len(values), *np.max([value.shape for value in values], axis=0)), np.nan, np.float32)
+    for row, value in zip(stacked, values, strict=True):
+        row[tuple(map(slice, value.shape))] = value
+    return stacked

@@ -1,0 +1,133 @@
+"""Changing how later positions read a source: the one mechanism of the attention analyzers and of `edit_attention`.
+
+An edit is a dict for one `row`, with the `source` and the `queries` as ranges of positions (None: all others), and:
+
+    weight         multiplies the odds of attending to the source; 0 cuts it off
+    temperature    divides the scores on the source and keeps its total weight; with `scope` "all", divides every score
+    boost          adds this share of each score's size to the scores on the source
+
+A linear layer has no scores, so it takes `weight` alone, as absent + weight × (real − absent), where absent is its
+output on the sequence without the source.
+"""
+
+from __future__ import annotations
+
+from math import log
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.caches import is_cache
+from mechdx.engine.graph.sites import handle, main_input, module_at, scores_behind
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float
+    from torch import Tensor
+
+EDITED_AT = {"softmax": "pattern", "linear": "heads"}
+"""For each kind of layer that takes an edit, the name that it is made at."""
+
+
+def obstacle(layout: Spec) -> str | None:
+    """Why this stack's attention cannot be edited, as far as its layout shows."""
+    for index, layer in enumerate(layout["layers"]):
+        site = layer["sites"].get(EDITED_AT.get(layer["kind"]))
+        if layer["kind"] == "mlp":
+            continue
+        if layer["kind"] not in EDITED_AT or layer["mixers"][1:]:
+            kind = "second" if layer["kind"] in EDITED_AT else layer["kind"]
+            return f"layer {index} has a {kind} mixer, for which no edit has been verified"
+        if site is None or (layer["kind"] == "linear" and site["at"] != "input"):
+            return f"layer {index} has no `{EDITED_AT[layer['kind']]}` to edit"
+        if site.get("read_only"):
+            return f"in layer {index}, {site['read_only']}"
+    return None
+
+
+def attend(root: Any, layer: Spec, edits: list[Spec], end: int) -> None:
+    """Inside a trace, before the layer's mixer has run. `end` is one past the pass's last position."""
+    if layer["kind"] == "linear":
+        return _rerun(root, layer, edits, end)
+    site = layer["sites"]["pattern"]
+    pattern, scores = handle(root, site), scores_behind(root, site)
+    n_query, n_key = pattern.shape[2:]
+    keys = torch.arange(n_key, device=pattern.device) + max(end - n_key, 0)
+    queries = torch.arange(end - n_query, end, device=pattern.device)
+    for edit in edits:
+        source = _within(keys, edit["source"])
+        rows = _readers(queries, edit).nonzero()[:, 0]
+        current = pattern[edit["row"]][:, rows]
+        pattern[edit["row"]][:, rows] = _reweighted(current, scores[edit["row"]][:, rows], source, edit)
+    return None
+
+
+def _reweighted(
+    current: Float[Tensor, "head query key"],
+    scores: Float[Tensor, "head query key_or_sink"],
+    source: Bool[Tensor, "key"],
+    edit: Spec,
+) -> Float[Tensor, "head query key"]:
+    """Works on scores, since a probability that has underflowed is still there to take over from the source."""
+    n_key = current.shape[-1]
+    natural, total = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
+    # Where the pattern has been written to already, the edit starts from what was written.
+    written = current.float().clamp_min(1e-38).log().masked_fill(current == 0, -torch.inf) + total
+    own = torch.where(current == natural[..., :n_key].to(current.dtype), scores[..., :n_key], written)
+    mass = current.float().sum(-1, keepdim=True) + natural[..., n_key:].sum(-1, keepdim=True)
+    seen = own.isfinite()
+    chosen, own = seen & source, own.masked_fill(~seen, 0)
+    affected = chosen.any(-1, keepdim=True)
+    if edit.get("scope") == "all":
+        own = own / edit["temperature"]
+    elif edit.get("temperature", 1) != 1:
+        inside = own.masked_fill(~chosen & affected, -torch.inf)
+        kept = inside.logsumexp(-1, keepdim=True) - (inside / edit["temperature"]).logsumexp(-1, keepdim=True)
+        own = torch.where(chosen, own / edit["temperature"] + kept, own)
+    weight = edit.get("weight", 1)
+    own = torch.where(chosen, own + edit.get("boost", 0) * own.abs() + log(weight or 1), own)
+    seen = seen if weight else seen & ~chosen
+    affected = affected & seen.any(-1, keepdim=True)  # a whole row is never masked
+    edited = torch.cat([own.masked_fill(~seen & affected, -torch.inf), scores[..., n_key:]], -1).softmax(-1)
+    return torch.where(affected, (edited[..., :n_key] * mass).to(current.dtype), current)
+
+
+def _rerun(root: Any, layer: Spec, edits: list[Spec], length: int) -> None:
+    """The mixer gets one more row an edit: the edited row with its source moved to the end, where nothing reads it."""
+    mixer, projection = module_at(root, layer["mixer"]), module_at(root, layer["sites"]["heads"]["path"])
+    args, kwargs = mixer.inputs
+    n_rows, held = main_input(args, kwargs).shape[:2]
+    if held != length:
+        raise ValueError("a linear layer has to be re-run on the whole sequence, and it was given a part")
+    positions = torch.arange(length)
+    orders = [(edit["row"], _within(positions, edit["source"]).int().argsort(stable=True)) for edit in edits]
+    mixer.inputs = (
+        tuple(_extended(value, n_rows, orders) for value in args),
+        {name: _extended(value, n_rows, orders, name != "position_ids") for name, value in kwargs.items()},
+    )
+    both = projection.input
+    blended = both[:n_rows].clone()
+    for edit, (row, order), moved in zip(edits, orders, both[n_rows:], strict=True):
+        readers = _readers(positions, edit).nonzero()[:, 0]
+        absent = moved[order.argsort()[readers]].float()
+        blended[row, readers] = (absent + edit["weight"] * (both[row, readers] - absent)).to(blended.dtype)
+    projection.input = blended
+
+
+def _extended(value: Any, n_rows: int, orders: list[tuple[int, Tensor]], move: bool = True) -> Any:
+    if is_cache(value):
+        return None
+    if not isinstance(value, torch.Tensor) or value.shape[:2] not in ((n, len(orders[0][1])) for n in (1, n_rows)):
+        return value
+    value = value.expand(n_rows, *value.shape[1:])
+    return torch.cat([value, torch.stack([value[row, order] if move else value[row] for row, order in orders])])
+
+
+def _readers(positions: Tensor, edit: Spec) -> Bool[Tensor, "position"]:
+    others = ~_within(positions, edit["source"])
+    return others if edit.get("queries") is None else others & _within(positions, edit["queries"])
+
+
+def _within(positions: Tensor, ranges: list[tuple[int, int]]) -> Bool[Tensor, "position"]:
+    bounds = torch.tensor(ranges, device=positions.device).reshape(-1, 2)
+    return ((positions[:, None] >= bounds[:, 0]) & (positions[:, None] < bounds[:, 1])).any(-1)

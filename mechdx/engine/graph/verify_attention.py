@@ -1,0 +1,45 @@
+"""The check of attention edits: harmless when neutral, and complete when they cut."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention_edits import EDITED_AT, obstacle
+from mechdx.engine.graph.executor import forward, n_tokens
+from mechdx.engine.graph.runs import draw_noise, noise_actions
+from mechdx.engine.graph.sweep import difference
+from mechdx.engine.graph.verdicts import compare, refused
+
+
+def check_attention_edits(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
+    if reason := obstacle(layout):
+        return refused(reason)
+    length = n_tokens(plan["inputs"])
+    source = (1, length - 2)
+    neutral = compare(difference(_edited(root, layout, plan, source, 1), native), tolerance, "a weight of 1")
+    if not neutral["passed"]:
+        return neutral
+    before = difference(_edited(root, layout, plan, (length - 2, length - 1), 0)[:, :-2], native[:, :-2])
+    if not before <= tolerance:
+        return refused("cutting a token changes the positions before it", float(before))
+
+    drawn = draw_noise(root, layout, plan, {"positions": list(range(*source)), "seed": 0, "scale": 3.0, "std": None})
+    noise = noise_actions([(0, {"noise": drawn})])
+    if float(difference(forward(root, layout, {**plan, "actions": noise})["logits"][:, -2:], native[:, -2:])) < 1e-5:
+        return refused("the source does not reach later positions, so a cut cannot be tested", 0.0)
+    cut, other = (_edited(root, layout, {**plan, "actions": given}, source, 0)[:, -2:] for given in ({}, noise))
+    leak = float(difference(other, cut))
+    if not leak <= tolerance:
+        return refused("after a cut in every layer, the source still reaches later positions by another route", leak)
+    detail = f"{neutral['detail']}, and after a cut in every layer they do not depend on the source"
+    return {"passed": True, "difference": max(neutral["difference"], float(before), leak), "detail": detail}
+
+
+def _edited(root: Any, layout: Spec, plan: Spec, source: tuple[int, int], weight: float) -> torch.Tensor:
+    edit = {"row": 0, "source": [source], "weight": weight}
+    edits = {(i, "attention"): [edit] for i, layer in enumerate(layout["layers"]) if layer["kind"] in EDITED_AT}
+    logits: torch.Tensor = forward(root, layout, {**plan, "actions": {**plan.get("actions", {}), **edits}})["logits"]
+    return logits
