@@ -106,7 +106,7 @@ def _llama(module: Any, tokenizer: Any) -> Any:
                 weights[name] = getattr(layer.self_attn, f"{letter.lower()}_proj").bias.reshape(weights[name].shape)
         hooked = transformer_lens.HookedTransformer(cfg, move_to_device=False)
         hooked.load_and_process_state_dict(weights, fold_ln=_folds(module), **_UNCENTRED)
-    hooked.tokenizer = tokenizer
+    hooked.tokenizer, tokenizer.pad_token = tokenizer, tokenizer.pad_token or tokenizer.eos_token
     hooked.move_model_modules_to_device()
     return hooked
 

@@ -12,23 +12,36 @@ ANALYZERS = pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lam
 CLOSE = {"atol": 1e-3, "rtol": 1e-4}
 
 
+def quick(analyzer):
+    """The defaults, but for fewer repeats of the same steps; and no effect of a random model counts as weak."""
+    fewer = {"min_effect": 0, "ig_steps": 2, "sizes": 30, "max_new_tokens": 3, "n_random": 1}
+    return {option.name: fewer[option.name] for option in dataclasses.fields(analyzer) if option.name in fewer}
+
+
+def assert_same_on(model, reference, analyzer, cases, tmp_path):
+    ours = assert_contract(analyzer, model, cases, tmp_path)
+    assert_same_result(ours, analyzer(**quick(analyzer)).run(reference, cases, progress=False))
+
+
 def assert_contract(analyzer, model, cases, tmp_path):
     assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
     if reason := analyzer.why_not(model, cases):
         pytest.skip(reason)
-    result = analyzer().run(model, cases, progress=False)
+    result = analyzer(**quick(analyzer)).run(model, cases, progress=False)
     assert set(result.table["status"]) == {"ok"}, result.finding
     assert {signal.name for signal in analyzer.signals} <= set(result.table)
     assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
     assert result.about["model"]["backend"] == model.backend
     assert result.checks or analyzer.evidence == "observational"
-    assert mechdx.read_result(result.save(tmp_path)).plot().to_json() == result.plot().to_json()
+    stored = mechdx.read_result(result.save(tmp_path))
+    assert stored.views == result.views and stored.arrays.identical(result.arrays)
+    assert all(stored.plot(view.name).data for view in stored.views) and stored.views
     return result
 
 
 def assert_same_result(ours, reference):
     assert ours.arrays.keys() == reference.arrays.keys()
-    for name in ("clean", "corrupted", "effect", "patched", "edited"):
+    for name in ("clean", "corrupted", "effect", "patched", "edited", "estimate", "edge_score", "vectors"):
         if name in reference.arrays:
             assert_close(ours.arrays[name].values, reference.arrays[name].values, equal_nan=True, **CLOSE)
 

@@ -24,6 +24,10 @@ PAIRS = {
 }
 INPUTS = [(name, medium) for name, family in FAMILIES.items() for medium in ("text", *family.media)]
 INPUTS.remove(("instructblip", "text"))  # its own forward needs an image
+REFUSED = {
+    **{name: {"attention edits"} for name in ("deepseek_v3", "nemotron_h", "nemotron_h_omni")},  # latent; Mamba
+    **{name: {"edges"} for name in ("gemma4", "gemma4_unified")},  # each layer rescales the whole residual
+}
 
 
 @pytest.fixture(scope="module", params=INPUTS, ids="-".join)
@@ -36,7 +40,7 @@ def setting(request):
     model, twin = mechdx.load(module, tokenizer=preprocessor), getattr(twin, "thinker", twin)
     twin.family, twin.marks = family, marks
     if medium == "text":
-        case = dataclasses.replace(tiny.CASES[0], response=" gave a drink to")
+        case = dataclasses.replace(tiny.WIDE[0], response=" gave a drink to")
         runs = [native_inputs(preprocessor, text, case.response) for text in (case.prompt, case.corrupted)]
     else:
         clean, corrupted = PAIRS[medium]
@@ -88,9 +92,7 @@ def test_levels(setting):
         for n in ("router", "neurons", "resid_mid")
         if not any(n in layer["sites"] for layer in model.layout["layers"])
     }
-    assert {level for level in failed if not level.startswith("shortcut")} == absent | (
-        {"attention edits"} if name == "deepseek_v3" else set()
-    )
+    assert {level for level in failed if not level.startswith("shortcut")} == absent | REFUSED.get(name, set())
     assert ("router" in absent) == (not any("experts" in path for path, _ in model.module.named_modules()))
     assert not failed & {"shortcut decoder_entry", "shortcut skip_unchanged", "shortcut answer_rows"}
     assert model.modalities >= {medium} and {"hidden_states", "attention", "gradients"} <= model.capabilities
@@ -117,5 +119,5 @@ def test_contract(setting, analyzer, tmp_path):
 
 @ANALYZERS
 def test_runs_repeat_exactly(model, analyzer):
-    first, second = (mechdx.run(analyzer.key, model, tiny.CASES, progress=False) for _ in range(2))
+    first, second = (mechdx.run(analyzer.key, model, tiny.WIDE, progress=False) for _ in range(2))
     assert first.to_dict() == second.to_dict()

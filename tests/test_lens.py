@@ -13,7 +13,7 @@ from mechdx.adapters import lens_convert
 from mechdx.core.specs import TESTED_MODELS
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_contract, assert_same_result, assert_same_traces
+from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
 from tests.test_exactness import CASE, COMPONENTS
 from tests.test_models import Packed
 from tests.test_real_models import RAW
@@ -58,8 +58,7 @@ def test_same_traces(both):
 
 @ANALYZERS
 def test_contract(both, analyzer, tmp_path):
-    ours = assert_contract(analyzer, both[0], tiny.CASES, tmp_path)
-    assert_same_result(ours, analyzer().run(both[1], tiny.CASES, progress=False))
+    assert_same_on(both[0], both[1], analyzer, tiny.WIDE, tmp_path)
 
 
 ROPE = {"rope_theta": 100.0, "factor": 8.0}

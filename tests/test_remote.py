@@ -10,7 +10,7 @@ from mechdx import Case, MechdxError
 from mechdx.core.errors import JobTimeout, RemoteFailure
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_contract, assert_same_result, assert_same_traces
+from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
 from tests.test_exactness import CASE
 
 
@@ -27,8 +27,7 @@ def simulated(words, monkeypatch):
 
 @ANALYZERS
 def test_contract(simulated, model, analyzer, tmp_path):
-    ours = assert_contract(analyzer, simulated, tiny.CASES, tmp_path)
-    assert_same_result(ours, analyzer().run(model, tiny.CASES, progress=False))
+    assert_same_on(simulated, model, analyzer, tiny.WIDE, tmp_path)
 
 
 def test_same_traces(simulated, model):

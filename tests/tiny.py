@@ -1,5 +1,7 @@
 """Tiny seeded models built from their real transformers classes, and a tokenizer for them. Nothing is downloaded."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers as tf
@@ -35,6 +37,8 @@ CASES = [
     )
     for x, y in (("Mary", "John"), ("Tom", "James"))
 ]
+WIDE = [replace(case, corrupted=case.corrupted.replace("store,", "park,")) for case in CASES]
+"""Their sources are two tokens."""
 SHORT = Case("After Tom and Mary, Tom gave to", "Mary", "Tom", "After Tom and Mary, Mary gave to")
 
 SIZES = {

@@ -32,7 +32,7 @@ class Edit:
     """As `Site.parse` takes it. With no layer, the edit is made in every layer that has the name."""
     _: KW_ONLY
     on: On = "both"
-    """The tokens that it touches. A forced `response`, and an answer that is fed in to be scored, count as generated."""
+    """The tokens that it touches. A forced `response`, and an answer fed in to be scored, count as generated."""
 
     def __post_init__(self) -> None:
         check_option("on", self.on, On)

@@ -46,7 +46,7 @@ class Model:
         return "it is a black box"
 
     def edited(self, *edits: Any) -> Model:
-        """This model with edits made in every pass, for traces, generation and analyzers. No weight is copied or changed."""
+        """This model with edits made in every trace, generation and analysis. No weight is copied or changed."""
         raise MechdxError(f"{self.name} is a black box, so it cannot be edited. Pass a model with open weights.")
 
     def inspect(self) -> dict[str, Any]:

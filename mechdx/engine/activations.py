@@ -90,7 +90,7 @@ def positions_of(model: WhiteBoxModel, case: Case, encoded: Encoded, at: str | i
 def collected(
     model: WhiteBoxModel, work: Sequence[tuple[Encoded, Spec]], options: Spec, journal: Journal, weight: float = 1.0
 ) -> Iterator[Spec]:
-    """Run `graph.collect` on each input, with what else its case holds. `options` has `sites`, and may have `memory`."""
+    """Run `graph.collect` on each input, with what else its case holds. `options` has at least `sites`."""
     from mechdx.engine.graph.collect import at_positions, collect
 
     names = list(dict.fromkeys(name for _, name in options["sites"]))

@@ -13,7 +13,7 @@ import mechdx
 from mechdx import Case, CheckFailed, MechdxError
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_contract, assert_same_result, assert_same_traces
+from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
 from tests.live.models import HYBRID, REAL, TOO_LARGE, VISION
 from tests.test_exactness import COMPONENTS
 from tests.test_real_models import IOI
@@ -77,8 +77,7 @@ def test_same_numbers(models, name, component):
 @ANALYZERS
 def test_contract(models, analyzer, tmp_path):
     remote, local = models(HYBRID)
-    ours = assert_contract(analyzer, remote, tiny.CASES, tmp_path)
-    assert_same_result(ours, analyzer().run(local, tiny.CASES, progress=False))
+    assert_same_on(remote, local, analyzer, tiny.WIDE, tmp_path)
 
 
 def test_same_traces(models, mode):

@@ -125,7 +125,7 @@ class DoseAnalyzer(AttentionAnalyzer):
         finding = (
             f"{effect.sentence} {title} in {count(len(layers), 'layer')} moves the clean {self.score_name} {moves} "
             f"(slope {slope.value:+.2f}{interval}), and changes the top token {how_often(flipped.max(1))}. "
-            + self._verdict(cases, slope, max(map(abs, ends.values())) <= effect.noise)
+            + self._verdict(cases, slope, slopes, max(map(abs, ends.values())) <= effect.noise)
         )
         if skipped := len(editable(model, range(model.n_layers), True)) - len(
             editable(model, range(model.n_layers), False)
@@ -160,11 +160,12 @@ class DoseAnalyzer(AttentionAnalyzer):
         """With a zero at the neutral dose, which is the clean run."""
         return np.insert(values, self.doses.axis.index(self.doses.neutral), 0)
 
-    def _verdict(self, cases: list[Measured], slope: Any, rounding: bool) -> str:
+    def _verdict(self, cases: list[Measured], slope: Any, slopes: np.ndarray, rounding: bool) -> str:
         if rounding or slope.low <= 0 <= slope.high:
             return "Neither direction is shown to raise it."
         better = self.doses.meanings[int(slope.value > 0)].capitalize()
         gold = all(case.pair.scoring.score.get("spellings") or "answer" in case.pair.scoring.score for case in cases)
+        agreeing = how_often(slopes * slope.value > 0)
         if gold:
-            return f"{better} favours the expected answer."
-        return f"{better} raises it; only a score of the `expected` answer can say whether that helps."
+            return f"{better} favours the expected answer {agreeing}."
+        return f"{better} raises it {agreeing}; only a score of the `expected` answer can say whether that helps."

@@ -38,7 +38,8 @@ class Wiring:
         for number, receiver in enumerate(self.receivers):
             for head in receiver["heads"] or [None]:
                 inputs.setdefault((receiver["layer"], head), []).append(number)
-        opening, opened = [len(self.receivers) - 1], set()
+        opening = [len(self.receivers) - 1]
+        opened: set[int] = set()
         offered: list[tuple[float, int, int]] = []
         chosen: list[tuple[int, int]] = []
         while len(chosen) < size:

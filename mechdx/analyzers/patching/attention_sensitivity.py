@@ -34,7 +34,7 @@ class AttentionSensitivity(DoseAnalyzer):
     weights: Sequence[float] = (0.5, 2.0)
     """Each multiplies the odds of attending to the source: a mass M becomes wM / (wM + 1 - M)."""
     mode: Literal["weight", "pai"] = "weight"
-    """With "pai", `alpha` × |score| is added to the scores on the source instead, and taken away; softmax layers only."""
+    """With "pai", `alpha` × |score| is added to the source's scores instead, and taken away; softmax layers only."""
     alpha: float = 0.5
 
     def __post_init__(self) -> None:

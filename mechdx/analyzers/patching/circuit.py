@@ -66,16 +66,16 @@ class Circuit(PatchingAnalyzer[Plan]):
     )
 
     ig_steps: int = 5
-    """Gradients are averaged over this many midpoints of the path between the inputs. 1 is plain EAP, at the clean run."""
+    """Gradients are averaged over this many midpoints between the inputs. 1 is plain EAP, at the clean run."""
     sizes: int | Sequence[int] = _SIZES
     """The numbers of edges to try. The empty circuit and the whole model are always run too."""
     faithful: float = 0.85
-    """The circuit that is reported is the smallest with this faithfulness, or else the most faithful."""
+    """The circuit reported is the smallest whose faithfulness is at least this near to 1, or else the nearest."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("ig_steps", self.ig_steps, 1)
-        check_minimum("sizes", min(np.ravel(self.sizes), default=0), 0)
+        check_minimum("sizes", min(np.ravel(self.sizes).tolist(), default=0), 0)
         check_minimum("faithful", self.faithful, 0)
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
@@ -127,8 +127,8 @@ class Circuit(PatchingAnalyzer[Plan]):
         faithfulness = ratio_of_means(gain, effects, self.seed)
         own = gain / np.where(np.isnan(own_effects(cases)), np.nan, clean - corrupted)[:, None]
         at = self._reported(faithfulness.value)
-        for one, shares in zip(measured, own, strict=True):
-            one.signals["faithfulness"] = shares[at]
+        for measurement, shares in zip(measured, own, strict=True):
+            measurement.signals["faithfulness"] = shares[at]
         edges = order[: sizes[at]]
         variables |= {
             "patched": (("case", "size"), runs_),
@@ -156,9 +156,9 @@ class Circuit(PatchingAnalyzer[Plan]):
 
     def _reported(self, faithfulness: Floats) -> int:
         """The index of its size, which is neither the empty circuit's nor, if there is another, the whole model's."""
-        inner = np.nan_to_num(faithfulness[1:-1], nan=-np.inf)
-        reached = np.flatnonzero(inner >= self.faithful)
-        return 1 + int(reached[0] if len(reached) else inner.argmax()) if len(inner) else 0
+        misses = np.nan_to_num(np.abs(faithfulness[1:-1] - 1), nan=np.inf)
+        reached = np.flatnonzero(misses <= 1 - self.faithful)
+        return 1 + int(reached[0] if len(reached) else misses.argmin()) if len(misses) else 0
 
     def _finding(self, summary: dict[str, Any], arrays: xr.Dataset) -> str:
         if np.isnan(summary["faithfulness"]) or not summary["size"]:
@@ -166,8 +166,12 @@ class Circuit(PatchingAnalyzer[Plan]):
         nodes = set(arrays["from"].values)
         mlps = sum(node.startswith("mlp") for node in nodes)
         parts = f"{count(len(nodes - {'input'}) - mlps, 'head')} and {count(mlps, 'MLP')}"
-        short = summary["faithfulness"] < self.faithful
-        lead = f"No circuit tried keeps {percent(self.faithful)} of it; the best, with" if short else "A circuit with"
+        short = abs(summary["faithfulness"] - 1) > 1 - self.faithful
+        lead = (
+            f"No circuit tried is within {percent(1 - self.faithful)} of it; the best, with"
+            if short
+            else "A circuit with"
+        )
         edges = ", ".join(f"{edge['sender']} → {edge['receiver']}" for edge in summary["top_edges"][:3])
         return (
             f"{lead} {summary['size']:,} of the {summary['n_edges']:,} edges ({parts}){',' * bool(short)} keeps "

@@ -53,7 +53,7 @@ def members(case: Case, by: str, groups: Sequence[Any]) -> dict[int, Case]:
 
 def split(cases: Sequence[Case], kinds: Sequence[Any], seed: int) -> list[str] | None:
     """Half of each kind fit, a quarter choose and a quarter test; copies of a case stay together. None if too few."""
-    parts = {}
+    parts: dict[Any, str] = {}
     keys = [
         (kind, Case(case.prompt).seed(seed, *(_name(getattr(case, m)) for m in MEDIA)))
         for case, kind in zip(cases, kinds, strict=True)

@@ -65,7 +65,7 @@ class Direction(Analyzer[Plan]):
     """Two of its values. The direction points to the first, from the second. By default in the order they appear."""
     site: Literal["resid_pre", "attn_out", "mlp_out", "resid_post"] = "resid_post"
     at: str | int = "mean"
-    """Where activations are taken: "last", a position, or the average over a span, a medium or, with "mean", the prompt."""
+    """Take activations at "last" or a position, or average them over a span, a medium or ("mean") the prompt."""
     layers: int | float | Sequence[int | float] | None = None
     """Those to choose from. By default the first four fifths: a later vector only pushes single tokens."""
     strength: float = 1.0
@@ -153,7 +153,7 @@ class Direction(Analyzer[Plan]):
                 1: [Steer(layer, "add", (self.strength * one).tolist()) for one in tried],
             },
         )
-        shares = np.stack([ratio_of_means(*tests[group], self.seed) for group in (1, 0)], 1)
+        shares = np.stack([ratio_of_means(tests[group][0], tests[group][1], self.seed) for group in (1, 0)], 1)
         along = {
             id(one): (one.values[row] - means[1][row]) @ vector / (vector @ vector) for m in measured for one in m.data
         }
@@ -234,8 +234,8 @@ class Direction(Analyzer[Plan]):
     def _finding(self, summary: dict[str, Any]) -> str:
         to, away = map(repr, self._names)
         finding = (
-            f"The direction from {away} to {to} at {summary['site']} separates {count(summary['n_test'], 'test prompt')} "
-            f"with AUROC {summary['auroc']:.2f}."
+            f"The direction from {away} to {to} at {summary['site']} separates "
+            f"{count(summary['n_test'], 'test prompt')} with AUROC {summary['auroc']:.2f}."
         )
         if not summary["lean_gap"] > 0:
             return f"{finding} Their next tokens do not tell the groups apart, so its effect could not be measured."

@@ -47,3 +47,5 @@ def _let_anyio_coexist() -> None:
 _let_anyio_coexist()
 
 Spec = dict[str, Any]
+BySite = dict[Any, Any]
+"""By (layer, name)."""

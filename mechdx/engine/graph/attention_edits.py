@@ -117,7 +117,9 @@ def _rerun(root: Any, layer: Spec, edits: list[Spec], length: int) -> None:
 def _extended(value: Any, n_rows: int, orders: list[tuple[int, Tensor]], move: bool = True) -> Any:
     if is_cache(value):
         return None
-    if not isinstance(value, torch.Tensor) or value.shape[:2] not in ((n, len(orders[0][1])) for n in (1, n_rows)):
+    if not isinstance(value, torch.Tensor) or tuple(value.shape[:2]) not in [
+        (n, len(orders[0][1])) for n in (1, n_rows)
+    ]:
         return value
     value = value.expand(n_rows, *value.shape[1:])
     return torch.cat([value, torch.stack([value[row, order] if move else value[row] for row, order in orders])])

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mechdx.engine.graph import Spec
+from mechdx.engine.graph import BySite, Spec
 from mechdx.engine.graph.contrasts import contrasts, gradients, joined, row_scores
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.ledger import enter, ledger_reads, matrix_for, open_ledger
@@ -82,14 +82,14 @@ def run_circuit(
     root: Any,
     layout: Spec,
     plan: Spec,
-    corrupted: Spec,
+    corrupted: BySite,
     wiring: Spec,
     kept: Bool[Tensor, "receiver sender"],
     matrices: Spec,
 ) -> Spec:
     """A pass in which every edge but those `kept` carries its sender's output in the corrupted run."""
     ledger = open_ledger(root, layout, plan, corrupted, len(wiring["senders"]), matrices)
-    state = {"ledger": ledger, "wiring": wiring, "kept": kept, "readers": _readers(layout, wiring), "changes": {}}
+    state: Spec = {"ledger": ledger, "wiring": wiring, "kept": kept, "readers": _readers(layout, wiring), "changes": {}}
     noting = {
         site: [{"op": "call", "early": read.get("early"), "function": partial(_note, state, site)}]
         for site, (read,) in ledger_reads(layout).items()
@@ -112,19 +112,19 @@ def _readers(layout: Spec, wiring: Spec) -> dict[tuple[int, str], list[tuple[Spe
     for (index, kind), some in numbers.items():
         branch = {**layout["layers"][index]["branches"][kind], "kind": kind}
         readers.setdefault((index, branch["reads"]), []).append((branch, some))
-    logits = ({"kind": "logits", "inlets": [], "norm": None}, [len(wiring["receivers"]) - 1])
+    logits: tuple[Spec, list[int]] = ({"kind": "logits", "inlets": [], "norm": None}, [len(wiring["receivers"]) - 1])
     return {**readers, (len(layout["layers"]) - 1, "resid_post"): [logits]}
 
 
 def _at_input(
-    ledger: Spec, index: int, branch: Spec, receivers: list[Spec], residual: Any, found: Spec
+    ledger: Spec, index: int, branch: Spec, receivers: list[Spec], residual: Any, found: BySite
 ) -> Float[Tensor, "receiver row position d_model"]:
     """The gradient at the residual that each receiver reads, through that receiver alone."""
     if branch["kind"] == "logits":
         felt: Tensor = found[index, "resid_post"][None]
         return felt
     if branch["kind"] == "mlp":
-        felt = sum(found[index, inlet].reshape(residual.shape) for inlet in branch["inlets"])[None]
+        felt = torch.stack([found[index, inlet].reshape(residual.shape) for inlet in branch["inlets"]]).sum(0, True)
     else:
         sites = ledger["layout"]["layers"][index]["sites"]
         felt = residual.new_zeros(len(receivers), *residual.shape)
@@ -135,7 +135,8 @@ def _at_input(
     with torch.enable_grad():
         copies = residual.expand_as(felt).clone().requires_grad_(True)
         normed = _normed(ledger["root"], branch, copies)
-        return torch.autograd.grad(normed, copies, felt.to(normed))[0]
+        at_input: Tensor = torch.autograd.grad(normed, copies, felt.to(normed))[0]
+    return at_input
 
 
 def _note(state: Spec, site: tuple[int, str], value: Tensor) -> None:
@@ -165,8 +166,8 @@ def _note(state: Spec, site: tuple[int, str], value: Tensor) -> None:
                     state["changes"].setdefault((site[0], inlet), []).append((start, stop, change))
 
 
-def _change(changes: Spec, site: tuple[int, str], target: Tensor) -> None:
-    for start, stop, change in changes.pop(site, ()):  # type: ignore[call-overload]
+def _change(changes: BySite, site: tuple[int, str], target: Tensor) -> None:
+    for start, stop, change in changes.pop(site, ()):
         if start is None:
             target.copy_(change)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mechdx.engine.graph import Spec
+from mechdx.engine.graph import BySite, Spec
 from mechdx.engine.graph.edits import FRAME, apply_edits
 from mechdx.engine.graph.executor import n_tokens
 from mechdx.engine.graph.writers import head_reads, head_writes, matrix_of
@@ -20,7 +20,7 @@ _RESIDUALS = ("resid_pre", "resid_mid", "resid_post")
 
 def ledger_reads(layout: Spec) -> dict[tuple[int, str], list[Spec]]:
     """What a ledger has to be given, in order."""
-    reads = {}
+    reads: BySite = {}
     for index, layer in enumerate(layout["layers"]):
         wanted = {(index, name): [{"op": "read"}] for name in (*_RESIDUALS, "mlp_out")}
         wanted |= head_reads(layer, index) if "heads" in layer["sites"] else {}
@@ -28,7 +28,7 @@ def ledger_reads(layout: Spec) -> dict[tuple[int, str], list[Spec]]:
     return reads
 
 
-def open_ledger(root: Any, layout: Spec, plan: Spec, other: Spec, n_senders: int, matrices: Spec) -> Spec:
+def open_ledger(root: Any, layout: Spec, plan: Spec, other: BySite, n_senders: int, matrices: Spec) -> Spec:
     """For a run of `plan`, against the `other` run's reads. `matrices` keeps those that have been needed."""
     start = other[0, "resid_pre"]
     return {

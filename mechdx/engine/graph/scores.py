@@ -3,7 +3,7 @@
 A score is a dict with its `metric` and the number of final positions that it reads (`scored`). Its `spellings`
 list the ways to write the answer and its foil, each as token ids `for` and `against`; `natural` marks those that
 the prompt's ending calls for. `aim` settles, once, on the clean run, which tokens every other run is scored on.
-The metric "lean" is the expectation of its `weights`, which belong to its `tokens`, under the next token's distribution.
+The metric "lean" is the expectation of its `weights`, which belong to its `tokens`, for the next token.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def needs_vocabulary(score: Spec) -> bool:
 
 
 def score_of(root: Any, layout: Spec, score: Spec, out: Spec, rows: Any) -> Float[Tensor, "row ..."]:
-    """Of some rows of a pass. With `watch`, each is [score, the answer's probability, whether the top token changed]."""
+    """Of some rows of a pass. With `watch`, each is [score, the answer's probability, 1 if the top token changed]."""
     if score["by_rows"]:
         return from_hidden(root, layout, score, out["hidden"][rows])
     logits = out["logits"][rows]

@@ -31,6 +31,7 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
         (layers[len(layers) // 3], late, length),
         (layers[len(layers) // 2], length - 1, length),
     ]
+    variants: list[list[Spec]]
     variants = [[{"layer": layer, "site": name, "ranges": [(a, b)], "head": head}] for layer, a, b in places]
     if name == "attention":  # the source lies before the cut
         kinds = [layout["layers"][layer]["kind"] for layer, _, _ in places]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mechdx.engine.graph import Spec
+from mechdx.engine.graph import BySite, Spec
 from mechdx.engine.graph.sites import first, module_at
 
 if TYPE_CHECKING:
@@ -26,16 +26,16 @@ def head_reads(layer: Spec, index: int) -> dict[tuple[int, str], list[Spec]]:
 
 
 def head_writes(
-    root: Any, layer: Spec, index: int, ours: Spec, theirs: Spec, matrix: Tensor | None
+    root: Any, layer: Spec, index: int, ours: BySite, theirs: BySite, matrix: Tensor | None
 ) -> Float[Tensor, "head row position d_model"]:
     """What each head adds to the residual in one run, minus what it adds in another; both are reads of a pass.
 
     Under a norm, a head is scaled as the sum of all was in that run. With no `matrix`, call it inside a trace.
     """
-    scale, norm = layer["sites"]["attn_out"].get("scale", 1), layer["outlet"]["norm"]
+    scale, norm = float(layer["sites"]["attn_out"].get("scale", 1)), layer["outlet"]["norm"]
     if not norm:
         return scale * _projected(root, layer, ours[index, "heads"] - theirs[index, "heads"], matrix)
-    writes = []
+    writes: list[Tensor] = []
     for reads in (ours, theirs):
         parts, total = _projected(root, layer, reads[index, "heads"], matrix), reads[index, "attn_out"]
         parts = parts * first(module_at(root, norm)(torch.ones_like(total[:1, :1])))
@@ -47,9 +47,10 @@ def head_writes(
 def matrix_of(root: Any, spec: Spec, like: Float[Tensor, "... n_in"]) -> Float[Tensor, "n_in n_out"]:
     """A linear map's matrix. One that is packed, adapted or offloaded is found by calling its module."""
     module = module_at(root, spec.get("holder", spec["path"]))
-    weight = attrgetter(spec["weight"])(module._module) if "weight" in spec else getattr(module._module, "weight", None)
     if "weight" in spec:
-        return (weight.transpose(0, 1).flatten(1) if "role" in spec else weight.flatten(0, 1)).detach()
+        named: Tensor = attrgetter(spec["weight"])(module._module).detach()
+        return named.transpose(0, 1).flatten(1) if "role" in spec else named.flatten(0, 1)
+    weight = getattr(module._module, "weight", None)
     if type(weight) is torch.nn.Parameter and weight.dtype == like.dtype and not weight.is_meta:
         if type(module._module) is torch.nn.Linear:
             return weight.detach().T
@@ -70,5 +71,5 @@ def _projected(
         return torch.einsum("rphk,hkd->hrpd", heads, matrix.unflatten(0, (n_heads, -1))).float()
     alone = heads * torch.eye(n_heads + 1, n_heads).to(heads)[:, None, None, :, None]  # the last is the bias
     images = first(module_at(root, layer["outlet"]["path"])(alone.flatten(3).flatten(0, 1))).float()
-    images = images.unflatten(0, (n_heads + 1, -1))
-    return images[:-1] - images[-1]
+    by_head: Tensor = images.unflatten(0, (n_heads + 1, -1))
+    return by_head[:-1] - by_head[-1]
