@@ -28,6 +28,13 @@ def family(request, words):
     return mechdx.load(build(), tokenizer=words), build()
 
 
+@pytest.fixture(scope="session", params=tiny.TEXT_MODELS)
+def smooth(request, words):
+    """For integrals along a path. A random Qwen3.5 all but jumps wherever a head's normed output passes near zero."""
+    changes = {"rms_norm_eps": 0.01} if request.param == "qwen3_5" else {}
+    return mechdx.load(tiny.TEXT_MODELS[request.param](**changes), tokenizer=words)
+
+
 @pytest.fixture(scope="session")
 def vlm():
     module, processor = tiny.vlm()
@@ -63,3 +70,9 @@ def trace(model, cases, **options):
 def token(words, text):
     (only,) = words.encode(text, add_special_tokens=False)
     return only
+
+
+def analyze(key, model, cases, **options):
+    result = mechdx.run(key, model, cases, progress=False, **{"min_effect": 0} | options)
+    assert result.summary["n_error"] == 0, result.caveats
+    return result

@@ -7,6 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import mechdx
+from tests import tiny
+from tests.conftest import analyze
 
 ANALYZERS = pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
 CLOSE = {"atol": 1e-3, "rtol": 1e-4}
@@ -80,3 +82,33 @@ def assert_same_traces(model, reference, prompts, layer, leave_out=()):
             ids = tracer.result.save()
         written.append((torch.stack(steps), ids, one.generate(prompts[0], max_new_tokens=2, do_sample=False)))
     assert_close(*written, **CLOSE)
+
+
+def _edited_outputs(model):
+    vector = torch.linspace(-1, 1, 32)
+    edited = model.edited(
+        mechdx.Ablate("1.1", "mean", tiny.CASES),
+        mechdx.Scale("k.3.0", -1, on="prompt"),
+        mechdx.Add("resid_pre.2", vector, on="generated"),
+        mechdx.Project("mlp_out", vector),
+    )
+    m, prompt = mechdx.patch(edited), tiny.SHORT.prompt
+    with m.trace(prompt):
+        for layer in m.layers:
+            layer.edit_attention([1, 2], weight=0.25)
+        logits = m.logits.save()
+    options = {"max_new_tokens": 4, "do_sample": False}
+    with m.generate(prompt, **options) as tracer:
+        ids = tracer.result.save()
+    return [
+        logits,
+        ids,
+        m.generate(prompt, **options),
+        mechdx.activations(edited, tiny.CASES, "3.1", progress=False).values,
+        analyze("path_patching", edited, tiny.WIDE, receivers=["3.0.q", "3.2.k", "3.1.v"]).arrays["patched"].values,
+        analyze("attention_sensitivity", edited, tiny.WIDE, mode="pai").arrays["edited"].values,
+    ]
+
+
+def assert_same_edits(model, reference):
+    assert_close(_edited_outputs(model), _edited_outputs(reference), equal_nan=True, **CLOSE)

@@ -10,7 +10,7 @@ import mechdx
 from mechdx import Case
 from mechdx.engine.levels import levels
 from tests import oracle, tiny
-from tests.conftest import token, trace
+from tests.conftest import analyze, token, trace
 from tests.contract import ANALYZERS, assert_contract
 from tests.families import FAMILIES
 from tests.test_exactness import COMPONENTS
@@ -110,6 +110,13 @@ def test_noise_reaches_every_route_and_the_shortcuts_keep_it(setting):
     second_route = name == "gemma4" or (medium in ("image", "video") and name.startswith(("qwen3_vl", "qwen3_omni")))
     restored = abs(fast["patched"].sel(span="source")[0, 0] - fast["clean"][0]) < 1e-5
     assert restored != second_route, "the embeddings alone undo the noise exactly when they are the only route"
+
+
+def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
+    model, case, *_, name, _ = setting
+    assert analyze("path_patching", model, [case], top_k=1).summary["all_heads_share"] == pytest.approx(1, abs=1e-2)
+    if "attention edits" not in REFUSED.get(name, ()):
+        assert analyze("attention_knockout", model, [case]).summary["effect_left"] == pytest.approx(0, abs=1e-2)
 
 
 @ANALYZERS

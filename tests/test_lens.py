@@ -13,7 +13,7 @@ from mechdx.adapters import lens_convert
 from mechdx.core.specs import TESTED_MODELS
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
+from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
 from tests.test_exactness import CASE, COMPONENTS
 from tests.test_models import Packed
 from tests.test_real_models import RAW
@@ -106,6 +106,24 @@ def test_auto_leaves_packed_weights_to_transformers(words):
     module.model.layers[0].mlp.up_proj = Packed(module.model.layers[0].mlp.up_proj)
     assert not lens_convert.is_plain(module) and lens_convert.is_plain(tiny.llama())
     assert mechdx.load(module, tokenizer=words).backend == "transformers"
+
+
+def test_auto_takes_a_llama_checkpoint_where_there_is_a_hooked_transformer(folder, words, tmp_path):
+    model = mechdx.load(folder, device="cpu")
+    assert trace(model, [CASE]).about["model"]["backend"] == ("transformer_lens" if HOOKED else "transformers")
+    tiny.mistral().save_pretrained(tmp_path)
+    for name, options in [
+        (folder, {"device": "auto"}),
+        (folder, {"device": "cpu", "dtype": "bfloat16"}),
+        (folder, {"device": "cpu", "backend": "transformers"}),
+        (tmp_path, {"device": "cpu", "tokenizer": words}),
+        (tiny.llama(), {"tokenizer": words}),
+    ]:
+        assert mechdx.load(name, **options).backend == "transformers"
+
+
+def test_same_edits(both):
+    assert_same_edits(*both)
 
 
 def test_mistakes(both):

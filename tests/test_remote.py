@@ -10,7 +10,7 @@ from mechdx import Case, MechdxError
 from mechdx.core.errors import JobTimeout, RemoteFailure
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
+from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
 from tests.test_exactness import CASE
 
 
@@ -32,6 +32,10 @@ def test_contract(simulated, model, analyzer, tmp_path):
 
 def test_same_traces(simulated, model):
     assert_same_traces(simulated, model, [CASE.prompt, "One, two"], layer=1)
+
+
+def test_same_edits(simulated, model):
+    assert_same_edits(simulated, model)
 
 
 def test_a_check_and_a_sweep_are_two_jobs_whatever_the_cases(simulated, model):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any
 
@@ -65,6 +65,9 @@ class Encoder:
         self.thinking = thinking
         self.context = context
         self.rules = rules
+        self._remembered = lru_cache(4096)(
+            lambda text, words=self.tokenizer: words.encode(text, add_special_tokens=False, verbose=False)
+        )
 
     @property
     def chat(self) -> bool:
@@ -205,7 +208,7 @@ class Encoder:
         return replace(encoded, ids=ids, offsets=offsets, media=positions, tensors=tensors, items=media)
 
     def _plain(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return list(self._remembered(text))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -12,8 +12,8 @@ from nnsight.schema.request import RequestModel
 import mechdx
 from mechdx import Case, CheckFailed, MechdxError
 from tests import tiny
-from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_same_on, assert_same_result, assert_same_traces
+from tests.conftest import analyze, trace
+from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
 from tests.live.models import HYBRID, REAL, TOO_LARGE, VISION
 from tests.test_exactness import COMPONENTS
 from tests.test_real_models import IOI
@@ -83,6 +83,22 @@ def test_contract(models, analyzer, tmp_path):
 def test_same_traces(models, mode):
     unreachable = ["resid_mid"] * (mode == "sandbox")  # the skip connection holds a tensor of which we get a copy
     assert_same_traces(*models(HYBRID), [tiny.CASES[0].prompt, "One, two"], layer=1, leave_out=unreachable)
+
+
+def test_same_edits(models):
+    assert_same_edits(*models(HYBRID))
+
+
+def test_gradient_analyzers_say_so_before_anything_is_sent(models, mode, jobs):
+    model = models(VISION)[0]
+    sent = jobs()
+    for key in ("attribution_patching", "circuit"):
+        if mode == "trusted":
+            assert_same_result(*(analyze(key, one, [PICTURED]) for one in models(VISION)))
+            continue
+        with pytest.raises(MechdxError, match="allows no gradients"):
+            analyze(key, model, [PICTURED])
+        assert jobs() == sent
 
 
 def test_media_tokens_invokes_and_errors_in_a_trace(models):

@@ -191,7 +191,7 @@ def _views(
     shares = View(
         name="shares",
         kind="heatmap" if axes[1:] else "curve",
-        title=f"Estimated patches of each {COMPONENTS[analyzer.component]}",
+        title=f"Estimated patches: {COMPONENTS[analyzer.component]}",
         subtitle=f"{subtitle} · {verified} verified" + " · dot: also patched" * marked,
         value="mean_share",
         value_label="estimated share of effect",

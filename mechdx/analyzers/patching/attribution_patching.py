@@ -104,7 +104,7 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
         return Plan(case, self.pair(model, case))
 
     def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
-        return 2 + (len(prepared.pair.noise_seeds) or 1) * (2 + self.ig_steps + _VERIFIED + (self.confirm or 0))
+        return 2 + (len(prepared.pair.noise_seeds) or 1) * (2 + self.ig_steps + _VERIFIED + 1 + (self.confirm or 0))
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         sites = [(layer, self.site) for layer in self.chosen_layers]
@@ -116,6 +116,11 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
             measurement.data = Estimated(plan.case, measurement.data, gain)
             if plan.pair.shifted and self.ig_steps > 1:
                 measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
+            elif self.ig_steps > 1 and self.by == "position" and plan.pair.spans["source"][1:]:
+                measurement.caveats.append(
+                    "The source's own tokens change together along the path, so their shares divide the effect among "
+                    "them. Patching one of them alone can give another number, and verification does not cover that."
+                )
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
@@ -125,7 +130,8 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
             case.verified_at = self._verification(case)
         sweep = self.sweep(self.site, direction=self.direction)
         for some, pairs in self.revisit(model, cases, journal, "exact patches"):
-            cells = [[cell for cell in dict.fromkeys(case.verified_at + confirmed) if case.has(cell)] for case in some]
+            wanted = [dict.fromkeys(case.verified_at + _largest(case.gain, 1) + confirmed) for case in some]
+            cells = [list(filter(case.has, own)) for case, own in zip(some, wanted, strict=True)]
             work = [(pair, [self._patch(pair, cell) for cell in own]) for pair, own in zip(pairs, cells, strict=True)]
             for case, own, scores in zip(some, cells, sweep.run(model, work, journal), strict=True):
                 denoising = self.direction == "denoising"

@@ -142,8 +142,15 @@ class Circuit(PatchingAnalyzer[Plan]):
         journal.caveat(
             "Faithfulness is measured on the cases that chose the edges, and a circuit need not be the only one."
         )
+        completeness = np.nan if effect.weak else float(arrays["edge_score"][:, 0].sum()) / effect.summary["effect"]
+        if self.ig_steps > 1 and abs(completeness - 1) > 0.25:
+            journal.caveat(
+                f"The scores of the input's edges add up to {percent(completeness)} of the effect, where enough "
+                "`ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, and stands."
+            )
         summary = {
             **effect.summary,
+            "completeness": completeness,
             "n_edges": wiring.n_edges,
             "size": sizes[at],
             "faithfulness": faithfulness.value[at],

@@ -182,12 +182,19 @@ class Direction(Analyzer[Plan]):
             "groups": self._names,
             "length": np.linalg.norm(vector),
             "auroc": np.mean((np.sign(first[:, None] - second) + 1) / 2),
+            "origin": -(means[1][row] @ vector) / (vector @ vector),
             "lean_gap": gaps["test"],
             **{f"{edit}_shift": shares[0, index, 0] for index, edit in enumerate(_EDITS)},
             **{f"random_{edit}_shift": shares[0, index, 1:].max() for index, edit in enumerate(_EDITS)},
             **{f"n_{part}": len(parts[part, 0]) + len(parts[part, 1]) for part in SPLITS},
             "samples": self._samples(model, measured, parts["test", 1], f"{self.site}.{layer}", tried),
         }
+        if abs(summary["origin"]) > 0.25:
+            journal.caveat(
+                f"Projecting out takes a prompt to zero along the direction. On a scale from the mean of "
+                f"{self._names[1]!r} (0) to that of {self._names[0]!r} (1), zero is at {summary['origin']:.2f}, so "
+                "that test says little. Adding the vector with a negative strength moves a prompt back."
+            )
         return Conclusion(self._finding(summary), summary, arrays, self._views(model, summary))
 
     @property

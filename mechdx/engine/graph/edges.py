@@ -37,7 +37,6 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
     wiring, steps, reads = settings["wiring"], settings["steps"], ledger_reads(layout)
     readers = _readers(layout, wiring)
     sites = [(index, inlet) for (index, _), some in readers.items() for one, _ in some for inlet in one["inlets"]]
-    sites = list(dict.fromkeys([*sites, (len(layout["layers"]) - 1, "resid_post")]))
     scores = torch.zeros(len(wiring["receivers"]), len(wiring["senders"]), dtype=torch.float64)
     results, matrices, passes = [], {}, 0  # type: ignore[var-annotated]
     with torch.no_grad():
@@ -47,9 +46,12 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
             weights = torch.tensor([1 / row["case"]["draws"] / steps for row in batch["rows"]])[:, None, None]
             residuals = [site for site in readers if site not in sites]
             for found, values in gradients(root, layout, batch, sites, steps, settings["direction"], residuals):
-                ledger.update(n=1, rows=ledger["rows"].zero_())
+                # A sender is the same all the way up, unless features are added or the residual is edited.
+                if fresh := ledger["n"] == 1 or bool(settings["reinjected"] or layout.get("edits")):
+                    ledger.update(n=1, total=0, rows=ledger["rows"].zero_())
                 for site in reads:
-                    enter(ledger, *site, clean["reads"][site])
+                    if fresh:
+                        enter(ledger, *site, clean["reads"][site])
                     for branch, numbers in readers.get(site, ()):
                         receivers = [wiring["receivers"][number] for number in numbers]
                         felt = _at_input(ledger, site[0], branch, receivers, values.get(site), found)
@@ -90,15 +92,13 @@ def run_circuit(
     """A pass in which every edge but those `kept` carries its sender's output in the corrupted run."""
     ledger = open_ledger(root, layout, plan, corrupted, len(wiring["senders"]), matrices)
     state: Spec = {"ledger": ledger, "wiring": wiring, "kept": kept, "readers": _readers(layout, wiring), "changes": {}}
-    noting = {
-        site: [{"op": "call", "early": read.get("early"), "function": partial(_note, state, site)}]
-        for site, (read,) in ledger_reads(layout).items()
-    }
+    noting = {site: [{**read, "keep": partial(_note, state, site)}] for site, (read,) in ledger_reads(layout).items()}
     changing = {
         (index, inlet): [{"op": "call", "function": partial(_change, state["changes"], (index, inlet))}]
         for (index, _), some in state["readers"].items()
-        for branch, _ in some
+        for branch, numbers in some
         for inlet in branch["inlets"]
+        if not kept[numbers, : wiring["receivers"][numbers[0]]["upstream"]].all()
     }
     return {**forward(root, layout, {**plan, "actions": joined(noting, changing)}), "stray": ledger["stray"]}
 
@@ -112,7 +112,10 @@ def _readers(layout: Spec, wiring: Spec) -> dict[tuple[int, str], list[tuple[Spe
     for (index, kind), some in numbers.items():
         branch = {**layout["layers"][index]["branches"][kind], "kind": kind}
         readers.setdefault((index, branch["reads"]), []).append((branch, some))
-    logits: tuple[Spec, list[int]] = ({"kind": "logits", "inlets": [], "norm": None}, [len(wiring["receivers"]) - 1])
+    logits: tuple[Spec, list[int]] = (
+        {"kind": "logits", "inlets": ["resid_post"], "norm": None},
+        [len(wiring["receivers"]) - 1],
+    )
     return {**readers, (len(layout["layers"]) - 1, "resid_post"): [logits]}
 
 
@@ -152,9 +155,7 @@ def _note(state: Spec, site: tuple[int, str], value: Tensor) -> None:
         distinct, which = kept[cut].unique(dim=0, return_inverse=True)
         arriving = torch.tensordot(distinct.to(rows), rows[:upstream], 1).to(value.device)
         seen = (ledger["other"][site] + arriving).to(value.dtype)
-        if branch["kind"] == "logits":
-            value.copy_(seen[0])
-        elif branch["kind"] == "mlp":
+        if branch["kind"] != "mixer":
             normed = _normed(ledger["root"], branch, seen)[0]
             state["changes"] |= {(site[0], inlet): [(None, None, normed)] for inlet in branch["inlets"]}
         else:

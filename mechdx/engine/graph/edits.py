@@ -46,6 +46,21 @@ def apply_edits(target: Float[Tensor, "row position ..."], edits: list[Spec], fr
         part.copy_(changed)
 
 
+def carry(
+    layout: Spec, differences: Float[Tensor, "n row position d"], site: tuple[int, str], frame: Spec | None, end: int
+) -> bool:
+    """Edits are affine, so a difference between two runs passes through their linear part. Returns if there are any."""
+    edits = layout.get("edits", {}).get(site, [])
+    linear = [
+        {**edit, "op": "scale", "value": 0.0} if edit["op"] in ("replace", "resample") else edit
+        for edit in edits
+        if edit["op"] != "add"
+    ]
+    for difference in differences if linear else ():
+        apply_edits(difference, linear, frame, end)
+    return bool(edits)
+
+
 def _changed(part: Tensor, edit: Spec, own_positions: Tensor) -> Tensor:
     value = torch.as_tensor(edit["value"]).to(part)
     if edit["op"] == "resample":

@@ -8,6 +8,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.contrasts import contrasts, gradients, joined
+from mechdx.engine.graph.edits import FRAME, carry
 from mechdx.engine.graph.executor import apply
 from mechdx.engine.graph.runs import with_spread
 from mechdx.engine.graph.scores import score_of
@@ -78,6 +79,11 @@ def _direct(root: Any, layout: Spec, batch: Spec, layers: list[int]) -> Float[Te
     drops = torch.full((len(rows), len(layers), widest), torch.nan)
     for place, index in enumerate(layers):
         writes = head_writes(root, layout["layers"][index], index, corrupted, clean, None)
+        later = [
+            (i, name) for i in range(index, len(layout["layers"])) for name in ("resid_pre", "resid_mid", "resid_post")
+        ]
+        for site in [(index, "attn_out"), *later[1:]]:
+            carry(layout, writes, site, rows[0]["clean"]["inputs"].get(FRAME), rows[0]["clean"]["length"])
         moved = (final + writes.to(final.device)).to(final.dtype).transpose(0, 1)
         out = {"hidden": final_norm(root, layout, moved.flatten(0, 1))}
         if not all(row["aim"]["by_rows"] for row in rows):

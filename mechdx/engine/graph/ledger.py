@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mechdx.engine.graph import BySite, Spec
-from mechdx.engine.graph.edits import FRAME, apply_edits
+from mechdx.engine.graph.edits import FRAME, carry
 from mechdx.engine.graph.executor import n_tokens
 from mechdx.engine.graph.writers import head_reads, head_writes, matrix_of
 
@@ -38,6 +38,7 @@ def open_ledger(root: Any, layout: Spec, plan: Spec, other: BySite, n_senders: i
         "matrices": matrices,
         "rows": torch.zeros(n_senders, *start.shape, device=start.device),
         "n": 1,
+        "total": 0,
         "seen": {},
         "frame": plan["inputs"].get(FRAME),
         "end": plan.get("offset", 0) + n_tokens(plan["inputs"]),
@@ -49,14 +50,16 @@ def enter(ledger: Spec, index: int, name: str, value: torch.Tensor) -> None:
     """Note one value. `stray` keeps the most that a layer added to the residual beside its heads and its MLP."""
     layer, rows, n = ledger["layout"]["layers"][index], ledger["rows"], ledger["n"]
     if name in _RESIDUALS:
-        _carry(ledger, rows[:n], index, name)
-        rest = (value.float() - ledger["other"][index, name]).to(rows.device) - rows[:n].sum(0)
+        known = rows[:n].sum(0) if _carry(ledger, rows[:n], index, name) else ledger["total"]
+        ledger["total"] = (value.float() - ledger["other"][index, name]).to(rows.device)
+        rest = ledger["total"] - known
         rows[0] += rest
         if name != "resid_pre":
             size = torch.maximum(value.abs().amax(-1), ledger["other"][index, name].abs().amax(-1)).to(rest)
             ledger["stray"] = torch.maximum(ledger["stray"], (rest.abs().amax(-1) / size.clamp_min(1e-30)).max())
     elif name == "mlp_out":
         rows[n], ledger["n"] = value.float() - ledger["other"][index, name], n + 1
+        ledger["total"] = ledger["total"] + rows[n]
     else:
         seen = ledger["seen"] = {**(ledger["seen"] if name == "attn_out" else {}), (index, name): value}
         if name == "attn_out" or not layer["outlet"]["norm"]:
@@ -64,6 +67,7 @@ def enter(ledger: Spec, index: int, name: str, value: torch.Tensor) -> None:
             writes = head_writes(ledger["root"], layer, index, seen, ledger["other"], matrix)
             rows[n : n + len(writes)], ledger["n"] = writes, n + len(writes)
             _carry(ledger, rows[n : ledger["n"]], index, "attn_out")
+            ledger["total"] = ledger["total"] + rows[n : ledger["n"]].sum(0)
 
 
 def matrix_for(ledger: Spec, spec: Spec, like: torch.Tensor) -> torch.Tensor:
@@ -73,13 +77,5 @@ def matrix_for(ledger: Spec, spec: Spec, like: torch.Tensor) -> torch.Tensor:
     return matrix
 
 
-def _carry(ledger: Spec, senders: torch.Tensor, index: int, name: str) -> None:
-    """A standing edit is affine, so a difference passes through its linear part."""
-    if edits := ledger["layout"].get("edits", {}).get((index, name)):
-        linear = [
-            {**edit, "op": "scale", "value": 0.0} if edit["op"] in ("replace", "resample") else edit
-            for edit in edits
-            if edit["op"] != "add"
-        ]
-        for sender in senders:
-            apply_edits(sender, linear, ledger["frame"], ledger["end"])
+def _carry(ledger: Spec, senders: torch.Tensor, index: int, name: str) -> bool:
+    return carry(ledger["layout"], senders, (index, name), ledger["frame"], ledger["end"])
