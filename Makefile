@@ -29,6 +29,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.patching
+	$(BIN)/python -m benchmarks.screening
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 
 census: .venv/.dev

@@ -14,6 +14,13 @@ import mechdx
 pytestmark = pytest.mark.weights
 
 ROOT = Path(__file__).parents[1]
+PUBLISHED = {
+    "02_ioi_circuit": {  # Wang et al. 2023
+        "name movers": {"9.9", "9.6", "10.0"},
+        "negative movers": {"10.7", "11.10"},
+        "S-inhibition heads": {"7.3", "7.9", "8.6", "8.10"},
+    }
+}
 
 
 def test_demo(tmp_path):
@@ -36,6 +43,9 @@ def test_notebook(path, tmp_path, monkeypatch):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.plotly.v1+json" in data for data in shown)
     assert any("Checks against the native logits" in data.get("text/html", "") for data in shown)
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    for called, heads in PUBLISHED.get(path.stem, {}).items():
+        assert set(re.search(f"^{called}: (.*)", printed, flags=re.MULTILINE)[1].split()) == heads
 
 
 def test_code_in_the_readme_and_the_manual(tmp_path):

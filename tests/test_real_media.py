@@ -15,7 +15,7 @@ from benchmarks.patching import drawn_photo
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import oracle
-from tests.conftest import token
+from tests.conftest import analyze, token
 from tests.test_exactness import COMPONENTS
 from tests.test_media import write_video
 from tests.test_real_models import run
@@ -83,6 +83,11 @@ def test_smolvlm_hands_the_image_over_to_the_text(smolvlm, shared, splitting):
     case = animals(shared)
     assert len(mechdx.patch(model).grids(case)["image"]) == (5 if splitting else 1)
     assert_hands_over(run(model, [case], layers=[0, 10, 20, 25, 29]))
+
+
+def test_knocking_out_the_image_takes_its_effect_away(smolvlm, shared):
+    summary = analyze("attention_knockout", smolvlm[0], [animals(shared)]).summary
+    assert summary["effect"] > 3 and summary["drop"]["all"] > 3 and abs(summary["effect_left"]) < 1e-3
 
 
 def test_smolvlm2_hands_a_clip_over_to_the_text(shared, tmp_path):

@@ -9,11 +9,12 @@ import torch
 import transformers as tf
 
 import mechdx
+from benchmarks.circuits import greater_than
 from benchmarks.patching import ioi
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
-from tests import oracle
-from tests.conftest import token
+from tests import languages, oracle
+from tests.conftest import analyze, token
 from tests.test_exactness import COMPONENTS, patcher
 
 pytestmark = pytest.mark.weights
@@ -116,3 +117,28 @@ def test_facts_are_recalled_through_the_subject(gpt2, shared):
     assert result.summary["n_ok"] == 12
     assert recovery.sel(span="source")[0] == pytest.approx(1, abs=1e-3)
     assert recovery.sel(span="source")[-1] < 0.5 < recovery.sel(span="last")[-1]
+
+
+def test_ioi_path_patching_figures(gpt2):
+    result = analyze("path_patching", gpt2[0], IOI)
+    shares = [result.arrays["mean_share"][head].item() for head in ((9, 9), (9, 6), (10, 7), (11, 10))]
+    np.testing.assert_allclose(shares, [0.90, 0.37, -0.55, -0.20], atol=0.05)
+    np.testing.assert_allclose(result.table["all_heads_share"], 1, atol=1e-3)
+
+
+def test_greater_than_circuit(gpt2, shared):
+    """On the file's first 24 rows; benchmarks/circuits.py runs it all."""
+    cases = greater_than(shared / "eap_ig" / "greater_than_data.csv")[:24]
+    ours, plain = (analyze("circuit", gpt2[0], cases, metric="prob_diff", sizes=200, ig_steps=n) for n in (5, 1))
+    assert ours.summary["n_edges"] == 32_491 and ours.arrays["faithfulness"].values[[0, -1]].tolist() == [0, 1]
+    assert ours.summary["circuit_score"] > max(0.85 * ours.summary["clean"], plain.summary["circuit_score"])
+
+
+def test_french_direction_changes_what_smollm_writes(smollm):
+    model = mechdx.load(smollm[0].module, chat=False)
+    summary = mechdx.run("direction", model, languages.CASES, groups=["French", "English"], progress=False).summary
+    assert summary["add_shift"] > 0.8 > 0.3 > summary["random_add_shift"]
+    french = {"le", "la", "les", "de", "que", "vous", "un", "une", "est", "et", "ce", "des", "je"}
+    for sample in summary["samples"]:
+        counts = {name: len(french & set(sample[name].lower().split())) for name in ("written", "random", "steered")}
+        assert counts["written"] == counts["random"] == 0 < counts["steered"], sample

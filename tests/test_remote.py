@@ -9,7 +9,7 @@ import mechdx
 from mechdx import Case, MechdxError
 from mechdx.core.errors import JobTimeout, RemoteFailure
 from tests import tiny
-from tests.conftest import trace
+from tests.conftest import analyze, trace
 from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
 from tests.test_exactness import CASE
 
@@ -18,9 +18,11 @@ from tests.test_exactness import CASE
 def simulated(words, monkeypatch):
     """The model, with a list of the jobs that it is sent."""
     model = mechdx.load(tiny.llama(), tokenizer=words, remote="local")
-    execute, model.jobs = model._execute, []
+    execute, model.jobs = type(model)._execute, []
     monkeypatch.setattr(
-        model, "_execute", lambda calls, **local: (model.jobs.append(calls), execute(calls, **local))[1]
+        type(model),
+        "_execute",
+        lambda self, calls, **local: (self.jobs.append(calls), execute(self, calls, **local))[1],
     )
     return model
 
@@ -51,11 +53,11 @@ def test_a_check_and_a_sweep_are_two_jobs_whatever_the_cases(simulated, model):
     ]
 
 
-def limited(model, monkeypatch, fails):
+def limited(model, monkeypatch, fails, job="sweep"):
     execute = model.execute
 
     def within_limit(graph, cases, *args, **local):
-        if graph.__name__ == "sweep" and (failure := fails(cases)):
+        if graph.__name__ == job and (failure := fails(cases)):
             raise failure
         return execute(graph, cases, *args, **local)
 
@@ -77,6 +79,15 @@ def test_finished_jobs_survive_a_failed_one(simulated, model, monkeypatch):
     ours = trace(limited(simulated, monkeypatch, lambda cases: next(faults)), tiny.CASES)
     assert ours.table[["status", "reason"]].values.tolist() == [["ok", None], ["error", "Cannot reach NDIF."]]
     assert_same_result(ours, trace(model, tiny.CASES[:1]))
+
+
+@pytest.mark.parametrize(
+    ("key", "graph", "kept"), [("circuit", "run_circuits", "edge_score"), ("attribution_patching", "sweep", "share")]
+)
+def test_a_first_round_survives_a_failed_second(simulated, monkeypatch, key, graph, kept):
+    limited(simulated, monkeypatch, lambda cases: RemoteFailure("Cannot reach NDIF."), graph)
+    result = analyze(key, simulated, tiny.CASES)
+    assert result.arrays[kept].notnull().any() and any("Cannot reach NDIF" in caveat for caveat in result.caveats)
 
 
 def test_nothing_is_sent_unless_asked(folder, monkeypatch):

@@ -25,7 +25,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True, kw_only=True)
 class Contrast:
-    """Each method yields, pair by pair, its scores and what was estimated."""
+    """Each method yields pair by pair, most with the pair's scores."""
 
     model: WhiteBoxModel
     journal: Journal
@@ -64,15 +64,15 @@ class Contrast:
 
     def circuits(
         self, pairs: Sequence[Pair], wiring: Spec, rank: NDArray[np.int64], sizes: list[int]
-    ) -> Iterator[tuple[Scores, Floats]]:
-        """The score with only the edges whose `rank` is below each size."""
+    ) -> Iterator[Floats]:
+        """The clean score, the corrupted one, and that with only the edges whose `rank` is below each size."""
         import torch
 
         from mechdx.engine.graph.edges import run_circuits
 
         settings = {"wiring": wiring, "rank": torch.tensor(rank, dtype=torch.int32), "sizes": sizes}
-        for scores, case, _ in self._run(run_circuits, pairs, settings, ["edges"]):
-            yield scores, np.mean(case["circuits"], axis=0)
+        for _, case, _ in self._run(run_circuits, pairs, settings, ["edges"]):
+            yield np.mean(case["circuits"], axis=0)
 
     def _run(
         self, graph: Callable[..., Spec], pairs: Sequence[Pair], options: Spec, names: list[str]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from mechdx.core.analyzer import Analyzer, Journal, Measurement, Prepared, Signal
 from mechdx.core.case import MEDIA, Case
-from mechdx.core.errors import CaseError
+from mechdx.core.errors import CaseError, RemoteFailure
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
 from mechdx.core.runner import Item, batched
@@ -63,6 +63,15 @@ class Effect:
     weak: bool
     noise: float
     """Changes of score no larger than this are rounding."""
+
+
+@contextmanager
+def keeping_finished(journal: Journal, work: str) -> Iterator[None]:
+    """Around a second round: if the server fails in it, what has been measured is still reported."""
+    try:
+        yield
+    except RemoteFailure as failure:
+        journal.caveat(f"The server failed before {work} in all cases; the rest are null. {failure}")
 
 
 def source_called(cases: Sequence[Measured]) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 import numpy as np
 
 from mechdx.analyzers.patching._attribution_report import Cell, Estimated, report
-from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PatchingAnalyzer
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PatchingAnalyzer, keeping_finished
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
@@ -128,6 +128,13 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
         confirmed = self._strongest(cases)
         for case in cases:
             case.verified_at = self._verification(case)
+        with keeping_finished(journal, "the estimates were verified"):
+            self._patch_exactly(model, cases, confirmed, journal)
+        return report(self, model, measured, confirmed, journal)
+
+    def _patch_exactly(
+        self, model: WhiteBoxModel, cases: list[Estimated], confirmed: list[Cell], journal: Journal
+    ) -> None:
         sweep = self.sweep(self.site, direction=self.direction)
         for some, pairs in self.revisit(model, cases, journal, "exact patches"):
             wanted = [dict.fromkeys(case.verified_at + _largest(case.gain, 1) + confirmed) for case in some]
@@ -137,7 +144,6 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
                 denoising = self.direction == "denoising"
                 gains = scores.patched - scores.corrupted if denoising else scores.clean - scores.patched
                 case.exact = dict(zip(own, gains, strict=True))
-        return report(self, model, measured, confirmed, journal)
 
     def _patch(self, pair: Pair, cell: Cell) -> Patch:
         row, column, head = cell

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.patching._arrays import effect_arrays, own_effects
-from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Effect, Measured, PatchingAnalyzer
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Effect, Measured, PatchingAnalyzer, keeping_finished
 from mechdx.analyzers.patching._wiring import Wiring
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -41,8 +41,8 @@ class Scored:
     measured: Measured
     edge_scores: Floats | None
     """The sum over a job's cases, which the first of them holds."""
-    circuits: Any = None
-    """Its score at each size, and the clean and corrupted scores of the same batches."""
+    circuits: Any = np.nan
+    """Its clean and corrupted scores in the second round's own batches, and its score at each size."""
 
 
 @registry.analyzers.register
@@ -115,15 +115,16 @@ class Circuit(PatchingAnalyzer[Plan]):
         order = wiring.grow(scores, sizes[-2])
         rank = np.full(scores.shape, wiring.n_edges - 1)
         rank[order[:, 0], order[:, 1]] = range(len(order))
-        for some, pairs in self.revisit(model, scored, journal, "running the circuits"):
-            runs = self.contrast(model, journal).circuits(pairs, vars(wiring), rank, sizes)
-            for one, (ends, circuits) in zip(some, runs, strict=True):
-                one.circuits = (circuits, ends.clean, ends.corrupted)
+        with keeping_finished(journal, "the circuits were run"):
+            for some, pairs in self.revisit(model, scored, journal, "running the circuits"):
+                runs = self.contrast(model, journal).circuits(pairs, vars(wiring), rank, sizes)
+                for one, circuits in zip(some, runs, strict=True):
+                    one.circuits = circuits
 
         variables, coords = effect_arrays(measured, cases)
-        missing = (np.full(len(sizes), np.nan), np.nan, np.nan)
-        runs_, clean, corrupted = map(np.array, zip(*(one.circuits or missing for one in scored), strict=True))
-        gain, effects = runs_ - corrupted[:, None], np.where(effect.weak, np.nan, clean - corrupted)
+        table = np.array([np.broadcast_to(one.circuits, 2 + len(sizes)) for one in scored])
+        clean, corrupted, patched = table[:, 0], table[:, 1], table[:, 2:]
+        gain, effects = patched - corrupted[:, None], np.where(effect.weak, np.nan, clean - corrupted)
         faithfulness = ratio_of_means(gain, effects, self.seed)
         own = gain / np.where(np.isnan(own_effects(cases)), np.nan, clean - corrupted)[:, None]
         at = self._reported(faithfulness.value)
@@ -131,10 +132,10 @@ class Circuit(PatchingAnalyzer[Plan]):
             measurement.signals["faithfulness"] = shares[at]
         edges = order[: sizes[at]]
         variables |= {
-            "patched": (("case", "size"), runs_),
+            "patched": (("case", "size"), patched),
             "case_faithfulness": (("case", "size"), own),
             **with_interval("faithfulness", ("size",), faithfulness),
-            **with_interval("score", ("size",), mean(runs_, self.seed)),
+            **with_interval("score", ("size",), mean(patched, self.seed)),
             "edge_score": (("receiver", "sender"), np.where(wiring.edges, scores, np.nan)),
             "circuit": ("edge", scores[edges[:, 0], edges[:, 1]]),
         }

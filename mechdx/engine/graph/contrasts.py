@@ -144,7 +144,7 @@ def _run_both(root: Any, layout: Spec, rows: list[Spec], cut: int, settings: Spe
             row["aim"] = aim(row["case"]["score"], out["logits"][index], "answer_rows" in settings["shortcuts"])
             row["result"]["tokens"] = {name: row["aim"].get(name) for name in ("top", "for", "against")}
         for row, score in zip(rows, row_scores(root, layout, batch, out).tolist(), strict=True):
-            row["result"]["runs"][0 if side == "clean" else row["run"]] = score
+            row["result"]["runs"][0 if side == "clean" else row["run"]] = row[f"{side}_score"] = score
         plan["unembed"] = not all(row["aim"]["by_rows"] for row in rows)
         batch[side] = {"plan": plan, "reads": out["reads"]}
     return batch

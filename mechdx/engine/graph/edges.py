@@ -63,7 +63,9 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
 
 
 def run_circuits(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: Any = None) -> Spec:
-    """Each case's `circuits`: its score with the edges whose `rank[receiver, sender]` is below each of `sizes`."""
+    """Each case's `circuits`, a list a draw: the clean score, the corrupted one, and then that with only the edges
+    whose `rank[receiver, sender]` is below each of `sizes`.
+    """
     cases, spread = with_spread(root, layout, cases, settings)
     results, matrices, passes = [], {}, 0  # type: ignore[var-annotated]
     with torch.no_grad():
@@ -75,7 +77,9 @@ def run_circuits(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adv
             )
             scores = torch.stack([row_scores(root, layout, batch, out) for out in outs], 1).double().cpu()
             for row, some in zip(batch["rows"], scores, strict=True):
-                row["result"].setdefault("circuits", []).append(some.tolist())
+                row["result"].setdefault("circuits", []).append(
+                    [row["clean_score"], row["corrupted_score"], *some.tolist()]
+                )
             passes += 2 + len(settings["sizes"]) + bool(batch["cut"])
     return {"cases": results, "passes": passes, "embedding_std": spread}
 

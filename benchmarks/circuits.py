@@ -1,0 +1,55 @@
+"""200-edge circuits for the greater-than task, by EAP-IG and by plain EAP: python -m benchmarks.circuits FILE
+
+FILE is greater_than_data.csv from github.com/hannamw/EAP-IG (MIT; Hanna et al. 2024), or some of its rows.
+"""
+
+import argparse
+import csv
+import resource
+import sys
+import time
+from pathlib import Path
+
+import mechdx
+from benchmarks.patching import hardware, ioi
+from mechdx import Case
+
+YEARS = [f"{year:02d}" for year in range(100)]
+
+
+def greater_than(path: Path) -> list[Case]:
+    """Later years are right and the others wrong. The start token is the one that TransformerLens adds."""
+    with path.open(newline="") as file:
+        rows = [(row["clean"], row["corrupted"], int(row["label"]) + 1) for row in csv.DictReader(file)]
+    start = "<|endoftext|>"
+    return [Case(start + clean, YEARS[year:], YEARS[:year], start + corrupted) for clean, corrupted, year in rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    print(hardware(args.device, "float32") + "\n")
+
+    small = mechdx.load("HuggingFaceTB/SmolLM2-135M-Instruct", chat=False, device=args.device, dtype="float32")
+    start = time.perf_counter()
+    edges = mechdx.run("circuit", small, ioi("When", "When"), progress=False).summary["n_edges"]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    print(f"SmolLM2-135M, IOI, {edges:,} edges: {time.perf_counter() - start:.0f} s, {peak:.1f} GB at the peak\n")
+
+    model, cases = mechdx.load("openai-community/gpt2", device=args.device, dtype="float32"), greater_than(args.file)
+    print("| Scores | Whole model | 200 edges | Kept | Faithfulness with 0, 200 and all edges | Time |")
+    print("|---|---|---|---|---|---|")
+    for name, steps in (("EAP-IG, 5 steps", 5), ("plain EAP", 1)):
+        start = time.perf_counter()
+        result = mechdx.run("circuit", model, cases, metric="prob_diff", sizes=200, ig_steps=steps, progress=False)
+        whole, kept = result.summary["clean"], result.summary["circuit_score"]
+        curve = ", ".join(f"{value:.3g}" for value in result.arrays["faithfulness"].values)
+        print(
+            f"| {name} | {whole:.3f} | {kept:.3f} | {kept / whole:.0%} | {curve} | {time.perf_counter() - start:.0f} s |"
+        )
+
+
+if __name__ == "__main__":
+    main()
