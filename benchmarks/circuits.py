@@ -46,9 +46,8 @@ def main() -> None:
         result = mechdx.run("circuit", model, cases, metric="prob_diff", sizes=200, ig_steps=steps, progress=False)
         whole, kept = result.summary["clean"], result.summary["circuit_score"]
         curve = ", ".join(f"{value:.3g}" for value in result.arrays["faithfulness"].values)
-        print(
-            f"| {name} | {whole:.3f} | {kept:.3f} | {kept / whole:.0%} | {curve} | {time.perf_counter() - start:.0f} s |"
-        )
+        taken = time.perf_counter() - start
+        print(f"| {name} | {whole:.3f} | {kept:.3f} | {kept / whole:.0%} | {curve} | {taken:.0f} s |")
 
 
 if __name__ == "__main__":

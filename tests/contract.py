@@ -111,4 +111,4 @@ def _edited_outputs(model):
 
 
 def assert_same_edits(model, reference):
-    assert_close(_edited_outputs(model), _edited_outputs(reference), equal_nan=True, **CLOSE)
+    assert_close(_edited_outputs(model), _edited_outputs(reference), equal_nan=True, check_device=False, **CLOSE)

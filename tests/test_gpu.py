@@ -8,6 +8,7 @@ import mechdx
 from mechdx import Case
 from tests import oracle, tiny
 from tests.conftest import trace
+from tests.contract import ANALYZERS, assert_contract, assert_same_edits, assert_same_on
 from tests.test_exactness import COMPONENTS, patcher
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -55,3 +56,26 @@ def test_half_precision_runs_and_stays_near_float32(words, build, dtype, device)
     assert half.summary["rounding_noise"] > 10 * full.summary["rounding_noise"]
     # A margin is two logits of size about 3, each a sum over four layers of rounded terms.
     np.testing.assert_allclose(half.arrays["patched"], full.arrays["patched"], atol=32 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("device", GPU)
+@pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
+@ANALYZERS
+def test_every_analyzer_agrees_with_the_cpu(words, build, analyzer, device, tmp_path):
+    smooth = {"rms_norm_eps": 0.01}  # as in the fixture of that name
+    there, here = (mechdx.load(build(**smooth).to(place), tokenizer=words) for place in (device, "cpu"))
+    assert_same_on(there, here, analyzer, tiny.WIDE, tmp_path)
+
+
+@pytest.mark.parametrize("device", GPU)
+def test_edits_agree_with_the_cpu(words, model, device):
+    assert_same_edits(mechdx.load(tiny.llama().to(device), tokenizer=words), model)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPU])
+@pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
+@ANALYZERS
+def test_every_analyzer_runs_in_half_precision(words, build, analyzer, device, tmp_path):
+    model = mechdx.load(build().to(device, torch.bfloat16), tokenizer=words)
+    assert analyzer.why_not(model) is None
+    assert_contract(analyzer, model, tiny.WIDE, tmp_path)
