@@ -11,7 +11,7 @@ from nnsight.intervention.interleaver import Mediator
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention_edits import EDITED_AT, attend
+from mechdx.engine.graph.attention_edits import attend
 from mechdx.engine.graph.sites import location_of
 from mechdx.engine.spans import ranges
 
@@ -36,8 +36,13 @@ def edit_attention(names: Names, index: int, source: Any, queries: Any, knobs: S
     sources = _by_row("source", source, n_rows, width)
     readers = [None] * n_rows if queries is None else _by_row("queries", queries, n_rows, width)
     edits = [{"row": row, "source": sources[row], "queries": readers[row], **knobs} for row in range(n_rows)]
-    location = location_of(names.nnsight, layer["sites"][EDITED_AT[layer["kind"]]])
-    attend(names.nnsight, layer, edits, width + Mediator.current(location).wanted(location))
+    end = None
+    if names.cached_steps:
+        if names.layout["sandbox"]:
+            raise MechdxError("NDIF's sandbox does not say which step it is at. Generate with use_cache=False.")
+        location = location_of(names.nnsight, layer["sites"]["pattern"])
+        end = width + Mediator.current(location).wanted(location)
+    attend(names.nnsight, layer, edits, end)
 
 
 def _check_linear(names: Names, index: int, knobs: Spec) -> None:

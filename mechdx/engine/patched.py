@@ -45,10 +45,13 @@ class Patched(Names):
     def __init__(self, model: WhiteBoxModel) -> None:
         Names.__init__(self, with_edits(model.root, model.layout, None), model.layout)
         self.loaded = model
+        self._traced = self.nnsight
+        """The envoy of the latest trace, which holds an edited model's edits for that trace's input."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A remote trace takes along only what its body can use."""
-        return object.__new__, (Names,), {name: value for name, value in vars(self).items() if name != "loaded"}
+        state = {name: value for name, value in vars(self).items() if name not in ("loaded", "_traced")}
+        return object.__new__, (Names,), {**state, "nnsight": self._traced}
 
     def trace(self, x: Any = None, **kwargs: Any) -> Any:
         """A forward pass over text, a list of texts, token ids or `Case`s. Ragged batches are padded on the left.
@@ -129,7 +132,8 @@ class Patched(Names):
         frame, ids = inputs.pop(FRAME, None), inputs.get("input_ids")
         self.shape = None if ids is None else tuple(ids.shape)
         self.cached_steps = "fn" in kwargs and kwargs.get("use_cache", True)
-        tracer = with_edits(self.loaded.root, self.layout, frame).trace(
+        self._traced = with_edits(self.loaded.root, self.layout, frame)
+        tracer = self._traced.trace(
             **{**inputs, **kwargs}, backend=backend, tracer_cls=_RemoteTracer if self.loaded.remote else _Tracer
         )
         tracer.padding = padding and self.loaded.checks.refusal(padding, _ONE_AT_A_TIME)

@@ -45,13 +45,14 @@ def obstacle(layout: Spec) -> str | None:
     return None
 
 
-def attend(root: Any, layer: Spec, edits: list[Spec], end: int) -> None:
-    """Inside a trace, before the layer's mixer has run. `end` is one past the pass's last position."""
+def attend(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
+    """Inside a trace, before the layer's mixer has run. `end` is one past the last position of a pass with a cache."""
     if layer["kind"] == "linear":
         return _rerun(root, layer, edits, end)
     site = layer["sites"]["pattern"]
     pattern, scores = handle(root, site), scores_behind(root, site)
     n_query, n_key = pattern.shape[2:]
+    end = end or n_query
     keys = torch.arange(n_key, device=pattern.device) + max(end - n_key, 0)
     queries = torch.arange(end - n_query, end, device=pattern.device)
     for edit in edits:
@@ -92,12 +93,12 @@ def _reweighted(
     return torch.where(affected, (edited[..., :n_key] * mass).to(current.dtype), current)
 
 
-def _rerun(root: Any, layer: Spec, edits: list[Spec], length: int) -> None:
+def _rerun(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
     """The mixer gets one more row an edit: the edited row with its source moved to the end, where nothing reads it."""
     mixer, projection = module_at(root, layer["mixer"]), module_at(root, layer["sites"]["heads"]["path"])
     args, kwargs = mixer.inputs
-    n_rows, held = main_input(args, kwargs).shape[:2]
-    if held != length:
+    n_rows, length = main_input(args, kwargs).shape[:2]
+    if end not in (None, length):
         raise ValueError("a linear layer has to be re-run on the whole sequence, and it was given a part")
     positions = torch.arange(length)
     orders = [(edit["row"], _within(positions, edit["source"]).int().argsort(stable=True)) for edit in edits]
