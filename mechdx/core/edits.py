@@ -63,6 +63,13 @@ class Edit:
                 shown.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def _settle_number(self, name: str) -> None:
+        given = getattr(self, name)
+        number = given.item() if getattr(given, "ndim", None) == 0 else given
+        if not (isinstance(number, Real) and math.isfinite(number)):
+            raise MechdxError(f"`{name}` is a finite number; got {given!r:.80}.")
+        object.__setattr__(self, name, float(number))
+
     def _settle(self, name: str) -> None:
         """Make a field a float32 array that belongs to the edit."""
         given = getattr(self, name)
@@ -110,7 +117,7 @@ class Scale(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_finite("factor", self.factor)
+        self._settle_number("factor")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +130,7 @@ class Add(Edit):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._settle("vector")
-        _check_finite("strength", self.strength)
+        self._settle_number("strength")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,8 +185,3 @@ def as_edits(given: Any) -> list[Edit]:
     if not isinstance(given, list | tuple):
         raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add or Project; got {given!r:.80}.")
     return [edit for item in given for edit in as_edits(item)]
-
-
-def _check_finite(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and math.isfinite(value)):
-        raise MechdxError(f"`{name}` is a finite number; got {value!r:.80}.")

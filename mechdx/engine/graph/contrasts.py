@@ -1,7 +1,8 @@
 """A clean and a corrupted run side by side, in batches, and the gradients along the straight path between them.
 
 A case is as a sweep takes it, with `draws`, how many of the runs after the first are its corruptions; `align`, if
-their lengths differ; and `cut`, the first position at which they can differ. A row is one corruption of one case.
+their lengths differ; and `cut`, the first position at which they can differ. Runs of unequal length have no path
+between them, and take one step. A row is one corruption of one case.
 """
 
 from __future__ import annotations
@@ -55,28 +56,37 @@ def contrasts(
 
 
 def gradients(
-    root: Any, layout: Spec, batch: Spec, sites: list[Site], steps: int, direction: str, also: Sequence[Site] = ()
+    root: Any, layout: Spec, batch: Spec, settings: Spec, also: Sequence[Site] = ()
 ) -> Iterator[tuple[dict[Site, Tensor], dict[Site, Tensor]]]:
-    """The score's gradient at `sites`, and the values of `also`, at each of `steps` midpoints of the path.
+    """The score's gradient at `settings["sites"]`, and the values of `also`, at each of the batch's `steps` midpoints.
 
-    One step is taken at the corrupted run itself, or for "noising" at the clean one.
+    One step has been taken already, in the corrupted run itself, or for "noising" in the clean one.
     """
-    for step in range(steps):
-        if steps == 1:
-            plan = batch["clean" if direction == "noising" else "corrupted"]["plan"]
-        else:
-            plan = {**batch["clean"]["plan"], "actions": _towards_corrupted(batch, (step + 0.5) / steps)}
-        actions = joined(plan["actions"], {site: [{"op": "keep"}] for site in sites})
-        actions = joined(actions, {site: [{"op": "read"}] for site in also})
-        with torch.enable_grad():
-            out = forward(root, layout, {**plan, "actions": actions, "gradients": True})
-            total = row_scores(root, layout, batch, out).sum()
-            if not total.requires_grad:
-                raise ValueError("the metric has no gradient: it must return a tensor computed from the logits")
-            found = torch.autograd.grad(total, [out["reads"][site] for site in sites], materialize_grads=True)
-        values = {site: out["reads"][site].detach() for site in also}
-        del out, total
-        yield dict(zip(sites, found, strict=True)), values
+    if batch["steps"] == 1:
+        yield batch["taken"]
+        return
+    for step in range(batch["steps"]):
+        actions = joined(
+            _towards_corrupted(batch, (step + 0.5) / batch["steps"]), {site: [{"op": "read"}] for site in also}
+        )
+        out = _tracked(root, layout, {**batch["clean"]["plan"], "actions": actions}, settings["sites"])
+        yield _gradient(root, layout, batch, out, settings["sites"]), out["reads"]
+
+
+def _tracked(root: Any, layout: Spec, plan: Spec, sites: list[Site]) -> Spec:
+    """A pass whose `kept` values its score can be differentiated by."""
+    keeping = {site: [{"op": "keep", "as": (*site, "kept")}] for site in sites}
+    out = forward(root, layout, {**plan, "actions": joined(plan["actions"], keeping), "gradients": bool(sites)})
+    kept = [out["reads"].pop((*site, "kept")) for site in sites]
+    return {**out, "kept": kept, "reads": {site: value.detach() for site, value in out["reads"].items()}}
+
+
+def _gradient(root: Any, layout: Spec, batch: Spec, out: Spec, sites: list[Site]) -> dict[Site, Tensor]:
+    with torch.enable_grad():
+        total = row_scores(root, layout, batch, out).sum()
+    if not total.requires_grad:
+        raise ValueError("the metric has no gradient: it must return a tensor computed from the logits")
+    return dict(zip(sites, torch.autograd.grad(total, out.pop("kept"), materialize_grads=True), strict=True))
 
 
 def row_scores(root: Any, layout: Spec, batch: Spec, out: Spec) -> Float[Tensor, "row"]:
@@ -131,6 +141,8 @@ def _run_both(root: Any, layout: Spec, rows: list[Spec], cut: int, settings: Spe
     )
     prefix = grow(root, layout, [row["clean"] for row in rows], None, 0, cut) if cut else None
     batch: Spec = {"rows": rows, "cut": cut, "routes": routes}
+    batch["steps"] = min(settings.get("steps", 0), 1) if rows[0]["case"]["align"] else settings.get("steps", 0)
+    base = "clean" if settings.get("direction") == "noising" else "corrupted"
     for side in ("clean", "corrupted"):
         runs = [row[side] for row in rows]
         plan = {"entry": runs[0]["entry"], "inputs": stacked(runs), "scored": runs[0]["scored"]}
@@ -139,12 +151,18 @@ def _run_both(root: Any, layout: Spec, rows: list[Spec], cut: int, settings: Spe
             plan.update(inputs={**inputs, "past_key_values": prefix, "use_cache": True}, offset=cut, cache=prefix)
             plan.update(cache_rows=torch.arange(len(rows)))
         plan["actions"] = noise_actions(list(enumerate(runs)))
-        out = forward(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)})
+        plan["unembed"] = side == "clean" or not all(row["aim"]["by_rows"] for row in rows)
+        sites = settings["sites"] if batch["steps"] == 1 and side == base else []
+        out = _tracked(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)}, sites)
         for index, row in enumerate(rows if side == "clean" else ()):
-            row["aim"] = aim(row["case"]["score"], out["logits"][index], "answer_rows" in settings["shortcuts"])
+            row["aim"] = aim(
+                row["case"]["score"], out["logits"][index].detach(), "answer_rows" in settings["shortcuts"]
+            )
             row["result"]["tokens"] = {name: row["aim"].get(name) for name in ("top", "for", "against")}
         for row, score in zip(rows, row_scores(root, layout, batch, out).tolist(), strict=True):
             row["result"]["runs"][0 if side == "clean" else row["run"]] = row[f"{side}_score"] = score
+        if sites:
+            batch["taken"] = (_gradient(root, layout, batch, out, sites), out["reads"])
         plan["unembed"] = not all(row["aim"]["by_rows"] for row in rows)
         batch[side] = {"plan": plan, "reads": out["reads"]}
     return batch

@@ -37,6 +37,7 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
     wiring, steps, reads = settings["wiring"], settings["steps"], ledger_reads(layout)
     readers = _readers(layout, wiring)
     sites = [(index, inlet) for (index, _), some in readers.items() for one, _ in some for inlet in one["inlets"]]
+    settings = {**settings, "sites": sites}
     scores = torch.zeros(len(wiring["receivers"]), len(wiring["senders"]), dtype=torch.float64)
     results, matrices, passes = [], {}, 0  # type: ignore[var-annotated]
     with torch.no_grad():
@@ -45,7 +46,7 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
             ledger = open_ledger(root, layout, clean["plan"], corrupted, len(wiring["senders"]), matrices)
             weights = torch.tensor([1 / row["case"]["draws"] / steps for row in batch["rows"]])[:, None, None]
             residuals = [site for site in readers if site not in sites]
-            for found, values in gradients(root, layout, batch, sites, steps, settings["direction"], residuals):
+            for found, values in gradients(root, layout, batch, settings, residuals):
                 # A sender is the same all the way up, unless features are added or the residual is edited.
                 if fresh := ledger["n"] == 1 or bool(settings["reinjected"] or layout.get("edits")):
                     ledger.update(n=1, total=0, rows=ledger["rows"].zero_())
@@ -58,7 +59,7 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
                         upstream, rows = receivers[0]["upstream"], ledger["rows"]
                         felt = (felt.to(rows) * weights.to(rows)).flatten(1)
                         scores[numbers, :upstream] += (felt @ rows[:upstream].flatten(1).T).cpu()
-            passes += 2 + steps + bool(batch["cut"])
+            passes += 2 + steps * (steps > 1) + bool(batch["cut"])
     return {"cases": results, "scores": scores, "passes": passes, "embedding_std": spread}
 
 

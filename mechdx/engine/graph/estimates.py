@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def attribute(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: Any = None) -> Spec:
     """Each case's `estimate`, (clean − corrupted) · gradient, as [site, clean position, head].
 
-    It is NaN at a position with no counterpart. Runs of unequal length have no path between them, and take one step.
+    It is NaN at a position with no counterpart.
     """
     cases, spread = with_spread(root, layout, cases, settings)
     sites, results, passes = settings["sites"], [], 0  # type: ignore[var-annotated]
@@ -33,13 +33,13 @@ def attribute(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advanc
         for batch in contrasts(root, layout, cases, settings, reads, results, advance):
             first, cut = batch["rows"][0], batch["cut"]
             length, align = first["clean"]["length"], first["case"]["align"]
-            steps = 1 if align else settings["steps"]
+            steps = batch["steps"]
             stretches = align or [(0, 0, length - cut)]
             ours, theirs = ([one[side] + i for one in stretches for i in range(one[2])] for side in (0, 1))
             taken_at = theirs if settings["direction"] == "denoising" else ours
             total = torch.full((len(batch["rows"]), len(sites), length, n_heads), torch.nan)
             sums: list[Any] = [0] * len(sites)
-            for found, _ in gradients(root, layout, batch, sites, steps, settings["direction"]):
+            for found, _ in gradients(root, layout, batch, settings):
                 for index, site in enumerate(sites):
                     gap = batch["clean"]["reads"][site][:, ours].float() - batch["corrupted"]["reads"][site][:, theirs]
                     sums[index] += (gap * found[site][:, taken_at]).sum(-1).reshape(*gap.shape[:2], -1) / steps
@@ -47,7 +47,7 @@ def attribute(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advanc
                 total[:, index, :cut, : summed.shape[-1]] = 0
                 total[:, index, [cut + position for position in ours], : summed.shape[-1]] = summed.cpu()
             _share_out(batch, total if settings["by_position"] else _over_positions(total))
-            passes += 2 + steps + bool(cut)
+            passes += 2 + steps * (steps > 1) + bool(cut)
     return {"cases": results, "passes": passes, "embedding_std": spread}
 
 

@@ -179,7 +179,7 @@ def _act(root: Any, site: Spec, key: tuple[int, str], action: Spec, plan: Spec, 
     if action["op"] == "read":
         reads[action.get("as", key)] = action.get("keep", torch.clone)(peek(root, site))
     elif action["op"] == "keep":
-        reads[key] = handle(root, site).requires_grad_(True)
+        reads[action.get("as", key)] = handle(root, site).requires_grad_(True)
     else:
         _edit(handle(root, site), action, plan)
 
