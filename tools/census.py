@@ -25,6 +25,8 @@ COLUMNS = {
     "attention and MLP outputs": ["attn_out", "mlp_out"],
     "heads": ["head"],
     "attention patterns": [],
+    "attention edits": [],
+    "edges": [],
 }
 CASE = tiny.CASES[0]
 
@@ -65,6 +67,18 @@ def against_hooks(model: Any, twin: Any, component: str, words: Any) -> float:
     return max(abs(patched[cell] - hooked(twin, model.layout, component, words, cell)) for cell in cells)
 
 
+def against_identities(model: Any, passed: set[str]) -> list[float]:
+    """How far scores are from what they must be: after a full knockout, and in the empty and the whole circuit."""
+    run, gaps = partial(mechdx.run, model=model, cases=[CASE], min_effect=0, progress=False), []
+    if "attention edits" in passed:
+        summary = run("attention_knockout").summary
+        gaps.append(abs(summary["effect_left"] * summary["effect"]))
+    if "edges" in passed:
+        arrays = run("circuit", ig_steps=2, sizes=20).arrays.isel(case=0)
+        gaps += [abs(float(arrays["patched"][at] - arrays[end])) for at, end in ((0, "corrupted"), (-1, "clean"))]
+    return gaps
+
+
 def examine(name: str, words: Any) -> dict[str, Any]:
     try:
         module, twin = build(name), build(name)
@@ -82,6 +96,7 @@ def examine(name: str, words: Any) -> dict[str, Any]:
     has_mlp = any("mlp_out" in layer["sites"] for layer in model.layout["layers"])
     parts = [part for level, some in COLUMNS.items() for part in some if level in row["passed"]]
     gaps = [against_hooks(model, twin, part, words) for part in parts if has_mlp or part != "mlp_out"]
+    gaps += against_identities(model, row["passed"])
     return row | {"gap": float(np.max(gaps, initial=0))}
 
 
@@ -118,7 +133,7 @@ def main() -> None:
         f"{len(outside)} are not decoder-only causal models and {len(unbuilt)} could not be built small. Of the "
         f"other {len(rows)}, **{residual} ({residual / len(rows):.0%}) pass at the residual level**. Of the "
         f"{len(attending)} with attention, **{heads} ({heads / len(attending):.0%}) pass at the head level**. "
-        f"{len(wrong)} that pass differ from plain hooks by more than 1e-3."
+        f"{len(wrong)} that pass differ from plain hooks, or from an identity, by more than 1e-3."
     )
     reasons = sorted(set(outside.values()))
     page = [
@@ -126,9 +141,11 @@ def main() -> None:
         summary + "\n",
         "Each is a tiny random model in float32, built from its real classes; no real weights were run. Every level\n"
         "that passes is then swept by `causal_trace`, and eight sites of each sweep are patched again with plain\n"
-        "torch hooks at the modules that were discovered. The note is about the first level that does not pass.\n",
-        f"| Model type | Residual | Attention and MLP outputs | Heads | Patterns | Shortcuts, of {len(SHORTCUTS)} "
-        "| Difference from hooks | Note |\n|---|---|---|---|---|---|---|---|",
+        "torch hooks at the modules that were discovered. A full knockout must leave no effect, and the empty and the\n"
+        "whole circuit must give the corrupted and the clean score. The note is about the first level that fails.\n",
+        f"| Model type | Residual | Attention and MLP outputs | Heads | Patterns | Attention edits | Edges "
+        f"| Shortcuts, of {len(SHORTCUTS)} "
+        "| Largest difference | Note |\n|---|---|---|---|---|---|---|---|---|---|",
         *(line(name, row) for name, row in rows.items()),
         "\n## Not built\n",
         *(f"- {why}" for why in unbuilt.values()),
