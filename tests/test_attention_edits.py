@@ -245,6 +245,19 @@ def test_mistakes(model, words):
             edited_logits(mechdx.patch(hybrid), CASE.prompt, [0], **edit)
 
 
+def test_an_answer_that_changes_is_not_said_to_stand(words):
+    module = tiny.qwen3_5()
+    flips = analyze("attention_knockout", mechdx.load(module, tokenizer=words), tiny.WIDE, min_effect=100)
+    assert flips.summary["n_flipped"] and "stands" not in flips.finding
+    deaf = tiny.llama()
+    for layer in deaf.model.layers:
+        layer.self_attn.o_proj.weight.data *= 1e-3
+    assert (
+        "language prior"
+        in analyze("attention_knockout", mechdx.load(deaf, tokenizer=words), [CASE], min_effect=1).finding
+    )
+
+
 def test_failures_are_set_beside_passes(model):
     cases = [replace(case, label=label) for case, label in zip(tiny.WIDE, ("fail", "pass"), strict=True)]
     arrays = analyze("attention_knockout", model, cases).arrays

@@ -91,6 +91,13 @@ def test_only_verified_cases_enter_the_means(model):
     assert [view.name for view in none.views] == ["verification"]
 
 
+def test_a_miss_at_the_largest_estimate_is_said(model):
+    result = attribute(model, tiny.CASES[:1], ig_steps=1, max_error=1e-3)
+    at = abs(result.arrays["share"]).argmax(...)
+    miss = abs(result.arrays["share"][at] - trace(model, tiny.CASES[:1]).arrays["case_recovery"][at]).item()
+    assert result.table["peak_error"][0] == pytest.approx(miss, abs=1e-3) and "the largest is off by" in result.finding
+
+
 def test_the_top_heads_are_confirmed_exactly(family):
     ours = attribute(family[0], tiny.CASES, component="head", ig_steps=1, confirm=5)
     exact, confirmed = trace(family[0], tiny.CASES, component="head").arrays["recovery"], ours.arrays["confirmed"]
@@ -111,6 +118,7 @@ def test_mistakes(model):
         attribute(model, tiny.CASES, by="all")
     result = mechdx.run("attribution_patching", model, tiny.CASES, metric=lambda x: x[..., 3].item(), progress=False)
     assert "the metric has no gradient" in result.finding
+    assert "KL has no gradient" in attribute(model, tiny.CASES, metric="kl", ig_steps=1, direction="noising").finding
     weak = attribute(model, tiny.CASES, min_effect=100)
     assert weak.arrays["share"].isnull().all() and "too little to trace" in weak.finding
     assert all(weight.grad is None for weight in model.module.parameters())

@@ -9,6 +9,7 @@ import mechdx
 from mechdx import CheckFailed
 from tests import oracle, tiny
 from tests.conftest import analyze, token
+from tests.contract import assert_same_result
 from tests.test_attribution import NOISED, UNEQUAL
 from tests.test_lens import uneven
 from tests.test_models import Packed
@@ -116,6 +117,21 @@ def test_the_inputs_edges_add_up_to_the_effect(smooth):
 def test_rough_scores_are_called_rough(words):
     result = analyze("circuit", mechdx.load(tiny.qwen3_5(), tokenizer=words), tiny.WIDE[:1], ig_steps=32, sizes=1)
     assert abs(result.summary["completeness"] - 1) > 1 and any("are rough" in caveat for caveat in result.caveats)
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_under_kl_edges_that_carry_the_effect_are_positive_shares(model, steps):
+    result = analyze("circuit", model, tiny.WIDE, metric="kl", ig_steps=steps, sizes=30)
+    assert result.summary["effect"] < 0 < 0.1 < result.summary["completeness"]
+    assert result.views[1].value == "circuit_share" and result.arrays["circuit_share"].sum() > 0.1
+
+
+def test_gradients_are_taken_under_inference_mode(model, words):
+    fresh = mechdx.load(tiny.llama(), tokenizer=words)
+    with torch.inference_mode():
+        assert "gradients" in fresh.capabilities
+        ours = analyze("circuit", fresh, tiny.WIDE, sizes=5)
+    assert_same_result(ours, analyze("circuit", model, tiny.WIDE, sizes=5))
 
 
 def test_receivers_of_a_hybrid(words):

@@ -55,6 +55,10 @@ def test_only_the_fitting_cases_make_the_vector(model):
 def test_copies_of_a_case_stay_on_one_side(model):
     table = direction(model, CASES * 2).table
     assert table["split"][:16].tolist() == table["split"][16:].tolist()
+    one_baseline = [Case(case.prompt, corrupted="So Tom") for case in CASES]
+    assert set(direction(model, one_baseline).table["split"]) == {"all"}
+    replies = [Case("Is there a cat?", response=f" {case.prompt}", meta=case.meta) for case in CASES]
+    assert set(direction(model, replies, groups="John, Mary").table["split"]) == {"fit", "choose", "test"}
 
 
 def test_groups_come_from_labels_pairs_or_a_column(model):

@@ -114,6 +114,13 @@ def test_an_edit_touches_the_tokens_that_it_names(family, words, on, use_cache):
     assert_same_result(result, trace(edited, [forced, tiny.SHORT], shortcuts=False))
 
 
+def test_beams_of_a_batch_are_each_prompts_own(model):
+    m = mechdx.patch(model.edited(Add("resid_post.1", VECTOR, 3, on="prompt"), Ablate("2.1", "resample", tiny.CASES)))
+    options = {"num_beams": 2, "max_new_tokens": 3, "eos_token_id": None}
+    alone = [m.generate(text, **options)[0, -3:].tolist() for text in (PROMPT, SHORT)]
+    assert m.generate([PROMPT, SHORT], **options)[:, -3:].tolist() == alone
+
+
 def test_a_trace_reads_edited_values_in_every_invoke(model):
     m = mechdx.patch(model.edited(Ablate("1.1")))
     with m.trace() as tracer:

@@ -24,7 +24,7 @@ def check_minimum(name: str, value: float | None, minimum: float) -> None:
         raise MechdxError(f"`{name}` must be at least {minimum}; got {value}.")
 
 
-def pick_layers(layers: Any, depth: int) -> list[int]:
+def pick_layers(layers: Any, depth: int, name: str = "layers") -> list[int]:
     """The rising layer numbers that an option means: all for None, from the end if negative, a depth if a fraction."""
     if layers is None:
         return list(range(depth))
@@ -36,7 +36,7 @@ def pick_layers(layers: Any, depth: int) -> list[int]:
             raise MechdxError(f"There is no layer {layer}. Give 0 to {depth - 1}, or a fraction of the depth.")
         picked.add(int(layer) % depth if whole else round(layer * (depth - 1)))
     if not picked:
-        raise MechdxError("`layers` is empty. Leave it out to use them all.")
+        raise MechdxError(f"`{name}` is empty. Leave it out to use them all.")
     return sorted(picked)
 
 
@@ -67,5 +67,5 @@ def _describe(hint: Any) -> str:
     if origin is Callable:
         return "a function"
     if origin is Sequence:
-        return "a list of those"
+        return "a list"
     return _WORDS.get(hint, getattr(hint, "__name__", str(hint)))

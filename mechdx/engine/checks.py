@@ -53,7 +53,8 @@ class Checks:
         wanted = [name for name in wanted if not (name.startswith("sweep:") and self._hopeless(found, name[6:]))]
         if wanted:
             examples = self._probe(example)
-            probe = [self._model.inputs([one]) for one in examples]
+            with self._model.in_use():
+                probe = [self._model.inputs([one]) for one in examples]
             first = next(iter(example.media.values()), None)
             settings: dict[str, Any] = self._model.settings() | {
                 "media_sites": self._model.media_sites(examples[:1]),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
@@ -146,8 +146,14 @@ class WhiteBoxModel(Model):
             **({"edits": [repr(edit) for edit in self.edits]} if self.edits else {}),
         }
 
-    def in_use(self) -> AbstractContextManager[None]:
-        return evaluating(self.module)
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inference mode would rule out the gradients that some runs take, so it is left for the while."""
+        with evaluating(self.module), ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            yield
 
     def patched(self) -> Patched:
         from mechdx.engine.patched import Patched

@@ -22,7 +22,7 @@ from mechdx.engine.graph.edits import FRAME, with_edits
 from mechdx.engine.graph.executor import generate, generation_options
 from mechdx.engine.graph.verify import unembed_apart
 from mechdx.engine.grids import Grid
-from mechdx.engine.model import WhiteBoxModel
+from mechdx.engine.model import WhiteBoxModel, evaluating
 from mechdx.engine.names import Names
 from mechdx.engine.spans import case_spans
 
@@ -192,7 +192,7 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     def execute(self, code: CodeType) -> None:
         packed: list[tuple[str, Tensor, int]] = []
         self.patched.packed = packed
-        with self.patched.loaded.in_use():
+        with evaluating(self.patched.loaded.module):
             try:
                 InterleavingTracer.execute(self, code)
             except PermissionError as error:  # code that travels cannot name our own errors

@@ -47,6 +47,13 @@ class Estimated:
         return relays
 
     @property
+    def peak_error(self) -> float:
+        if self.measured.weak or np.isnan(self.gain).all():
+            return np.nan
+        cell: Any = np.unravel_index(np.nanargmax(np.abs(self.gain)), self.gain.shape)
+        return float(abs((self.gain[cell] - self.exact.get(cell, np.nan)) / self.measured.effect))
+
+    @property
     def error(self) -> float:
         gaps = [abs(self.gain[cell] - self.exact.get(cell, np.nan)) for cell in self.verified_at]
         return np.nan if self.measured.weak or not gaps else float(np.mean(gaps)) / abs(self.measured.effect)
@@ -65,6 +72,7 @@ def report(
     passed = errors <= analyzer.max_error
     for one, error, passes in zip(measured, errors, passed, strict=True):
         one.signals |= {"verification_error": error, "verified": None if np.isnan(error) else float(passes)}
+        one.signals["peak_error"] = one.data.peak_error
         if passes and analyzer.by == "position":
             _describe(analyzer, model, one)
         elif error > analyzer.max_error:
@@ -84,6 +92,10 @@ def report(
             analyzer, model, arrays, effect, [m for m, ok in zip(measured, passed, strict=True) if ok]
         )
         agreed = f"{passed.sum()} of {count(len(cases), 'case')} (mean error {summary['verification_error']:.2f})"
+        if missed := [one.data.peak_error for one in measured if one.data.peak_error > analyzer.max_error]:
+            agreed += (
+                f", but in {count(len(missed), 'case')} the largest is off by {percent(np.mean(missed))} of the effect"
+            )
         finding, summary = f"{finding} The estimates agree with exact patches in {agreed}. {said}", summary | found
     return Conclusion(
         finding.strip(), summary, arrays, _views(analyzer, model, arrays, cases, effect), ["verified_share"]

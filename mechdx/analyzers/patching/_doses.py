@@ -76,7 +76,7 @@ class DoseAnalyzer(AttentionAnalyzer):
 
     def layers(self, model: WhiteBoxModel) -> tuple[int, ...]:
         depth = model.n_layers
-        band = bands(depth)[self.band] if isinstance(self.band, str) else pick_layers(self.band, depth)
+        band = bands(depth)[self.band] if isinstance(self.band, str) else pick_layers(self.band, depth, "band")
         layers = editable(model, band, linear=self.doses.name == "weight")
         if not layers:
             scored = list(editable(model, range(depth), linear=False))
@@ -161,6 +161,8 @@ class DoseAnalyzer(AttentionAnalyzer):
         return np.insert(values, self.doses.axis.index(self.doses.neutral), 0)
 
     def _verdict(self, cases: list[Measured], slope: Any, slopes: np.ndarray, rounding: bool) -> str:
+        if self.metric == "kl":  # every edit raises it
+            return ""
         if rounding or slope.low <= 0 <= slope.high:
             return "Neither direction is shown to raise it."
         better = self.doses.meanings[int(slope.value > 0)].capitalize()

@@ -144,7 +144,9 @@ class AttentionKnockout(AttentionAnalyzer):
         sentence += f", changes the top token {how_often(arrays['flipped'].values[:, 0])}"
         if np.isfinite(left := arrays["effect_left"].values[0]):
             sentence += f", and leaves {percent(left)} of the corruption's effect"
-        if all(abs(drop) < max(self.threshold, effect.noise) for drop in arrays["drop"].values[:, 0]):
+        full = arrays.sel(cut="all")
+        changed = (full["flipped"] > 0) | (full["edited"] * full["clean"] < 0)
+        if (abs(full["drop"]) < max(self.threshold, effect.noise)).all() and not changed.any():
             prior = ", which suggests a language prior" if self.queries is None else ""
             return f"{sentence}. The answer stands without that reading{prior}."
         band = str((drops[list(THIRDS)] * np.sign(drops["all"])).idxmax())

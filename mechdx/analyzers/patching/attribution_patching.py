@@ -13,7 +13,7 @@ from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PatchingAnalyzer, ke
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum, pick_layers
 from mechdx.engine.pairs import Pair
@@ -48,6 +48,7 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
         *EFFECT_SIGNALS,
         Signal("verification_error", "The mean absolute difference of three estimated shares from exact ones."),
         Signal("verified", "1 if that is at most `max_error`, so that the case enters the means."),
+        Signal("peak_error", "How far the case's largest estimated share is from that site's exact one."),
         Signal("readout_depth", "Layer / depth at which the answer position's residual first carries half the effect."),
         Signal("relay_share", "The largest share at a token that is neither source nor answer.", from_correctness=True),
         Signal("relay_depth", "Layer / depth at which that is."),
@@ -101,7 +102,10 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
         return self.layers
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
-        return Plan(case, self.pair(model, case))
+        pair = self.pair(model, case)
+        if (self.metric, self.direction) == ("kl", "noising") and (self.ig_steps == 1 or pair.shifted):
+            raise CaseError("KL has no gradient at the clean run, where one noising step is taken. Use denoising.")
+        return Plan(case, pair)
 
     def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
         return 2 + (len(prepared.pair.noise_seeds) or 1) * (2 + self.ig_steps + _VERIFIED + 1 + (self.confirm or 0))

@@ -15,12 +15,13 @@ from mechdx.analyzers.patching._wiring import Wiring
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError
+from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
 from mechdx.core.view import View
 from mechdx.core.words import count, percent
 from mechdx.engine.pairs import Pair
+from mechdx.engine.sweeps import Direction
 from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Circuit(PatchingAnalyzer[Plan]):
     )
 
     ig_steps: int = 5
-    """Gradients are averaged over this many midpoints between the inputs. 1 is plain EAP, at the clean run."""
+    """Gradients are averaged over this many midpoints between the inputs. 1 is plain EAP."""
     sizes: int | Sequence[int] = _SIZES
     """The numbers of edges to try. The empty circuit and the whole model are always run too."""
     faithful: float = 0.85
@@ -76,6 +77,8 @@ class Circuit(PatchingAnalyzer[Plan]):
         super().__post_init__()
         check_minimum("ig_steps", self.ig_steps, 1)
         check_minimum("sizes", min(np.ravel(self.sizes).tolist(), default=0), 0)
+        if not np.any(self.sizes):
+            raise MechdxError("`sizes` needs a number of edges above 0. Leave it out for the usual ones.")
         check_minimum("faithful", self.faithful, 0)
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
@@ -100,7 +103,8 @@ class Circuit(PatchingAnalyzer[Plan]):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         pairs, wiring = [plan.pair for plan in batch], model.checks.found(batch[0].pair.clean, "edges")
-        scored = list(self.contrast(model, journal).edge_scores(pairs, wiring, self.ig_steps, "noising"))
+        direction: Direction = "denoising" if self.metric == "kl" else "noising"  # KL is flat at the clean run
+        scored = list(self.contrast(model, journal).edge_scores(pairs, wiring, self.ig_steps, direction))
         # If one case cannot be used, this raises before any sum that includes it has been handed on.
         measurements = [self.measurement(model, pair, scores) for pair, (scores, _) in zip(pairs, scored, strict=True)]
         for plan, measurement, (_, summed) in zip(batch, measurements, scored, strict=True):
@@ -138,13 +142,17 @@ class Circuit(PatchingAnalyzer[Plan]):
             **with_interval("score", ("size",), mean(patched, self.seed)),
             "edge_score": (("receiver", "sender"), np.where(wiring.edges, scores, np.nan)),
             "circuit": ("edge", scores[edges[:, 0], edges[:, 1]]),
+            "circuit_share": (
+                "edge",
+                scores[edges[:, 0], edges[:, 1]] / (np.nan if effect.weak else effect.summary["effect"]),
+            ),
         }
         arrays = xr.Dataset(variables, coords | {"size": sizes} | wiring.coords(edges))
         journal.caveat(
             "Faithfulness is measured on the cases that chose the edges, and a circuit need not be the only one."
         )
         completeness = np.nan if effect.weak else float(arrays["edge_score"][:, 0].sum()) / effect.summary["effect"]
-        if self.ig_steps > 1 and abs(completeness - 1) > 0.25:
+        if abs(completeness - 1) > 0.25:
             journal.caveat(
                 f"The scores of the input's edges add up to {percent(completeness)} of the effect, where enough "
                 "`ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, and stands."
@@ -169,7 +177,9 @@ class Circuit(PatchingAnalyzer[Plan]):
         return 1 + int(reached[0] if len(reached) else misses.argmin()) if len(misses) else 0
 
     def _finding(self, summary: dict[str, Any], arrays: xr.Dataset) -> str:
-        if np.isnan(summary["faithfulness"]) or not summary["size"]:
+        if not summary["size"]:
+            return f"The model has only {summary['n_edges']:,} edges, so none of `sizes` is a circuit."
+        if np.isnan(summary["faithfulness"]):
             return ""
         nodes = set(arrays["from"].values)
         mlps = sum(node.startswith("mlp") for node in nodes)
@@ -210,8 +220,8 @@ class Circuit(PatchingAnalyzer[Plan]):
             kind="graph",
             title=f"The circuit of {count(summary['size'], 'edge')}, with faithfulness {summary['faithfulness']:.2f}",
             subtitle=subtitle,
-            value="circuit",
-            value_label="edge score",
+            value="circuit_share",
+            value_label="estimated share of effect",
             axes=["edge"],
         )
         return [curve, graph]

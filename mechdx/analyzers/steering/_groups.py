@@ -15,13 +15,14 @@ SPLITS = ("fit", "choose", "test")
 _TURNS = ("fit", "choose", "test", "fit")
 
 
-def settle_groups(cases: Sequence[Case], by: str | None, groups: Sequence[Any] | None) -> tuple[str, list[str]]:
+def settle_groups(cases: Sequence[Case], by: str | None, groups: str | Sequence[Any] | None) -> tuple[str, list[str]]:
     """What divides the cases, and the names of the group that a direction points to and of the one that it leaves."""
     columns = ["label", *dict.fromkeys(str(name) for case in cases for name in case.meta)]
     values = {name: list(dict.fromkeys(v for c in cases if (v := _value(c, name)) is not None)) for name in columns}
     values["label"] = [label for label in ("pass", "fail") if label in values["label"]]
     values[PAIR] = ["clean", "corrupted"] if any(map(_counterfactual, cases)) else []
-    wanted = None if groups is None else [str(group) for group in groups]
+    listed = [name.strip() for name in groups.strip("[]").split(",")] if isinstance(groups, str) else groups
+    wanted = None if listed is None else [str(group) for group in listed]
     if by is None:
         fitting = [n for n, found in values.items() if (set(wanted) <= set(found) if wanted else len(found) == 2)]
         usual = [name for name in ("label", PAIR) if name in fitting]
@@ -36,7 +37,7 @@ def settle_groups(cases: Sequence[Case], by: str | None, groups: Sequence[Any] |
     chosen = values[by] if wanted is None else wanted
     if len(set(chosen)) != 2 or len(chosen) != 2 or not set(chosen) <= set(values[by]):
         found = ", ".join(map(repr, values[by][:10])) or "no values"
-        raise MechdxError(f"`groups` must name two different values of {by!r}, which has {found}.")
+        raise MechdxError(f"`groups` must name two different values of {by!r}, which has {found} in the cases used.")
     return by, chosen
 
 
@@ -51,13 +52,27 @@ def members(case: Case, by: str, groups: Sequence[Any]) -> dict[int, Case]:
     return {list(groups).index(value): case}
 
 
-def split(cases: Sequence[Case], kinds: Sequence[Any], seed: int) -> list[str] | None:
-    """Half of each kind fit, a quarter choose and a quarter test; copies of a case stay together. None if too few."""
-    parts: dict[Any, str] = {}
-    keys = [
-        (kind, Case(case.prompt).seed(seed, *(_name(getattr(case, m)) for m in MEDIA)))
-        for case, kind in zip(cases, kinds, strict=True)
+def split(cases: Sequence[Sequence[Case]], kinds: Sequence[Any], seed: int) -> list[str] | None:
+    """Half of each kind fit, a quarter choose and a quarter test; None if there are too few.
+
+    Each item is one input or a pair. Items that share an input stay together.
+    """
+    inputs = [
+        [Case(one.prompt).seed(seed, one.response, *(_name(getattr(one, m)) for m in MEDIA)) for one in some]
+        for some in cases
     ]
+    leader = {one: one for some in inputs for one in some}
+
+    def first(one: int) -> int:
+        while leader[one] != one:
+            one = leader[one]
+        return one
+
+    for some in inputs:
+        low, high = sorted((first(some[0]), first(some[-1])))
+        leader[high] = low
+    parts: dict[Any, str] = {}
+    keys = [(kind, first(some[0])) for some, kind in zip(inputs, kinds, strict=True)]
     for kind in set(kinds):
         own = sorted({key for key in keys if key[0] == kind})
         if len(own) < len(SPLITS):

@@ -61,7 +61,7 @@ class Direction(Analyzer[Plan]):
 
     by: str | None = None
     """What divides the cases: "label", "pair" (clean and corrupted) or a column. By default the first that can."""
-    groups: Sequence[Any] | None = None
+    groups: str | Sequence[Any] | None = None
     """Two of its values. The direction points to the first, from the second. By default in the order they appear."""
     site: Literal["resid_pre", "attn_out", "mlp_out", "resid_post"] = "resid_post"
     at: str | int = "mean"
@@ -207,11 +207,15 @@ class Direction(Analyzer[Plan]):
         return self.layers
 
     def _split(self, measured: Sequence[Measurement], journal: Journal) -> dict[tuple[str, int], list[Example]]:
-        splits = split([one.data[0].case for one in measured], [one.data[0].group for one in measured], self.seed)
+        splits = split(
+            [[example.case for example in one.data] for one in measured],
+            [one.data[0].group for one in measured],
+            self.seed,
+        )
         if splits is None:
             journal.caveat(
-                "A group has fewer than three different cases, so none could be held out: the direction was tested "
-                "on the cases that it was made from, which overstates it."
+                "A group has fewer than three cases that share no input, so none could be held out: the direction was "
+                "tested on the cases that it was made from, which overstates it."
             )
         parts: dict[tuple[str, int], list[Example]] = {(part, group): [] for part in SPLITS for group in (0, 1)}
         for index, one in enumerate(measured):

@@ -37,6 +37,8 @@ def apply_edits(target: Float[Tensor, "row position ..."], edits: list[Spec], fr
         torch.tensor((frame or {}).get(name, [default]), device=target.device)[:, None]
         for name, default in (("starts", 0), ("replies", end))
     )
+    if 1 < len(starts) < len(target):  # beams, or several samples of each prompt
+        starts, replies = (one.repeat_interleave(len(target) // len(one), 0) for one in (starts, replies))
     for edit in edits:
         part = target if edit["index"] is None else target[:, :, edit["index"]]
         changed = _changed(part.to(torch.float32, copy=True), edit, positions - starts)

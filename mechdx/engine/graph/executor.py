@@ -102,7 +102,8 @@ def model_inputs(layout: Spec, inputs: Spec, scored: int) -> Spec:
 
 
 def n_tokens(inputs: Spec) -> int:
-    return int(inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1])
+    named: Any = (inputs.get(name) for name in ("input_ids", "inputs_embeds", "hidden_states"))
+    return int(next(one for one in (*named, *inputs.values()) if getattr(one, "ndim", 0) > 1).shape[1])
 
 
 def placed(value: Any, module: Any) -> Any:

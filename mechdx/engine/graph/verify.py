@@ -5,6 +5,7 @@ A verdict is {passed, difference, tolerance, detail}.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import nnsight
@@ -39,8 +40,9 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
     if settings["half"]:
         settings = {**settings, "tolerance": _calibrated(root, layout, plan, settings["tolerance"])}
     tolerance, entered = settings["tolerance"], None
-    others = {"unembed": _check_unembed, "gradients": _check_gradients, "reinjection": _find_reinjection}
-    others |= {"attention": check_attention_edits, "edges": check_edges}
+    others: Spec = {"unembed": _check_unembed, "gradients": _check_gradients, "reinjection": _find_reinjection}
+    text = None if settings["media_sites"] else probe[0]
+    others |= {"attention": partial(check_attention_edits, text), "edges": check_edges}
     for name in wanted:
         if name in others:
             verdicts[name] = attempt(others[name], root, layout, plan, native, tolerance)

@@ -14,7 +14,10 @@ from mechdx.engine.graph.sweep import difference
 from mechdx.engine.graph.verdicts import compare, refused
 
 
-def check_attention_edits(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
+def check_attention_edits(
+    text: Spec | None, root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float
+) -> Spec:
+    """The source is changed by noise; and if the model's own inputs are `text` alone, by other tokens too."""
     if reason := obstacle(layout):
         return refused(reason)
     length = n_tokens(plan["inputs"])
@@ -32,6 +35,11 @@ def check_attention_edits(root: Any, layout: Spec, plan: Spec, native: torch.Ten
         return refused("the source does not reach later positions, so a cut cannot be tested", 0.0)
     cut, other = (_edited(root, layout, {**plan, "actions": given}, source, 0)[:, -2:] for given in ({}, noise))
     leak = float(difference(other, cut))
+    if text is not None:
+        ids = text["input_ids"].clone()
+        ids[:, slice(*source)] = ids[:, slice(*source)].roll(1, 1)
+        other = _edited(root, layout, {**plan, "entry": "model", "inputs": {**text, "input_ids": ids}}, source, 0)
+        leak = max(leak, float(difference(other[:, -2:], cut)))
     if not leak <= tolerance:
         return refused("after a cut in every layer, the source still reaches later positions by another route", leak)
     detail = f"{neutral['detail']}, and after a cut in every layer they do not depend on the source"
