@@ -106,6 +106,12 @@ def test_cutting_only_the_softmax_layers_of_a_hybrid_leaks(words):
     assert softmax == [1, 3] and (clean - other).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_carries_nothing_past_a_cut(words, dtype):
+    m = mechdx.patch(tiny.llama().to(dtype), tokenizer=words)
+    assert torch.equal(*(edited_logits(m, text, range(4), weight=0) for text in (CASE.prompt, CASE.corrupted)))
+
+
 def test_a_cut_holds_where_everything_else_has_underflowed(words):
     module = tiny.llama()
     module.model.layers[0].self_attn.q_proj.weight.data *= -1000

@@ -76,7 +76,7 @@ def test_unknown_attention_is_refused_and_heads_are_not(words, monkeypatch):
     m = mechdx.patch(tiny.llama(), tokenizer=words)
     with pytest.raises(CheckFailed, match="pattern FAILED"), m.trace(CASE.prompt):
         m.layers[0].pattern.save()
-    assert [check.name for check in m.checks if not check.passed] == ["pattern"]
+    assert [check.name for check in m.checks if not check.passed] == ["pattern", "attention"]
 
 
 def test_zeroed_projection_is_not_mistaken_for_a_miswiring(words):

@@ -43,7 +43,8 @@ def test_notebook(path, tmp_path, monkeypatch):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.plotly.v1+json" in data for data in shown)
     assert any("Checks against the native logits" in data.get("text/html", "") for data in shown)
-    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output["text"] for output in outputs if output.get("name") == "stdout")
     for called, heads in PUBLISHED.get(path.stem, {}).items():
         assert set(re.search(f"^{called}: (.*)", printed, flags=re.MULTILINE)[1].split()) == heads
 

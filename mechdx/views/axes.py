@@ -55,7 +55,9 @@ def hover_texts(view: View, arrays: xr.Dataset, axes: list[str]) -> np.ndarray:
     texts = np.empty(value.shape, dtype=object)
     for at in np.ndindex(value.shape):
         lines = [names[index] for names, index in zip(places, at, strict=True)]
-        lines.append("not measured" if np.isnan(value[at]) else f"{literal(view.value)} <b>{value[at]:.3f}</b>")
+        lines.append(
+            "not measured" if np.isnan(value[at]) else f"{literal(view.value.replace('_', ' '))} <b>{value[at]:.3f}</b>"
+        )
         if bounds and np.isfinite(bounds[0][at]):
             lines.append(f"95% interval {bounds[0][at]:.3f} to {bounds[1][at]:.3f}")
         texts[at] = "<br>".join(lines)

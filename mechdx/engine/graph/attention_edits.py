@@ -74,8 +74,11 @@ def _reweighted(
     natural, total = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
     # Where the pattern has been written to already, the edit starts from what was written.
     written = current.float().clamp_min(1e-38).log().masked_fill(current == 0, -torch.inf) + total
-    own = torch.where(current == natural[..., :n_key].to(current.dtype), scores[..., :n_key], written)
-    mass = current.float().sum(-1, keepdim=True) + natural[..., n_key:].sum(-1, keepdim=True)
+    # Elsewhere nothing of it is used: its rounding depends on the source, and would carry a trace of it past a cut.
+    limits, natural = torch.finfo(current.dtype), natural[..., :n_key]
+    untouched = torch.isclose(current.to(natural), natural, rtol=max(2 * limits.eps, 1e-5), atol=limits.tiny)
+    own = torch.where(untouched, scores[..., :n_key], written)
+    mass = 1 + torch.where(untouched, 0, current - natural).sum(-1, keepdim=True)
     seen = own.isfinite()
     chosen, own = seen & source, own.masked_fill(~seen, 0)
     affected = chosen.any(-1, keepdim=True)
