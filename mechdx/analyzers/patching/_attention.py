@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from mechdx.analyzers.patching._base import PatchingAnalyzer
 from mechdx.core.analyzer import Journal, Measurement
-from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, suggest
 from mechdx.core.model import Capability
+from mechdx.core.words import count
 from mechdx.engine.pairs import Pair
 from mechdx.engine.variants import Attend
 
@@ -48,10 +48,6 @@ class AttentionAnalyzer(PatchingAnalyzer[Plan]):
 
     queries: str | None = None
     """Whose attention is changed: "last", the answer position, or a named span. By default all later tokens'."""
-
-    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
-        return replace(self, min_effect=self.threshold)
 
     @property
     def checked_names(self) -> list[str]:
@@ -98,4 +94,4 @@ def _about_source(pair: Pair) -> list[str]:
 
 def how_often(flipped: Any) -> str:
     """Such as "in 3 of 8 cases", from a 0 or 1 for each case."""
-    return f"in {int(np.nansum(flipped))} of {len(flipped)} case{'s' * (len(flipped) != 1)}"
+    return f"in {int(np.nansum(flipped))} of {count(len(flipped), 'case')}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -121,6 +121,10 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     def threshold(self) -> float:
         default = 0.0 if callable(self.metric) else _METRICS[self.metric][1]
         return default if self.min_effect is None else self.min_effect
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        self.ask_spellings(model, cases)
+        return replace(self, min_effect=self.threshold)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
         return make_pair(

@@ -78,7 +78,7 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
             raise MechdxError("Summed estimates do not track a joint patch of the residual. Use by='position'.")
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
+        settled = super().settle(model, cases)
         by = self.by or ("all" if self.component == "head" else "position")
         layers = [
             n for n in pick_layers(self.layers, model.n_layers) if self.site in model.layout["layers"][n]["sites"]
@@ -86,7 +86,7 @@ class AttributionPatching(PatchingAnalyzer[Plan]):
         if not layers:
             raise MechdxError(f"{model.name} has no `{self.site}` in the chosen layers. Choose another component.")
         confirm = 16 * (by == "all") if self.confirm is None else self.confirm
-        return replace(self, by=by, layers=layers, confirm=confirm, min_effect=self.threshold)
+        return replace(settled, by=by, layers=layers, confirm=confirm)
 
     @property
     def checked_names(self) -> list[str]:

@@ -71,9 +71,9 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             raise MechdxError("`window` is for component='attn_out' or 'mlp_out'. Leave it out, or choose one of them.")
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
+        settled = super().settle(model, cases)
         by = self.by or ("all" if self.component == "head" else "position" if self._line_up(model, cases) else "span")
-        return replace(self, by=by, layers=pick_layers(self.layers, model.n_layers), min_effect=self.threshold)
+        return replace(settled, by=by, layers=pick_layers(self.layers, model.n_layers))
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
         pair = self.pair(model, case)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -80,10 +80,6 @@ class Circuit(PatchingAnalyzer[Plan]):
         if not np.any(self.sizes):
             raise MechdxError("`sizes` needs a number of edges above 0. Leave it out for the usual ones.")
         check_minimum("faithful", self.faithful, 0)
-
-    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
-        return replace(self, min_effect=self.threshold)
 
     @property
     def checked_names(self) -> list[str]:

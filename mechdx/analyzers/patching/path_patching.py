@@ -80,10 +80,10 @@ class PathPatching(PatchingAnalyzer[Pair]):
             raise MechdxError("`receivers` is empty. Leave it out for the paths to the answer.")
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
+        settled = super().settle(model, cases)
         if not self._senders(model):
             raise MechdxError(f"{model.name} has no heads{' before the receivers' * bool(self.receivers)} to patch.")
-        return replace(self, min_effect=self.threshold, top_k="all" if self.receivers else self.top_k)
+        return replace(settled, top_k="all" if self.receivers else self.top_k)
 
     @property
     def checked_names(self) -> list[str]:

@@ -14,7 +14,17 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.executor import forward
-from mechdx.engine.graph.runs import chunks, group_runs, grow, in_batches, noise_actions, stacked, start_runs, window
+from mechdx.engine.graph.runs import (
+    after_prefix,
+    chunks,
+    group_runs,
+    grow,
+    in_batches,
+    input_routes,
+    noise_actions,
+    stacked,
+    start_runs,
+)
 from mechdx.engine.graph.scores import aim, score_of
 
 if TYPE_CHECKING:
@@ -132,12 +142,13 @@ def _row_bytes(layout: Spec, settings: Spec, length: int, cut: int) -> int:
 
 
 def _run_both(root: Any, layout: Spec, rows: list[Spec], cut: int, settings: Spec, reads: Actions) -> Spec:
-    later = [(index, "resid_pre") for index in settings["reinjected"]]
-    sides = [(i, name) for i, one in enumerate(layout["layers"]) for name in one["sites"] if name.startswith("_side")]
-    routes = [(0, "resid_pre"), *later, *sides]
+    routes = input_routes(layout, settings["reinjected"])
     entering = joined(
         {site: [{"op": "read", "early": True, "as": (*site, "entering")}] for site in routes},
-        {(index - 1, "resid_post"): [{"op": "read", "as": (index, "resid_pre", "carried")}] for index, _ in later},
+        {
+            (index - 1, "resid_post"): [{"op": "read", "as": (index, "resid_pre", "carried")}]
+            for index in settings["reinjected"]
+        },
     )
     prefix = grow(root, layout, [row["clean"] for row in rows], None, 0, cut) if cut else None
     batch: Spec = {"rows": rows, "cut": cut, "routes": routes}
@@ -147,9 +158,7 @@ def _run_both(root: Any, layout: Spec, rows: list[Spec], cut: int, settings: Spe
         runs = [row[side] for row in rows]
         plan = {"entry": runs[0]["entry"], "inputs": stacked(runs), "scored": runs[0]["scored"]}
         if cut:
-            inputs = window(plan["inputs"], cut, runs[0]["length"], runs[0]["length"])
-            plan.update(inputs={**inputs, "past_key_values": prefix, "use_cache": True}, offset=cut, cache=prefix)
-            plan.update(cache_rows=torch.arange(len(rows)))
+            plan |= after_prefix(plan["inputs"], cut, runs[0]["length"], prefix, torch.arange(len(rows)))
         plan["actions"] = noise_actions(list(enumerate(runs)))
         plan["unembed"] = side == "clean" or not all(row["aim"]["by_rows"] for row in rows)
         sites = settings["sites"] if batch["steps"] == 1 and side == base else []

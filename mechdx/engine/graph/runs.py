@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -141,6 +141,12 @@ def in_batches(rows: list[Spec], row_bytes: int, row_tokens: int, settings: Spec
     return (rows[index * len(rows) // n : (index + 1) * len(rows) // n] for index in range(n))
 
 
+def after_prefix(inputs: Spec, cut: int, length: int, prefix: Any, rows: torch.Tensor) -> Spec:
+    """The entries of a pass that starts at `cut`, with each row continuing its one of the prefix's `rows`."""
+    rest = {**window(inputs, cut, length, length), "past_key_values": prefix, "use_cache": True}
+    return {"inputs": rest, "offset": cut, "cache": prefix, "cache_rows": rows}
+
+
 def window(inputs: Spec, start: int, stop: int, length: int) -> Spec:
     """The decoder's arguments for a stretch of the positions."""
     cut = {}
@@ -181,6 +187,12 @@ def _embedding_std(embed: Any, vocabulary: int) -> float:
     return float((squares / count - (total / count) ** 2) ** 0.5)
 
 
+def input_routes(layout: Spec, reinjected: Sequence[int]) -> list[tuple[int, str]]:
+    """Where the input enters: the first layer, those that get features again, and layers' side inputs."""
+    sides = [(i, name) for i, one in enumerate(layout["layers"]) for name in one["sites"] if name.startswith("_side")]
+    return [*((index, "resid_pre") for index in (0, *reinjected)), *sides]
+
+
 def draw_noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> dict[tuple[int, str], Spec]:
     """The actions that add `scale` × `std` of noise to the embeddings at `positions`. No `std` means their own.
 
@@ -190,10 +202,7 @@ def draw_noise(root: Any, layout: Spec, plan: Spec, noise: Spec) -> dict[tuple[i
     """
     positions, generator = noise.get("positions"), torch.Generator().manual_seed(noise["seed"])
     later = [(index, "resid_pre") for index in noise.get("reinjected", ())]
-    sides = [
-        (i, name) for i, layer in enumerate(layout["layers"]) for name in layer["sites"] if name.startswith("_side")
-    ]
-    routes = [(0, "resid_pre"), *(later + sides if positions else [])]
+    routes = input_routes(layout, noise.get("reinjected", ())) if positions else [(0, "resid_pre")]
     wanted = routes + [(index - 1, "resid_post") for index, _ in later]
     reading = {site: [{"op": "read", "early": site in routes}] for site in wanted}
     reads = forward(root, layout, {**plan, "actions": reading, "scored": 0})["reads"]

@@ -30,6 +30,7 @@ from mechdx.engine.graph import Spec
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.patches import plan_rows, sites_of
 from mechdx.engine.graph.runs import (
+    after_prefix,
     capture,
     chunks,
     group_runs,
@@ -37,7 +38,6 @@ from mechdx.engine.graph.runs import (
     noise_actions,
     prefixes,
     start_runs,
-    window,
     with_spread,
 )
 from mechdx.engine.graph.scores import aim, score_of
@@ -182,10 +182,8 @@ def _plan_pass(batch: list[Spec], prefix: Any, on: list[str]) -> Spec:
         "trim": "last_mlp" in on and base["length"] - cut > base["scored"],
     }
     if cut:
-        inputs = window(base["inputs"], cut, base["length"], base["length"])
-        cache_rows = torch.tensor([row["base"]["row"] for row in batch]).to(base["out"]["hidden"].device)
-        plan.update(inputs={**inputs, "past_key_values": prefix, "use_cache": True}, offset=cut)
-        plan.update(cache=prefix, cache_rows=cache_rows)
+        rows = torch.tensor([row["base"]["row"] for row in batch]).to(base["out"]["hidden"].device)
+        plan |= after_prefix(base["inputs"], cut, base["length"], prefix, rows)
     plan["actions"] = noise_actions([(index, row["base"]) for index, row in enumerate(batch)])
     if "skip_layers" in on or "share_batches" in on:
         plan["joins"] = {}
