@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mechdx.core.result import Result
     from mechdx.core.specs import list_specs
     from mechdx.core.storage import read_result
+    from mechdx.grading import grade
     from mechdx.readers import read_cases
 
 # Names load on first use, so that importing mechdx costs neither pandas nor torch.
@@ -34,6 +35,7 @@ _HOMES = {
     "MechdxError": "core.errors",
     "Model": "core.model",
     "Result": "core.result",
+    "grade": "grading",
     "list_analyzers": "api",
     "list_specs": "core.specs",
     "load": "core.loading",
@@ -60,6 +62,7 @@ __all__ = [
     "Scale",
     "activations",
     "analyzers",
+    "grade",
     "list_analyzers",
     "list_specs",
     "load",

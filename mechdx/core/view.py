@@ -6,11 +6,22 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class View:
-    """A signed quantity over named axes of `Result.arrays`."""
+    """A quantity over named axes of `Result.arrays`. What `axes` holds depends on the `kind`:
+
+    heatmap        y and x, then at most one axis to put on a slider, or side by side with `panels`
+    curve, bars    x, then at most one axis of series
+    scatter        all of them
+    graph          the edges, with `from`, `to`, their `_depth`s and `role` on them
+    text           the passages and their tokens; both have `labels`
+    overlay        "patch", on which `patch_picture` indexes the axis "picture", and `patch_left`, `_top`, `_right` and
+                   `_bottom` are fractions of it. On "picture" are `picture_jpeg` (in base64), `picture_aspect` (width
+                   over height), `picture_caption`, `picture_group` (a number that those of one case and medium share)
+                   and `picture_seconds` (the length of a sound whose waveform it is, else NaN)
+    """
 
     name: str
     """What `Result.plot` knows it by."""
-    kind: Literal["heatmap", "curve", "bars", "scatter", "graph"]
+    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay"]
     title: str
     subtitle: str = ""
     value: str
@@ -19,14 +30,24 @@ class View:
     interval: list[str] = field(default_factory=list)
     """The arrays that hold the low and high ends of its 95% interval, if it has one."""
     axes: list[str]
-    """A heatmap's y and x, then at most one axis to put on a slider. The x of a curve or of bars, then at most one
-    axis of series. All of a scatter plot's. A graph's edges, with `from`, `to`, their `_depth`s, and `role` on them."""
     labels: dict[str, str] = field(default_factory=dict)
-    """For an axis, the coordinate whose text labels its ticks. Ticks with an empty label are left out."""
+    """For an axis, the coordinate whose text labels its ticks. Ticks with an empty label are left out. It may also
+    run along a slider's axis, or along the passages of a text."""
     axis_titles: dict[str, str] = field(default_factory=dict)
     spacing: Literal["even", "log"] = "even"
     """Of a curve's x."""
     marks: str | None = None
-    """A boolean array: the heatmap's cells that get a dot."""
+    """A boolean array: the heatmap's cells that get a dot, or a text's tokens that get a frame."""
     against: str | None = None
     """The array on a scatter plot's x."""
+    scale: Literal["signed", "unsigned", "relative", "rank"] = "signed"
+    """Colours diverge from zero; or rise from it; or rise to the largest value of each passage or group of pictures.
+    A curve of ranks has a log axis with 1 at the top."""
+    words: str | None = None
+    """An array of text to write in a heatmap's cells or on an overlay's patches, or to add to a token's hover."""
+    panels: bool = False
+    downward: bool = False
+    """Whether a heatmap's first row is at the top."""
+    band: list[str] = field(default_factory=list)
+    """The arrays between which a curve's background is shaded."""
+    band_label: str = ""

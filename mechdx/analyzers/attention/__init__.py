@@ -1,0 +1,1 @@
+"""Where attention goes. All of it is observational: attention is not explanation."""

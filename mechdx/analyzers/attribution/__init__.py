@@ -1,0 +1,1 @@
+"""Which inputs the margin depends on, by its gradients."""

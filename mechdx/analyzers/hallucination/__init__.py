@@ -1,0 +1,1 @@
+"""Whether a reply rests on the image."""

@@ -1,0 +1,1 @@
+"""What hidden states say, read as words."""
