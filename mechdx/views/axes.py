@@ -1,64 +1,118 @@
-"""What all figures share: colours, tick labels and hover texts."""
+"""What all figures share: how they read arrays, their tick labels and their hover texts."""
 
 from __future__ import annotations
 
-import html
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.view import View
+from mechdx.views.lettering import literal, shortened, visible
 
-INK, BLUE, RED, GREY = "#1f2933", "#2166ac", "#b2182b", "#c9ced4"
-SERIES = [BLUE, "#e08214", "#1b7837", "#762a83", RED]
+Spec = dict[str, Any]
+"""A figure or a part of one, in the plain form of Plotly's JSON."""
+
 HOVER = "%{text}<extra></extra>"
+MARGIN = {"l": 70, "r": 30, "t": 80, "b": 60}
 _MOST_TICKS = 64
+_OUTCOMES = {"fail": "FAIL", "pass": "PASS", "difference": "FAIL − PASS"}
 
 
-def literal(text: str) -> str:
-    """Text that Plotly shows as it is: it would otherwise read tags, links and TeX."""
-    visible = text.replace("\n", "\\n").replace("\t", "\\t").replace("\r", "\\r")
-    return html.escape(visible, quote=False).replace("$", "&#36;")
+def read(arrays: xr.Dataset, name: str, axes: Sequence[str]) -> np.ndarray:
+    """An array with exactly these axes in this order, repeated along those that it lacks."""
+    if name not in arrays.variables and name not in arrays.dims:
+        raise MechdxError(f"The plot needs an array {name!r}.{suggest(name, map(str, arrays.variables))}")
+    array = arrays.variables[name] if name in arrays.variables else arrays[name].variable
+    if not set(array.dims) <= set(axes) <= set(arrays.dims):
+        raise MechdxError(f"The plot needs {name!r} on the axes {list(axes)}, but it is on {list(array.dims)}.")
+    return array.set_dims({axis: arrays.sizes[axis] for axis in axes}).values
+
+
+def each(function: Callable[[Any], str], values: np.ndarray) -> np.ndarray:
+    """The function's text for every element, worked out once for each distinct one."""
+    flat = values.ravel().tolist()
+    texts = {one: function(one) for one in set(flat)}
+    return np.array([texts[one] for one in flat], dtype=object).reshape(values.shape)
+
+
+def texts_of(arrays: xr.Dataset, name: str, axes: Sequence[str]) -> np.ndarray:
+    return each(_text, read(arrays, name, axes))
+
+
+def names_of(view: View, arrays: xr.Dataset, axis: str, axes: Sequence[str] = ()) -> np.ndarray:
+    """The plain labels of an axis, spread over `axes` if those are given."""
+    names = texts_of(arrays, view.labels.get(axis, axis), axes or [axis])
+    return each(lambda name: _OUTCOMES.get(name, str(name)), names) if axis == "outcome" else names
 
 
 def labels_of(view: View, arrays: xr.Dataset, axis: str) -> list[str]:
-    texts = [f"{one:g}" if isinstance(one, float) else str(one) for one in arrays[view.labels.get(axis, axis)].values]
-    return [literal(text if text.strip(" ") else "·" * len(text)) for text in texts]
+    return [literal(visible(name)) for name in names_of(view, arrays, axis)]
 
 
-def _places(view: View, arrays: xr.Dataset, axis: str) -> list[str]:
-    """How the hover names each place on an axis."""
-    labels, values = labels_of(view, arrays, axis), arrays[axis].values
-    if axis in view.labels and values.dtype.kind == "i":
-        return [f"{axis} {value}: {label}" for value, label in zip(values, labels, strict=True)]
-    return [f"{axis} {label}" for label in labels]
-
-
-def axis_of(view: View, arrays: xr.Dataset, axis: str) -> dict[str, Any]:
+def ticks_of(names: Sequence[str], most: int, room: float = 260) -> Spec:
     """Ticks sit at 0, 1, 2, so that a token that repeats keeps its own column."""
-    labels = labels_of(view, arrays, axis)
-    step = -(-len(labels) // (_MOST_TICKS if axis in view.labels else _MOST_TICKS // 2))
+    step = -(-len(names) // most) or 1
     return {
-        "title": literal(view.axis_titles.get(axis, axis)),
-        "tickvals": list(range(len(labels)))[::step],
-        "ticktext": labels[::step],
-        "automargin": True,
-        "showline": True,
-        "mirror": True,
+        "tickvals": list(range(len(names)))[::step],
+        "ticktext": [literal(shortened(visible(name), room, 13)) for name in names[::step]],
     }
 
 
+def most_ticks(view: View, axis: str) -> int:
+    return _MOST_TICKS if axis in view.labels else _MOST_TICKS // 2
+
+
+def axis_of(view: View, axis: str) -> Spec:
+    title = {"text": literal(view.axis_titles.get(axis, axis))}
+    return {"title": title, "automargin": True, "showline": True, "mirror": True}
+
+
 def hover_texts(view: View, arrays: xr.Dataset, axes: list[str]) -> np.ndarray:
-    value, *bounds = (arrays[name].transpose(*axes).values for name in (view.value, *view.interval))
-    places = [_places(view, arrays, axis) for axis in axes]
-    texts = np.empty(value.shape, dtype=object)
-    for at in np.ndindex(value.shape):
-        lines = [names[index] for names, index in zip(places, at, strict=True)]
-        lines.append(
-            "not measured" if np.isnan(value[at]) else f"{literal(view.value.replace('_', ' '))} <b>{value[at]:.3f}</b>"
-        )
-        if bounds and np.isfinite(bounds[0][at]):
-            lines.append(f"95% interval {bounds[0][at]:.3f} to {bounds[1][at]:.3f}")
-        texts[at] = "<br>".join(lines)
-    return texts
+    """For every value: where it is, its word, and what it is."""
+    texts: Any = ""
+    for axis in axes:
+        texts = texts + _places(view, arrays, axis, axes) + "<br>"
+    if view.words:
+        texts = texts + each(quoted, texts_of(arrays, view.words, axes))
+    return np.asarray(texts + value_texts(view, arrays, axes), dtype=str)
+
+
+def value_texts(view: View, arrays: xr.Dataset, axes: list[str]) -> np.ndarray:
+    """The hover's lines for the value and its interval."""
+    value, *bounds = (read(arrays, name, axes).astype(float) for name in (view.value, *view.interval))
+    number = "{:.3f}".format if view.scale == "signed" and (np.abs(value) >= 0.01).any() else _significant
+    name = literal(view.value.replace("_", " "))
+    texts = [f"{name} <b>{number(one)}</b>" if one == one else "not measured" for one in value.ravel().tolist()]
+    if bounds:
+        low, high = (bound.ravel().tolist() for bound in bounds)
+        for at in np.flatnonzero(np.isfinite(bounds[0])).tolist():
+            texts[at] += f"<br>95% interval {number(low[at])} to {number(high[at])}"
+    return np.array(texts, dtype=object).reshape(value.shape)
+
+
+def quoted(word: str) -> str:
+    """A hover's line for a word or token, in quotation marks that show its spaces."""
+    return f"“<b>{literal(word)}</b>”<br>" if word else ""
+
+
+def _significant(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _places(view: View, arrays: xr.Dataset, axis: str, axes: list[str]) -> np.ndarray:
+    """How the hover names each place on an axis, in a shape that broadcasts over `axes`."""
+    own = [one for one in axes if one == axis or one in arrays[view.labels.get(axis, axis)].dims]
+    places = each(lambda name: literal(visible(name)), names_of(view, arrays, axis, own))
+    if axis in view.labels and arrays[axis].dtype.kind == "i":
+        places = texts_of(arrays, axis, own) + ": " + places
+    named: np.ndarray = f"{literal(axis)} " + places
+    return named.reshape([arrays.sizes[one] if one in own else 1 for one in axes])

@@ -2,69 +2,151 @@
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
-import plotly.graph_objects as go
 import xarray as xr
 
+from mechdx.core.errors import MechdxError
 from mechdx.core.view import View
-from mechdx.views.axes import BLUE, GREY, HOVER, SERIES, axis_of, hover_texts, labels_of, literal
+from mechdx.views.axes import HOVER, Spec, axis_of, hover_texts, labels_of, most_ticks, names_of, read, ticks_of
+from mechdx.views.colours import BLUE, GREY, OUTCOMES, SERIES, translucent
+from mechdx.views.lettering import literal, stacked, visible, width_of, wrapped
+
+_MOST_ERROR_BARS = 14
+_DASHES = ["solid", "dash", "dot", "dashdot"]
+_HATCHES = ["", "/", ".", "x"]
+_OUTCOME = re.compile(r"^(?:fail|pass)\b|\b(?:fail|pass)$", re.IGNORECASE)
 
 
-def curve(view: View, arrays: xr.Dataset) -> go.Figure:
-    lines = [go.Scatter(**one, mode="lines+markers") for one in _series(view, arrays)]
-    return _framed(go.Figure(lines), view, arrays)
+@dataclass(frozen=True)
+class _Series:
+    name: str
+    colour: str
+    repeat: int
+    """How many series before it have its colour."""
+    values: np.ndarray
+    bounds: list[np.ndarray]
+    hover: list[str]
 
 
-def bars(view: View, arrays: xr.Dataset) -> go.Figure:
-    drawn = go.Figure([go.Bar(**one) for one in _series(view, arrays)])
-    for place in np.flatnonzero(arrays[view.value].isnull().all(view.axes[1:])):  # it would look like a zero
-        drawn.add_annotation(x=place, y=0, text="not measured", showarrow=False, yshift=12)
-    return _framed(drawn, view, arrays).update_xaxes(range=[-0.6, arrays.sizes[view.axes[0]] - 0.4])
+def curve(view: View, arrays: xr.Dataset) -> Spec:
+    series, x = _series(view, arrays), _positions(view, arrays)
+    lines, ribbons = [], []
+    for index, one in enumerate(series):
+        line = _trace(one) | {"type": "scatter", "mode": "lines+markers", "x": x, "y": one.values}
+        line |= {"line": {"dash": _DASHES[one.repeat % 4]}, "legendgroup": str(index)}
+        if one.bounds and len(x) > _MOST_ERROR_BARS:
+            ribbons.append(_ribbon(x, one.bounds, one.colour, 0.16) | {"legendgroup": str(index), "showlegend": False})
+        elif one.bounds:
+            line["error_y"] = _error_bars(one)
+        lines.append(line)
+    return _framed(view, arrays, series, lines + ribbons)
 
 
-def scatter(view: View, arrays: xr.Dataset) -> go.Figure:
+def bars(view: View, arrays: xr.Dataset) -> Spec:
+    """Upright, unless the labels are too long to stand under them."""
+    series, places, names = _series(view, arrays), _positions(view, arrays), names_of(view, arrays, view.axes[0])
+    widest = max((width_of(visible(name), 13) for name in names), default=0)
+    lying = widest > max(70, 600 / max(len(names), 1))
+    along, up = "yx" if lying else "xy"
+    data = []
+    for one in series:
+        bar = _trace(one) | {"type": "bar", along: places, up: one.values, "orientation": "h" if lying else "v"}
+        bar["marker"]["pattern"] = {"shape": _HATCHES[one.repeat % 4], "fgcolor": "white", "fgopacity": 0.8}
+        if view.axes == ["outcome"]:
+            bar["marker"]["color"] = [OUTCOMES.get(name.lower(), SERIES[-1]) for name in names]
+        data.append(bar | {"textposition": "none"} | ({f"error_{up}": _error_bars(one)} if one.bounds else {}))
+    spec = _framed(view, arrays, series, data)
+    layout = spec["layout"]
+    layout["xaxis"]["range"] = [-0.6, len(names) - 0.4]
+    gaps = np.isnan([one.values for one in series])
+    notes = [(float(place), "not measured") for place in np.flatnonzero(gaps.all(axis=0))]  # it would look like a zero
+    for index, place in np.argwhere(gaps & ~gaps.all(axis=0) & ~gaps.all(axis=1, keepdims=True)):
+        notes.append((float(place + 0.8 * ((index + 0.5) / len(series) - 0.5)), "n/a"))
+    shift = {"xanchor": "left", "xshift": 4} if lying else {"yshift": -12 if view.scale == "rank" else 12}
+    layout["annotations"] = [{along: place, up: 0, "text": text, "showarrow": False} | shift for place, text in notes]
+    if lying:
+        _lay_down(spec, [wrapped(visible(name), 280, 13, most=3) for name in names], len(series))
+    return spec
+
+
+def scatter(view: View, arrays: xr.Dataset) -> Spec:
     """Two arrays that should agree, beside the line on which they would."""
-    x, y = (arrays[name].transpose(*view.axes).values for name in (view.against, view.value))
+    x, y = (read(arrays, str(name), view.axes) for name in (view.against, view.value))
     at = np.argwhere(np.isfinite(x) & np.isfinite(y))
     x, y, labels = x[tuple(at.T)], y[tuple(at.T)], [labels_of(view, arrays, axis) for axis in view.axes]
     places = [
         "<br>".join(f"{axis} {names[index]}" for axis, names, index in zip(view.axes, labels, one, strict=True))
-        for one in at
+        for one in at.tolist()
     ]
-    low, high = min([0, *x, *y]), max([0, *x, *y])
+    low, high = float(np.min([x, y], initial=0)), float(np.max([x, y], initial=0))
     ends = [low - 0.06 * (high - low or 1), high + 0.06 * (high - low or 1)]
-    points = go.Scatter(x=x, y=y, mode="markers", marker={"color": BLUE, "opacity": 0.65}, text=places)
-    points.hovertemplate = "%{text}<br>%{x:.3f} against %{y:.3f}<extra></extra>"
-    line = go.Scatter(x=ends, y=ends, mode="lines", line={"color": GREY}, hoverinfo="skip")
-    return go.Figure([line, points]).update_layout(
-        xaxis={"title": literal(view.axis_titles.get(str(view.against), str(view.against))), "range": ends},
-        yaxis={"title": literal(view.value_label), "range": ends},
-        showlegend=False,
-        width=680,
-        height=520,
-    )
+    points = {"x": x, "y": y, "mode": "markers", "marker": {"color": BLUE, "opacity": 0.65}, "text": places}
+    points["hovertemplate"] = "%{text}<br>%{x:.3f} against %{y:.3f}<extra></extra>"
+    line = {"x": ends, "y": ends, "mode": "lines", "line": {"color": GREY}, "hoverinfo": "skip"}
+    layout = {
+        "xaxis": {"title": axis_of(view, str(view.against))["title"], "range": ends},
+        "yaxis": {"title": {"text": literal(view.value_label)}, "range": ends},
+        "showlegend": False,
+        "width": 680,
+        "height": 520,
+    }
+    return {"data": [{"type": "scatter", **line}, {"type": "scatter", **points}], "layout": layout}
 
 
-def _series(view: View, arrays: xr.Dataset) -> list[dict[str, Any]]:
+def _series(view: View, arrays: xr.Dataset) -> list[_Series]:
     x, *others = view.axes
-    names = labels_of(view, arrays, others[0]) if others else [None]
-    series = []
-    for index, name in enumerate(names):
-        part = arrays.isel({others[0]: index}) if others else arrays
-        value = part[view.value].values
-        one = {
-            "x": _positions(view, arrays),
-            "y": value,
-            "name": name,
-            "marker": {"color": SERIES[index % len(SERIES)]},
-        }
-        if view.interval:
-            low, high = (part[bound].values for bound in view.interval)
-            one["error_y"] = {"array": high - value, "arrayminus": value - low, "thickness": 1, "width": 3}
-        series.append({**one, "text": hover_texts(view, part, [x]).tolist(), "hovertemplate": HOVER})
+    if others == ["outcome"]:
+        arrays = arrays.isel(outcome=[str(name) != "difference" for name in arrays["outcome"].values])
+    names = names_of(view, arrays, others[0]).tolist() if others else [""]
+    shape, axes = (len(names), arrays.sizes[x]), [*others, x]
+    values, *bounds = (read(arrays, name, axes).astype(float).reshape(shape) for name in (view.value, *view.interval))
+    hover = hover_texts(view, arrays, axes).reshape(shape)
+    if view.scale == "rank":
+        if (values < 1).any():
+            raise MechdxError(f"Ranks start at 1, but {view.value!r} goes down to {np.nanmin(values):g}.")
+        bounds = [np.maximum(bound, 1) for bound in bounds]
+    found = [_OUTCOME.findall(name) for name in names]
+    outcomes = [words[0].lower() if len(words) == 1 else None for words in found]
+    spare = cycle(colour for colour in SERIES if not any(outcomes) or colour not in OUTCOMES.values())
+    series, used = [], Counter[str]()
+    for at, (name, outcome) in enumerate(zip(names, outcomes, strict=True)):
+        colour = OUTCOMES[outcome] if outcome else next(spare)
+        shown = _OUTCOME.sub(lambda word: word[0].upper(), visible(name))
+        series.append(_Series(shown, colour, used[colour], values[at], [one[at] for one in bounds], hover[at].tolist()))
+        used[colour] += 1
     return series
+
+
+def _trace(one: _Series) -> Spec:
+    named = {"name": _legend(one.name)} if one.name else {"showlegend": False}
+    return {"marker": {"color": one.colour}, "text": one.hover, "hovertemplate": HOVER, **named}
+
+
+def _legend(name: str) -> str:
+    return stacked(wrapped(name, 190, 13, most=3))
+
+
+def _error_bars(one: _Series) -> Spec:
+    low, high = one.bounds
+    return {"array": high - one.values, "arrayminus": one.values - low, "thickness": 1, "width": 3}
+
+
+def _ribbon(x: list[float], bounds: list[np.ndarray], colour: str, opacity: float) -> Spec:
+    """A closed outline for each stretch that has both bounds, so that it bridges no gap."""
+    low, high = bounds
+    known = np.flatnonzero(np.isfinite(low) & np.isfinite(high))
+    across: list[float | None] = []
+    up: list[float | None] = []
+    for run in np.split(known, np.flatnonzero(np.diff(known) > 1) + 1):
+        across += [x[at] for at in (*run, *run[::-1])] + [None]
+        up += [*low[run].tolist(), *high[run[::-1]].tolist(), None]
+    look = {"fillcolor": translucent(colour, opacity), "line": {"color": translucent(colour, opacity), "width": 1}}
+    return {"type": "scatter", "mode": "lines", "x": across, "y": up, "fill": "toself", "hoverinfo": "skip", **look}
 
 
 def _positions(view: View, arrays: xr.Dataset) -> list[float]:
@@ -76,13 +158,48 @@ def _positions(view: View, arrays: xr.Dataset) -> list[float]:
     return positions
 
 
-def _framed(drawn: go.Figure, view: View, arrays: xr.Dataset) -> go.Figure:
-    ticks = axis_of(view, arrays, view.axes[0])
-    ticks["tickvals"] = [_positions(view, arrays)[index] for index in ticks["tickvals"]]
-    return drawn.update_traces(textposition="none", selector={"type": "bar"}).update_layout(
-        xaxis=ticks | {"mirror": False},
-        yaxis={"title": literal(view.value_label), "zeroline": True, "zerolinecolor": GREY, "rangemode": "tozero"},
-        showlegend=len(view.axes) > 1,
-        width=760,
-        height=400,
-    )
+def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Spec]) -> Spec:
+    x, places = view.axes[0], _positions(view, arrays)
+    ticks = ticks_of(names_of(view, arrays, x).tolist(), most_ticks(view, x))
+    ticks["tickvals"] = [places[index] for index in ticks["tickvals"]]
+    band = [read(arrays, name, [x]).astype(float) for name in view.band]
+    if band:
+        band = [np.maximum(bound, 1) for bound in band] if view.scale == "rank" else band
+        named = {"name": _legend(view.band_label), "showlegend": bool(view.band_label), "zorder": -1}
+        data = [*data, _ribbon(places, band, "#7b8794", 0.25) | named]
+    up: Spec = {"zeroline": True, "zerolinecolor": GREY, "rangemode": "tozero"}
+    if view.scale == "rank":
+        up = _rank_axis(np.concatenate([*band, *(part for one in series for part in (one.values, *one.bounds))]))
+    legend = len(view.axes) > 1 or bool(band and view.band_label)
+    layout = {
+        "xaxis": axis_of(view, x) | ticks | {"mirror": False},
+        "yaxis": up | {"title": {"text": stacked(wrapped(view.value_label, 340, 15, most=3))}},
+        "showlegend": legend,
+        "legend": {"tracegroupgap": 0},
+        "width": 760 + 120 * any(width_of(name, 13) > 110 for name in (view.band_label, *(o.name for o in series))),
+        "height": 400,
+    }
+    return {"data": data, "layout": layout}
+
+
+def _rank_axis(ranks: np.ndarray) -> Spec:
+    decades = float(np.log10(ranks[np.isfinite(ranks)].max(initial=5)))
+    steps = (1,) if decades > 2.5 else (1, 2, 5)
+    ticks = [step * 10**power for power in range(int(decades) + 2) for step in steps]
+    labels = {"tickvals": ticks, "ticktext": [f"{tick:,}" for tick in ticks]}
+    return {"type": "log", "range": [1.05 * decades, -0.05 * decades], "showgrid": True, **labels}
+
+
+def _lay_down(spec: Spec, labels: list[list[str]], series: int) -> None:
+    """Swap the axes of lying bars, so that their labels read across, from the top down."""
+    layout = spec["layout"]
+    along, up = layout["xaxis"], layout["yaxis"]
+    along |= {"tickvals": list(range(len(labels))), "ticktext": [stacked(lines) for lines in labels]}
+    along["range"] = along["range"][::-1]
+    if "range" in up:
+        up["range"] = up["range"][::-1]
+    for trace in spec["data"]:
+        if trace["type"] == "scatter":
+            trace["x"], trace["y"] = trace["y"], trace["x"]
+    row = max(8 + 16 * max(map(len, labels)), 8 + 12 * series)
+    layout |= {"xaxis": up, "yaxis": along, "width": layout["width"] + 120, "height": max(320, 150 + row * len(labels))}

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import plotly.graph_objects as go
+import plotly.io as pio
 import xarray as xr
 
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.result import Result
 from mechdx.core.view import View
-from mechdx.views.axes import INK, literal
+from mechdx.views.axes import MARGIN, Spec, read
 from mechdx.views.charts import bars, curve, scatter
+from mechdx.views.colours import INK
 from mechdx.views.graphs import graph, titled
 from mechdx.views.heatmaps import heatmap
+from mechdx.views.lettering import stacked, wrapped
+from mechdx.views.overlays import overlay
+from mechdx.views.passages import passages
 
-_KINDS = {"heatmap": heatmap, "curve": curve, "bars": bars, "scatter": scatter, "graph": graph}
+_KINDS = {
+    "heatmap": heatmap,
+    "curve": curve,
+    "bars": bars,
+    "scatter": scatter,
+    "graph": graph,
+    "text": passages,
+    "overlay": overlay,
+}
 
 
 def figure(result: Result, name: str | None = None) -> go.Figure:
@@ -23,20 +38,60 @@ def figure(result: Result, name: str | None = None) -> go.Figure:
     if name is not None and name not in named:
         raise MechdxError(f"This result has no plot {name!r}.{suggest(name, named)}")
     view = titled(result.views[0] if name is None else named[name], result.arrays)
-    drawn = _KINDS[view.kind](view, _shown(view, result.arrays))
-    return drawn.update_layout(
-        template="simple_white",
-        font={"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
-        title={
-            "text": literal(view.title),
-            "subtitle": {"text": literal(view.subtitle), "font": {"size": 12}},
-            "x": 0,
-            "xref": "paper",
-        },
-        margin={"l": 70, "r": 30, "t": 80, "b": 60},
-        hoverlabel={"bgcolor": "white"},
-    )
+    spec = _KINDS[view.kind](view, _shown(view, result.arrays))
+    spec["layout"] |= _heading(view, spec["layout"]) | {
+        "template": _template(),
+        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
+        "hoverlabel": {"bgcolor": "white"},
+    }
+    return _built(spec)
 
 
 def _shown(view: View, arrays: xr.Dataset) -> xr.Dataset:
-    return arrays.isel({axis: arrays[label].values != "" for axis, label in view.labels.items()})
+    """Without the places whose label is empty throughout."""
+    kept = {}
+    for axis, label in view.labels.items():
+        others = [str(one) for one in arrays[label].dims if one != axis] if label in arrays else []
+        kept[axis] = (read(arrays, label, [axis, *others]) != "").any(axis=tuple(range(1, 1 + len(others))))
+    return arrays.isel(kept)
+
+
+def _heading(view: View, layout: Spec) -> Spec:
+    """The title and subtitle, wrapped, with the margin and height that they need."""
+    margin = MARGIN | layout.get("margin", {})
+    left = min(margin["l"], MARGIN["l"])
+    room = layout["width"] - left - 15
+    title, subtitle = wrapped(view.title, room, 18), wrapped(view.subtitle, room, 12)
+    more = 24 * (len(title) - 1) + 16 * (len(subtitle) - 1)
+    height = layout["height"] + more
+    return {
+        "title": {
+            "text": stacked(title),
+            "subtitle": {"text": stacked(subtitle), "font": {"size": 12}},
+            "x": left / layout["width"],
+            "xanchor": "left",
+            "y": 1 - 40 / height,
+            "yanchor": "bottom" if len(title) == 1 else "top",
+        },
+        "margin": margin | {"t": margin["t"] + more},
+        "height": height,
+    }
+
+
+@cache
+def _template() -> Spec:
+    """The parts of Plotly's "simple_white" that bear on flat figures."""
+    whole = pio.templates["simple_white"].to_plotly_json()
+    unused = ("colorscale", "geo", "map", "mapbox", "polar", "scene", "ternary")
+    return {
+        "data": {kind: whole["data"][kind] for kind in ("bar", "heatmap", "scatter")},
+        "layout": {key: value for key, value in whole["layout"].items() if key not in unused},
+    }
+
+
+def _built(spec: Spec) -> go.Figure:
+    """Plotly's validation takes longer than all the rest, so it is left to the tests, and to the user's own changes."""
+    drawn = go.Figure(spec, _validate=False)
+    for part in (drawn, drawn.layout, *drawn.data):
+        part._validate = True
+    return drawn

@@ -6,59 +6,54 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 import xarray as xr
 
 from mechdx.core.view import View
-from mechdx.views.axes import BLUE, HOVER, INK, RED, literal
+from mechdx.views.axes import HOVER, Spec
+from mechdx.views.colours import BLUE, INK, RED
+from mechdx.views.lettering import literal
 
 MOST_EDGES = 200
 _DASHES = {"q": "dash", "k": "dot"}
 
 
-def graph(view: View, arrays: xr.Dataset) -> go.Figure:
+def graph(view: View, arrays: xr.Dataset) -> Spec:
     """The first `MOST_EDGES` edges, from the input at the bottom to the logits at the top."""
     names = (view.value, "from", "to", "role", "from_depth", "to_depth")
     edges = pd.DataFrame({name: arrays[name].values[:MOST_EDGES] for name in names})
     edges["size"] = edges[view.value].abs() / (edges[view.value].abs().max() or 1)
     x, y = _layout(edges)
-    drawn, middles = go.Figure(), []
+    data: list[Spec] = []
+    middles = []
     for _, edge in edges.sort_values("size").iterrows():
         xs, ys = _arc(edge, x, y)
         line = {"color": BLUE if edge[view.value] >= 0 else RED, "width": 0.6 + 5 * edge["size"] ** 0.7}
         line["dash"] = _DASHES.get(edge["role"], "solid")
-        drawn.add_scatter(
-            x=xs,
-            y=ys,
-            mode="lines",
-            line=line,
-            opacity=0.25 + 0.7 * edge["size"] ** 0.5,
-            hoverinfo="skip",
-            showlegend=False,
-        )
+        look = {"line": line, "opacity": 0.25 + 0.7 * edge["size"] ** 0.5, "hoverinfo": "skip", "showlegend": False}
+        data.append({"x": xs, "y": ys, "mode": "lines"} | look)
         into = edge["to"] + ("" if edge["role"] in ("mlp", "logits") else f" ({edge['role']})")
         text = f"{literal(edge['from'])} → {literal(into)}<br>{literal(view.value_label)} <b>{edge[view.value]:.3g}</b>"
         middles.append((xs[len(xs) // 2], ys[len(ys) // 2], text))
-    across, up, texts = zip(*middles, strict=True)
-    drawn.add_scatter(
-        x=across, y=up, text=texts, mode="markers", marker={"opacity": 0}, hovertemplate=HOVER, showlegend=False
-    )
+    across, up, texts = map(list, zip(*middles, strict=True))
+    unseen = {"mode": "markers", "marker": {"opacity": 0}, "hovertemplate": HOVER, "showlegend": False}
+    data.append({"x": across, "y": up, "text": texts} | unseen)
     keys = [("carries the effect", BLUE, "solid"), ("works against it", RED, "solid")]
     for name, colour, dash in (*keys, ("into queries", INK, "dash"), ("into keys", INK, "dot")):
-        drawn.add_scatter(x=[None], y=[None], mode="lines", name=name, line={"color": colour, "dash": dash})
+        data.append({"x": [None], "y": [None], "mode": "lines", "name": name, "line": {"color": colour, "dash": dash}})
     boxes = [
         {"x": x[node], "y": y[node], "text": literal(node), "bgcolor": "white" if "." in node else "#eef1f4"}
         | {"showarrow": False, "bordercolor": INK, "borderpad": 2, "font": {"size": 11}}
         for node in x
     ]
-    return drawn.update_layout(
-        annotations=boxes,
-        xaxis={"visible": False},
-        yaxis={"visible": False, "range": [-0.6, max(y.values()) + 0.6]},
-        legend={"orientation": "h", "y": 0, "yanchor": "top"},
-        width=900,
-        height=int(np.clip(170 + 38 * max(y.values()), 420, 1500)),
-    )
+    layout = {
+        "annotations": boxes,
+        "xaxis": {"visible": False},
+        "yaxis": {"visible": False, "range": [-0.6, max(y.values()) + 0.6]},
+        "legend": {"orientation": "h", "y": 0, "yanchor": "top"},
+        "width": 900,
+        "height": int(np.clip(170 + 38 * max(y.values()), 420, 1500)),
+    }
+    return {"data": [{"type": "scatter"} | trace for trace in data], "layout": layout}
 
 
 def titled(view: View, arrays: xr.Dataset) -> View:

@@ -1,0 +1,68 @@
+"""What colours mean, in every figure."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mechdx.core.view import View
+from mechdx.views.lettering import stacked, wrapped
+
+INK, BLUE, RED, GREY = "#1f2933", "#2166ac", "#b2182b", "#c9ced4"
+SERIES = [BLUE, "#e08214", "#1b7837", "#762a83", RED, "#17a8b8", "#8c564b", "#e377c2", "#8a8f00", "#555c66"]
+OUTCOMES = {"fail": RED, "pass": BLUE}
+DIVERGING = ["#67001f", "#b2182b", "#ef8a62", "#fddbc7", "#ffffff", "#d1e5f0", "#67a9cf", "#2166ac", "#053061"]
+SEQUENTIAL = ["#ffffff", "#e5e0f1", "#c6bce1", "#a595cf", "#856bb9", "#67419f", "#491d7f", "#2a0a52"]
+"""Neither red nor blue, which stand for signs and outcomes."""
+
+
+def ramp(signed: bool) -> list[list[Any]]:
+    colours = DIVERGING if signed else SEQUENTIAL
+    return [[index / (len(colours) - 1), colour] for index, colour in enumerate(colours)]
+
+
+def limits(values: np.ndarray, signed: bool) -> tuple[float, float]:
+    """The values at the two ends of a colour scale."""
+    finite = values[np.isfinite(values)]
+    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+    if signed:
+        reach = max(-low, high) or 1.0
+        return -reach, reach
+    return (low, high) if low < high else (0.0, 1.0)
+
+
+def colour_bar(title: str, length: float) -> dict[str, Any]:
+    """With its title wrapped to `length` pixels."""
+    return {
+        "title": {"text": stacked(wrapped(title, length, 13, most=3)), "side": "right"},
+        "thickness": 14,
+        "outlinewidth": 0,
+    }
+
+
+def shades(view: View, values: np.ndarray, groups: np.ndarray, group: str) -> tuple[np.ndarray, dict[str, Any]]:
+    """The numbers to colour by, and the scale of the markers that take them, with a bar at the top right.
+
+    A relative scale runs from 0 to 1 within each of `groups`, and `group` says what one of them is.
+    """
+    bar = colour_bar(view.value_label, 220) | {"lenmode": "pixels", "len": 220, "y": 1, "yanchor": "top", "x": 1}
+    low, high = limits(values, view.scale == "signed")
+    if view.scale != "relative":
+        return values.clip(low, high), {"cmin": low, "cmax": high, "colorbar": bar}
+    shares = np.empty_like(values)
+    for one in np.unique(groups):
+        least, most = limits(values[groups == one], signed=False)
+        shares[groups == one] = (values[groups == one] - least) / (most - least)
+    bar |= {"tickvals": [0, 1], "ticktext": ["0" if low == 0 else "min, or 0", f"max of<br>{group}"]}
+    return shares.clip(0, 1), {"cmin": 0, "cmax": 1, "colorbar": bar}
+
+
+def ink_on(places: np.ndarray, signed: bool) -> np.ndarray:
+    """The colour for text on backgrounds that lie at `places`, from 0 to 1, along a `ramp`."""
+    return np.where(np.abs(places - 0.5) > 0.32 if signed else places > 0.53, "white", INK)
+
+
+def translucent(colour: str, opacity: float) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"

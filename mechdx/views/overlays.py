@@ -1,0 +1,195 @@
+"""Values laid over pictures and waveforms.
+
+Each picture has its own axes and one bar trace, with a bar for each patch: `x` is its middle, `width` its width, `base`
+its top and `y` its height. These are fractions of the picture from the top left, but a sound's x is in seconds.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from mechdx.core.errors import MechdxError
+from mechdx.core.view import View
+from mechdx.views.axes import HOVER, MARGIN, Spec, each, quoted, read, texts_of, value_texts
+from mechdx.views.colours import shades
+from mechdx.views.lettering import literal, shortened, stacked, visible, wrapped
+
+_WIDE, _GAP, _NARROWEST = 960, 14, 130
+"""In pixels: a row of pictures, the space between two, and the least room for a caption."""
+_SOUND, _UNDER_SOUND = 110, 42
+_WORD_SIZE, _WORD_ROOM, _LEAST_WORD_ROOM = 10, 56, 34
+_RISING = [
+    [0, "rgba(110,0,255,0)"],
+    [0.25, "rgba(150,20,240,0.4)"],
+    [0.6, "rgba(255,30,110,0.6)"],
+    [1, "rgba(255,225,0,0.75)"],
+]
+_DIVERGING = [
+    [0, "rgba(255,0,20,0.78)"],
+    [0.3, "rgba(255,40,40,0.45)"],
+    [0.5, "rgba(255,40,40,0)"],
+    [0.5, "rgba(0,110,255,0)"],
+    [0.7, "rgba(0,110,255,0.45)"],
+    [1, "rgba(0,80,255,0.78)"],
+]
+_OUTLINED = 0.75
+"""The share of the scale from which a patch gets an outline, so that it shows on a picture of its own colour."""
+
+
+@dataclass
+class _Panel:
+    """A picture, and its place in the figure in pixels."""
+
+    patches: np.ndarray
+    seconds: float
+    group: str
+    wide: float
+    high: float
+    caption: list[str]
+    left: float = 0
+    top: float = 0
+
+    @property
+    def sound(self) -> bool:
+        return bool(np.isfinite(self.seconds))
+
+    @property
+    def slot(self) -> float:
+        return max(self.wide, _NARROWEST) + _GAP
+
+
+def overlay(view: View, arrays: xr.Dataset) -> Spec:
+    values, owner = read(arrays, view.value, ["patch"]).astype(float), read(arrays, "patch_picture", ["patch"])
+    edges = np.array([read(arrays, f"patch_{edge}", ["patch"]) for edge in ("left", "top", "right", "bottom")], float)
+    sources = [_source(jpeg) for jpeg in texts_of(arrays, "picture_jpeg", ["picture"])]
+    if not sources or not np.isin(owner, range(len(sources))).all():
+        raise MechdxError(f"In {view.name!r}, `patch_picture` has to index the {len(sources)} pictures.")
+    panels = _panels(view, arrays, owner, edges[2:] - edges[:2])
+    wide, high = _arrange(panels)
+    groups = np.array([panel.group for panel in panels])[owner.astype(int)]
+    colours, scale = shades(view, values, groups, "case")
+    words = texts_of(arrays, view.words, ["patch"]) if view.words else np.full(len(values), "")
+    hover = (each(quoted, words) + value_texts(view, arrays, ["patch"])).astype(str)
+    margin = {"l": 30, "r": 135, "t": MARGIN["t"], "b": 10, "autoexpand": False}
+    layout: Spec = {"images": [], "annotations": [], "barmode": "overlay", "showlegend": False, "margin": margin}
+    layout |= {"width": wide + margin["l"] + margin["r"], "height": high + margin["t"] + margin["b"]}
+    maps, labels = [], []
+    for index, (panel, source) in enumerate(zip(panels, sources, strict=True)):
+        n, at, span = str(index + 1) if index else "", panel.patches, panel.seconds if panel.sound else 1.0
+        on = {"xaxis": f"x{n}", "yaxis": f"y{n}"}
+        left, top, right, bottom = edges[:, at] * [[span], [1], [span], [1]]
+        marker = _marker(view, values[at], colours[at], scale) | {"showscale": index == 0}
+        texts = hover[at]
+        if panel.sound:
+            texts = np.array([f"{a:.2f} to {b:.2f} s<br>{text}" for a, b, text in zip(left, right, texts, strict=True)])
+        shape = {
+            "x": (left + right) / 2,
+            "width": right - left,
+            "base": top,
+            "y": bottom - top,
+            "customdata": values[at],
+        }
+        told = {"text": texts, "textposition": "none", "hovertemplate": HOVER}
+        maps.append({"type": "bar", "orientation": "v", "marker": marker, **shape, **told, **on})
+        if view.words and _legible(panel, edges[2:, at] - edges[:2, at]):
+            labels.append(_words(words[at], (right - left) / span * panel.wide, shape["x"], (top + bottom) / 2) | on)
+        layout[f"xaxis{n}"], layout[f"yaxis{n}"] = _axes(panel, n, span, wide, high)
+        corner = {"xref": f"x{n}", "yref": f"y{n}", "x": 0, "y": 0, "xanchor": "left"}
+        size = {"sizex": span, "sizey": 1, "sizing": "stretch", "yanchor": "top", "layer": "below"}
+        layout["images"].append({"source": source, **corner, **size})
+        caption = {"text": stacked(panel.caption), "font": {"size": 11}, "align": "left", "showarrow": False}
+        corner |= {"xref": f"x{n} domain", "yref": f"y{n} domain", "y": 1, "yanchor": "bottom"}
+        layout["annotations"].append(caption | corner)
+    return {"data": maps + labels, "layout": layout}
+
+
+def _source(jpeg: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9+/=\s]+", jpeg):
+        raise MechdxError("`picture_jpeg` has to hold JPEG files in base64.")
+    return f"data:image/jpeg;base64,{jpeg}"
+
+
+def _panels(view: View, arrays: xr.Dataset, owner: np.ndarray, sizes: np.ndarray) -> list[_Panel]:
+    """Pictures are smaller the more there are, unless they can be made large enough for words."""
+    aspects, lengths = (read(arrays, f"picture_{name}", ["picture"]).tolist() for name in ("aspect", "seconds"))
+    captions, groups = (texts_of(arrays, f"picture_{name}", ["picture"]) for name in ("caption", "group"))
+    abreast = 2 if len(aspects) <= 2 else 3 if len(aspects) in (3, 5, 6, 9) else 4
+    usual = (_WIDE + _GAP) // abreast - _GAP
+    panels = []
+    for index, (aspect, seconds) in enumerate(zip(aspects, lengths, strict=True)):
+        patches = np.flatnonzero(owner == index)
+        wide, high = float(_WIDE), float(_SOUND)
+        if not np.isfinite(seconds):
+            if not 0 < aspect < np.inf:
+                raise MechdxError(f"`picture_aspect` has to be a width over a height, not {aspect}.")
+            wide = min(usual * max(1, aspect / 2), 1.25 * usual * aspect, _WIDE)
+            if view.words and len(patches):
+                share, largest = float(np.median(sizes[0, patches])), min(_WIDE, _WIDE * aspect)
+                half = (_WIDE - _GAP) / 2
+                if share * largest >= _LEAST_WORD_ROOM:
+                    wanted = min(_WORD_ROOM / share, largest)
+                    wide = max(wide, min(wanted, half) if share * half >= 44 else wanted)
+            high = wide / aspect
+        caption = wrapped(captions[index], max(wide, _NARROWEST), 11, most=4)
+        panels.append(_Panel(patches, seconds, groups[index], wide, high, caption))
+    return panels
+
+
+def _arrange(panels: list[_Panel]) -> tuple[int, int]:
+    """Place them in rows, keeping a group in one row where it fits, and return the size of the whole."""
+    rows: list[list[_Panel]] = [[]]
+    left = 0.0
+    for index, panel in enumerate(panels):
+        opens = index == 0 or panels[index - 1].group != panel.group
+        needed = sum(one.slot for one in panels if one.group == panel.group) if opens else panel.slot
+        if left and left + needed > _WIDE + _GAP + 1:
+            rows.append([])
+            left = 0.0
+        panel.left = left
+        rows[-1].append(panel)
+        left += panel.slot
+    top = 0.0
+    for row in rows:
+        top += 6 + 14.5 * max(len(panel.caption) for panel in row)
+        for panel in row:
+            panel.top = top
+        top += max(panel.high + _UNDER_SOUND * panel.sound for panel in row) + _GAP
+    return int(max(460, *(panel.left + panel.slot - _GAP for panel in panels))) + 1, int(max(top, 225))
+
+
+def _axes(panel: _Panel, n: str, span: float, wide: int, high: int) -> tuple[Spec, Spec]:
+    x: Spec = {"domain": [panel.left / wide, (panel.left + panel.wide) / wide], "range": [0, span], "anchor": f"y{n}"}
+    y: Spec = {"domain": [1 - (panel.top + panel.high) / high, 1 - panel.top / high], "range": [1, 0]}
+    x |= {"visible": panel.sound, "fixedrange": not panel.sound, "automargin": False}
+    if panel.sound:
+        x["title"] = {"text": "seconds", "standoff": 2, "font": {"size": 12}}
+    return x, y | {"anchor": f"x{n}", "visible": False, "fixedrange": True}
+
+
+def _marker(view: View, values: np.ndarray, colours: np.ndarray, scale: Spec) -> Spec:
+    """What was not measured is clear, and so is a map of nothing but zeros."""
+    signed = view.scale == "signed"
+    clear = 0.0 if signed else scale["cmin"]
+    colours = np.where(np.isnan(values) | (not np.nan_to_num(values).any()), clear, colours)
+    hot = np.abs(colours - clear) >= _OUTLINED * (scale["cmax"] - clear)
+    line = {"color": "white" if signed else "black", "width": hot * (1.0 if hot.sum() <= 0.25 * len(hot) else 0.0)}
+    return scale | {"color": colours, "colorscale": _DIVERGING if signed else _RISING, "line": line}
+
+
+def _legible(panel: _Panel, sizes: np.ndarray) -> bool:
+    if not sizes.size:
+        return False
+    wide, high = np.median(sizes, axis=1) * [panel.wide, panel.high]
+    return bool(wide >= _LEAST_WORD_ROOM - 0.5 and high >= _WORD_SIZE + 2)
+
+
+def _words(words: np.ndarray, rooms: np.ndarray, x: np.ndarray, y: np.ndarray) -> Spec:
+    cut = [shortened(visible(word).strip(" "), room - 3, _WORD_SIZE) for word, room in zip(words, rooms, strict=True)]
+    halo = ", ".join(f"{across}px {down}px 1px black" for across in (-1, 1) for down in (-1, 1))
+    font = {"size": _WORD_SIZE, "color": "white", "shadow": halo}
+    text = np.array([literal(word) for word in cut], dtype=str)
+    return {"type": "scatter", "mode": "text", "x": x, "y": y, "text": text, "textfont": font, "hoverinfo": "skip"}
