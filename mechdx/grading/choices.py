@@ -1,0 +1,173 @@
+"""Which option a reply chooses, by letter or by text."""
+
+import re
+from collections.abc import Mapping
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from mechdx.grading import phrases, spans
+from mechdx.grading.cleaning import blank
+from mechdx.grading.spans import Extracted, Miss, Reading, Source, Span
+
+Options = Mapping[str, str]
+"""Each option's text by its label; the text is empty where only the letters are known."""
+
+LETTERS: Options = dict.fromkeys(ascii_uppercase[:10], "")
+
+_LABEL = re.compile(
+    rf"(?<![^\W_{phrases.UNSPACED}])(?<![.'°/\\-])(?:[A-Za-z]|\d\d?)(?![^\W_{phrases.UNSPACED}]|['+#]\S?\b|[+#]|[-.]\w)"
+)
+_NAMED = re.compile(r"\b(?:option|choice|letter|answer) [(\"']?$", re.I)
+_INTRODUCED = re.compile(
+    r"(?:^|[^A-Za-z ]|\b(?:is|be|was|it's|so|therefore|thus|hence|choose|chose|pick|select|with|for|say|think|guess|or|and"
+    r"|not|nor|but|then|than|to|of|out|leaves|probably|definitely|clearly|likely|maybe|perhaps|either|both|actually))"
+    r" ?$",
+    re.I,
+)
+_WORD_FOLLOWS = re.compile(
+    r" {1,4}(?!(?:is|isn't|was|and|or|nor|because|since|as|but|seems|fits|looks|matches)\b)[\"']?[A-Za-z\d]"
+)
+_ALONE = re.compile(r"[ \"'*_$}\]]{0,6}(?:[.,:;!)。]|- |—|\(|\n|$|(?:because|since|as)\b)")
+_ENDS = re.compile(r"[ \"'*_$}\]]{0,6}(?:[.:)]|\n|$)")
+_ENTRY = re.compile(r"(?<!\S)\(?([A-Za-z])[.):] {1,3}(?=\S)")
+_APPROVED = re.compile(r"[ )\"'*]{0,5}(?:is|seems) (?:the )?(?:correct|right|best|answer)\b", re.I)
+_JOINED = re.compile(
+    r"[ )\"'$}.]{0,4}(?:,|/|&|,? ?(?:or|and)(?: maybe| perhaps| possibly)?)(?: option)?(?:[ (\"'$]|\\boxed\{){0,4}"
+)
+_BESIDE = re.compile(r"[ .:)(\-\"'*]{1,8}")
+_TURN = re.compile(rf"{spans.CONCLUSION.pattern}|\b(?:but|choose|pick|select|go with)\b|=", re.I)
+_REASON = re.compile(r"\b(?:because|since|while|whereas|although|which)\b")
+
+
+class _Pick(NamedTuple):
+    start: int
+    stop: int
+    label: str
+    lettered: bool
+
+
+def without_listing(text: str, options: Options) -> str:
+    """Blank out a recital of the options: two or more in their order, each with its letter."""
+    order = {label: place for place, label in enumerate(options)}
+    entries = [entry for entry in _ENTRY.finditer(text) if entry[1].upper() in order]
+    ranges: list[tuple[int, int]] = []
+    for place, entry in enumerate(entries):
+        earlier, later = entries[max(place - 1, 0)], entries[min(place + 1, len(entries) - 1)]
+        rank = order[entry[1].upper()]
+        follows = order[earlier[1].upper()] == rank - 1 and _is_entry(text, earlier, entry)
+        if follows or (order[later[1].upper()] == rank + 1 and _is_entry(text, entry, later)):
+            stop = later.start() if later is not entry else len(text)
+            ranges.append((entry.start(), spans.first_sentence(text, entry.end(), stop)[1]))
+    return blank(text, ranges)
+
+
+def _is_entry(text: str, entry: re.Match[str], following: re.Match[str]) -> bool:
+    """False where the letters end sentences, as in "It is not A. It is B. That is all"."""
+    starts_line = not text[max(following.start() - 8, 0) : following.start()].rpartition("\n")[2].strip(" -*•")
+    return starts_line or not re.search(r"[.!?]|\b(?:is|so|or|not|be) $", text[entry.end() : following.start()])
+
+
+def in_span(text: str, span: Span, options: Options) -> Reading:
+    picks = _picks(text, span.start, span.stop, options)
+    if (opening := _opening(text, span.start, picks, span.source)) is not None:
+        return opening
+    if spans.heads_reply(text, span) or not picks:
+        return Miss.ABSENT
+    stop = spans.first_sentence(text, span.start, span.stop)[1]
+    found = _among(text, [pick for pick in picks if pick.start < stop], span.source)
+    return _among(text, picks, span.source) if found is Miss.DENIED else found
+
+
+def unmarked(text: str, options: Options) -> Reading:
+    picks = _picks(text, 0, len(text), options)
+    approved = [pick for pick in picks if _APPROVED.match(text, pick.stop)]
+    if approved:
+        return _among(text, [pick for pick in approved if pick.lettered] or approved, "body")
+    revised = re.search(r"\b(?:wait|actually|sorry)\b", text, re.I)
+    if not revised and (opening := _opening(text, 0, picks, "opening")) is not None:
+        return opening
+    line = spans.last_line(text)
+    ending = [pick for pick in picks if pick.start >= line.start]
+    unsure = spans.UNSURE.search(text, line.start if ending else 0)
+    if unsure and not _TURN.search(text, unsure.end()):
+        return Miss.HEDGED
+    return _among(text, ending or picks, "last line" if ending else "body")
+
+
+def _picks(text: str, start: int, stop: int, options: Options) -> list[_Pick]:
+    found = []
+    if any(options.values()):
+        tokens = phrases.tokens(text, start, stop)
+        for label, option in options.items():
+            if len(option) > 1 or option.upper() not in (*options, "A", "I"):
+                found += [_Pick(*where, label, False) for where in tokens.find(option)]
+    opens = spans.first_word(text, start)
+    for match in _LABEL.finditer(text, start, stop):
+        if match[0].upper() in options and _is_label(text, match, match.start() == opens):
+            found.append(_Pick(*match.span(), match[0].upper(), True))
+    picks: list[_Pick] = []
+    for pick in sorted(found, key=lambda pick: (pick.start, -pick.stop)):  # "New York" hides "York"
+        if not picks or pick.stop > picks[-1].stop or pick[:2] == picks[-1][:2]:
+            picks.append(pick)
+    return picks
+
+
+def _is_label(text: str, match: re.Match[str], opens: bool) -> bool:
+    earlier = spans.before(text, match.start(), 20)
+    bracketed = earlier.endswith(("(", "[")) and text.startswith((")", "]"), match.end())
+    if bracketed and not earlier[-2:-1].isalnum():
+        return True
+    ends = bool(_ENDS.match(text, match.end()))
+    if not match[0].isupper():
+        return (opens and ends) or (bool(_NAMED.search(earlier) or earlier.endswith((" is ", " so "))) and ends)
+    if _NAMED.search(earlier):
+        return True
+    if match[0] in "AI" and _WORD_FOLLOWS.match(text, match.end()):
+        return False
+    return opens or bool(_INTRODUCED.search(earlier) and not re.search(r"\d ?$", earlier))
+
+
+def _opening(text: str, start: int, picks: list[_Pick], source: Source) -> Reading | None:
+    """The choice that the text opens with, if it stands alone."""
+    if not picks or text[spans.first_word(text, start) : picks[0].start].lower().strip(" (") not in (
+        "",
+        "option",
+        "the",
+        "a",
+    ):
+        return None
+    first, last = picks[0], picks[0]
+    for pick in picks[1:3]:
+        beside = pick.lettered != last.lettered and _BESIDE.fullmatch(text, last.stop, pick.start)
+        if beside and pick.label == first.label:
+            last = pick
+        elif pick.label != first.label and (
+            pick.start == last.start
+            or (beside and _ENDS.match(text, pick.stop))
+            or (_JOINED.fullmatch(text, last.stop, pick.start) and not spans.denied(text, pick.start, pick.stop))
+        ):
+            return Miss.HEDGED
+    if spans.denied(text, first.start, last.stop) or not (last is not first or _ALONE.match(text, last.stop)):
+        return None
+    return Extracted(first.label, first.start, first.stop, "choice", source)
+
+
+def _among(text: str, every: list[_Pick], source: Source) -> Reading:
+    picks: list[_Pick] = []
+    for pick in every:
+        if spans.denied(text, pick.start, pick.stop) or text.startswith("?", pick.stop):
+            picks = [earlier for earlier in picks[-50:] if earlier.label != pick.label]
+        else:
+            picks.append(pick)
+    rejected = {pick.label for pick in every if pick.lettered and spans.denied(text, pick.start, pick.stop)}
+    picks = [pick for pick in picks if pick.lettered or pick.label not in rejected]
+    if not picks:
+        return Miss.DENIED if every else Miss.ABSENT
+    if turns := list(_TURN.finditer(text, picks[0].stop, picks[-1].start)):
+        picks = [pick for pick in picks if pick.start >= turns[-1].end()]
+    if reason := _REASON.search(text, picks[0].stop, picks[-1].start):
+        picks = [pick for pick in picks if pick.start < reason.start()]
+    picks = [pick for pick in picks if pick.lettered] or picks
+    if len({pick.label for pick in picks}) > 1:
+        return Miss.HEDGED
+    return Extracted(picks[-1].label, picks[-1].start, picks[-1].stop, "choice", source)

@@ -1,0 +1,90 @@
+"""Blank out what cannot be an answer. Every character keeps its place, so a range in the result is one in the reply."""
+
+import re
+
+_PLAIN = str.maketrans(
+    {
+        **{chr(0xFF01 + offset): chr(0x21 + offset) for offset in range(94)},  # full-width ASCII
+        **dict.fromkeys("\u2212\u2013\u2010\u2011\u2012", "-"),
+        **dict.fromkeys("\u2018\u2019", "'"),
+        **dict.fromkeys("\u201c\u201d", '"'),
+        **dict.fromkeys("\xa0\u2009\u202f\u3000\u200b\ufeff\t\r", " "),
+        "\u2044": "/",
+    }
+)
+_THOUGHT = r"(?:think|thinking|thought|reasoning|scratchpad)"
+_THINKING = re.compile(
+    rf"(?P<open><{_THOUGHT}>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis)"
+    rf"|</{_THOUGHT}>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>",
+    re.I,
+)
+_NEXT_TURN = re.compile(
+    r"<\|(?:endoftext|im_end|eot_id|end|return)\|>|</s>|<eos>|<end_of_(?:turn|utterance)>"
+    r"|\n[ #*]{0,6}(?:Q|Question|Problem|User|Human)(?: \d{1,3})?\*{0,2}:"
+)
+_SLOT = r"(?:answer|number|letter|value|option|choice|result|insert|integer|yes ?(?:or|/) ?no)"
+_PLACEHOLDER = (
+    rf"(?:[<\[{{](?!/?answer>[^<]{{1,200}}</answer>)(?:[a-z_' ]{{0,30}}[_ ])?{_SLOT}(?:[_ ][a-z_' ]{{2,30}})?[>\]}}]"
+    r"|\$(?:answer|letter|number)\b|your (?:final )?answer(?: here)?\b|_{3,}+|(?:\.\.\.|…)(?= {0,3}(?:[\"'\n]|$)))"
+)
+_NOISE = re.compile(
+    rf"(?:answer(?: is)?[*:]{{0,5}}|(?<!#)####) {{0,3}}{_PLACEHOLDER}"
+    rf"|\\boxed\{{ {{0,3}}(?:\\text\{{)?(?:<?(?:your )?(?:final )?{_SLOT}(?: here)?>?|\.\.\.|\?)? {{0,3}}\}}"
+    r"|<answer> {0,3}(?:\.\.\.|(?:your )?answer(?: here)?)? {0,3}</answer>"
+    r"|<<[^<>\n]{0,200}=[^<>\n=]{0,50}>>|<\|\w{1,30}\|>"
+    r"|\bconfidence(?: level| score)?[*: ]{1,6}(?:is )?[\d./]{1,8} ?%?|\b\d{1,3}% (?=sure|certain|confident)"
+    r"|\bstep \d{1,2}\b|`",
+    re.I,
+)
+_EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\d(])|(?<!\w)__|__(?!\w)")
+_ITEM = re.compile(r"^[ #]{0,8}(\d{1,2})[.)](?= )", re.M)
+
+
+def plain(text: str) -> str:
+    """ASCII signs, digits, quotes and spaces in place of their look-alikes."""
+    return text.translate(_PLAIN) if not text.isascii() or "\t" in text or "\r" in text else text
+
+
+def blank(text: str, ranges: list[tuple[int, int]]) -> str:
+    """Spaces in place of each of the ranges, which are in order."""
+    parts, done = [], 0
+    for start, stop in ranges:
+        parts += [text[done:start], " " * (stop - start)]
+        done = stop
+    return "".join([*parts, text[done:]])
+
+
+def spoken(observed: str) -> str | None:
+    """The reply without its thinking; None if the thinking never ends."""
+    ranges: list[tuple[int, int]] = []
+    opened = None
+    for tag in _THINKING.finditer(observed):
+        if tag["open"]:
+            opened = tag.start() if opened is None else opened
+        elif opened is None:  # the chat template wrote the opening tag
+            ranges = [(0, tag.end())]
+        else:
+            ranges.append((opened, tag.end()))
+            opened = None
+    return None if opened is not None else plain(blank(observed, ranges))
+
+
+def clean(observed: str) -> str | None:
+    """The part of a reply that may hold its answer; None if there is none."""
+    text = spoken(observed)
+    if text is None:
+        return None
+    turn = _NEXT_TURN.search(text, len(text) - len(text.lstrip()))
+    if turn and not (turn[0][0] == "\n" and text[: turn.start()].rstrip().endswith(":")):
+        text = text[: turn.start()]
+    text = _NOISE.sub(_spaces, text)
+    if "**" in text or "__" in text:
+        text = _EMPHASIS.sub(_spaces, text)
+    items = list(_ITEM.finditer(text))
+    if {1, 2} <= {int(item[1]) for item in items}:
+        text = blank(text, [item.span() for item in items if item.start() or int(item[1]) == 1])
+    return text.rstrip() or None
+
+
+def _spaces(match: re.Match[str]) -> str:
+    return " " * len(match[0])

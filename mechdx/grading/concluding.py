@@ -1,0 +1,185 @@
+"""The number that a reply concludes with, as against its operands, asides and rejected guesses."""
+
+import re
+from typing import NamedTuple
+
+from mechdx.grading import numbers, spans
+from mechdx.grading.numbers import Number
+from mechdx.grading.spans import Extracted, Miss, Reading, Source, Span
+
+_OPERATOR = r"(?:[-+*/×÷·^]|\*\*|\\(?:times|cdot|div|pm)\b|\bx\b|\b(?:plus|minus|times|divided by)\b)"
+_JOINED = re.compile(rf"[ ){{}}%]{{0,4}}{_OPERATOR}(?:[ ({{$]|\\\$){{0,4}}|[.:,]|\}}\{{|")
+_SYMBOL_BEFORE = re.compile(
+    r"(?:\\(?:sqrt|[dt]?frac|log|ln|sin|cos|tan|binom|pm|[lg]eq?)|√|±|\b(?:sqrt|log|ln|sin|cos|tan)(?=\()|(?:\w|[})])[\^_]"
+    r"|\}(?=\{)|(?:\b[a-z]|\\pi|π) ?[-+*/](?! ?[$\\])|\b[a-z] ?[<>≤≥])[ ({\[]{0,3}$"
+)
+_SYMBOL_AFTER = re.compile(
+    r" ?(?:\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|times|cdot|div)|[√π²³]|\^(?!\{?\\circ)|[+*×÷] {0,2}(?:[a-z]\b|[\\(=]|$))"
+    r"|[a-fijnp-rt-z]\b|k\b|[KMB]\b|\.\.\.\d|/(?:[xyn]\b|[\\π(])|![}$]"
+)
+_EXPONENT_OF_UNIT = re.compile(r"(?:\b(?:[ckm]?m|ft|in|s|units?|feet|meters|inches)\}?)\^\{?$")
+_PRONOUN_BEFORE = re.compile(r"\b(?:no|the|this|that|which|each|every|any|another|an? \w+) $", re.I)
+_PRONOUN_AFTER = re.compile(r" (?:of|another|can|could|might|may|must|should|would|who|that|way|moment)\b", re.I)
+_RESULT = re.compile(r"[=≈]|\\approx|\bequals\b")
+_REASON = re.compile(
+    r"\b(?:because|since|given that|assuming|if|when|after|which is (?:\w+ ){0,2}than)\b|, (?:as|which|while)\b"
+)
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:in|for|per|after|over|each|every|on|with|from|at|by|across|among|during|within|between|to buy)"
+    r"(?: \w+ing| the| all| these| those| his| her| their)? \$?$",
+    re.I,
+)
+_OUT_OF = re.compile(r"\bout of(?: the)? $|\bof the $")
+_ALTERNATIVE = re.compile(r"[^\d\n.;=]{0,16}\bor (?:maybe |perhaps |possibly |about )?[$ ]{0,3}|[$ ]{0,3} to [$ ]{0,3}")
+_BOUND = re.compile(r"\b(?:between \S+ and|(?:more|less|greater|fewer) than) \$?$", re.I)
+_LISTED = re.compile(r"[$ ]{0,2}(?:,|;|,? and) [$ ]{0,2}")
+_UNIT_WORDS = re.compile(r"(?:[^\w\n]*+[^\W\d]++){0,2}[^\w\n]*+")
+_NOUN = re.compile(r"[ %-]{1,3}[a-z]")
+
+
+class _Term(NamedTuple):
+    """A number, or an expression that is left unevaluated."""
+
+    start: int
+    stop: int
+    number: Number | None
+
+
+def in_span(text: str, span: Span) -> Reading:
+    """The number in a marked span: the one that it opens with, unless that is the start of a calculation."""
+    if spans.heads_reply(text, span) and not _is_bare(text, *spans.first_sentence(text, span.start, span.stop)):
+        return Miss.ABSENT
+    found: Reading = Miss.ABSENT
+    for start, stop in spans.sentences(text, span.start, span.stop):
+        found = _in_sentence(text, start, stop, span.source, leading=True)
+        if found is not Miss.DENIED and not (found is Miss.ABSENT and start > span.start):
+            break
+    return found
+
+
+def unmarked(text: str) -> Reading:
+    start, stop = spans.first_sentence(text, 0, len(text))
+    if stop < len(text) - 1 and _opens_with_answer(text, start, stop):
+        return _in_sentence(text, start, stop, "opening", leading=True)
+    line = spans.last_line(text)
+    for scan in (numbers.in_digits, numbers.in_words):
+        for start, stop in reversed(list(spans.sentences(text, line.start, line.stop))):
+            if next(scan(text, start, stop), None):
+                found = _in_sentence(text, start, stop, "last line")
+                if isinstance(found, Extracted) or found is Miss.HEDGED:
+                    return Miss.HEDGED if spans.UNSURE.search(text, stop, line.stop) else found
+                if found is Miss.DENIED:
+                    return found
+    terms = _terms(text, 0, line.start)
+    if len({text[term.start : term.stop] for term in terms}) == 1 and not spans.UNSURE.search(text):
+        start = text.rfind("\n", 0, terms[-1].start) + 1
+        return _in_sentence(text, start, spans.line_end(text, start), "body")
+    return Miss.ABSENT
+
+
+def _is_bare(text: str, start: int, stop: int) -> bool:
+    terms = _terms(text, start, stop)
+    if len(terms) != 1 or not terms[0].number or text[stop : stop + 1] == "?":
+        return False
+    opens = not text[spans.first_word(text, start) : terms[0].start].strip("\\$€£¥₹")
+    return opens and bool(_UNIT_WORDS.fullmatch(text, terms[0].number.end, stop))
+
+
+def _opens_with_answer(text: str, start: int, stop: int) -> bool:
+    """ "18. She sells 9 eggs" answers 18, but "16 eggs. She eats 3, so 13" and "1. Add 3 and 4" only begin."""
+    if not _is_bare(text, start, stop):
+        return False
+    if text[start : stop + 2].lstrip() == "1. ":
+        return not next(numbers.in_digits(text, stop, len(text)), None)
+    if re.search(r"\b(?:wait|actually|sorry)\b", text[stop:], re.I):
+        return False
+    worded = re.search(r"\d\W*+[^\W\d]|[^\W\d] [^\W\d]", text[start:stop])
+    return not (worded and (spans.CONCLUSION.search(text, stop) or _RESULT.search(text, stop)))
+
+
+def _terms(text: str, start: int, stop: int) -> list[_Term]:
+    terms: list[_Term] = []
+    for number in list(numbers.in_digits(text, start, stop)) or numbers.in_words(text, start, stop):
+        earlier = text[max(number.start - 16, start) : number.start]
+        if _EXPONENT_OF_UNIT.search(earlier) or _is_pronoun(text, number, earlier):
+            continue
+        symbol = _SYMBOL_BEFORE.search(earlier)
+        if terms and _joined(text, terms[-1].stop, number):
+            terms[-1] = _Term(terms[-1].start, number.stop, None)
+        elif symbol or number.value is None or _SYMBOL_AFTER.match(text, number.stop, stop):
+            terms.append(_Term(number.start - len(symbol[0] if symbol else ""), number.stop, None))
+        else:
+            terms.append(_Term(number.start, number.stop, number))
+    return terms
+
+
+def _is_pronoun(text: str, number: Number, earlier: str) -> bool:
+    if text[number.start : number.stop].lower() != "one":
+        return False
+    return bool(_PRONOUN_BEFORE.search(earlier) or _PRONOUN_AFTER.match(text, number.stop))
+
+
+def _joined(text: str, previous: int, number: Number) -> bool:
+    signed = text.startswith(("-", "+", "minus"), number.start) and not text[previous : number.start].strip()
+    return signed or bool(_JOINED.fullmatch(text, previous, number.start))
+
+
+def _in_sentence(text: str, start: int, stop: int, source: Source, *, leading: bool = False) -> Reading:
+    every = _terms(text, start, stop)
+    terms = [term for term in every if not spans.denied(text, term.start, term.stop)]
+    if not terms:
+        return Miss.DENIED if every else Miss.ABSENT
+    if text[stop : stop + 1] == "?" and not leading and not _is_bare(text[start:stop], 0, stop - start):
+        return Miss.ABSENT
+    term = terms[0] if len(terms) == 1 else _choose(text, start, stop, terms, leading)
+    if term.number is None:
+        if source == "boxed":
+            term = _Term(max(text.rfind("=", start, term.start) + 1, start), stop, None)
+        written = text[term.start : term.stop]
+        first = term.stop - len(written.lstrip())
+        return Extracted(written.strip(), first, first + len(written.strip()), "math", source)
+    if _hedged(text, term, terms, leading):
+        return Miss.HEDGED
+    return Extracted(term.number.text, term.start, term.stop, "number", source)
+
+
+def _choose(text: str, start: int, stop: int, terms: list[_Term], leading: bool) -> _Term:
+    depth, done, outside = 0, start, []
+    for term in terms:
+        depth += text.count("(", done, term.start) - text.count(")", done, term.start)
+        done = term.start
+        if depth <= 0:
+            outside.append(term)
+    terms = outside or terms
+    if cues := list(spans.CONCLUSION.finditer(text, terms[0].stop, terms[-1].start)):
+        terms, leading = [term for term in terms if term.start >= cues[-1].end()], False
+    if reason := _REASON.search(text, terms[0].stop, stop):
+        terms = [term for term in terms if term.start < reason.start()]
+    for place in range(len(terms) - 1, 0, -1):
+        if _RESULT.search(text, terms[place - 1].stop, terms[place].start):
+            return terms[place]
+    if leading and terms[0].start - spans.first_word(text, start) <= 14:
+        return terms[0]
+    return ([term for term in terms if not _is_circumstance(text, term)] or terms)[-1]
+
+
+def _is_circumstance(text: str, term: _Term) -> bool:
+    """ "in 3 days", "out of 20"."""
+    earlier = spans.before(text, term.start)
+    return bool(_OUT_OF.search(earlier) or (_CIRCUMSTANCE.search(earlier) and _NOUN.match(text, term.stop)))
+
+
+def _hedged(text: str, term: _Term, terms: list[_Term], leading: bool) -> bool:
+    """Whether the number is a bound, or one of several that are offered."""
+    if _BOUND.search(spans.before(text, term.start)):
+        return True
+    place = terms.index(term)
+    for left, right in zip(terms[max(place - 1, 0) : place + 1], terms[max(place, 1) : place + 2], strict=False):
+        a, b = left.number, right.number
+        if a and b and not numbers.equal(a, b) and not (a.unit and b.unit and a.unit != b.unit):
+            changed = spans.before(text, left.start).endswith(("from ", "from $"))
+            if _ALTERNATIVE.fullmatch(text, left.stop, right.start) and not changed:
+                return True
+            if _LISTED.fullmatch(text, a.end, right.start) and (leading or len(terms) > 2):
+                return True
+    return False

@@ -1,0 +1,92 @@
+"""Formulas: finding one in a reply, and comparing two."""
+
+import re
+
+from mechdx.grading import spans, symbolic
+from mechdx.grading.spans import Extracted, Miss, Reading, Span
+
+_LONGEST = 1000
+_FUNCTIONS = r"sqrt|sin|cos|tan|log|ln|exp|pi"
+_LATEX = re.compile(r"\\(?:[a-zA-Z]{2,}|[{(\[])|[\w)}]\^[-\w({]|[√π∞]|^\$[^$]++\$$")
+_PLAIN = re.compile(rf"(?:{_FUNCTIONS}|[a-zA-Z](?![a-zA-Z]{{2}})|[-+*/=<>≤≥()\[\]{{}}\d., !|²³])++")
+_OPERATION = re.compile(
+    rf"[\w)] ?(?:[+*=<>≤≥]|\*\*|[<>]=) ?[-\w(]|^[(\[{{].*,.*[)\]}}]$|\b(?:{_FUNCTIONS})\(|\d(?:[a-z]|pi)\b(?<![ks])|[a-z][²³]"
+    r"|(?:\b[a-z]|\bpi|\)) ?[-/] ?[\d(]|\d ?[-/] ?[a-z]\b|\b[a-z] - [a-z]\b|^-[a-z]$"
+)
+_DELIMITED = re.compile(r"\$\$?([^$]{1,1000}+)\$|\\[(\[]((?:[^\\]|\\[^()\[\]]){1,1000}+)\\[)\]]")
+_PROSE = re.compile(
+    rf"(?<![\\\w{{])(?!(?:{_FUNCTIONS})\b)(?:[A-Za-z]{{3,}}+|is|so|to|be|it|of|we|as|So|It|We)\b(?![^{{}}]{{0,30}}\}}):?"
+)
+_DECORATION = re.compile(r"\\(?:left|right|displaystyle|[,;! ])|(?<=\\)[dt](?=frac)|[\s$]")
+_TOWER = re.compile(r"\d\^[{(]?\d++[})]?\^[{(]?\d++[})]?\^")
+_SYMBOLIC = re.compile(r"\^|[√π]|\\(?!times|cdot|div)[a-z]")
+_SPELLINGS = {"**": "^", "π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "·": r"\cdot ", "²": "^2", "³": "^3"}
+_SPELLINGS |= {"≤": r"\le ", "≥": r"\ge ", "<=": r"\le ", ">=": r"\ge "}
+
+
+def is_formula(text: str) -> bool:
+    if len(text) > _LONGEST or re.match(r"[A-Za-z]:\\", text):
+        return False
+    return bool(_LATEX.search(text) or (_PLAIN.fullmatch(text) and _OPERATION.search(text)))
+
+
+def is_closed_form(answer: Extracted) -> bool:
+    """Whether a formula may stand for a number: a marked root or power may, a sum that is left undone may not."""
+    return answer.source in ("boxed", "tag") and bool(_SYMBOLIC.search(answer.text))
+
+
+def in_span(text: str, span: Span) -> Reading:
+    if span.source == "boxed":
+        return _formula(text, span.start, span.stop, span)
+    if spans.heads_reply(text, span) and span.stop < len(text) and _PROSE.search(text, span.start, span.stop):
+        return Miss.ABSENT
+    start, stop = spans.first_sentence(text, span.start, span.stop)
+    return _in_prose(text, span._replace(start=start, stop=stop), 0)
+
+
+def unmarked(text: str) -> Reading:
+    return _in_prose(text, spans.last_line(text), -1)
+
+
+def _in_prose(text: str, span: Span, which: int) -> Reading:
+    found = [match.span(match.lastindex or 0) for match in _DELIMITED.finditer(text, span.start, span.stop)]
+    if not found:
+        edges = [span.start, *(edge for word in _PROSE.finditer(text, *span[:2]) for edge in word.span()), span.stop]
+        parts = zip(edges[::2], edges[1::2], strict=True)
+        found = [(start, stop) for start, stop in parts if re.search(r"[^\s.,:;!?'\"sI]", text[start:stop])]
+    kept = [where for where in found if not spans.denied(text, *where)]
+    if not kept:
+        return Miss.DENIED if found else Miss.ABSENT
+    if len(kept) > 1:
+        left, right = kept[:2] if which == 0 else kept[-2:]
+        if text[left[1] : right[0]].strip(" $,\\()") == "or":
+            return Miss.HEDGED
+    return _formula(text, *kept[which], span)
+
+
+def _formula(text: str, start: int, stop: int, span: Span) -> Reading:
+    written = text[start:stop].rstrip(" \n.,;:")
+    stop = start + len(written)
+    written = written.lstrip(" \n,:")
+    return (
+        Extracted(" ".join(written.split()), stop - len(written), stop, "math", span.source) if written else Miss.ABSENT
+    )
+
+
+def equal(gold: str, answer: str) -> bool | None:
+    """None if the comparison cannot be finished."""
+    gold, answer = _latex(gold), _latex(answer)
+    if _DECORATION.sub("", gold) == _DECORATION.sub("", answer):
+        return True
+    if any(len(formula) > _LONGEST or _TOWER.search(formula) for formula in (gold, answer)):
+        return None
+    return symbolic.verify(gold, answer)
+
+
+def _latex(formula: str) -> str:
+    formula = re.sub(r"^\\[(\[]|\\[)\]]$", "", formula.strip("$ "))
+    for plain, latex in _SPELLINGS.items():
+        formula = formula.replace(plain, latex)
+    formula = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]{1,100})\)|(\d++|[a-z]))", r"\\sqrt{\1\2}", formula)
+    formula = re.sub(r"\^(?:\(([^()]{1,100})\)|(-?\d++))", r"^{\1\2}", formula)
+    return re.sub(r"(?<![\\a-z])(sin|cos|tan|log|ln|exp|pi)\b", r"\\\1", formula)

@@ -1,0 +1,160 @@
+"""Numbers as they are written, and when two are equal."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+TOLERANCE = Fraction(1, 10**6)
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
+_WORDS |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"万": 10**4, "亿": 10**8}
+_PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "eighth": 8, "tenth": 10}
+_UNITS = (
+    "dollar usd,cent,euro,pound lb,degree °,second sec s,minute min,hour hr h,day,week,month,year,mm millimeter "
+    "millimetre,cm centimeter centimetre,m meter metre,km kilometer kilometre,inch inches,foot feet ft,yard,mile,"
+    "mg milligram,g gram,kg kilogram,ounce oz,ml milliliter millilitre,l liter litre,gallon,mph"
+)
+_UNIT_NAMES = {
+    name + end: names.split()[0] for names in _UNITS.split(",") for name in names.split() for end in ("", "s")
+}
+del _UNIT_NAMES["ms"]
+
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3}(?!\d)){1,30}+|\d{1,3}(?: \d{3}(?!\d)){1,30}+|\d++)"
+_DECIMAL = rf"(?:{_DIGITS}(?:\.\d++)?+|(?<![\w.])\.\d++)"
+_NUMBER = re.compile(
+    r"(?=[-+$€£¥₹\\\d.¼-¾⅐-⅞mn])(?<![A-Za-z\d_])"
+    r"(?P<sign>(?<![)}\]%])[-+]|(?:minus|negative) )?(?:\\?[$€£¥₹](?P<late_sign>-)?)?"
+    rf"(?P<body>(?:(?P<whole>\d++) ?)?(?:\\[dtc]?frac ?(?:\{{ ?(?P<top>-?{_DECIMAL}) ?\}}|(?P<top1>\d))"
+    rf" ?(?:\{{ ?(?P<bottom>-?{_DECIMAL}) ?\}}|(?P<bottom1>\d))|(?P<glyph>[¼-¾⅐-⅞]))"
+    rf"|(?:(?P<whole2>\d++) (?:and )?(?=\d++/\d))?(?P<top2>{_DECIMAL})(?:/| / )(?P<bottom2>{_DECIMAL})"
+    rf"|(?P<decimal>{_DECIMAL})(?:[eE](?P<power>[-+]?\d{{1,3}})(?!\d)"
+    r"| ?(?:\\times|\\cdot|[×x*]) ?10\^(?P<power2>\{[-+]?\d{1,3}\}|[-+]?\d{1,3}(?!\d)))?)"
+    r"(?P<scale> (?:dozen|hundred|thousand|million|billion|trillion)\b|[万亿])?"
+)
+_WORD = "|".join([*_WORDS, *_SCALES][:-2])
+_SPELLED = re.compile(
+    rf"\b(?P<sign>(?:minus|negative) )?(?P<body>(?:{'|'.join(_WORDS)}|a(?= (?:dozen|hundred|thousand|million)))"
+    rf"(?:(?:[ -]|(?:(?<=hundred)|(?<=thousand)) and )(?:{_WORD})\b){{0,12}})\b"
+    rf"(?:(?P<half> and a half)|[ -](?P<part>{'|'.join(_PARTS)})s?\b)?",
+    re.I,
+)
+_PERCENT = re.compile(r" {0,3}(?:\\?%|per ?cent\b)")
+_UNIT = re.compile(
+    r"(?:[ ~]|\\[ ,;]|\\(?:text|mathrm|mbox)\{){0,4}(?:(?P<degree>\^\{?\\circ)|(?P<name>°|[A-Za-z]++))\}?"
+)
+
+
+class Number(NamedTuple):
+    value: Fraction | None
+    """None for 1/0, and for more digits than any answer has."""
+    start: int
+    stop: int
+    percent: bool
+    unit: str | None
+    """The unit of measure that follows, if it is a common one."""
+    end: int
+    """Where the percent sign or the unit ends."""
+
+    @property
+    def text(self) -> str:
+        """One spelling for each value: a decimal if it has a short one, otherwise a fraction."""
+        assert self.value is not None
+        top, bottom = self.value.as_integer_ratio()
+        places = next((places for places in range(13) if 10**places % bottom == 0), None)
+        written = f"{top}/{bottom}" if places is None else f"{Decimal(f'{top * 10**places // bottom}e-{places}'):f}"
+        return written + "%" * self.percent
+
+
+def in_digits(text: str, start: int, stop: int) -> Iterator[Number]:
+    for match in _NUMBER.finditer(text, start, stop):
+        first = match.start("sign" if match["sign"] else "late_sign" if match["late_sign"] else "body")
+        yield followed(text, _value(match) if len(match[0]) <= 1000 else None, first, match.end())
+
+
+def in_words(text: str, start: int, stop: int) -> Iterator[Number]:
+    for match in _SPELLED.finditer(text, start, stop):
+        yield followed(text, _spelled_value(match), *match.span())
+
+
+def followed(text: str, value: Fraction | None, start: int, stop: int) -> Number:
+    """A number, with the percent sign or unit that follows it in the text."""
+    if percent := _PERCENT.match(text, stop):
+        return Number(value, start, stop, True, None, percent.end())
+    after = _UNIT.match(text, stop)
+    unit = after and ("degree" if after["degree"] else _UNIT_NAMES.get(after["name"].lower()))
+    return Number(value, start, stop, False, unit, after.end() if after and unit else stop)
+
+
+def _decimal(written: str) -> Fraction:
+    return Fraction(int(written)) if written.isdecimal() else Fraction(re.sub(r"[^-\d.]", "", written))
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    if match["decimal"]:
+        value = _decimal(match["decimal"])
+        if power := match["power"] or match["power2"]:
+            value *= Fraction(10) ** int(power.strip("{}"))
+    elif match["glyph"]:
+        value = Fraction(unicodedata.numeric(match["glyph"])).limit_denominator(10)
+    elif bottom := _decimal(match["bottom"] or match["bottom1"] or match["bottom2"]):
+        value = _decimal(match["top"] or match["top1"] or match["top2"]) / bottom
+    else:
+        return None
+    if whole := match["whole"] or match["whole2"]:
+        value += int(whole)
+    if match["scale"]:
+        value *= _SCALES[match["scale"].strip()]
+    return -value if match["late_sign"] or match["sign"] not in (None, "+") else value
+
+
+def _spelled_value(match: re.Match[str]) -> Fraction | None:
+    total = group = 0
+    room = 100  # the next word must be less than this: "twenty one" is a number, "one two" is not
+    for word in re.split("(?: and)?[ -]", match["body"].casefold()):
+        if word in _SCALES:
+            group, room = group * _SCALES[word], 100
+            if _SCALES[word] > 100:
+                total, group = total + group, 0
+        elif (size := 1 if word == "a" else _WORDS.get(word, room)) < room:
+            group, room = group + size, 10 if size >= 20 else 0
+        else:
+            return None
+    value = Fraction(total + group, _PARTS.get((match["part"] or "").casefold(), 1)) + Fraction(bool(match["half"]), 2)
+    return -value if match["sign"] else value
+
+
+def parse(text: str) -> Number | None:
+    """The number that a text is, with nothing else in it but a currency or a unit."""
+    for scan in (in_digits, in_words):
+        number = next(scan(text, 0, len(text)), None)
+        if number and number.value is not None:
+            rest = re.sub(r"\\[()\[\]]", "", text[: number.start] + text[number.end :])
+            return None if rest.strip(" .$€£¥₹\\") else number
+    return None
+
+
+def equal(a: Number, b: Number) -> bool:
+    """50% is both 50 and 0.5. Units count only where both numbers have one."""
+    if a.value is None or b.value is None or (a.unit and b.unit and a.unit != b.unit):
+        return False
+    if a.percent != b.percent:
+        percent, bare = (a.value, b.value) if a.percent else (b.value, a.value)
+        if bare.denominator > 1 and _close(percent / 100, bare):
+            return True
+    return _close(a.value, b.value)
+
+
+def _close(a: Fraction, b: Fraction) -> bool:
+    if a.denominator == b.denominator == 1:  # 1,000,001 is not a million
+        return a == b
+    return abs(a - b) <= TOLERANCE * max(abs(a), abs(b))

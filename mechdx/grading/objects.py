@@ -1,0 +1,198 @@
+"""The objects that a caption mentions, and which of them the image lacks (CHAIR; Rohrbach et al., 2018)."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib.resources import files
+
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.grading.cleaning import spoken
+from mechdx.grading.extraction import reply_text
+from mechdx.grading.golds import decoded, is_missing
+
+Vocabulary = Mapping[str, Iterable[str]] | Iterable[str]
+"""Each class with its synonyms, or the class names alone."""
+
+_Index = dict[tuple[str, ...], str | None]
+
+_WORD = re.compile(r"[^\W_]++")
+_IRREGULAR = {
+    **{"people": "person", "children": "child", "mice": "mouse", "geese": "goose", "oxen": "ox", "feet": "foot"},
+    **{"teeth": "tooth", "knives": "knife", "calves": "calf", "shelves": "shelf", "leaves": "leaf", "wolves": "wolf"},
+    **{"buses": "bus", "busses": "bus", "minibuses": "minibus", "skis": "ski", "skies": "sky", "taxis": "taxi"},
+    **{"ties": "tie", "neckties": "necktie", "bowties": "bowtie", "pies": "pie", "glasses": "glasses"},
+}
+_NEGATION = re.compile(
+    r"\b(?:no|not|without|neither|nor|never|none|cannot|lacks?|lacking|absence of|instead of|rather than)\b|n't\b", re.I
+)
+_IDIOM = re.compile(r" (?:only|just|far|one but|doubt|longer|parking)\b", re.I)
+_SCOPE = re.compile(
+    r"(?: ++(?:see|show|contain|include|depict|feature|have|find|appear|seem|to be|be|wearing|holding|carrying|riding"
+    r"|using|signs? of|of|any|an?|the|other|single|visible)\b)*+"
+    r"(?: ++(?!(?:and|but|with|on|in|at|near|by|to|from|beside|behind|under|is|are|as|while)\b)[^\W_]++)?? ++",
+    re.I,
+)
+_ALSO = re.compile(r"(?:,? ++(?:or|nor)|,)(?: ++(?:any|an?))? ++", re.I)
+_ALTERNATIVE = re.compile(r"(?:, [\w ]{1,30}){0,6},? n?or\b", re.I)
+_ABSENT = re.compile(
+    r" (?:is|are)(?: not|n't) (?:present|visible|shown|there|in the (?:image|picture|photo))\b| (?:is|are) (?:absent|missing)(?! \w)",
+    re.I,
+)
+_COLOUR_BEFORE = re.compile(
+    r"\b(?:is|are|was|bright|dark|light|pale|painted|colou?red|wearing|in|shades of"
+    r"|(?:red|yellow|green|blue|white|black|pink|purple|brown|gr[ae]y)(?:,| and|, and| or)?)[ -]$",
+    re.I,
+)
+_NOUN_AFTER = re.compile(
+    r"-\w|(?:,| and| or) (?:red|yellow|green|blue|white|black|pink|purple|brown|gr[ae]y)\b(?! (?:apple|banana|grape))"
+    r"| (?!(?:and|or|on|in|at|is|was|are|with|next|near|beside|by|to|that|which|sits?|sitting|lies|lying|rests?|resting"
+    r"|slices?|sliced|halves|half|wedges?|segments?|peel|cut|placed|from|for|inside|under|behind|has|can|as)\b)[a-z]",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Mention:
+    """`text[start:stop]` names an object of the class `name`."""
+
+    name: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class CaptionObjects:
+    mentions: list[Mention]
+    invented: list[Mention]
+    """The mentions of classes that are not in the image."""
+    recall: float | None
+    """The share of the image's classes that are mentioned; None for an empty image."""
+
+
+def mentions(text: str, vocabulary: Vocabulary | None = None) -> list[Mention]:
+    """Every mention of a class, in order, apart from negated ones. The vocabulary defaults to COCO's 80 classes."""
+    return _mentions(text, _index(vocabulary))
+
+
+def caption_objects(text: str, objects: object, vocabulary: Vocabulary | None = None) -> CaptionObjects:
+    """A caption's mentions, weighed against the `objects` in its image: a list of names, or one text that lists them."""
+    index = dict(_index(vocabulary))
+    present = set()
+    for name in _names(objects):
+        key = _key(name)
+        index[key] = index.get(key) or " ".join(name.lower().split())
+        present.add(index[key])
+    found = _mentions(text, index)
+    recall = len(present & {mention.name for mention in found}) / len(present) if present else None
+    return CaptionObjects(found, [mention for mention in found if mention.name not in present], recall)
+
+
+def _names(objects: object) -> list[str]:
+    if is_missing(objects) or (isinstance(objects, str) and not objects.strip()):
+        raise CaseError("`objects` is missing. List what the image holds, or give [] for an image that holds nothing.")
+    given = decoded(objects)
+    if isinstance(given, str):
+        given = re.split(r"[,;\n]", given)
+    if not isinstance(given, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in given):
+        raise CaseError(f'`objects` is a list of names, or text such as "dog, frisbee"; got {objects!r:.80}.')
+    return [name.strip(" '\"[]").replace("_", " ") for name in given if _key(name)]
+
+
+@lru_cache(maxsize=65536)
+def _singular(word: str) -> str:
+    """One form for a noun's singular and plural. It is only compared, so "cooky" serves for "cookie"."""
+    if word in _IRREGULAR:
+        return _IRREGULAR[word]
+    if word.endswith("men") and word not in ("ramen", "omen"):
+        return word[:-3] + "man"
+    if len(word) > 4 and word.endswith(("ies", "ie")) and word not in _IRREGULAR.values():
+        return word.removesuffix("s")[:-2] + "y"
+    if word.endswith(("ches", "shes", "sses", "xes", "atoes")):
+        return word[:-2]
+    return word[:-1] if len(word) > 2 and word.endswith("s") and not word.endswith(("ss", "us")) else word
+
+
+def _key(phrase: str) -> tuple[str, ...]:
+    return tuple(_singular(word.casefold()) for word in _WORD.findall(phrase))
+
+
+@cache
+def _coco() -> _Index:
+    data = json.loads(files("mechdx").joinpath("data/coco_objects.json").read_text(encoding="utf-8"))
+    return dict.fromkeys(map(_key, data["not_objects"])) | _index(data["classes"])
+
+
+def _index(vocabulary: Vocabulary | None) -> _Index:
+    if vocabulary is None:
+        return _coco()
+    shape = (
+        f'`vocabulary` is a list of names, or maps each to its synonyms: {{"dog": ["puppy"]}}; got {vocabulary!r:.80}.'
+    )
+    if isinstance(vocabulary, str) or not isinstance(vocabulary, Iterable):
+        raise MechdxError(shape)
+    index: _Index = {}
+    for name in vocabulary:
+        synonyms = vocabulary[name] if isinstance(vocabulary, Mapping) else ()
+        if not isinstance(synonyms, Iterable):
+            raise MechdxError(shape)
+        for phrase in (name, *([synonyms] if isinstance(synonyms, str) else synonyms)):
+            if not isinstance(phrase, str) or not _key(phrase):
+                raise MechdxError(shape)
+            if (other := index.setdefault(_key(phrase), name)) != name:
+                raise MechdxError(f"`vocabulary` has {phrase!r} under both {other!r} and {name!r}. Keep one.")
+    return index
+
+
+def _mentions(caption: str, index: _Index) -> list[Mention]:
+    given = reply_text(caption, "text")
+    if given is None:
+        raise CaseError("There is no caption to read: `text` is missing.")
+    text = spoken(given) or ""
+    found: list[Mention] = []
+    negated_until = None
+    for mention in _matches(text, index):
+        listed = negated_until is not None and _continues(text, negated_until, mention)
+        if listed or _is_negated(text, mention):
+            negated_until = mention.stop
+        elif not _is_colour(text, mention):
+            found.append(mention)
+    return found
+
+
+def _matches(text: str, index: _Index) -> Iterator[Mention]:
+    words = list(_WORD.finditer(text))
+    keys = [_singular(word[0].casefold()) for word in words]
+    longest = max(map(len, index), default=0)
+    place = 0
+    while place < len(words):
+        size = 1
+        while size < longest and place + size < len(words):  # a phrase does not run across punctuation
+            if text[words[place + size - 1].end() : words[place + size].start()] not in (" ", "-", "_", "'"):
+                break
+            size += 1
+        size = next((size for size in range(size, 0, -1) if tuple(keys[place : place + size]) in index), 0)
+        if size and (name := index[tuple(keys[place : place + size])]):
+            yield Mention(name, words[place].start(), words[place + size - 1].end())
+        place += size or 1
+
+
+def _is_negated(text: str, mention: Mention) -> bool:
+    cues = _NEGATION.finditer(text, max(mention.start - 60, 0), mention.start)
+    reaches = (_SCOPE.fullmatch(text, cue.end(), mention.start) and not _IDIOM.match(text, cue.end()) for cue in cues)
+    return any(reaches) or bool(_ABSENT.match(text, mention.stop))
+
+
+def _continues(text: str, previous: int, mention: Mention) -> bool:
+    """Whether a mention goes on with a negated list: "no cats, dogs or birds", but not "no cat, a dog"."""
+    link = _ALSO.fullmatch(text, previous, mention.start)
+    return bool(link and ("or" in link[0].lower() or _ALTERNATIVE.match(text, mention.stop)))
+
+
+def _is_colour(text: str, mention: Mention) -> bool:
+    if text[mention.start : mention.stop].lower() != "orange":
+        return False
+    return bool(
+        _COLOUR_BEFORE.search(text, max(mention.start - 20, 0), mention.start) or _NOUN_AFTER.match(text, mention.stop)
+    )

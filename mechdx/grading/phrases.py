@@ -1,0 +1,51 @@
+"""Finding a phrase in a text, on word boundaries, in any script."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from typing import NamedTuple
+
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, whose particles attach to the word: each character is a token.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
+_MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
+_TOKEN = re.compile(
+    rf"(?:(?<![\w)])-(?=\d))?(?:[^\W_{UNSPACED}]|[{_MARKS}]|(?<=\d)[.,:/](?=\d)|(?<![\w.])\.(?=\d))++(?:\+\+|#(?!\w))?"
+    r"|[^\s.,;:!?'\"()\[\]{}*_`$#\\/\-—…。、「」«»¿¡।]"
+)
+_LATIN_ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]++")
+_GROUPED = re.compile(r"-?\d{1,3}(?:,\d{3})++(?:\.\d++)?")
+_ARTICLES = ("the", "a", "an")
+
+
+class Tokens(NamedTuple):
+    words: list[str]
+    ranges: list[tuple[int, int]]
+
+    def find(self, phrase: str) -> list[tuple[int, int]]:
+        """The range of characters of each occurrence."""
+        wanted = list(key(phrase))
+        size = len(wanted)
+        return [
+            (self.ranges[place][0], self.ranges[place + size - 1][1])
+            for place, word in enumerate(self.words if wanted and wanted[0] in self.words else ())
+            if word == wanted[0] and self.words[place : place + size] == wanted
+        ]
+
+
+def tokens(text: str, start: int = 0, stop: int | None = None) -> Tokens:
+    found = list(_TOKEN.finditer(text, start, len(text) if stop is None else stop))
+    return Tokens([_fold(token[0]) for token in found], [token.span() for token in found])
+
+
+@lru_cache(maxsize=4096)
+def key(phrase: str) -> tuple[str, ...]:
+    """What a phrase is compared by: its words, whatever their case, Latin accents, punctuation and leading article."""
+    words = tokens(phrase).words
+    article = len(words) > 1 and words[0] in _ARTICLES and words[1].isalnum() and len(words[1]) > 1
+    return tuple(words[article:])
+
+
+def _fold(word: str) -> str:
+    if word.isascii():
+        return word.replace(",", "") if "," in word and _GROUPED.fullmatch(word) else word.lower()
+    return _LATIN_ACCENT.sub("", unicodedata.normalize("NFKD", word[:200]).casefold()) + word[200:]

@@ -1,0 +1,107 @@
+"""Yes or no."""
+
+import re
+
+from mechdx.grading import spans
+from mechdx.grading.spans import Extracted, Miss, Reading, Source, Span
+
+WORDS = {"yes": True, "true": True, "no": False, "false": False}
+
+_ENDS = r"(?=[ \"'*_]{0,4}(?:[^\w\s'-]|- |\n|$))"
+_CLAUSE = r"(?= {1,4}(?:there|it|this|that|the|he|she|they|we|I|you|because|since|as|an?|and|but|or)\b)"
+_WORD = re.compile(
+    rf"\b(?P<yes>yes|yeah|yep)\b(?!-\w)|\b(?P<true>true)(?:{_ENDS}|{_CLAUSE})"
+    rf"|\b(?P<no>no|nope|false)(?!\. ?\d)(?:{_ENDS}|{_CLAUSE})"
+    rf"|(?<!\w)(?:(?P<shi>是的|是|对|はい)|(?P<bu>不是|否|不|没有|いいえ)){_ENDS}",
+    re.I,
+)
+_BOTH = re.compile(r"\b(?:yes|no|true|false)[\"' ,]{0,4}(?:or|and|nor|/)[\"' ]{0,4}(?:yes|no|true|false)\b", re.I)
+_STATEMENT = re.compile(
+    r"\bthere(?: is| are| was| were|'s)(?: {1,3}(?P<a>not|no)|(?P<b>n't))\b(?! (?:doubt|question|only|just))"
+    r"|\b(?:do|does|did|can|could) ?(?P<c>not|n't|'t) (?:see|show|contain|include|depict|feature|appear|find|think so)\b"
+    r"|\b(?:is|are) ?(?P<d>not|n't) (?:present|visible|shown|in the (?:image|picture|photo))\b"
+    r"|\bI (?:see|hear) (?P<e>no)\b"
+    r"|^\W{0,6}(?P<f>no)(?! (?:doubt|problem|worries|matter|wonder|comment))(?= [a-z])"
+    r"|^\W{0,6}(?:(?:absolutely|certainly|definitely|of course|it is|it does|it's) )?(?P<g>not)(?: at all| really)?\W{0,4}$"
+    r"|^\W{0,6}(?P<yes>absolutely|definitely|indeed|correct|(?:there|it) (?:is|does)|there are)\W{0,4}$"
+    r"|^\W{0,6}(?P<h>incorrect)\W{0,4}$",
+    re.I,
+)
+_HEDGE = re.compile(r"\b(?:maybe|perhaps|possibly|might|could be|whether|if)\b", re.I)
+
+
+def in_span(text: str, span: Span) -> Reading:
+    start, stop = spans.first_sentence(text, span.start, span.stop)
+    found = _opening(text, start, span.source) or _word(text, start, stop, span.source)
+    return _statement(text, start, stop, span.source) if found is Miss.ABSENT else found
+
+
+def unmarked(text: str) -> Reading:
+    line = spans.last_line(text)
+    opening = _opening(text, 0, "opening")
+    if isinstance(opening, Extracted):
+        cues = list(spans.CONCLUSION.finditer(text, max(line.start, opening.stop), line.stop))
+        cues += re.compile(r"\b(?:wait|sorry)\b", re.I).finditer(text, opening.stop)
+        later = _opening(text, cues[-1].end() + text.startswith(",", cues[-1].end()), "last line") if cues else None
+        return later if isinstance(later, Extracted) and later.text != opening.text else opening
+    first = spans.first_sentence(text, 0, len(text))
+    for read in (_word, _statement):
+        places: list[tuple[int, int, Source]] = [
+            (*part, "last line") for part in list(spans.sentences(text, line.start, line.stop))[:-20:-1]
+        ]
+        if read is _statement:  # later sentences describe other things
+            places = [place for place in places if spans.CONCLUSION.search(text, place[0], place[1])]
+        for start, stop, source in [*places, (*first, "opening")]:
+            if (found := read(text, start, stop, source)) is not Miss.ABSENT:
+                return found
+    return Miss.ABSENT
+
+
+def _opening(text: str, start: int, source: Source) -> Reading | None:
+    start = spans.first_word(text, start)
+    if _BOTH.match(text, start):
+        return Miss.HEDGED
+    word = _WORD.match(text, start)
+    if not word or text.startswith("?", word.end()):
+        return None
+    return _answer(bool(word["yes"] or word["true"] or word["shi"]), word.span(), source)
+
+
+def _word(text: str, start: int, stop: int, source: Source) -> Reading:
+    if text.startswith("?", stop):
+        return Miss.ABSENT
+    if _BOTH.search(text, start, stop) or _is_unsure(text, start, stop):
+        return Miss.HEDGED
+    answers = []
+    for word in _WORD.finditer(text, start, stop):
+        yes = bool(word["yes"] or word["true"] or word["shi"])
+        if not spans.denied(text, *word.span()):
+            answers.append(_answer(yes, word.span(), source))
+        elif word["true"]:
+            answers.append(_answer(False, (max(text.rfind("n", start, word.start()), start), word.end()), source))
+    if not answers:
+        return Miss.ABSENT
+    agreed = len({answer.text for answer in answers}) == 1
+    return answers[-1] if agreed and not _HEDGE.search(text, start, answers[-1].start) else Miss.HEDGED
+
+
+def _statement(text: str, start: int, stop: int, source: Source) -> Reading:
+    said = _STATEMENT.search(text[start:stop].lstrip())
+    if not said or not said.lastgroup or text.startswith("?", stop):
+        return Miss.ABSENT
+    start = stop - len(said.string)
+    if _is_unsure(text, start, stop) or _HEDGE.search(text, start, start + said.start()):
+        return Miss.HEDGED
+    if re.search(r"\bthere (?:is|are) (?!no)", said.string[: said.start()], re.I):
+        return Miss.HEDGED  # "There is a dog, but there is no cat"
+    first, last = said.span(said.lastgroup)
+    return _answer(said.lastgroup == "yes", (start + first, start + last), source)
+
+
+def _is_unsure(text: str, start: int, stop: int) -> bool:
+    unsure = spans.UNSURE.search(text, start, stop)
+    return bool(unsure and not re.search(r"\b(?:but|so)\b", text[unsure.end() : stop]))
+
+
+def _answer(yes: bool, where: tuple[int, int], source: Source) -> Extracted:
+    return Extracted("yes" if yes else "no", *where, "yes_no", source)

@@ -1,0 +1,173 @@
+"""Where in a reply the answer lies: marked spans, the opening and the last line."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+Kind = Literal["number", "choice", "yes_no", "math", "text"]
+Source = Literal["boxed", "tag", "opening", "last line", "body"]
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """The answer that a reply gives."""
+
+    text: str
+    """Normalised: `1250`, `3/8`, `B`, `yes`, `paris`."""
+    start: int
+    stop: int
+    """`observed[start:stop]` is the answer as it was written."""
+    kind: Kind
+    source: Source
+
+
+class Miss(Enum):
+    """Why a span holds no answer."""
+
+    ABSENT = auto()
+    DENIED = auto()
+    HEDGED = auto()
+
+
+Reading = Extracted | Miss
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    source: Source
+    firm: bool = True
+    """False for wording that also occurs in passing, as in "I hope the answer is clear"."""
+
+
+_MOST_MARKS = 16
+_MARK = re.compile(
+    r"(?P<boxed>\\(?:boxed|fbox) {0,2}\{)|(?P<element><answer>)"
+    r"|(?P<colon>\banswer {0,4}[\"']?:|答案[:是为]:?|答えは|^[ #]{0,8}(?:final )?answer {0,4}$)"
+    r"|(?P<phrase>\b(?:answer(?: to (?:the|this|your) (?:question|problem))?|(?:correct|best|right) (?:option|choice))"
+    r" {1,3}(?:is(?=n't)|is\b|would be\b|should be\b|must be\b|=) {0,3}:?)"
+    r"|(?P<hashes>(?<!#)####(?!#))|(?P<letter>^ {0,3}(?-i:A) {0,2}:)"
+    r"|(?P<correction>\b(?:(?:actually|wait|sorry|no(?=,))[,.! ]{1,3}(?:no[,.! ]{1,3})?it(?:'s| is| should be)"
+    r"|I meant?|correction:)(?= {1,3}(?!the |an? )\S{1,30}(?: \S{1,30})? {0,3}$))",
+    re.I | re.M,
+)
+_BRACE = re.compile(r"\\.|[{}]")
+_OR_BOX = re.compile(r"\}[ $,]{0,6}or[ $]{1,4}$")
+_BARE_NUMBER = re.compile(r"[-$\d,./% ]{1,40}")
+_FILLER = re.compile(r"(?:[\s:>#]|\$\$(?= *+\n)|\\\[(?= *+\n)|[-*•] )*+")
+_WRAPPING = re.compile(r"(?:[\s\"'*_$(\[{<:=~≈#>•]|- |\\[(\[]|\\(?:text|textbf|mathrm|mathbf)\{)*+")
+_ABBREVIATIONS = r"(?<!\b[A-Z])(?<!\b(?:Mr|Dr|St|Mt|Jr|vs|Ms|Rs))(?<!\bMrs)(?<!\.[a-z])"
+_SENTENCE_END = re.compile(r"[\n。]|[.!?](?!\S)|(?<=[^\x00-\x7f])[!?]")
+_ABBREVIATED = re.compile(rf"{_ABBREVIATIONS}\.")
+_CLOSER = re.compile(
+    r"[\W_]*+$|\W*+(?:I hope|hope (?:this|that)|let me know|please let|feel free|is there anything|would you like"
+    r"|do you (?:want|need|have any)|if you (?:have|need)|thanks?\b|good luck)",
+    re.I,
+)
+_NEGATION = re.compile(
+    r"(?:\b(?:not|never|neither|nor|cannot|rather than|instead of|unlike|except|other than|rules? out)|n't|不是|≠|!=)"
+    r"(?: (?:be|equal|equals|to|in|an?|the|option|choice|think|it|it's|is|really|exactly|actually))*+[ \"'($*]*+$",
+    re.I,
+)
+_REJECTION = re.compile(
+    r"[ \"')*]{0,5}(?:(?:is|was|are|would be|seems) (?:wrong|incorrect|false|not (?:it|correct|right|the))\b"
+    r"|isn't (?:it|correct|right|the)\b|ではな|ではあり)",
+    re.I,
+)
+CONCLUSION = re.compile(
+    r"\b(?:so|therefore|thus|hence|actually|in conclusion|in total|overall|finally|which (?:means|gives|leaves))\b"
+    r"|所以|因此",
+    re.I,
+)
+UNSURE = re.compile(
+    r"(?:\bnot|n't|\bcannot|\bunable to|\bimpossible to|\bhard to|\bdifficult to|\bno way to)"
+    r"(?: be| really| entirely| quite| possible to)? (?:know|sure|certain|tell|say|determined?|clear|answer|enough)\b"
+    r"|\b(?:unsure|unclear|uncertain|no idea|no clue|it depends)\b",
+    re.I,
+)
+
+
+def marked(text: str, *, letters: bool = False) -> Iterator[Span]:
+    """The spans that a reply marks as its answer, last first. With `letters`, "A:" is an option and marks nothing."""
+    marks = (mark for mark in _MARK.finditer(text) if not (letters and mark["letter"]))
+    for mark in reversed(deque(marks, maxlen=_MOST_MARKS)):
+        start = skip(_FILLER, text, mark.end())
+        stop = line_end(text, start)
+        if mark["boxed"]:
+            if (close := _closing_brace(text, mark.end())) is None:
+                continue
+            if _OR_BOX.search(text, max(mark.start() - 14, 0), mark.start()):
+                yield Span(text.rfind("{", 0, mark.start()) + 1, close, "boxed")
+            yield Span(mark.end(), close, "boxed")
+        elif mark["element"] and (close := text.find("</answer>", start)) >= 0:
+            yield Span(start, close, "tag")
+        elif mark["hashes"] and stop < len(text) and not _BARE_NUMBER.fullmatch(text, start, stop):
+            continue  # a Markdown heading
+        elif start < stop:
+            yield Span(start, stop, "tag", firm=not (mark["phrase"] or mark["correction"]))
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start, start + 5000):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if not depth:
+            return brace.start()
+    return None
+
+
+def heads_reply(text: str, span: Span) -> bool:
+    """Whether the span's tag is the first thing said, so that a whole solution may follow it."""
+    return span.source == "tag" and span.firm and text[: span.start].strip(" \n#:").lower() in ("a", "answer")
+
+
+def skip(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+def first_word(text: str, start: int = 0) -> int:
+    """The place after any spaces, quotes, brackets and markup."""
+    return skip(_WRAPPING, text, start)
+
+
+def line_end(text: str, start: int) -> int:
+    stop = text.find("\n", start)
+    return len(text) if stop < 0 else stop
+
+
+def sentences(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The ranges of the sentences, without their closing marks."""
+    for end in _SENTENCE_END.finditer(text, start, stop):
+        if end[0] == "." and end.end() < stop and not _ABBREVIATED.match(text, end.start()):
+            continue
+        if text[start : end.start()].strip():
+            yield start, end.start()
+        start = end.end()
+    if text[start:stop].strip():
+        yield start, stop
+
+
+def first_sentence(text: str, start: int, stop: int) -> tuple[int, int]:
+    return next(sentences(text, start, stop), (start, stop))
+
+
+def last_line(text: str) -> Span:
+    """The last line, apart from closing pleasantries and lines of markup."""
+    stop = len(text)
+    while (start := text.rfind("\n", 0, stop) + 1) and _CLOSER.match(text, start, stop):
+        stop = start - 1
+    return Span(start, stop, "last line")
+
+
+def before(text: str, place: int, width: int = 40) -> str:
+    """The few words before a place, with runs of spaces closed up."""
+    return re.sub("  +", " ", text[max(place - width, 0) : place])
+
+
+def denied(text: str, start: int, stop: int) -> bool:
+    """Whether the reply names this only to reject it: "not 5", "B is wrong"."""
+    return bool(_NEGATION.search(before(text, start)) or _REJECTION.match(text, stop))

@@ -1,0 +1,153 @@
+"""Answers in words: which sentences give them, and whether those name the gold answer."""
+
+import re
+from itertools import islice
+
+from mechdx.grading import phrases, spans
+from mechdx.grading.spans import Extracted, Miss, Reading, Span
+
+_PREAMBLE = re.compile(
+    r"\W*+(?:(?:sure|ok|okay|certainly|of course|well|hmm+|alright|hello|hi|yes|no|easy|absolutely|solution|reasoning"
+    r"|(?:that's a |what a )?(?:good|great|interesting) question)\W*+$|let's|let me|let us|I'd be|I'll|thinking\b)",
+    re.I,
+)
+_REMARK = re.compile(r"\W*+(?:clear|correct|right|helpful|simple|easy|obvious|as follows|based|below|above)\b", re.I)
+_REVISION = re.compile(r"\b(?:wait|actually|sorry|instead|on second thought|but no|that's (?:wrong|not right))\b", re.I)
+_ASIDE = re.compile(r"\b(?:because|since|although|though|whereas|while|which|whose|near)\b|;")
+_DOUBT = re.compile(
+    r"\b(?:might|may|could|maybe|perhaps|candidates?|whether|(?:many|some|people) (?:think|say))\b", re.I
+)
+_VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|think|need|know)\b|'s |是|は", re.I)
+_COPULA = re.compile(r"\b(?:is|are|was|were|be|[Ii]t's|[Tt]hat's)\b:? ++(?:called |named |probably |actually )?|是|は")
+_PRONOUN = re.compile(r"\b(?:it|this|that|they)(?:'s| is| are| was| must be| would be) ++$", re.I)
+_ARTICLE = re.compile(r"(?:the|an?) ++(?=\w)")
+_CLAUSE_END = re.compile(r", | \(| - |—|です|" + _ASIDE.pattern)
+_OR_BEFORE = re.compile(r"(?:\bor(?: maybe| perhaps| possibly)?(?: an?| the| in)? |[^\W\d]/|还是|或者?)[\"' ]*+$", re.I)
+_OR_AFTER = re.compile(r"[\"', ]{0,5}(?:or\b|还是|或)|/[^\W\d]", re.I)
+_ITEM = r"[^\W\d]{1,30}+(?: [A-Z]\w{0,30}+)?"
+_LIST = re.compile(rf"\b{_ITEM}(?:, {_ITEM}){{1,20}}(?:,? (?:or|and) {_ITEM}|, {_ITEM} ?(?:[.\n]|$))")
+
+
+def places(text: str) -> list[Span]:
+    """The spans that may give the answer, the likeliest first."""
+    marks = list(spans.marked(text))
+    for span in marks:
+        if span.source == "boxed":
+            return [span]
+        if spans.heads_reply(text, span):
+            return _unmarked(text, span.start, "tag")
+        if span.firm or not _REMARK.match(text, span.start):
+            parts = list(islice(spans.sentences(text, span.start, span.stop), 2)) or [(span.start, span.stop)]
+            rejects = re.compile(r"n't|not\b").match(text, span.start) and "," not in text[slice(*parts[0])]
+            return [Span(*parts[-1 if rejects else 0], "tag")]
+    return _unmarked(text, 0, "opening")
+
+
+def _unmarked(text: str, begin: int, source: spans.Source) -> list[Span]:
+    line = spans.last_line(text)
+    line = line._replace(start=max(line.start, begin), stop=max(line.stop, begin))
+    ending = [Span(*part, "last line") for part in spans.sentences(text, line.start, line.stop)]
+    ending = [part for part in ending if text[part.stop : part.stop + 1] != "?"] or ending
+    said = (part for part in spans.sentences(text, begin, len(text)) if not _is_preamble(text, *part))
+    if not (first := next(said, None)):
+        return ending or [Span(begin, len(text), source)]
+    opening = Span(*first, source)
+    revised = list(_REVISION.finditer(text, opening.stop))
+    if _is_short(text, opening) and not revised:
+        return [opening]
+    cues = [part for part in ending if spans.CONCLUSION.match(text, spans.first_word(text, part.start))]
+    if cues or revised:
+        since = cues[-1].start if cues else revised[-1].start()
+        return [part for part in ending if part.stop > since] or ending
+    if ending and ending[-1].start > opening.stop and _is_short(text, ending[-1]) and opening.stop < line.start:
+        return [ending[-1], *([] if _is_whole(text, ending[-1]) else [opening])][
+            :: 1 if _is_whole(text, ending[-1]) else -1
+        ]
+    later = [part for part in ending if part.start > opening.start]
+    return [*([] if later and _DOUBT.search(text, *first) else [opening]), *later]
+
+
+def _is_preamble(text: str, start: int, stop: int) -> bool:
+    said = text[start:stop].rstrip()
+    return (
+        said.endswith(":") or text[stop : stop + 1] == "?" or not phrases.key(said[:80]) or bool(_PREAMBLE.match(said))
+    )
+
+
+def _is_short(text: str, span: Span) -> bool:
+    """Whether a sentence is a name or a phrase, and no statement."""
+    head = _CLAUSE_END.split(text[span.start : span.stop], 1)[0]
+    introduces = spans.CONCLUSION.search(head) or re.match(
+        r"\W*+(?:In|To|First|Well|As|From|Based|According|Yes|No)\b", head
+    )
+    rest = text[span.start + len(head) : span.stop]
+    stated = _VERB.search(head) or (_VERB.search(rest) and not _ASIDE.search(rest))
+    return (
+        len(head.split()) <= 3 and len(head.strip()) <= (40 if head.isascii() else 12) and not introduces and not stated
+    )
+
+
+def _is_whole(text: str, span: Span) -> bool:
+    """False for the start of a sentence that the token limit cut off."""
+    return span.stop < len(text) or not re.match(r"\W*+(?:The|It|A|An|This|In|He|She|They|I)\b", text[span.start :])
+
+
+def read(text: str, found: list[Span]) -> Reading:
+    """The answer, narrowed to what follows "is" where that is a name or a short phrase."""
+    if not found:
+        return Miss.ABSENT
+    narrowed = ((span, _complement(text, span)) for span in found)
+    span, start = next(((span, start) for span, start in narrowed if start), (found[0], found[0].start))
+    start = min(spans.first_word(text, start), span.stop)
+    clause = _CLAUSE_END.search(text, start + 1, span.stop) if span.source != "boxed" else None
+    short = start > spans.first_word(text, span.start) or _is_short(text, span)
+    written = text[start : clause.start() if clause and short else span.stop].rstrip(" .,;:!?\"'*_$]}>\\")
+    if "(" not in written:
+        written = written.rstrip(")")
+    if not written:
+        written = text[span.start : span.stop].strip()
+        start = text.find(written, span.start)
+    if not written:
+        return Miss.ABSENT
+    return Extracted(" ".join(written.casefold().split()), start, start + len(written), "text", span.source)
+
+
+def _complement(text: str, span: Span) -> int | None:
+    if _is_short(text, span):
+        return span.start or None
+    aside = _ASIDE.search(text, span.start, span.stop)
+    for copula in islice(_COPULA.finditer(text, span.start, aside.start() if aside else span.stop), 4):
+        start = copula.end()
+        article = _ARTICLE.match(text, start)
+        if article and text[article.end()].islower() and not _PRONOUN.search(spans.before(text, start)):
+            continue
+        start = article.end() if article else start
+        if not text.startswith("not ", start) and _is_short(text, span._replace(start=start)):
+            return start
+    return None
+
+
+def names(text: str, found: list[Span], gold: str) -> bool | None:
+    """Whether the reply gives `gold` as its answer; None if only as one of several."""
+    if not phrases.key(gold):  # punctuation alone
+        return any(text[span.start :].split()[:1] == [gold] for span in found)
+    verdict: bool | None = False
+    for span in found:
+        aside = _ASIDE.search(text, spans.first_word(text, span.start) + 1, span.stop)
+        concludes = aside and spans.CONCLUSION.search(text, aside.end(), span.stop)
+        for start, stop in phrases.tokens(text, span.start, span.stop).find(gold)[:50]:
+            if spans.denied(text, start, stop) or (aside and start > aside.start() and not concludes):
+                continue
+            if not _one_of_several(text, span, start, stop):
+                return True
+            verdict = None
+    return verdict
+
+
+def _one_of_several(text: str, span: Span, start: int, stop: int) -> bool:
+    if _OR_BEFORE.search(spans.before(text, start)) or _OR_AFTER.match(text, stop):
+        return True
+    if spans.UNSURE.search(text, span.start, start) and "but" not in text[span.start : start].split():
+        return True
+    lists = _LIST.finditer(text, max(start - 200, span.start), min(stop + 200, span.stop))
+    return any(listed.start() <= start and stop <= listed.end() and "," not in text[start:stop] for listed in lists)
