@@ -28,7 +28,9 @@ def read(arrays: xr.Dataset, name: str, axes: Sequence[str]) -> np.ndarray:
     array = arrays.variables[name] if name in arrays.variables else arrays[name].variable
     if not set(array.dims) <= set(axes) <= set(arrays.dims):
         raise MechdxError(f"The plot needs {name!r} on the axes {list(axes)}, but it is on {list(array.dims)}.")
-    return array.set_dims({axis: arrays.sizes[axis] for axis in axes}).values
+    shape = [arrays.sizes[axis] if axis in array.dims else 1 for axis in axes]
+    values = array.transpose(*axes, missing_dims="ignore").values.reshape(shape)
+    return np.broadcast_to(values, [arrays.sizes[axis] for axis in axes])
 
 
 def each(function: Callable[[Any], str], values: np.ndarray) -> np.ndarray:
@@ -83,7 +85,7 @@ def hover_texts(view: View, arrays: xr.Dataset, axes: list[str]) -> np.ndarray:
 def value_texts(view: View, arrays: xr.Dataset, axes: list[str]) -> np.ndarray:
     """The hover's lines for the value and its interval."""
     value, *bounds = (read(arrays, name, axes).astype(float) for name in (view.value, *view.interval))
-    number = "{:.3f}".format if view.scale == "signed" and (np.abs(value) >= 0.01).any() else _significant
+    number = "{:.3f}".format if view.scale == "signed" and (np.abs(value) >= 0.1).any() else _significant
     name = literal(view.value.replace("_", " "))
     texts = [f"{name} <b>{number(one)}</b>" if one == one else "not measured" for one in value.ravel().tolist()]
     if bounds:

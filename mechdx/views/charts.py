@@ -55,7 +55,7 @@ def bars(view: View, arrays: xr.Dataset) -> Spec:
     along, up = "yx" if lying else "xy"
     data = []
     for one in series:
-        bar = _trace(one) | {"type": "bar", along: places, up: one.values, "orientation": "h" if lying else "v"}
+        bar: Spec = _trace(one) | {"type": "bar", along: places, up: one.values, "orientation": "h" if lying else "v"}
         bar["marker"]["pattern"] = {"shape": _HATCHES[one.repeat % 4], "fgcolor": "white", "fgopacity": 0.8}
         if view.axes == ["outcome"]:
             bar["marker"]["color"] = [OUTCOMES.get(name.lower(), SERIES[-1]) for name in names]
@@ -166,6 +166,8 @@ def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Sp
     if band:
         band = [np.maximum(bound, 1) for bound in band] if view.scale == "rank" else band
         named = {"name": _legend(view.band_label), "showlegend": bool(view.band_label), "zorder": -1}
+        if view.kind == "bars":  # a step across each group of bars
+            places, band = [at + side for at in places for side in (-0.5, 0.5)], [one.repeat(2) for one in band]
         data = [*data, _ribbon(places, band, "#7b8794", 0.25) | named]
     up: Spec = {"zeroline": True, "zerolinecolor": GREY, "rangemode": "tozero"}
     if view.scale == "rank":
@@ -175,7 +177,7 @@ def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Sp
         "xaxis": axis_of(view, x) | ticks | {"mirror": False},
         "yaxis": up | {"title": {"text": stacked(wrapped(view.value_label, 340, 15, most=3))}},
         "showlegend": legend,
-        "legend": {"tracegroupgap": 0},
+        "legend": {"tracegroupgap": 0, "itemwidth": 50 if any(one.repeat for one in series) else 30},
         "width": 760 + 120 * any(width_of(name, 13) > 110 for name in (view.band_label, *(o.name for o in series))),
         "height": 400,
     }

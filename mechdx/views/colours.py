@@ -13,12 +13,14 @@ INK, BLUE, RED, GREY = "#1f2933", "#2166ac", "#b2182b", "#c9ced4"
 SERIES = [BLUE, "#e08214", "#1b7837", "#762a83", RED, "#17a8b8", "#8c564b", "#e377c2", "#8a8f00", "#555c66"]
 OUTCOMES = {"fail": RED, "pass": BLUE}
 DIVERGING = ["#67001f", "#b2182b", "#ef8a62", "#fddbc7", "#ffffff", "#d1e5f0", "#67a9cf", "#2166ac", "#053061"]
-SEQUENTIAL = ["#ffffff", "#e5e0f1", "#c6bce1", "#a595cf", "#856bb9", "#67419f", "#491d7f", "#2a0a52"]
-"""Neither red nor blue, which stand for signs and outcomes."""
+SEQUENTIAL = ["#ffffff", "#f3f9bb", "#d2eca0", "#a4d98a", "#6cc073", "#2f9450", "#0c6c3a", "#003d24"]
+"""Neither red nor blue, which stand for signs and outcomes, nor near the grey of what was not measured."""
+CONTRAST = ["#003c46", "#01707a", "#4fb3b3", "#c7eae8", "#ffffff", "#fee0c0", "#f9a059", "#d1520a", "#7f2704"]
+"""For FAIL − PASS. It is warm where failures are higher, which `DIVERGING` would show in the blue of PASS."""
 
 
-def ramp(signed: bool) -> list[list[Any]]:
-    colours = DIVERGING if signed else SEQUENTIAL
+def ramp(signed: bool, contrast: bool = False) -> list[list[Any]]:
+    colours = CONTRAST if contrast else DIVERGING if signed else SEQUENTIAL
     return [[index / (len(colours) - 1), colour] for index, colour in enumerate(colours)]
 
 
@@ -35,9 +37,10 @@ def limits(values: np.ndarray, signed: bool) -> tuple[float, float]:
 def colour_bar(title: str, length: float) -> dict[str, Any]:
     """With its title wrapped to `length` pixels."""
     return {
-        "title": {"text": stacked(wrapped(title, length, 13, most=3)), "side": "right"},
+        "title": {"text": stacked(wrapped(title, length, 15, most=3)), "side": "right"},
         "thickness": 14,
         "outlinewidth": 0,
+        "exponentformat": "e",
     }
 
 
@@ -60,7 +63,7 @@ def shades(view: View, values: np.ndarray, groups: np.ndarray, group: str) -> tu
 
 def ink_on(places: np.ndarray, signed: bool) -> np.ndarray:
     """The colour for text on backgrounds that lie at `places`, from 0 to 1, along a `ramp`."""
-    return np.where(np.abs(places - 0.5) > 0.32 if signed else places > 0.53, "white", INK)
+    return np.where(np.abs(places - 0.5) > 0.32 if signed else places > 0.68, "white", INK)
 
 
 def translucent(colour: str, opacity: float) -> str:

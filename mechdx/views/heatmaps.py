@@ -81,7 +81,7 @@ def _slides(view: View, arrays: xr.Dataset, sheets: list[_Sheet]) -> Spec:
     height = int(np.clip(190 + 24 * rows, 380, 720))
     beside = 190 + _widest([name for sheet in sheets for name in sheet.rows], 260)
     if view.words:
-        width, height = int(np.clip(beside + 58 * columns, 760, 1500)), max(height, 170 + 19 * rows)
+        width, height = int(np.clip(beside + 58 * columns, 760, 1300)), max(height, 170 + 19 * rows)
     elif y in view.labels:
         height = max(height, 150 + 15 * min(rows, most_ticks(view, y)))
     angle, below = _slant(view, sheets, width - beside, slanted)
@@ -140,6 +140,7 @@ def _panels(view: View, arrays: xr.Dataset, sheets: list[_Sheet]) -> Spec:
         sharing = [one for one, kind in zip(sheets, apart, strict=True) if kind == apart[index]]
         bar = colour_bar(title if apart[index] else view.value_label, high + 40) | {"x": right, "ypad": 0}
         trace = _trace(view, signed) | _cells(sheet, wide) | _scale(sharing, signed) | on
+        trace["colorscale"] = ramp(signed, contrast=apart[index])
         data.append(trace | {"name": literal(title), "showscale": index in barred, "colorbar": bar})
         dots += [_dots(view, sheet) | on] if view.marks else []
         ticks = _ticks(view, sheet, int(wide // (14 if x in view.labels else 22)), int(high // 14))

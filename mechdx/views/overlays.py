@@ -82,7 +82,7 @@ def overlay(view: View, arrays: xr.Dataset) -> Spec:
         n, at, span = str(index + 1) if index else "", panel.patches, panel.seconds if panel.sound else 1.0
         on = {"xaxis": f"x{n}", "yaxis": f"y{n}"}
         left, top, right, bottom = edges[:, at] * [[span], [1], [span], [1]]
-        marker = _marker(view, values[at], colours[at], scale) | {"showscale": index == 0}
+        marker = _marker(view, values[at], colours[at], scale) | {"showscale": len(at) > 0 and index == owner.min()}
         texts = hover[at]
         if panel.sound:
             texts = np.array([f"{a:.2f} to {b:.2f} s<br>{text}" for a, b, text in zip(left, right, texts, strict=True)])
@@ -128,7 +128,7 @@ def _panels(view: View, arrays: xr.Dataset, owner: np.ndarray, sizes: np.ndarray
                 raise MechdxError(f"`picture_aspect` has to be a width over a height, not {aspect}.")
             wide = min(usual * max(1, aspect / 2), 1.25 * usual * aspect, _WIDE)
             if view.words and len(patches):
-                share, largest = float(np.median(sizes[0, patches])), min(_WIDE, _WIDE * aspect)
+                share, largest = float(np.median(sizes[0, patches])), min(_WIDE, 1.5 * _WIDE * aspect)
                 half = (_WIDE - _GAP) / 2
                 if share * largest >= _LEAST_WORD_ROOM:
                     wanted = min(_WORD_ROOM / share, largest)

@@ -49,7 +49,7 @@ def passages(view: View, arrays: xr.Dataset) -> Spec:
         bars(~known, {"color": _CLEAR}) | {"name": "not measured", "text": hover[~known], "hovertemplate": HOVER},
     ]
     if view.marks:
-        frame = {"color": _CLEAR, "line": {"color": "#e08214", "width": 2}}
+        frame = {"color": _CLEAR, "line": {"color": "#e0199a", "width": 2}}
         data.append(
             bars(read(arrays, view.marks, view.axes)[real] == 1, frame) | {"name": "marks", "hoverinfo": "skip"}
         )
