@@ -116,7 +116,7 @@ def test_figures_are_valid_and_text_stays_text(kind):
     figure = EVERY_KIND[kind]()
     sent = json.loads(figure.to_json())
     del sent["layout"]["template"]
-    go.Figure(sent)  # raises at a property or value that Plotly does not know
+    go.Figure(figure.to_dict())  # raises at what Plotly does not know
     texts = [re.sub(r"</?b>|<br>|<extra></extra>", "", one) for one in strings(sent)]
     assert any("&lt;i&gt;&#36;x&#36;" in one for one in texts)
     assert [one for one in texts if re.search("[<>$]", one)] == []

@@ -51,7 +51,7 @@ def bars(view: View, arrays: xr.Dataset) -> Spec:
     """Upright, unless the labels are too long to stand under them."""
     series, places, names = _series(view, arrays), _positions(view, arrays), names_of(view, arrays, view.axes[0])
     widest = max((width_of(visible(name), 13) for name in names), default=0)
-    lying = widest > max(70, 600 / max(len(names), 1))
+    lying = widest > np.clip(600 / max(len(names), 1), 70, 260)
     along, up = "yx" if lying else "xy"
     data = []
     for one in series:
@@ -165,7 +165,7 @@ def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Sp
     band = [read(arrays, name, [x]).astype(float) for name in view.band]
     if band:
         band = [np.maximum(bound, 1) for bound in band] if view.scale == "rank" else band
-        named = {"name": _legend(view.band_label), "showlegend": bool(view.band_label), "zorder": -1}
+        named = {"name": _legend(view.band_label), "showlegend": bool(view.band_label)}
         if view.kind == "bars":  # a step across each group of bars
             places, band = [at + side for at in places for side in (-0.5, 0.5)], [one.repeat(2) for one in band]
         data = [*data, _ribbon(places, band, "#7b8794", 0.25) | named]

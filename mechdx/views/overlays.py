@@ -82,7 +82,9 @@ def overlay(view: View, arrays: xr.Dataset) -> Spec:
         n, at, span = str(index + 1) if index else "", panel.patches, panel.seconds if panel.sound else 1.0
         on = {"xaxis": f"x{n}", "yaxis": f"y{n}"}
         left, top, right, bottom = edges[:, at] * [[span], [1], [span], [1]]
-        marker = _marker(view, values[at], colours[at], scale) | {"showscale": len(at) > 0 and index == owner.min()}
+        marker = _marker(view, values[at], colours[at], scale) | {
+            "showscale": len(at) > 0 and index == int(owner.min())
+        }
         texts = hover[at]
         if panel.sound:
             texts = np.array([f"{a:.2f} to {b:.2f} s<br>{text}" for a, b, text in zip(left, right, texts, strict=True)])
