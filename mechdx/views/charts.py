@@ -51,7 +51,7 @@ def bars(view: View, arrays: xr.Dataset) -> Spec:
     """Upright, unless the labels are too long to stand under them."""
     series, places, names = _series(view, arrays), _positions(view, arrays), names_of(view, arrays, view.axes[0])
     widest = max((width_of(visible(name), 13) for name in names), default=0)
-    lying = widest > np.clip(600 / max(len(names), 1), 70, 260)
+    lying = widest > np.clip(640 / max(len(names), 1), 70, 260)
     along, up = "yx" if lying else "xy"
     data = []
     for one in series:
