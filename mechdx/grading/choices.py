@@ -15,7 +15,8 @@ Options = Mapping[str, str]
 LETTERS: Options = dict.fromkeys(ascii_uppercase[:10], "")
 
 _LABEL = re.compile(
-    rf"(?<![^\W_{phrases.UNSPACED}])(?<![.'°/\\-])(?:[A-Za-z]|\d\d?)(?![^\W_{phrases.UNSPACED}]|['+#]\S?\b|[+#]|[-.]\w)"
+    rf"(?<![^\W_{phrases.UNSPACED}])(?<![.'°/\\-])(?:[A-Za-z]|\d\d?)"
+    rf"(?![^\W_{phrases.UNSPACED}]|['+#]\S?\b|[+#]|[-.]\w)"
 )
 _NAMED = re.compile(r"\b(?:option|choice|letter|answer) [(\"']?$", re.I)
 _INTRODUCED = re.compile(
@@ -88,8 +89,7 @@ def unmarked(text: str, options: Options) -> Reading:
         return opening
     line = spans.last_line(text)
     ending = [pick for pick in picks if pick.start >= line.start]
-    unsure = spans.UNSURE.search(text, line.start if ending else 0)
-    if unsure and not _TURN.search(text, unsure.end()):
+    if spans.unsure(text, line.start if ending else 0, len(text)):
         return Miss.HEDGED
     return _among(text, ending or picks, "last line" if ending else "body")
 

@@ -80,6 +80,9 @@ def clean(observed: str) -> str | None:
     text = _NOISE.sub(_spaces, text)
     if "**" in text or "__" in text:
         text = _EMPHASIS.sub(_spaces, text)
+    box = text.rfind("\\boxed{")
+    if box >= 0 and text.find("}", box) < 0 and text.find("\n", box) < 0:  # cut off inside its answer
+        text = text[:box] if "\\boxed{" in text[:box] else ""
     items = list(_ITEM.finditer(text))
     if {1, 2} <= {int(item[1]) for item in items}:
         text = blank(text, [item.span() for item in items if item.start() or int(item[1]) == 1])

@@ -3,27 +3,32 @@
 import re
 from typing import NamedTuple
 
-from mechdx.grading import numbers, spans
+from mechdx.grading import maths, numbers, spans
 from mechdx.grading.numbers import Number
 from mechdx.grading.spans import Extracted, Miss, Reading, Source, Span
 
 _OPERATOR = r"(?:[-+*/×÷·^]|\*\*|\\(?:times|cdot|div|pm)\b|\bx\b|\b(?:plus|minus|times|divided by)\b)"
 _JOINED = re.compile(rf"[ ){{}}%]{{0,4}}{_OPERATOR}(?:[ ({{$]|\\\$){{0,4}}|[.:,]|\}}\{{|")
 _SYMBOL_BEFORE = re.compile(
-    r"(?:\\(?:sqrt|[dt]?frac|log|ln|sin|cos|tan|binom|pm|[lg]eq?)|√|±|\b(?:sqrt|log|ln|sin|cos|tan)(?=\()|(?:\w|[})])[\^_]"
+    r"(?:\\(?:sqrt|[dt]?frac|log|ln|sin|cos|tan|binom|pm|[lg]eq?)|√|±"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan)(?=\()|(?:\w|[})])[\^_]"
     r"|\}(?=\{)|(?:\b[a-z]|\\pi|π) ?[-+*/](?! ?[$\\])|\b[a-z] ?[<>≤≥])[ ({\[]{0,3}$"
 )
 _SYMBOL_AFTER = re.compile(
-    r" ?(?:\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|times|cdot|div)|[√π²³]|\^(?!\{?\\circ)|[+*×÷] {0,2}(?:[a-z]\b|[\\(=]|$))"
+    r" ?(?:\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|times|cdot|div)|[√π²³]"
+    r"|\^(?!\{?\\circ)|[+*×÷] {0,2}(?:[a-z]\b|[\\(=]|$))"
     r"|[a-fijnp-rt-z]\b|k\b|[KMB]\b|\.\.\.\d|/(?:[xyn]\b|[\\π(])|![}$]"
 )
 _EXPONENT_OF_UNIT = re.compile(r"(?:\b(?:[ckm]?m|ft|in|s|units?|feet|meters|inches)\}?)\^\{?$")
-_PRONOUN_BEFORE = re.compile(r"\b(?:no|the|this|that|which|each|every|any|another|an? \w+) $", re.I)
+_PRONOUN_BEFORE = re.compile(r"\b(?:no|the|this|that|which|each|every|any|another|(?:an?|the) \w+) $", re.I)
 _PRONOUN_AFTER = re.compile(r" (?:of|another|can|could|might|may|must|should|would|who|that|way|moment)\b", re.I)
 _RESULT = re.compile(r"[=≈]|\\approx|\bequals\b")
-_REASON = re.compile(
-    r"\b(?:because|since|given that|assuming|if|when|after|which is (?:\w+ ){0,2}than)\b|, (?:as|which|while)\b"
+_REASON = re.compile(r"\b(?:because|since|given that|assuming|if|when|after)\b|, (?:as|while|which(?![^.]{0,80}=))\b")
+_MAIN_CLAUSE = re.compile(r", (?:he|she|it|they|we|you|there|the|then)\b")
+_BOX_WORDS = re.compile(
+    r"\\(?:text|textbf|mathrm|mathbf|mbox|left|right|quad|displaystyle)\b|\\[$%!,; ]|\^\{?[23]\}?|\w/\w"
 )
+_BOX_SYMBOL = re.compile(r"[-\d\\+*/<>|!^(\[]")
 _CIRCUMSTANCE = re.compile(
     r"\b(?:in|for|per|after|over|each|every|on|with|from|at|by|across|among|during|within|between|to buy)"
     r"(?: \w+ing| the| all| these| those| his| her| their)? \$?$",
@@ -67,7 +72,7 @@ def unmarked(text: str) -> Reading:
             if next(scan(text, start, stop), None):
                 found = _in_sentence(text, start, stop, "last line")
                 if isinstance(found, Extracted) or found is Miss.HEDGED:
-                    return Miss.HEDGED if spans.UNSURE.search(text, stop, line.stop) else found
+                    return Miss.HEDGED if spans.unsure(text, start, line.stop) else found
                 if found is Miss.DENIED:
                     return found
     terms = _terms(text, 0, line.start)
@@ -132,14 +137,15 @@ def _in_sentence(text: str, start: int, stop: int, source: Source, *, leading: b
     if text[stop : stop + 1] == "?" and not leading and not _is_bare(text[start:stop], 0, stop - start):
         return Miss.ABSENT
     term = terms[0] if len(terms) == 1 else _choose(text, start, stop, terms, leading)
-    if term.number is None:
-        if source == "boxed":
-            term = _Term(max(text.rfind("=", start, term.start) + 1, start), stop, None)
-        written = text[term.start : term.stop]
-        first = term.stop - len(written.lstrip())
-        return Extracted(written.strip(), first, first + len(written.strip()), "math", source)
-    if _hedged(text, term, terms, leading):
+    if term.number and _hedged(text, term, terms, leading):
         return Miss.HEDGED
+    side = max(text.rfind("=", start, term.start) + 1, start)
+    if term.number and source == "boxed":
+        rest = _BOX_WORDS.sub("", text[side : term.start].replace("\\approx", "") + text[term.number.end : stop])
+        term = term._replace(number=None) if _BOX_SYMBOL.search(rest) else term
+    if term.number is None:
+        whole = maths.around(text, Span(start, stop, source), term.start)
+        return maths.formula(text, whole._replace(start=max(side, whole.start)))
     return Extracted(term.number.text, term.start, term.stop, "number", source)
 
 
@@ -154,7 +160,8 @@ def _choose(text: str, start: int, stop: int, terms: list[_Term], leading: bool)
     if cues := list(spans.CONCLUSION.finditer(text, terms[0].stop, terms[-1].start)):
         terms, leading = [term for term in terms if term.start >= cues[-1].end()], False
     if reason := _REASON.search(text, terms[0].stop, stop):
-        terms = [term for term in terms if term.start < reason.start()]
+        main = _MAIN_CLAUSE.search(text, reason.end(), terms[-1].start)
+        terms = [term for term in terms if (term.start > main.start() if main else term.start < reason.start())]
     for place in range(len(terms) - 1, 0, -1):
         if _RESULT.search(text, terms[place - 1].stop, terms[place].start):
             return terms[place]

@@ -16,7 +16,7 @@ def extract(observed: str | None, expected: object = None, options: object = Non
     `expected` only tells which kind of answer to look for. Without it and `options`, the reply's own form decides.
     """
     listed = golds.read_options(options)
-    kinds = ["choice"] if listed else kinds_of(expected)
+    kinds: list[Kind] = ["choice"] if listed else kinds_of(expected)
     text = cleaned(observed)
     if text is None:
         return None
@@ -64,7 +64,7 @@ def read(text: str, kind: Kind, options: choices.Options | None = None) -> Readi
         reader = {"number": concluding, "yes_no": polarity, "math": maths}[kind]
         in_span, unmarked = reader.in_span, reader.unmarked
     for span in spans.marked(text, letters=kind == "choice"):
-        found = in_span(text, span)
+        found = Miss.HEDGED if spans.is_alternative(text, span) else in_span(text, span)
         if found is not Miss.ABSENT:
             return found
         if spans.heads_reply(text, span):
@@ -73,6 +73,10 @@ def read(text: str, kind: Kind, options: choices.Options | None = None) -> Readi
             follows = span.source == "tag" and span.stop < len(text) and not spans.UNSURE.search(text, *span[:2])
             return unmarked(" " * span.start + text[span.start :]) if follows else found
     return unmarked(text)
+
+
+def _ends(text: str, found: Extracted) -> bool:
+    return not text[found.stop :].strip(" .!)")
 
 
 def _own_kind(text: str) -> Kind:
@@ -87,7 +91,7 @@ def _own_kind(text: str) -> Kind:
     kind = golds.classify(written).kind
     for closed in ("yes_no", "choice"):
         found = read(text, closed)
-        if isinstance(found, Extracted) and (found.source in ("opening", "tag") or found.start == phrase.start):
+        if isinstance(found, Extracted) and (found.source in ("opening", "tag") or _ends(text, found)):
             return found.kind
     number = read(text, "number")
     if isinstance(number, Extracted) and number.kind == "number":

@@ -45,6 +45,10 @@ def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, Real) and value != value) or type(value).__name__ == "NAType"
 
 
+def is_blank(value: object) -> bool:
+    return is_missing(value) or (isinstance(value, str | list | tuple) and not "".join(map(str, value)).strip())
+
+
 def decoded(value: Any) -> Any:
     """Python's own value for a NumPy one, and for the JSON text of a list or a dict."""
     if isinstance(value, str):

@@ -36,7 +36,7 @@ def grade(
     reply = reply_text(observed)
     listed = golds.read_options(options)
     gold = None if grader else golds.read_gold(expected, listed)
-    if gold == [] or golds.is_missing(expected) or reply is None or not reply.strip():
+    if gold == [] or golds.is_blank(expected) or reply is None or not reply.strip():
         return Label.UNKNOWN
     if extractor:
         reply = reply_text(extractor(reply), "extractor(observed)")
@@ -97,7 +97,9 @@ def _answer_for_grader(reply: str, expected: object, options: choices.Options | 
     except CaseError:  # a gold answer that only the user's grader understands
         found = extract(reply, None, options)
     found = found or extract(reply, "any text")
-    return found and (reply[found.start : found.stop] if found.kind == "text" else found.text)
+    if found is None:
+        return None
+    return reply[found.start : found.stop] if found.kind == "text" else found.text
 
 
 def _label(verdict: object) -> Label:

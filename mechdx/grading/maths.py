@@ -10,7 +10,8 @@ _FUNCTIONS = r"sqrt|sin|cos|tan|log|ln|exp|pi"
 _LATEX = re.compile(r"\\(?:[a-zA-Z]{2,}|[{(\[])|[\w)}]\^[-\w({]|[√π∞]|^\$[^$]++\$$")
 _PLAIN = re.compile(rf"(?:{_FUNCTIONS}|[a-zA-Z](?![a-zA-Z]{{2}})|[-+*/=<>≤≥()\[\]{{}}\d., !|²³])++")
 _OPERATION = re.compile(
-    rf"[\w)] ?(?:[+*=<>≤≥]|\*\*|[<>]=) ?[-\w(]|^[(\[{{].*,.*[)\]}}]$|\b(?:{_FUNCTIONS})\(|\d(?:[a-z]|pi)\b(?<![ks])|[a-z][²³]"
+    rf"[\w)] ?(?:[+*=<>≤≥]|\*\*|[<>]=) ?[-\w(]|^[(\[{{].*,.*[)\]}}]$"
+    rf"|\b(?:{_FUNCTIONS})\(|\d(?:[a-z]|pi)\b(?<![ks])|[a-z][²³]"
     r"|(?:\b[a-z]|\bpi|\)) ?[-/] ?[\d(]|\d ?[-/] ?[a-z]\b|\b[a-z] - [a-z]\b|^-[a-z]$"
 )
 _DELIMITED = re.compile(r"\$\$?([^$]{1,1000}+)\$|\\[(\[]((?:[^\\]|\\[^()\[\]]){1,1000}+)\\[)\]]")
@@ -37,7 +38,7 @@ def is_closed_form(answer: Extracted) -> bool:
 
 def in_span(text: str, span: Span) -> Reading:
     if span.source == "boxed":
-        return _formula(text, span.start, span.stop, span)
+        return formula(text, span)
     if spans.heads_reply(text, span) and span.stop < len(text) and _PROSE.search(text, span.start, span.stop):
         return Miss.ABSENT
     start, stop = spans.first_sentence(text, span.start, span.stop)
@@ -48,12 +49,24 @@ def unmarked(text: str) -> Reading:
     return _in_prose(text, spans.last_line(text), -1)
 
 
-def _in_prose(text: str, span: Span, which: int) -> Reading:
+def around(text: str, span: Span, place: int) -> Span:
+    """The whole formula that holds a place in the span."""
+    found = [] if span.source == "boxed" else _formulas(text, span)
+    return next((Span(start, stop, span.source) for start, stop in found if start <= place < stop), span)
+
+
+def _formulas(text: str, span: Span) -> list[tuple[int, int]]:
+    """What lies between LaTeX delimiters, or failing that between words."""
     found = [match.span(match.lastindex or 0) for match in _DELIMITED.finditer(text, span.start, span.stop)]
-    if not found:
-        edges = [span.start, *(edge for word in _PROSE.finditer(text, *span[:2]) for edge in word.span()), span.stop]
-        parts = zip(edges[::2], edges[1::2], strict=True)
-        found = [(start, stop) for start, stop in parts if re.search(r"[^\s.,:;!?'\"sI]", text[start:stop])]
+    if found:
+        return found
+    edges = [span.start, *(edge for word in _PROSE.finditer(text, *span[:2]) for edge in word.span()), span.stop]
+    parts = zip(edges[::2], edges[1::2], strict=True)
+    return [(start, stop) for start, stop in parts if re.search(r"[^\s.,:;!?'\"sI]", text[start:stop])]
+
+
+def _in_prose(text: str, span: Span, which: int) -> Reading:
+    found = _formulas(text, span)
     kept = [where for where in found if not spans.denied(text, *where)]
     if not kept:
         return Miss.DENIED if found else Miss.ABSENT
@@ -61,12 +74,12 @@ def _in_prose(text: str, span: Span, which: int) -> Reading:
         left, right = kept[:2] if which == 0 else kept[-2:]
         if text[left[1] : right[0]].strip(" $,\\()") == "or":
             return Miss.HEDGED
-    return _formula(text, *kept[which], span)
+    return formula(text, Span(*kept[which], span.source))
 
 
-def _formula(text: str, start: int, stop: int, span: Span) -> Reading:
-    written = text[start:stop].rstrip(" \n.,;:")
-    stop = start + len(written)
+def formula(text: str, span: Span) -> Reading:
+    written = text[span.start : span.stop].rstrip(" \n.,;:")
+    stop = span.start + len(written)
     written = written.lstrip(" \n,:")
     return (
         Extracted(" ".join(written.split()), stop - len(written), stop, "math", span.source) if written else Miss.ABSENT
@@ -78,15 +91,15 @@ def equal(gold: str, answer: str) -> bool | None:
     gold, answer = _latex(gold), _latex(answer)
     if _DECORATION.sub("", gold) == _DECORATION.sub("", answer):
         return True
-    if any(len(formula) > _LONGEST or _TOWER.search(formula) for formula in (gold, answer)):
+    if any(len(side) > _LONGEST or _TOWER.search(side) for side in (gold, answer)):
         return None
     return symbolic.verify(gold, answer)
 
 
-def _latex(formula: str) -> str:
-    formula = re.sub(r"^\\[(\[]|\\[)\]]$", "", formula.strip("$ "))
+def _latex(text: str) -> str:
+    text = re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip("$ "))
     for plain, latex in _SPELLINGS.items():
-        formula = formula.replace(plain, latex)
-    formula = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]{1,100})\)|(\d++|[a-z]))", r"\\sqrt{\1\2}", formula)
-    formula = re.sub(r"\^(?:\(([^()]{1,100})\)|(-?\d++))", r"^{\1\2}", formula)
-    return re.sub(r"(?<![\\a-z])(sin|cos|tan|log|ln|exp|pi)\b", r"\\\1", formula)
+        text = text.replace(plain, latex)
+    text = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]{1,100})\)|(\d++|[a-z]))", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"\^(?:\(([^()]{1,100})\)|(-?\d++))", r"^{\1\2}", text)
+    return re.sub(r"(?<![\\a-z])(sin|cos|tan|log|ln|exp|pi)\b", r"\\\1", text)

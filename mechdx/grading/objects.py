@@ -18,14 +18,15 @@ Vocabulary = Mapping[str, Iterable[str]] | Iterable[str]
 _Index = dict[tuple[str, ...], str | None]
 
 _WORD = re.compile(r"[^\W_]++")
-_IRREGULAR = {
-    **{"people": "person", "children": "child", "mice": "mouse", "geese": "goose", "oxen": "ox", "feet": "foot"},
-    **{"teeth": "tooth", "knives": "knife", "calves": "calf", "shelves": "shelf", "leaves": "leaf", "wolves": "wolf"},
-    **{"buses": "bus", "busses": "bus", "minibuses": "minibus", "skis": "ski", "skies": "sky", "taxis": "taxi"},
-    **{"ties": "tie", "neckties": "necktie", "bowties": "bowtie", "pies": "pie", "glasses": "glasses"},
-}
+_PLURALS = (
+    "people:person children:child mice:mouse geese:goose oxen:ox feet:foot teeth:tooth knives:knife calves:calf "
+    "shelves:shelf leaves:leaf wolves:wolf buses:bus busses:bus minibuses:minibus neckties:necktie bowties:bowtie"
+)
+_IRREGULAR = dict(pair.split(":") for pair in _PLURALS.split())
 _NEGATION = re.compile(
-    r"\b(?:no|not|without|neither|nor|never|none|cannot|lacks?|lacking|absence of|instead of|rather than)\b|n't\b", re.I
+    r"\b(?:no|not|without|neither|nor|never|none|cannot"
+    r"|lacks?|lacking|absence of|instead of|rather than)\b|n't\b",
+    re.I,
 )
 _IDIOM = re.compile(r" (?:only|just|far|one but|doubt|longer|parking)\b", re.I)
 _SCOPE = re.compile(
@@ -34,10 +35,11 @@ _SCOPE = re.compile(
     r"(?: ++(?!(?:and|but|with|on|in|at|near|by|to|from|beside|behind|under|is|are|as|while)\b)[^\W_]++)?? ++",
     re.I,
 )
-_ALSO = re.compile(r"(?:,? ++(?:or|nor)|,)(?: ++(?:any|an?))? ++", re.I)
+_ALSO = re.compile(r"(?:(?:, \w{1,20}){0,4},? n?or|(?:, \w{1,20}){0,4},)(?: any| an?)? ", re.I)
 _ALTERNATIVE = re.compile(r"(?:, [\w ]{1,30}){0,6},? n?or\b", re.I)
 _ABSENT = re.compile(
-    r" (?:is|are)(?: not|n't) (?:present|visible|shown|there|in the (?:image|picture|photo))\b| (?:is|are) (?:absent|missing)(?! \w)",
+    r" (?:is|are)(?: not|n't) (?:present|visible|shown|there|in the (?:image|picture|photo))\b"
+    r"| (?:is|are) (?:absent|missing)(?! \w)",
     re.I,
 )
 _COLOUR_BEFORE = re.compile(
@@ -77,7 +79,7 @@ def mentions(text: str, vocabulary: Vocabulary | None = None) -> list[Mention]:
 
 
 def caption_objects(text: str, objects: object, vocabulary: Vocabulary | None = None) -> CaptionObjects:
-    """A caption's mentions, weighed against the `objects` in its image: a list of names, or one text that lists them."""
+    """A caption's mentions, weighed against the `objects` in its image: a list of names, or a text that lists them."""
     index = dict(_index(vocabulary))
     present = set()
     for name in _names(objects):
@@ -187,7 +189,7 @@ def _is_negated(text: str, mention: Mention) -> bool:
 def _continues(text: str, previous: int, mention: Mention) -> bool:
     """Whether a mention goes on with a negated list: "no cats, dogs or birds", but not "no cat, a dog"."""
     link = _ALSO.fullmatch(text, previous, mention.start)
-    return bool(link and ("or" in link[0].lower() or _ALTERNATIVE.match(text, mention.stop)))
+    return bool(link and ({"or", "nor"} & set(link[0].lower().split()) or _ALTERNATIVE.match(text, mention.stop)))
 
 
 def _is_colour(text: str, mention: Mention) -> bool:

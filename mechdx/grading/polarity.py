@@ -18,11 +18,13 @@ _WORD = re.compile(
 _BOTH = re.compile(r"\b(?:yes|no|true|false)[\"' ,]{0,4}(?:or|and|nor|/)[\"' ]{0,4}(?:yes|no|true|false)\b", re.I)
 _STATEMENT = re.compile(
     r"\bthere(?: is| are| was| were|'s)(?: {1,3}(?P<a>not|no)|(?P<b>n't))\b(?! (?:doubt|question|only|just))"
-    r"|\b(?:do|does|did|can|could) ?(?P<c>not|n't|'t) (?:see|show|contain|include|depict|feature|appear|find|think so)\b"
+    r"|\b(?:do|does|did|can|could) ?(?P<c>not|n't|'t) "
+    r"(?:see|show|contain|include|depict|feature|appear|find|think so)\b"
     r"|\b(?:is|are) ?(?P<d>not|n't) (?:present|visible|shown|in the (?:image|picture|photo))\b"
     r"|\bI (?:see|hear) (?P<e>no)\b"
     r"|^\W{0,6}(?P<f>no)(?! (?:doubt|problem|worries|matter|wonder|comment))(?= [a-z])"
-    r"|^\W{0,6}(?:(?:absolutely|certainly|definitely|of course|it is|it does|it's) )?(?P<g>not)(?: at all| really)?\W{0,4}$"
+    r"|^\W{0,6}(?:(?:absolutely|certainly|definitely|of course|it is|it does|it's) )?"
+    r"(?P<g>not)(?: at all| really)?\W{0,4}$"
     r"|^\W{0,6}(?P<yes>absolutely|definitely|indeed|correct|(?:there|it) (?:is|does)|there are)\W{0,4}$"
     r"|^\W{0,6}(?P<h>incorrect)\W{0,4}$",
     re.I,
@@ -70,7 +72,7 @@ def _opening(text: str, start: int, source: Source) -> Reading | None:
 def _word(text: str, start: int, stop: int, source: Source) -> Reading:
     if text.startswith("?", stop):
         return Miss.ABSENT
-    if _BOTH.search(text, start, stop) or _is_unsure(text, start, stop):
+    if _BOTH.search(text, start, stop) or spans.unsure(text, start, stop):
         return Miss.HEDGED
     answers = []
     for word in _WORD.finditer(text, start, stop):
@@ -90,17 +92,12 @@ def _statement(text: str, start: int, stop: int, source: Source) -> Reading:
     if not said or not said.lastgroup or text.startswith("?", stop):
         return Miss.ABSENT
     start = stop - len(said.string)
-    if _is_unsure(text, start, stop) or _HEDGE.search(text, start, start + said.start()):
+    if spans.unsure(text, start, stop) or _HEDGE.search(text, start, start + said.start()):
         return Miss.HEDGED
     if re.search(r"\bthere (?:is|are) (?!no)", said.string[: said.start()], re.I):
         return Miss.HEDGED  # "There is a dog, but there is no cat"
     first, last = said.span(said.lastgroup)
     return _answer(said.lastgroup == "yes", (start + first, start + last), source)
-
-
-def _is_unsure(text: str, start: int, stop: int) -> bool:
-    unsure = spans.UNSURE.search(text, start, stop)
-    return bool(unsure and not re.search(r"\b(?:but|so)\b", text[unsure.end() : stop]))
 
 
 def _answer(yes: bool, where: tuple[int, int], source: Source) -> Extracted:

@@ -55,7 +55,8 @@ _MARK = re.compile(
     re.I | re.M,
 )
 _BRACE = re.compile(r"\\.|[{}]")
-_OR_BOX = re.compile(r"\}[ $,]{0,6}or[ $]{1,4}$")
+_OR_BOX = re.compile(r"\}[ $,]{0,6}(?:or|\\text\{ ?or ?\})[ $]{0,4}\\boxed\{$")
+_EXPLANATION = re.compile(r"[\s#]*+(?:explanation|reason|justification|solution|note|here's)", re.I)
 _BARE_NUMBER = re.compile(r"[-$\d,./% ]{1,40}")
 _FILLER = re.compile(r"(?:[\s:>#]|\$\$(?= *+\n)|\\\[(?= *+\n)|[-*•] )*+")
 _WRAPPING = re.compile(r"(?:[\s\"'*_$(\[{<:=~≈#>•]|- |\\[(\[]|\\(?:text|textbf|mathrm|mathbf)\{)*+")
@@ -82,10 +83,12 @@ CONCLUSION = re.compile(
     r"|所以|因此",
     re.I,
 )
+_NEVERTHELESS = re.compile(r"\b(?:but|so|however|choose|pick|guess|go with)\b", re.I)
 UNSURE = re.compile(
     r"(?:\bnot|n't|\bcannot|\bunable to|\bimpossible to|\bhard to|\bdifficult to|\bno way to)"
     r"(?: be| really| entirely| quite| possible to)? (?:know|sure|certain|tell|say|determined?|clear|answer|enough)\b"
-    r"|\b(?:unsure|unclear|uncertain|no idea|no clue|it depends)\b",
+    r"|\b(?:unsure|unclear|uncertain)\b"
+    r"|\b(?:no idea|no clue|no(?: one|body) knows|can(?:no|')t (?:see|view) (?:the |any )?(?:image|picture)s?|it depends)\b",
     re.I,
 )
 
@@ -97,11 +100,8 @@ def marked(text: str, *, letters: bool = False) -> Iterator[Span]:
         start = skip(_FILLER, text, mark.end())
         stop = line_end(text, start)
         if mark["boxed"]:
-            if (close := _closing_brace(text, mark.end())) is None:
-                continue
-            if _OR_BOX.search(text, max(mark.start() - 14, 0), mark.start()):
-                yield Span(text.rfind("{", 0, mark.start()) + 1, close, "boxed")
-            yield Span(mark.end(), close, "boxed")
+            if (brace := _closing_brace(text, mark.end())) is not None:
+                yield Span(mark.end(), brace, "boxed")
         elif mark["element"] and (close := text.find("</answer>", start)) >= 0:
             yield Span(start, close, "tag")
         elif mark["hashes"] and stop < len(text) and not _BARE_NUMBER.fullmatch(text, start, stop):
@@ -119,9 +119,15 @@ def _closing_brace(text: str, start: int) -> int | None:
     return None
 
 
+def is_alternative(text: str, span: Span) -> bool:
+    """Whether the span is the second box of two that are joined by "or"."""
+    return span.source == "boxed" and bool(_OR_BOX.search(text, max(span.start - 32, 0), span.start))
+
+
 def heads_reply(text: str, span: Span) -> bool:
     """Whether the span's tag is the first thing said, so that a whole solution may follow it."""
-    return span.source == "tag" and span.firm and text[: span.start].strip(" \n#:").lower() in ("a", "answer")
+    opens = span.source == "tag" and span.firm and text[: span.start].strip(" \n#:").lower() in ("a", "answer")
+    return opens and not _EXPLANATION.match(text, span.stop)
 
 
 def skip(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -166,6 +172,12 @@ def last_line(text: str) -> Span:
 def before(text: str, place: int, width: int = 40) -> str:
     """The few words before a place, with runs of spaces closed up."""
     return re.sub("  +", " ", text[max(place - width, 0) : place])
+
+
+def unsure(text: str, start: int, stop: int) -> bool:
+    """Whether the text says that it does not know, and does not go on to answer all the same."""
+    doubt = UNSURE.search(text, start, stop)
+    return bool(doubt and not _NEVERTHELESS.search(text, doubt.end(), stop))
 
 
 def denied(text: str, start: int, stop: int) -> bool:

@@ -5,6 +5,7 @@ A process can be ended whatever it is doing. Run as a script, this file is that 
 """
 
 import atexit
+import cmath
 import faulthandler
 import json
 import logging
@@ -98,7 +99,10 @@ def _serve() -> None:
             math_verify.parse(rf"$\boxed{{{formula}}}$", config, extraction_mode="first_match", parsing_timeout=None)
             for formula in formulas
         )
-        same = math_verify.verify(gold, answer, float_rounding=6, timeout_seconds=None)
+        same = math_verify.verify(gold, answer, timeout_seconds=None)
+        if "." in "".join(formulas) and "%" not in "".join(formulas):  # math-verify rounds 1e-7 to zero
+            with suppress(Exception):
+                same = cmath.isclose(complex(gold[0]), complex(answer[0]), rel_tol=1e-6)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(bool(same)), file=replies, flush=True)
 

@@ -13,7 +13,7 @@ _PREAMBLE = re.compile(
 )
 _REMARK = re.compile(r"\W*+(?:clear|correct|right|helpful|simple|easy|obvious|as follows|based|below|above)\b", re.I)
 _REVISION = re.compile(r"\b(?:wait|actually|sorry|instead|on second thought|but no|that's (?:wrong|not right))\b", re.I)
-_ASIDE = re.compile(r"\b(?:because|since|although|though|whereas|while|which|whose|near)\b|;")
+_ASIDE = re.compile(r"\b(?:because|since|although|though|whereas|while|(?<=, )which|(?<=, )whose|near|than)\b|;")
 _DOUBT = re.compile(
     r"\b(?:might|may|could|maybe|perhaps|candidates?|whether|(?:many|some|people) (?:think|say))\b", re.I
 )
@@ -24,14 +24,15 @@ _ARTICLE = re.compile(r"(?:the|an?) ++(?=\w)")
 _CLAUSE_END = re.compile(r", | \(| - |—|です|" + _ASIDE.pattern)
 _OR_BEFORE = re.compile(r"(?:\bor(?: maybe| perhaps| possibly)?(?: an?| the| in)? |[^\W\d]/|还是|或者?)[\"' ]*+$", re.I)
 _OR_AFTER = re.compile(r"[\"', ]{0,5}(?:or\b|还是|或)|/[^\W\d]", re.I)
+_ENTRIES = re.compile(r"^ {0,4}\(?[A-J][.)] ", re.M)
+_ENTRY = re.compile(_ENTRIES.pattern + r"\Z", re.M)
 _ITEM = r"[^\W\d]{1,30}+(?: [A-Z]\w{0,30}+)?"
 _LIST = re.compile(rf"\b{_ITEM}(?:, {_ITEM}){{1,20}}(?:,? (?:or|and) {_ITEM}|, {_ITEM} ?(?:[.\n]|$))")
 
 
 def places(text: str) -> list[Span]:
     """The spans that may give the answer, the likeliest first."""
-    marks = list(spans.marked(text))
-    for span in marks:
+    for span in spans.marked(text):
         if span.source == "boxed":
             return [span]
         if spans.heads_reply(text, span):
@@ -59,12 +60,15 @@ def _unmarked(text: str, begin: int, source: spans.Source) -> list[Span]:
     if cues or revised:
         since = cues[-1].start if cues else revised[-1].start()
         return [part for part in ending if part.stop > since] or ending
-    if ending and ending[-1].start > opening.stop and _is_short(text, ending[-1]) and opening.stop < line.start:
-        return [ending[-1], *([] if _is_whole(text, ending[-1]) else [opening])][
-            :: 1 if _is_whole(text, ending[-1]) else -1
-        ]
     later = [part for part in ending if part.start > opening.start]
-    return [*([] if later and _DOUBT.search(text, *first) else [opening]), *later]
+    name = _complement(text, opening)
+    if _DOUBT.search(text, *first) and later:
+        return later
+    if name and text[name].isupper():  # "It is Lyon. Paris is bigger": what follows counts only if it names an answer
+        return [opening, *(part._replace(start=start) for part in later if (start := _complement(text, part)))]
+    if len(later) == 1 and opening.stop < line.start and _is_short(text, later[0]) and _is_whole(text, later[0]):
+        return later
+    return [opening, *later]
 
 
 def _is_preamble(text: str, start: int, stop: int) -> bool:
@@ -94,8 +98,8 @@ def _is_whole(text: str, span: Span) -> bool:
 
 def read(text: str, found: list[Span]) -> Reading:
     """The answer, narrowed to what follows "is" where that is a name or a short phrase."""
-    if not found:
-        return Miss.ABSENT
+    if not found or spans.is_alternative(text, found[0]):
+        return Miss.HEDGED if found else Miss.ABSENT
     narrowed = ((span, _complement(text, span)) for span in found)
     span, start = next(((span, start) for span, start in narrowed if start), (found[0], found[0].start))
     start = min(spans.first_word(text, start), span.stop)
@@ -147,7 +151,9 @@ def names(text: str, found: list[Span], gold: str) -> bool | None:
 def _one_of_several(text: str, span: Span, start: int, stop: int) -> bool:
     if _OR_BEFORE.search(spans.before(text, start)) or _OR_AFTER.match(text, stop):
         return True
-    if spans.UNSURE.search(text, span.start, start) and "but" not in text[span.start : start].split():
+    if spans.is_alternative(text, span) or spans.unsure(text, span.start, start):
+        return True
+    if _ENTRY.search(text, max(start - 12, 0), start) and len(_ENTRIES.findall(text)) > 1 and span.source != "tag":
         return True
     lists = _LIST.finditer(text, max(start - 200, span.start), min(stop + 200, span.stop))
     return any(listed.start() <= start and stop <= listed.end() and "," not in text[start:stop] for listed in lists)
