@@ -6,6 +6,7 @@ turn out to be added to the residual, so norms after a block and residual multip
 
 from __future__ import annotations
 
+import inspect
 import re
 from itertools import product
 from typing import Any
@@ -90,8 +91,28 @@ class LayerParts:
             "mlp": mlp,
             "sites": {name: {"name": name, **site} for name, (_, site) in ordered},
             "sums": self.sums,
+            "carry": self._carry(),
+            "delta_rule": self._delta_rule(mixer),
             **branches,
         }
+
+    def _carry(self) -> float | None:
+        """The factor that the residual gets after the MLP is added, whatever else joins it there; None if unclear."""
+        if "_summed" not in self.events:
+            return 1.0
+        summed = self.events["_summed"]
+        later = [event for event in self.wide("output", summed.order) if event is not self.exit]
+        choices = [(), *((event,) for event in later if not torch.equal(self._rows(event), self._rows(summed)))]
+        found = self._sum(summed, choices, earliest=False)
+        return found[2][0] if found else None
+
+    def _delta_rule(self, mixer: str | None) -> Spec | None:
+        """The operation that runs a gated delta rule over a whole sequence, if the mixer has one."""
+        for path, module in self._module(mixer).named_modules(prefix=mixer) if mixer else ():
+            code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+            for name in (name for name in getattr(code, "co_names", ()) if name.endswith("chunk_gated_delta_rule")):
+                return {"path": path, "op": name}
+        return None
 
     def _is_whole_layer(self, event: Event) -> bool:
         """Whether this is the output of a module that does all the layer's work, and has the real parts inside."""

@@ -14,7 +14,7 @@ from torch import nn
 from mechdx.core.errors import MechdxError
 
 from .layer_parts import NUDGED, LayerParts, Probes
-from .probe import Event, Recording, record
+from .probe import Event, Recording, is_attention_call, record
 from .sums import coefficients
 
 Spec = dict[str, Any]
@@ -51,6 +51,8 @@ def find_layout(root: Any, inputs: Spec, override: Spec) -> Spec:
         "gradients": True,
         "probed": (entry.dtype, entry.device),
         "towers": _towers(model, decoder, plain),
+        "connector": _connector(plain, decoder),
+        "attention_layer": override.get("attention_layer"),
         **_readout(probes, paths[-1], decoder, override.get("head") or names.get(model.get_output_embeddings())),
         "layers": [LayerParts(probes, path).describe(override) for path in paths],
     }
@@ -140,6 +142,13 @@ def _finish(probes: Probes, raw: torch.Tensor, logits: torch.Tensor) -> tuple[fl
         if usable.any() and (factors := coefficients(uncapped, [raw[usable]], probes.eps)):
             return factors[0], cap
     return 1.0, None
+
+
+def _connector(plain: Recording, decoder: str) -> Spec | None:
+    """A Q-Former's attention from its queries to the patches: the second, if it has several."""
+    calls = [e for e in plain.values() if is_attention_call(e.op) and "crossattention" in e.path]
+    outside = [event for event in calls if not event.within(decoder)][:2]
+    return {**outside[-1].site, "at": "attention"} if outside else None
 
 
 def _towers(model: nn.Module, decoder: str, plain: Recording) -> list[str]:

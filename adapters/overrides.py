@@ -16,6 +16,7 @@ _KEYS = {
     "head": str,
     "n_heads": int,
     "names": Mapping,
+    "attention_layer": int,
     "video_fps": bool,
     "single_video": bool,
 }
@@ -25,6 +26,7 @@ def override_for(module: Any, given: Any) -> dict[str, Any]:
     """`root` is the part of the model to analyze; `layers` and `head` are paths within it.
 
     `video_fps`: the processor reads the frame rate from an argument. `single_video`: it takes no lists of them.
+    `attention_layer`: where attention to an image is known to be most telling.
     """
     if isinstance(given, str | os.PathLike):
         try:

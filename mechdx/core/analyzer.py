@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_type_hints
 
-from mechdx.core.case import Case
+from mechdx.core.case import Case, Label
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.loading import LOAD_OPTIONS
 from mechdx.core.model import Capability, Model
@@ -59,6 +60,10 @@ class Measurement:
     """Text columns for the table, such as the prompt as the model saw it."""
     id: str = ""
     """Set by the runner."""
+    label: Label | None = None
+    """The grade of a reply that the analyzer had written. Otherwise the runner sets the case's own."""
+    weight: float = 1.0
+    """Set by the runner: how many cases it stands for, under `max_cases`."""
 
 
 @dataclass
@@ -84,6 +89,10 @@ class Journal:
     """Move the progress bar on by this many cases, or a fraction of one."""
     announce: Callable[[str], object] = lambda activity: None
     """Say on the progress bar what is being done."""
+    task: Callable[[str], AbstractContextManager[Callable[[float], object]]] = lambda title: nullcontext(float)
+    """Open a bar for long work that is not counted in cases. It gives a function that moves it on by a share."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What `Analyzer.start` worked out for the whole run."""
 
     def caveat(self, text: str) -> None:
         if text not in self.caveats:
@@ -182,6 +191,9 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     def settle(self, model: Any, cases: Sequence[Case]) -> Self:
         """Fill in the options whose defaults depend on the model or on the cases as a whole."""
         return self
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:  # noqa: B027
+        """Do, once, what all cases will need, and leave it in `journal.kept`. `cases` are by id."""
 
     @abstractmethod
     def prepare(self, model: Any, case: Case) -> Prepared:

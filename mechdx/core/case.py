@@ -127,10 +127,37 @@ class Case:
         """Text, and each medium that is filled in."""
         return frozenset({"text", *(slot for slot in MEDIA if getattr(self, slot) is not None)})
 
+    @property
+    def asked(self) -> str:
+        """The prompt, or the text of its last user message."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return " ".join(texts_of(self.prompt[_last_turn(self.prompt)]))
+
+    def asking(self, text: str) -> Case:
+        """The same media and earlier messages, with another question. What belonged to the old one is dropped."""
+        prompt: Prompt = text
+        if not isinstance(self.prompt, str):
+            turn = _last_turn(self.prompt)
+            content = self.prompt[turn]["content"]
+            media = [] if isinstance(content, str) else [part for part in content or () if "text" not in part]
+            content = [*media, {"type": "text", "text": text}] if media else text
+            prompt = [*self.prompt[:turn], {**self.prompt[turn], "content": content}]
+        return Case(prompt, id=self.id, image=self.image, audio=self.audio, video=self.video)
+
     def seed(self, *salt: object) -> int:
         """A seed from the case's id, or from its prompt when it has none; never from its place in a batch."""
         identity = self.prompt if self.id is None else self.id
         return int.from_bytes(hashlib.sha256(repr((identity, salt)).encode()).digest()[:7])
+
+
+def texts_of(message: Mapping[str, Any]) -> list[str]:
+    content = message["content"] or ""
+    return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
+
+
+def _last_turn(messages: Sequence[Mapping[str, Any]]) -> int:
+    return max((turn for turn, message in enumerate(messages) if message["role"] == "user"), default=len(messages) - 1)
 
 
 def _check_prompt(name: str, prompt: object) -> None:

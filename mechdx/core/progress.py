@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from mechdx.core.analyzer import Journal
@@ -24,9 +25,16 @@ def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Ite
         def reach(done: float) -> None:
             bar.update(min(done, cases - 1e-9) - bar.n)  # tqdm drops its total if rounding carries it past
 
-        journal.announce = announce
+        journal.announce, journal.task = announce, partial(_task, enabled)
         journal.advance = lambda step: reach(bar.n + step)
         yield reach
+
+
+@contextmanager
+def _task(enabled: bool, title: str) -> Iterator[Callable[[float], object]]:
+    shape = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
+    with _tqdm(total=1, desc=title, disable=not enabled, delay=1.0, leave=False, miniters=0, bar_format=shape) as bar:
+        yield lambda share: bar.update(min(share, 1 - 1e-9 - bar.n))
 
 
 @contextmanager

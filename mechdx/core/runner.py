@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ import xarray as xr
 
 import mechdx
 from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement
-from mechdx.core.case import Case
+from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, first_line
 from mechdx.core.loading import load
 from mechdx.core.model import Model
@@ -54,8 +54,10 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
     with nullcontext() if loaded is None else loaded.in_use():
         analyzer = analyzer.settle(loaded, list(chosen.values()))
         with progress_bar(analyzer.key, len(chosen), journal, progress) as reach:
+            analyzer.start(loaded, chosen, journal)
             try:
-                for batch in _batches(analyzer, loaded, chosen, outcomes):
+                for some in batched(_prepared(analyzer, loaded, chosen, outcomes), loaded):
+                    batch = {one.id: one.prepared for one in some}
                     journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
                     _measure(analyzer, loaded, batch, journal, outcomes)
                     reach(len(outcomes))
@@ -64,6 +66,10 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
                     raise
                 outcomes = dict.fromkeys(chosen, failure) | outcomes
             outcomes = {case_id: outcomes[case_id] for case_id in chosen}
+            for (case_id, outcome), weight in zip(outcomes.items(), weights.values(), strict=True):
+                if isinstance(outcome, Measurement):
+                    outcome.id, outcome.weight = case_id, weight
+                    outcome.label = outcome.label or cast("Label | None", chosen[case_id].label)
             conclusion = _conclude(analyzer, loaded, outcomes, journal)
 
     table = _table(analyzer, chosen, outcomes)
@@ -98,43 +104,39 @@ def case_ids(cases: Sequence[Case], journal: Journal) -> list[str]:
     return ids
 
 
-def batched(items: Sequence[Item], model: Model) -> Iterator[list[Item]]:
+def batched(items: Iterable[Item], model: Model | None) -> Iterator[list[Item]]:
     """Cases, or things that have a `case`, in batches as large as an analyzer is given."""
     batch, weight = [], 0
     for item in items:
         batch.append(item)
-        weight += _weight(getattr(item, "case", item))
-        if weight >= model.batch_cases:
+        case: Any = getattr(item, "case", item)
+        weight += 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
+        if weight >= (model or Model).batch_cases:
             yield batch
             batch, weight = [], 0
     if batch:
         yield batch
 
 
-def _weight(case: Any) -> int:
-    return 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
+class _Ready(NamedTuple):
+    id: str
+    case: Case
+    prepared: Any
 
 
-def _batches(
+def _prepared(
     analyzer: Analyzer[Any], model: Model | None, cases: dict[str, Case], outcomes: dict[str, Outcome]
-) -> Iterator[dict[str, Any]]:
-    """Prepare the cases a batch at a time, noting in `outcomes` those that cannot be."""
-    batch: dict[str, Any] = {}
-    weight = 0
+) -> Iterator[_Ready]:
+    """The cases, prepared as they are asked for. Those that cannot be are noted in `outcomes`."""
     for case_id, case in cases.items():
         try:
             if reason := analyzer.why_not_case(case):
                 raise CaseError(reason)
-            batch[case_id] = analyzer.prepare(model, case)
+            prepared = analyzer.prepare(model, case)
         except Exception as error:
             outcomes[case_id] = _isolated(error)
             continue
-        weight += _weight(case)
-        if weight >= (model or Model).batch_cases:
-            yield batch
-            batch, weight = {}, 0
-    if batch:
-        yield batch
+        yield _Ready(case_id, case, prepared)
 
 
 def _measure(
@@ -171,12 +173,7 @@ def _verdict(outcome: Outcome) -> tuple[str, str | None]:
 def _conclude(
     analyzer: Analyzer[Any], model: Model | None, outcomes: dict[str, Outcome], journal: Journal
 ) -> Conclusion:
-    measured = []
-    for case_id, outcome in outcomes.items():
-        if isinstance(outcome, Measurement):
-            outcome.id = case_id
-            measured.append(outcome)
-    if measured:
+    if measured := [outcome for outcome in outcomes.values() if isinstance(outcome, Measurement)]:
         return analyzer.conclude(model, measured, journal)
     reasons = Counter(_verdict(outcome)[1] for outcome in outcomes.values())
     lead = "" if len(reasons) == 1 else "The commonest reason: "
@@ -200,8 +197,9 @@ def _table(analyzer: Analyzer[Any], cases: dict[str, Case], outcomes: dict[str, 
     measured = [outcome if isinstance(outcome, Measurement) else Measurement({}) for outcome in outcomes.values()]
     statuses, reasons = zip(*map(_verdict, outcomes.values()), strict=True)
     columns: dict[str, Any] = {"id": list(outcomes), "status": statuses, "reason": pd.Series(reasons, dtype=object)}
-    if any(case.label is not None for case in cases.values()):
-        columns["label"] = pd.Series([case.label and str(case.label) for case in cases.values()], dtype=object)
+    labels = [one.label or case.label for one, case in zip(measured, cases.values(), strict=True)]
+    if any(labels):
+        columns["label"] = pd.Series([label and str(label) for label in labels], dtype=object)
     for signal in analyzer.signals:
         columns[signal.name] = np.array([one.signals.get(signal.name) for one in measured], dtype=float)
     for name in dict.fromkeys(name for one in measured for name in one.texts):
@@ -228,6 +226,8 @@ def _case_caveats(outcomes: dict[str, Outcome]) -> list[str]:
 
 def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> dict[str, Any]:
     def recorded(value: Any) -> Any:
+        if isinstance(value, Model):
+            return value.describe()
         if callable(value):
             return f"function {getattr(value, '__name__', type(value).__name__)}"
         return list(value) if isinstance(value, range | tuple) else value

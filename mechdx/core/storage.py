@@ -26,7 +26,7 @@ from mechdx.core.result import Check, Result, plain
 from mechdx.core.view import View
 
 FORMAT = "mechdx.result"
-VERSION = 1
+VERSION = 2
 MANIFEST = "result.json"
 
 
@@ -48,11 +48,15 @@ def write_atomically(path: Path, content: bytes) -> Path:
     return path
 
 
-def check_destination(folder: Path) -> str | None:
-    """Raise unless a result can be saved in `folder`. Returns the name of the arrays' file that it would replace."""
+def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise MechdxError(f"Cannot save in {folder}: {existing} is not a folder that can be written to.")
+
+
+def check_destination(folder: Path) -> str | None:
+    """Raise unless a result can be saved in `folder`. Returns the name of the arrays' file that it would replace."""
+    check_writable(folder)
     if not (folder / MANIFEST).exists():
         return None
     try:

@@ -18,3 +18,18 @@ def percent(share: float) -> str:
 
 def span_of(layers: Sequence[int]) -> str:
     return f"layers {layers[0]} to {layers[-1]}" if layers[1:] else f"layer {layers[0]}" if layers else "no layer"
+
+
+def shortened(text: str, most: int) -> str:
+    """On one line, with its middle left out if it is long."""
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most // 3]}…{line[most // 3 - most + 1 :]}"
+
+
+def listed(items: Sequence[object]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def over(cases: int) -> str:
+    return f"Over {count(cases, 'case')}" if cases > 1 else "In this case"

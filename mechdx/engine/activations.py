@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from mechdx.core.analyzer import Journal
+from mechdx.core.arrays import padded
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.options import check_option
@@ -18,7 +18,7 @@ from mechdx.core.progress import progress_bar
 from mechdx.core.runner import batched, case_ids
 from mechdx.core.sites import AXES, Site
 from mechdx.engine.encoding import Encoded
-from mechdx.engine.jobs import in_jobs
+from mechdx.engine.observing import looked_at
 from mechdx.engine.pairs import Pair
 from mechdx.engine.spans import case_spans
 
@@ -36,7 +36,7 @@ def activations(
     journal, layers = Journal(), site.layers_in(model.layout)
     with progress_bar("activations", len(cases), journal, progress):
         encoded, values = zip(*_gathered(model, cases, site, at, journal), strict=True)
-    flat = _padded([value for some in values for value in some])
+    flat = padded([value for some in values for value in some])
     dims = ["case", "layer", *["position"] * (at == "all"), *AXES.get(site.name, ("d_model",))]
     coords: Spec = {"case": case_ids(cases, journal), "layer": layers}
     if any(case.label is not None for case in cases):
@@ -58,7 +58,7 @@ def mean_activation(model: WhiteBoxModel, cases: Sequence[Case], site: Site) -> 
     total, tokens, journal = np.zeros(()), 0, Journal()
     with progress_bar("activations", len(cases), journal, True):
         for ids, values in _gathered(model, cases, site, "mean", journal):
-            total, tokens = total + _padded(values).astype(float) * len(ids), tokens + len(ids)
+            total, tokens = total + padded(values).astype(float) * len(ids), tokens + len(ids)
     return (total if site.index is None else total[:, site.index]) / tokens
 
 
@@ -90,20 +90,11 @@ def positions_of(model: WhiteBoxModel, case: Case, encoded: Encoded, at: str | i
 def collected(
     model: WhiteBoxModel, work: Sequence[tuple[Encoded, Spec]], options: Spec, journal: Journal, weight: float = 1.0
 ) -> Iterator[Spec]:
-    """Run `graph.collect` on each input, with what else its case holds. `options` has at least `sites`."""
-    from mechdx.engine.graph.collect import at_positions, collect
+    """Run `graph.collect.site_values` on each input, with what else its case holds. `options` has at least `sites`."""
+    from mechdx.engine.graph.collect import at_positions
 
     names = list(dict.fromkeys(name for _, name in options["sites"]))
-    for _, group in groupby(work, key=lambda item: item[0].media.keys()):
-        alike = list(group)
-        shortcuts = model.checks.before_sweep(alike[0][0], "resid_pre", options.get("shortcuts", True), journal, names)
-        settings = {**model.settings(options.get("memory")), "keep": at_positions, **options, "shortcuts": shortcuts}
-        jobs = [
-            {"inputs": [model.inputs([one])], "runs": [{"input": 0}], "score": {"scored": 1}, **more}
-            for one, more in alike
-        ]
-        for _, out in in_jobs(model, collect, jobs, settings, journal, weight):
-            yield from out["cases"]
+    return looked_at(model, "collect.site_values", names, work, {"keep": at_positions, **options}, journal, weight)
 
 
 def attention_to_source(
@@ -144,11 +135,3 @@ def _gathered(
         outs = collected(model, work, {"sites": [(layer, site.name) for layer in layers]}, journal)
         for (one, _), out in zip(work, outs, strict=True):
             yield one.ids, [value.numpy() for value in out["values"]]
-
-
-def _padded(values: Sequence[np.ndarray]) -> np.ndarray:
-    """Stacked, with NaN where a prompt is shorter or a layer narrower than the rest."""
-    stacked = np.full((len(values), *np.max([value.shape for value in values], axis=0)), np.nan, np.float32)
-    for row, value in zip(stacked, values, strict=True):
-        row[tuple(map(slice, value.shape))] = value
-    return stacked

@@ -18,6 +18,8 @@ from mechdx.engine.encoding import Encoder
 Metric = Literal["margin", "logprob", "prob_diff", "kl"] | Callable[..., Any]
 Target = Literal["gold", "prediction"]
 
+_OPENERS = {"the", "a", "an", "i", "it", "this", "there", "in", "to", "sure"}
+
 Tokens = list[int]
 Chooser = Callable[[list[dict[str, Any]]], int]
 """Runs the clean prompt, and says which of some spellings the model would begin with."""
@@ -84,6 +86,17 @@ def scoring(encoder: Encoder, case: Case, text: str, metric: Metric, target: Tar
         )
     offered = [one.tokens_at(len(one.lead)) | {"natural": one.natural or one is first} for one in spellings]
     return Scoring({**score, "spellings": offered}, lead=first.lead, caveats=caveats)
+
+
+def about_opener(token: str) -> list[str]:
+    """A caveat, if the predicted token that is being explained is no answer."""
+    advice = "Force the reply's start with `response`, or give `expected`."
+    return [f"The token explained, {token!r}, only opens the reply. {advice}"] * (token.strip().lower() in _OPENERS)
+
+
+def after_prompt(text: str, reply: str) -> str:
+    """A stored reply as the model wrote it after `text`: logs usually strip its leading space."""
+    return " " + reply if reply[:1].strip() and _usual_gaps(text, reply) == [" "] else reply
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from mechdx.engine.encoding import Encoded
 from mechdx.engine.examples import TEXT
 from mechdx.engine.graph.sweep import SHORTCUTS
 from mechdx.engine.graph.verify import verify, verify_padding
+from mechdx.engine.graph.verify_steps import verify_steps
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _PROBE_LENGTHS = (9, 96)
 """A text probe is the user's own prompt, repeated or cut to between these many tokens."""
 _REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
+_STEP_FALLBACKS = {"cached_steps": "Each token took a whole pass", "padded_steps": "Prompts were not batched"}
 
 
 class Checks:
@@ -129,6 +131,26 @@ class Checks:
                     "the numbers are exact, it was only slower."
                 )
         return [name for name, check in tried.items() if check and check.passed]
+
+    def before_steps(self, example: Encoded, journal: Journal) -> list[str]:
+        """Those of generation's shortcuts that pass on this kind of input. All go in the journal."""
+        model, found = self._model, self.of(example, ["resid_pre"])
+        if "cached_steps" not in found:
+            journal.announce("checking generation against whole passes")
+            filler, alone = list(dict.fromkeys(model.encoder.continuation("", TEXT)))[:3], self._probe(example)[0]
+            alone = alone if alone.media else Encoded(alone.ids[: (model.encoder.context or 2**31) - 6])
+            inputs = (model.inputs([alone]), model.inputs([alone.followed_by(filler), alone]))
+            verdicts = model.execute(verify_steps, *inputs, filler, self.tolerance(example))
+            found |= {name: self._check(name, example, verdict) for name, verdict in verdicts.items()}
+            journal.announce("")
+        passed = []
+        for name, instead in _STEP_FALLBACKS.items():
+            journal.checks[found[name].name] = found[name]
+            if not found[name].passed:
+                journal.caveat(f"The shortcut {found[name]}. {instead}: the replies are the same, it was only slower.")
+                break
+            passed.append(name)
+        return passed
 
     def of_padding(self, batch: Sequence[Encoded]) -> Check:
         """Whether a prompt keeps its logits when it is padded to the length of a longer one."""

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any
 
-from mechdx.core.case import MEDIA, Case, Prompt
+from mechdx.core.case import MEDIA, Case, Prompt, texts_of
 from mechdx.core.errors import CaseError, MechdxError, first_line
 from mechdx.engine.grids import Grid, MediaRules
 from mechdx.readers.media import Media, read_media
 
 _LONGEST_TOKEN = 128
 """Characters. A text that is over the context even in tokens this long is refused without tokenizing it."""
+_THINKING = ("<think>", "</think>")
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,12 @@ class Encoder:
                 return after[len(before) :]
         return self._plain(more)
 
+    def text_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add, with its leading space. Thinking tags stay, so that a grader can find them."""
+        hidden = set(self.tokenizer.all_special_ids) - {self.tokenizer.convert_tokens_to_ids(t) for t in _THINKING}
+        lead = [] if not before or self._decode([before[-1]])[-1:].isspace() else self._plain("a")[-1:]
+        return self._decode([*lead, *(token for token in ids if token not in hidden)])[len(self._decode(lead)) :]
+
     def words(self, ids: Sequence[int]) -> list[str]:
         """Each token as text, with its leading space. One that is part of a character shows its raw name."""
         lead = self._plain("a")[-1:]  # decoded first in a text, a token may lose its space
@@ -143,7 +150,7 @@ class Encoder:
         blank: Prompt = [{**message, "content": "\0"} for message in messages] if self.chat else "\0"
         cursor = len(commonprefix([encoded.text, self._render(blank, encoded.items)]))
         found = []
-        for text in (text for message in messages for text in _texts(message)):
+        for text in (text for message in messages for text in texts_of(message)):
             # Templates may strip a message, so look for its core.
             start = encoded.text.find(text.strip(), cursor)
             if start >= 0:
@@ -226,11 +233,6 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(message) for message in prompt]
 
 
-def _texts(message: Mapping[str, Any]) -> list[str]:
-    content = message["content"] or ""
-    return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
-
-
 def _with_parts(messages: list[dict[str, Any]], media: Media, markers: dict[str, str]) -> list[dict[str, Any]]:
     """Messages as processors want them. Media that they give no place open the last user message."""
     for message in messages:
@@ -239,6 +241,6 @@ def _with_parts(messages: list[dict[str, Any]], media: Media, markers: dict[str,
     last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
     for medium in (medium for medium in reversed(MEDIA) if medium in media):
         placed = sum(part.get("type") == medium for message in messages for part in message["content"])
-        placed += sum(text.count(markers[medium] or "\0\0") for message in messages for text in _texts(message))
+        placed += sum(text.count(markers[medium] or "\0\0") for message in messages for text in texts_of(message))
         last["content"][:0] = [{"type": medium, medium: ""}] * (len(media[medium]) - placed)
     return messages

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mechdx.core.analyzer import Journal
+from mechdx.core.case import Case
 from mechdx.core.edits import Edit, as_edits
 from mechdx.core.model import Capability, Model
+from mechdx.core.options import check_minimum, check_option
+from mechdx.core.reply import Reply
+from mechdx.core.runner import batched
 from mechdx.engine.batches import collate
 from mechdx.engine.checks import Checks
 from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded, Encoder
+from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.edits import FRAME
-from mechdx.engine.graph.executor import generate
 from mechdx.engine.graph.scores import choose_spelling
+from mechdx.readers import read_cases
 
 if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
@@ -189,14 +195,30 @@ class WhiteBoxModel(Model):
         frame = {"starts": [width - len(one) for one in batch], "replies": [width - one.reply for one in batch]}
         return {**inputs, FRAME: frame} if self.edits else inputs
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that end a reply, by the checkpoint's generation settings or by its tokenizer."""
+        own = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        listed = [*(own if isinstance(own, list | tuple) else [own]), self.encoder.tokenizer.eos_token_id]
+        return sorted({token for token in listed if token is not None})
+
     def continuation(self, encoded: Encoded, max_new_tokens: int) -> str:
         """What the model writes next, greedily."""
-        room = min(max_new_tokens, (self.encoder.context or 2**31) - len(encoded))
-        if room < 1:
-            return ""
-        options = {"max_new_tokens": room, "do_sample": False, "pad_token_id": self.encoder.tokenizer.pad_token_id}
-        ids = self.execute(generate, self.inputs([encoded]) | options)[0, len(encoded) :]
-        return str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True))
+        return generate(self, [Request(encoded)], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
+
+    def replies(
+        self, cases: Sequence[Case], *, n: int = 1, temperature: float = 0.0, max_new_tokens: int = 256, seed: int = 0
+    ) -> list[list[Reply]]:
+        """`n` replies to each case. A reply depends on its case and on `seed`, never on the other cases."""
+        for name, value, least in (("n", n, 1), ("temperature", temperature, 0), ("max_new_tokens", max_new_tokens, 1)):
+            check_option(name, value, float if name == "temperature" else int)
+            check_minimum(name, value, least)
+        decoding, written = Decoding(max_new_tokens=max_new_tokens, temperature=temperature), []
+        for batch in batched(read_cases(cases), self):
+            seeds = [[case.seed(seed, "reply", draw) for draw in range(n)] for case in batch]
+            requests = list(map(Request, map(self.encoder.encode_case, batch), seeds))
+            written += generate(self, requests, decoding, Journal())
+        return written
 
     def choose_spelling(self, clean: Encoded, spellings: list[Spec]) -> int:
         inputs = self.inputs([clean])
@@ -211,14 +233,21 @@ class WhiteBoxModel(Model):
             self._choices[key] = self.execute(choose_spelling, inputs, spellings)
         return self._choices[key]
 
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Meanwhile `choose_spelling` only notes its questions. The next job answers them all."""
-        self._deferring = True
+    def ask_spellings(self, cases: Sequence[Case], encode: Callable[[Case], Encoded], names: Sequence[str]) -> None:
+        """Have a remote model choose among its answers' spellings for all cases at once, in the job of its check.
+
+        Meanwhile `choose_spelling`, which `encode` calls, only notes its questions.
+        """
+        first, self._deferring = None, True
         try:
-            yield
+            for case in cases if self.remote else ():
+                with suppress(Exception):  # `prepare` will meet it again, and report it
+                    encoded = encode(case)
+                    first = first or encoded
         finally:
             self._deferring = False
+        if first is not None:
+            self.checks.of(first, names)
 
     def media_sites(self, batch: Sequence[Encoded]) -> dict[str, Spec]:
         """For each medium of a batch, the site of its tokens as the decoder receives them from the projector."""

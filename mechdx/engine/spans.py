@@ -20,6 +20,18 @@ def case_spans(encoder: Encoder, case: Case, encoded: Encoded, caveats: list[str
     return {"source": differing(encoded.ids, other.ids), **found}
 
 
+def own_text(encoder: Encoder, case: Case, encoded: Encoded) -> list[int]:
+    """The positions of the user's own words and of a forced response: neither template nor media."""
+    own = [(start, start + len(text)) for start, text in encoder.locate(case.prompt, encoded)]
+    media = {position for positions in encoded.media.values() for position in positions}
+    return [
+        position
+        for position, (a, b) in enumerate(encoded.offsets)
+        if position not in media
+        and (position >= len(encoded) - encoded.reply or not encoder.chat or any(a < y and b > x for x, y in own if a < b))
+    ]
+
+
 def find_spans(
     encoder: Encoder, case: Case, encoded: Encoded, spans: Mapping[str, Span], caveats: list[str]
 ) -> dict[str, list[int]]:

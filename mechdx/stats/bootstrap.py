@@ -56,3 +56,9 @@ def mean(values: Floats, seed: int = 0) -> Estimate:
 def with_interval(name: str, dims: tuple[str, ...], estimate: Iterable[Floats]) -> dict[str, Any]:
     """An estimate as the variables NAME, NAME_low and NAME_high of a dataset."""
     return {name + end: (dims, part) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}
+
+
+def difference(first: Iterable[Floats], second: Iterable[Floats]) -> Estimate:
+    """Of two independent estimates. The interval is recovered from theirs (Zou and Donner 2008)."""
+    (a, a_low, a_high), (b, b_low, b_high) = first, second
+    return Estimate(a - b, a - b - np.hypot(a - a_low, b_high - b), a - b + np.hypot(a_high - a, b - b_low))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -16,8 +16,8 @@ from mechdx.core.errors import CaseError, RemoteFailure
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
 from mechdx.core.runner import Item, batched
-from mechdx.core.words import count
-from mechdx.engine.answers import Metric, Target
+from mechdx.core.words import count, over
+from mechdx.engine.answers import Metric, Target, about_opener
 from mechdx.engine.estimates import Contrast
 from mechdx.engine.pairs import Corruption, Pair, make_pair, without_media
 from mechdx.engine.sweeps import Scores, Sweep
@@ -38,7 +38,6 @@ _METRICS = {  # what a finding calls it, and its smallest effect that is worth d
     "prob_diff": ("probability difference", 0.05),
     "kl": ("KL divergence from the clean run", 0.05),
 }
-_OPENERS = {"the", "a", "an", "i", "it", "this", "there", "in", "to", "sure"}
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         return default if self.min_effect is None else self.min_effect
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        self.ask_spellings(model, cases)
+        model.ask_spellings(cases, lambda case: self.pair(model, case).clean, self.checked_names)
         return replace(self, min_effect=self.threshold)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
@@ -156,19 +155,6 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     def subtitle(self, model: WhiteBoxModel, cases: Sequence[Measured], effect: Effect) -> str:
         scores = f"clean {effect.summary['clean']:+.2f}, corrupted {effect.summary['corrupted']:+.2f}"
         return f"{model.name} · {count(len(cases), 'case')} · {self.score_name}: {scores}"
-
-    def ask_spellings(self, model: WhiteBoxModel, cases: Sequence[Case]) -> None:
-        """Have a remote model choose among its answers' spellings for all cases at once, in the job of its check."""
-        if not model.remote:
-            return
-        first = None
-        with model.deferring():
-            for case in cases:
-                with suppress(Exception):  # `prepare` will meet it again, and report it
-                    pair = self.pair(model, case)
-                    first = first or pair
-        if first is not None:
-            model.checks.of(first.clean, self.checked_names)
 
     @property
     def checked_names(self) -> list[str]:
@@ -204,11 +190,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             )
         if self._prefers_foil(scores.clean):
             caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
-        if pair.scoring.score.get("spellings") == [] and words["for"][0].strip().lower() in _OPENERS:
-            caveats.append(
-                f"The token explained, {words['for'][0]!r}, only opens the reply. "
-                "Force the reply's start with `response`, or give `expected`."
-            )
+        if pair.scoring.score.get("spellings") == []:
+            caveats += about_opener(words["for"][0])
         signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
         return Measurement(signals, measured, caveats, texts)
 
@@ -218,9 +201,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         effect, noise = float(estimate.value), max(case.scores.noise for case in cases)
         weak = self._is_weak(effect, noise) or all(case.weak for case in cases)
         interval = f", 95% interval {estimate.low:.2f} to {estimate.high:.2f}" if len(cases) > 1 else ""
-        scope = f"Over {count(len(cases), 'case')}" if cases[1:] else "In this case"
         sentence = (
-            f"{scope}, the corruption moves the "
+            f"{over(len(cases))}, the corruption moves the "
             f"{self.score_name} from {clean:+.2f} to {corrupted:+.2f} (effect {effect:.2f}{interval})"
         )
         if weak:

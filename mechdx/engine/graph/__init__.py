@@ -16,6 +16,8 @@ Every function starts from `root`, the nnsight model, and `layout`, an adapter's
     gradients                   whether they flow there
     probed                      the dtype and device that it was found in
     layers                      a list of {path, kind, arity, mixer, mixers, mlp, sites, sums, branches, outlet}
+    connector                   optional: the site of a Q-Former's attention to an image's patches
+    attention_layer             optional: the layer whose attention to an image is known to be most telling
     edits                       optional: standing edits, as `graph.edits` describes them
 
 A layer's `sites` maps each standard name, in the order of execution, to {name, path, at}. `at` is "input", "output",
@@ -23,7 +25,8 @@ A layer's `sites` maps each standard name, in the order of execution, to {name, 
 the value, `flat` marks one with batch and position on one axis, and `in_place` one that a skip connection shares.
 `aside` is the path of a module that ran earlier, and whose output is the value; `before` is such a path to note.
 Names that start with "_" are not for users. `sums` gives, by name, an identity that the check holds it to.
-`graph.edges` describes `branches`, and `graph.writers` the `outlet`.
+`graph.edges` describes `branches`, and `graph.writers` the `outlet`. A layer may also have `carry`, the factor on
+its output (None if unknown), and `delta_rule`, the `path` and `op` of that recurrence.
 """
 
 from typing import Any

@@ -6,6 +6,7 @@ rebuilt from the queries and keys, and an edit goes back in as `pattern @ values
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,10 @@ from mechdx.engine.graph import Spec
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
     from torch import Tensor
+
+_ALL = slice(None)
+_BLOCK = 2**20
+"""Weights that are formed at once."""
 
 
 def arguments(args: tuple[Any, ...], kwargs: Spec) -> Spec:
@@ -26,19 +31,37 @@ def probabilities(call: Spec) -> Float[Tensor, "batch head query key"]:
     return weights
 
 
-def masked_scores(call: Spec) -> Float[Tensor, "batch head query key_or_sink"]:
-    query = call["query"]
+def masked_scores(call: Spec, queries: Any = _ALL) -> Float[Tensor, "batch head query key_or_sink"]:
+    query = call["query"][:, :, queries]
     key = call["key"].repeat_interleave(query.shape[1] // call["key"].shape[1], dim=1)
     scores: Tensor = query.float() @ key.float().transpose(-1, -2) * (call.get("scaling") or query.shape[-1] ** -0.5)
     if call.get("softcap"):
         scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
     mask = call.get("attention_mask")
     if mask is not None and mask.ndim == 4 and mask.is_floating_point():
-        scores = scores + mask[..., : key.shape[2]].masked_fill(hidden(mask[..., : key.shape[2]]), 0)
-    scores = scores.masked_fill(~_visible(call), float("-inf"))
+        added = mask[..., queries, : key.shape[2]]
+        scores = scores + added.masked_fill(hidden(added), 0)
+    scores = scores.masked_fill(~_visible(call, queries), float("-inf"))
     if call.get("s_aux") is not None:  # a learned sink takes its share, so the rows sum to less than one
         scores = torch.cat([scores, call["s_aux"].to(scores).reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
     return scores
+
+
+def blocks(source: Spec, queries: Any = None) -> Iterator[tuple[Tensor, Float[Tensor, "batch head query key"], Tensor]]:
+    """Some `queries` at a time: those, their weights in float32, and which keys each can see.
+
+    `source` is a layer's attention call, or its `pattern` and `scores` where a runtime forms them anyway.
+    """
+    whole = source["pattern" if "pattern" in source else "query"]
+    n_key = whole.shape[3] if "pattern" in source else source["key"].shape[2]
+    wanted = torch.as_tensor(range(whole.shape[2]) if queries is None else queries, device=whole.device)
+    for some in wanted.split(max(8, _BLOCK // (whole.shape[0] * whole.shape[1] * n_key))):
+        if "pattern" in source:
+            yield some, whole[:, :, some].float(), ~hidden(source["scores"][:, :1, some])
+        else:
+            visible = _visible(source, some)
+            visible = visible[:, :1] if visible.ndim == 4 else visible[None, None]
+            yield some, masked_scores(source, some).softmax(-1)[..., :n_key], visible
 
 
 def mix(pattern: Float[Tensor, "batch head query key"], call: Spec) -> Float[Tensor, "batch query head d_head"]:
@@ -51,13 +74,14 @@ def hidden(additive_mask: Tensor) -> Tensor:
     return additive_mask <= torch.finfo(additive_mask.dtype).min / 2
 
 
-def _visible(call: Spec) -> Bool[Tensor, "... query key"]:
+def _visible(call: Spec, queries: Any) -> Bool[Tensor, "... query key"]:
     n_query, n_key, mask = call["query"].shape[2], call["key"].shape[2], call.get("attention_mask")
     keys = torch.arange(n_key, device=call["query"].device)
-    behind = keys[n_key - n_query :, None] - keys
+    behind = keys[n_key - n_query :][queries, None] - keys
     visible: Tensor
     if mask is not None and mask.ndim == 4:
-        visible = (~hidden(mask) if mask.is_floating_point() else mask.bool())[..., :n_key]
+        mask = mask[..., queries, :n_key]
+        visible = ~hidden(mask) if mask.is_floating_point() else mask.bool()
     else:
         visible = (behind >= 0) & (behind < (call.get("sliding_window") or n_key))
         if mask is not None:

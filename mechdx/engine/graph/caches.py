@@ -31,6 +31,14 @@ def for_layer(cache: Any, index: int, rows: Tensor) -> Any:
     return private
 
 
+def with_rows(cache: Any, rows: Tensor) -> Any:
+    """A copy of these rows of the cache."""
+    private = _shell(cache)
+    private.layers = [_shell(layer) for layer in cache.layers]
+    private.reorder_cache(rows)
+    return private
+
+
 def _shell(holder: Any) -> Any:
     """A copy with containers of its own, around the same tensors."""
     shell = copy(holder)

@@ -17,32 +17,53 @@ if TYPE_CHECKING:
 
 
 def collect(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: Any = None) -> Spec:
-    """For each case, `settings["keep"](value, case)` at each of `settings["sites"]`, from its first run.
+    """What `settings["look"]` keeps of each case's first run.
 
-    With `settings["top"]`, also that many of the likeliest next `tokens`, and their `probabilities`.
+    A look is given `root`, `layout`, the `plan` of a batch of equal length, its cases and the settings. It runs the
+    plan, and returns a dict for each case, in which `passes` counts any further ones that it made.
     """
-    on, sizes, top = settings["shortcuts"], settings["bytes"], settings.get("top")
+    on, sizes = settings["shortcuts"], settings["bytes"]
+    held = len(layout["layers"]) if settings.get("backward") else 1
     results: list[Spec] = []
     passes = 0
     for chunk in chunks(cases, settings):
         runs = [start_runs(root, layout, {**case, "runs": case["runs"][:1]}, on)[0] | {"case": case} for case in chunk]
         for group in group_runs(runs, "share_batches" in on):
             length = group[0]["length"]
-            size = length * (sizes["token"] + length * sizes["pair"]) + sizes["row"] + sizes["logits"]
+            size = held * (length * (sizes["token"] + length * sizes["pair"]) + sizes["row"]) + sizes["logits"]
             for batch in in_batches(group, size, length, settings):
-                read = {"op": "read", "keep": partial(_by_row, settings["keep"], [run["case"] for run in batch])}
-                plan = {"entry": batch[0]["entry"], "inputs": stacked(batch), "scored": 1 if top else 0}
-                out = forward(root, layout, {**plan, "actions": {site: [read] for site in settings["sites"]}})
-                for row, run in enumerate(batch):
-                    run["kept"] = {"values": [out["reads"][site][row] for site in settings["sites"]]}
-                    if top:
-                        best = out["logits"][row, -1].float().softmax(-1).topk(min(top, out["logits"].shape[-1]))
-                        run["kept"] |= {"tokens": best.indices.cpu(), "probabilities": best.values.cpu()}
+                plan = {"entry": batch[0]["entry"], "inputs": stacked(batch), "scored": 0}
+                seen = settings["look"](root, layout, plan, [run["case"] for run in batch], settings)
+                for run, kept in zip(batch, seen, strict=True):
+                    passes += kept.pop("passes", 0)
+                    run["kept"] = {name: _portable(value) for name, value in kept.items()}
                 passes += 1
                 if advance:
                     advance(len(batch) / len(cases))
         results += [run["kept"] for run in runs]
     return {"cases": results, "passes": passes}
+
+
+def site_values(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec) -> list[Spec]:
+    """A look: `settings["keep"](value, case)` at each of `settings["sites"]`.
+
+    With `settings["top"]`, also that many of the likeliest next `tokens`, and their `probabilities`.
+    """
+    top, read = settings.get("top"), {"op": "read", "keep": partial(_by_row, settings["keep"], cases)}
+    actions = {site: [read] for site in settings["sites"]}
+    out = forward(root, layout, {**plan, "scored": 1 if top else 0, "actions": actions})
+    seen: list[Spec] = [{"values": [out["reads"][site][row] for site in actions]} for row in range(len(cases))]
+    for kept, logits in zip(seen, out["logits"] if top else (), strict=False):
+        best = logits[-1].float().softmax(-1).topk(min(top, logits.shape[-1]))
+        kept |= {"tokens": best.indices, "probabilities": best.values}
+    return seen
+
+
+def _portable(value: Any) -> Any:
+    """A tensor as a copy of its own on the CPU: a view would keep, and send, all that it is a view of."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True)
 
 
 def at_positions(value: Float[Tensor, "position ..."], case: Spec) -> Tensor:

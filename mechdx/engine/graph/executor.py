@@ -12,11 +12,14 @@ A pass is a dict:
                 and `inputs` only supply the masks and positions, for one row, that all rows share
     cache       the state of the positions before `offset`, with `cache_rows`: which of its rows each row continues
     trim        whether the last MLP runs on the scored positions alone
+    stepping    whether a pass of the whole model keeps a cache. It returns the decoder's `positions`, and may
+                be given them
     gradients   whether what is returned can be differentiated
 
 An action is a dict with an `op`:
 
     read        a copy, or what the function `keep` makes of the value; `as` gives it another key
+    rows        at `pattern`: what `keep` makes of its ingredients, so that only the rows that it needs are formed
     keep        the value itself, for its gradient
     call        `function` with the value, which it may edit in place
     copy, add   `value` (position, ...) into one `row`, over `ranges` of positions, for one `head` or all
@@ -39,14 +42,14 @@ from mechdx.engine.graph.attention_edits import EDITED_AT, attend
 from mechdx.engine.graph.caches import for_layer, is_cache
 from mechdx.engine.graph.edits import FRAME, apply_edits, with_edits, without_frame
 from mechdx.engine.graph.sandbox import stop
-from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed
+from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed, unformed
 
 
 def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
     """Run a pass. Returns `reads` by (layer, name), and of `logits`, `hidden` and `cache` those that it has."""
     module, inputs = module_at(root, layout["decoder"]), without_frame(plan["inputs"])
     if plan["entry"] == "model":
-        module, inputs = root, model_inputs(layout, inputs, plan["scored"])
+        module, inputs = root, model_inputs(layout, inputs, plan["scored"]) | {"use_cache": "stepping" in plan}
     elif layout["sandbox"]:  # only the whole model can be traced there, so the decoder's arguments are swapped in
         module, inputs = root, model_inputs(layout, _one_token(), 1)
     with torch.set_grad_enabled(plan.get("gradients", False)):  # noqa: SIM117 - a trace needs its `with` to itself
@@ -123,6 +126,10 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     start, idle = min(joins, default=0), None
     if layout["sandbox"] and plan["entry"] == "decoder":
         module_at(root, layout["decoder"]).inputs = ((), without_frame(plan["inputs"]))
+    if plan.get("positions") is not None:  # nnsight would take their first axis for the batch, so they go in here
+        args, kwargs = root.inputs
+        root.inputs = (args, {**kwargs, "position_ids": plan["positions"]})
+    positions = module_at(root, layout["decoder"]).inputs[1].get("position_ids") if "stepping" in plan else None
     for action in actions.get((-1, "embeddings"), ()):
         _edit(handle(root, action["site"]), action, plan)
     for index, layer in enumerate(layout["layers"][: final + 1]):
@@ -137,7 +144,10 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     if not scored:
         return {"reads": reads}
     if plan["entry"] == "model":
-        return {"reads": reads, "logits": root.output["logits"][:, -scored:].clone()}
+        whole = root.output
+        cache = {name: whole[name] for name in ("past_key_values", "cache_params") if name in whole}
+        stepped = {"cache": cache, "positions": positions} if "stepping" in plan else {}
+        return {"reads": reads, "logits": whole["logits"][:, -scored:].clone(), **stepped}
     output = module_at(root, layout["decoder"]).output
     out: Spec = {"reads": reads, "hidden": first(output)[:, -scored:].clone()}
     if plan.get("unembed", True):
@@ -179,6 +189,8 @@ def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any,
 def _act(root: Any, site: Spec, key: tuple[int, str], action: Spec, plan: Spec, reads: dict[Any, Any]) -> None:
     if action["op"] == "read":
         reads[action.get("as", key)] = action.get("keep", torch.clone)(peek(root, site))
+    elif action["op"] == "rows":
+        reads[action.get("as", key)] = action["keep"](unformed(root, site))
     elif action["op"] == "keep":
         reads[action.get("as", key)] = handle(root, site).requires_grad_(True)
     else:

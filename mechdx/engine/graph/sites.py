@@ -61,6 +61,16 @@ def scores_behind(root: Any, site: Spec) -> Float[Tensor, "batch head query key_
     return scores.float().masked_fill(hidden(scores), -torch.inf)
 
 
+def unformed(root: Any, site: Spec) -> Spec:
+    """What a layer's mixing weights can be computed from, as `attention.blocks` takes it."""
+    if "positional" in site:
+        args, kwargs = _owner(root, site).inputs
+        return {**dict(zip(site["positional"], args, strict=False)), **kwargs}
+    if site["at"] == "attention":
+        return arguments(*_owner(root, site).inputs)
+    return {"pattern": peek(root, site), "scores": _note(root, site)}
+
+
 def final_norm(root: Any, layout: Spec, residual: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
     """What the decoder does after its last layer. Call it inside a trace."""
     for path in layout["final"][: len(layout["final"]) - len(layout["after_decoder"])]:

@@ -1,0 +1,211 @@
+"""What the analyzers of a whole reply share: getting one, grading it, and comparing a remedy with its baseline."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from mechdx.analyzers._observing import Observer
+from mechdx.analyzers._report import Report
+from mechdx.core.analyzer import Journal, Measurement, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.reply import Reply
+from mechdx.core.words import count, percent
+from mechdx.engine.answers import after_prompt
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.engine.observing import Subject
+from mechdx.grading import caption_objects, grade, yes_no
+from mechdx.stats import binary, bootstrap
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+ARMS = ("plain", "remedy")
+REMEDY_SIGNALS = tuple(
+    Signal(f"{arm}_{name}", meaning.format(called), bad=bad, from_correctness=True)  # type: ignore[arg-type]
+    for name, meaning, bad in (
+        ("correct", "1 if the reply {} is right, 0 if it is wrong.", "low"),
+        ("chair", "The share of the objects named in the reply {} that are not among `objects`.", "high"),
+    )
+    for arm, called in zip(ARMS, ("without the remedy", "with the remedy"), strict=True)
+)
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A reply to be fed in after its prompt."""
+
+    prompt: Encoded
+    ids: list[int]
+    written: Reply | None
+    """None for a stored one."""
+
+    def places(self, model: WhiteBoxModel, start: int, stop: int) -> range:
+        """The tokens that hold these characters of the reply's text."""
+
+        def length(n: int) -> int:
+            return len(model.encoder.text_after(self.prompt.ids, self.ids[:n]))
+
+        counts = range(len(self.ids) + 1)
+        return range(bisect_right(counts, start, key=length) - 1, min(bisect_left(counts, stop, key=length), len(self.ids)))
+
+
+def stored_reply(model: WhiteBoxModel, subject: Subject) -> Forced | None:
+    """`observed` follows a forced `response`, whether or not it repeats it."""
+    case, encoded = subject.case, subject.encoded
+    if case.observed is None:
+        return None
+    reply, lead = str(case.observed), (case.response or "").strip()
+    reply = reply.lstrip()[len(lead) :] if lead and reply.lstrip().startswith(lead) else reply
+    if not reply.strip():
+        raise CaseError("The stored reply, `observed`, is empty. Leave it out to have one written.")
+    prompt = replace(encoded, ids=encoded.ids[: len(encoded) - len(subject.lead)], reply=encoded.reply - len(subject.lead))
+    ids = model.encoder.continuation(encoded.text, after_prompt(encoded.text, reply))
+    model.encoder.fitting(prompt.followed_by(ids))
+    return Forced(prompt, ids, None)
+
+
+def replies_to(
+    model: WhiteBoxModel, subjects: Sequence[Subject], max_new_tokens: int, journal: Journal, weight: float
+) -> list[Forced]:
+    """Each case's stored reply, or else the model's greedy one."""
+    stored = [stored_reply(model, subject) for subject in subjects]
+    requests = [Request(subject.encoded) for subject, one in zip(subjects, stored, strict=True) if one is None]
+    share = weight * len(subjects) / max(len(requests), 1)
+    written = iter(generate(model, requests, Decoding(max_new_tokens=max_new_tokens), journal, share))
+    found = []
+    for subject, one in zip(subjects, stored, strict=True):
+        reply = None if one else next(written)[0]
+        found.append(one or Forced(subject.encoded, reply.ids if reply else [], reply))
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replying(Observer):
+    max_new_tokens: int = 128
+    """The longest reply that is written."""
+    grader: Callable[..., Any] | None = None
+    """Your own `grader(answer, expected)`, as `mechdx.grade` takes it."""
+    extractor: Callable[..., Any] | None = None
+    """Your own `extractor(reply)`, likewise."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("max_new_tokens", self.max_new_tokens, 1)
+
+    def forced(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal, weight: float) -> list[Forced]:
+        replies = replies_to(model, batch, self.max_new_tokens, journal, weight)
+        for reply in (reply for reply in replies if not reply.ids):
+            full = reply.written and reply.written.finish_reason == "context"
+            raise CaseError("The prompt fills the context." if full else "The model ends its reply without a word.")
+        return replies
+
+    def graded(self, model: WhiteBoxModel, case: Case, text: str, finish_reason: str | None) -> Label:
+        """A chat model's reply that was cut off is not counted as wrong. A base model's never ends by itself."""
+        label = grade(text, case.expected, case.options, extractor=self.extractor, grader=self.grader)
+        cut = finish_reason in ("length", "context") and model.encoder.chat
+        return Label.UNKNOWN if cut and label == Label.FAIL else label
+
+    def about_reply(self, model: WhiteBoxModel, subject: Subject, reply: Forced, **signals: Any) -> Measurement:
+        """A measurement with the reply, why it stopped, and its grade unless the case has a label."""
+        case, measurement = subject.case, self.measurement(model, subject, n_tokens=len(reply.ids), **signals)
+        text = model.encoder.text_after(reply.prompt.ids, reply.ids)
+        reason = reply.written.finish_reason if reply.written else case.finish_reason
+        measurement.texts |= {"reply": text, **({"finish_reason": reason} if reason else {})}
+        if case.label is None and case.expected is not None:
+            measurement.label = self.graded(model, case, (case.response or "") + text, reason)
+        elif case.label is not None and reply.written:
+            measurement.caveats.append("The case has no `observed`, so a reply was written; its `label` is another's.")
+        if reply.written and reason != "stop" and model.encoder.chat:
+            limit = f"max_new_tokens={self.max_new_tokens}" if reason == "length" else "the end of the context"
+            measurement.caveats.append(f"The reply was cut off at {limit}.")
+        return measurement
+
+    def note_arms(self, model: WhiteBoxModel, case: Case, measurement: Measurement, replies: Sequence[Reply]) -> None:
+        """The replies without and with a remedy, graded by `expected` and checked against `objects`."""
+        for arm, reply in zip(ARMS, replies, strict=True):
+            text, facts = (case.response or "") + reply.text, cast("dict[str, Any]", {"length": len(reply.ids)})
+            measurement.texts |= {f"{arm}_reply": reply.text, f"{arm}_finish_reason": reply.finish_reason}
+            if case.expected is not None:
+                facts["label"] = label = self.graded(model, case, text, reply.finish_reason)
+                facts["yes"] = yes_no(text) if isinstance(case.expected, str) and yes_no(case.expected) is not None else None
+                measurement.signals[f"{arm}_correct"] = None if label == Label.UNKNOWN else label == Label.PASS
+            elif case.objects is not None:
+                found = caption_objects(text, case.objects)
+                facts |= {"named": len(found.mentions), "invented": len(found.invented), "recall": found.recall}
+                measurement.signals[f"{arm}_chair"] = len(found.invented) / len(found.mentions) if found.mentions else None
+            measurement.data.arrays[arm] = facts
+
+
+def about_remedy(report: Report, names: tuple[str, str]) -> tuple[str, dict[str, Any]]:
+    """What a remedy did, in words and as a summary. It adds the bars. `names` are the baseline's and the remedy's."""
+    tried = [one for one in report.measured if "remedy" in one.data.arrays]
+    changed = sum(one.texts["plain_reply"] != one.texts["remedy_reply"] for one in tried)
+    text, summary = f" {names[1]} changes {changed} of {count(len(tried), 'reply').replace('ys', 'ies')}", {"changed": changed}
+    rates: dict[str, list[dict[str, Any]]] = {}
+    for key, compare in (("label", _accuracy), ("named", _chair)):
+        if some := [one for one in tried if key in one.data.arrays["plain"]]:
+            sides = [[one.data.arrays[arm] for one in some] for arm in ARMS]
+            text += compare(sides, [one.weight for one in some], summary, rates, report.analyzer.seed)
+    if not rates:
+        return text + "; to see whether for the better, give the cases `expected` or `objects`.", summary
+    report.axis("rate", "rate", list(rates))
+    report.axis("arm", "arm", names)
+    values = np.array([[[one["value"], *one["interval"]] for one in pair] for pair in rates.values()], float)
+    report.arrays.update(bootstrap.with_interval("arm_rate", ("rate", "arm"), np.moveaxis(values, -1, 0)))
+    title, note = f"{names[1]} beside {names[0]}", "whiskers are 95% intervals"
+    report.view("remedy", "bars", title, "arm_rate", "share", ["rate", "arm"], axis_titles={"rate": ""}, note=note)
+    return text + ".", summary
+
+
+def _accuracy(sides: Any, weights: list[float], summary: dict[str, Any], rates: Any, seed: int) -> str:
+    """A reply that cannot be graded counts against its arm, or a remedy could win by evading the question."""
+    plain, remedy = ([one["label"] == Label.PASS for one in side] for side in sides)
+    summary["accuracy"] = test = binary.paired(plain, remedy, weights)
+    test["ungraded"] = ungraded = [sum(one["label"] == Label.UNKNOWN for one in side) for side in sides]
+    rates["right"] = [test["before"], test["after"]]
+    text = f". Accuracy goes {_moved(*rates['right'])} on {count(len(weights), 'case')}: {_verdict(test)}"
+    if any(ungraded):
+        text += f"; {ungraded[0]} and {ungraded[1]} replies gave no answer to grade, and count as not right"
+    votes = [[(one["yes"], w) for one, w in zip(side, weights, strict=True) if one["yes"] is not None] for side in sides]
+    if all(votes):
+        summary["yes_rate"] = rates["answered yes"] = [binary.rate(*zip(*side, strict=True)) for side in votes]
+        text += f". The share of yes answers goes {_moved(*rates['answered yes'])}"
+    return text
+
+
+def _chair(sides: Any, weights: list[float], summary: dict[str, Any], rates: Any, seed: int) -> str:
+    plain, remedy = ([not one["invented"] for one in side] for side in sides)
+    test, scaled = binary.paired(plain, remedy, weights), np.array(weights)
+    sentences = [binary.rate([not clean for clean in side], weights) for side in (plain, remedy)]
+    instances, recalls = [], []
+    for side in sides:
+        invented, named, recall = (np.array([one[name] for one in side], float) for name in ("invented", "named", "recall"))
+        for kept, top, bottom in ((instances, invented, named), (recalls, recall, np.ones(len(side)))):
+            value, *interval = map(float, bootstrap.ratio_of_means(top * scaled, bottom * scaled, seed))
+            kept.append({"value": value, "interval": interval, "n": int(bottom.sum())})
+    rates |= {"replies with an invented object": sentences, "mentions invented": instances, "objects found": recalls}
+    lengths = [np.mean([one["length"] for one in side]) for side in sides]
+    summary["chair"] = {"chair_s": sentences, "chair_i": instances, "recall": recalls, "tokens": lengths, "paired": test}
+    found = "" if np.isnan(recalls[0]["value"]) else f", and the share of real objects named {_moved(*recalls)}"
+    return (
+        f". Of {len(weights)} descriptions, the share with an invented object (CHAIR_s) goes {_moved(*sentences)}"
+        f"{found}: {_verdict(test)}"
+    )
+
+
+def _moved(before: dict[str, Any], after: dict[str, Any]) -> str:
+    return f"from {percent(before['value'])} to {percent(after['value'])}"
+
+
+def _verdict(test: dict[str, Any]) -> str:
+    shown = "which chance could explain" if test["p"] >= 0.05 else "a real gain" if test["fixed"] > test["broken"] else "a real loss"
+    counts = f"{test['fixed']} fixed and {test['broken']} broken"
+    return f"{counts}, {shown} (p = {test['p']:.2g})" if test["fixed"] or test["broken"] else counts

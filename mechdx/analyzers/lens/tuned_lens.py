@@ -1,0 +1,92 @@
+"""At which layer does the prediction form, once each layer's own basis is allowed for?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers.lens._reading import DEPTH_TITLE, ReadingLens
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement
+from mechdx.core.case import Case
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import some_of
+from mechdx.engine.observing import Subject
+from mechdx.stats.bootstrap import with_interval
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_LENSES = ("tuned lens", "logit lens")
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class TunedLens(ReadingLens):
+    """The logit lens, after an affine map that each layer learns from unlabelled text."""
+
+    key: ClassVar[str] = "tuned_lens"
+    question: ClassVar[str] = "At which layer does the prediction form, once each layer's own basis is allowed for?"
+    paper: ClassVar[str] = "Belrose et al. 2023"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.GRADIENTS})
+
+    text: str | PathLike[str] | Sequence[str] | None = None
+    """What to fit on: a text, a list of texts, or a text file. By default, the model's own samples."""
+    translators: str | PathLike[str] | None = None
+    """A .safetensors file: read if it exists, else written. By default they are kept in the user's cache folder."""
+    n_tokens: int = 4096
+    """Tokens to train on. A quarter as many again are held out."""
+    steps: int = 200
+    """Of Adam, for each layer. One that stops improving stops sooner."""
+    batch_size: int = 256
+    learning_rate: float = 1e-3
+    """At the first step; it falls linearly to zero."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("n_tokens", 16), ("steps", 0), ("batch_size", 1), ("learning_rate", 0)):
+            check_minimum(name, getattr(self, name), least)
+
+    def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
+        from mechdx.engine.translators import Fitting, obtain
+
+        super().start(model, cases, journal)
+        model.checks.before_sweep(model.example, "resid_pre", False, journal, self.checked_names(model))
+        fitting = Fitting(self.n_tokens, self.steps, self.batch_size, self.learning_rate, self.seed)
+        prompts = [case.asked for case in cases.values()]
+        journal.kept["lens"] = obtain(model, self.text, self.translators, fitting, prompts, self.memory, journal)
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        return self.read(model, batch, journal, translators=journal.kept["lens"].maps)
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report, lens = self.report(model, measured, journal, "Tuned lens"), journal.kept["lens"]
+        for name in ("kl", "margin", "probability", "rank", "gold_probability", "gold_rank"):
+            report.add(f"plain_{name}", "layer", geometric=name.endswith("rank"))
+        arrays, held = report.arrays, np.pad([lens.tuned_kl, lens.plain_kl], ((0, 0), (0, 1))).T
+        report.axis("lens", "lens", _LENSES)
+        arrays["held_out_kl"] = (("layer", "lens"), held)
+        ends: Any = [[arrays[f"{one}kl_mean{end}"] for one in ("", "plain_")] for end in ("", "_low", "_high")]
+        arrays.update(with_interval("answer_kl", ("lens", "layer"), np.array(ends)))
+        for name, where in (("answer_kl", "at the answer position"), ("held_out_kl", "on held-out text")):
+            title, note = f"How far each lens is from the output, {where}", "lower is better"
+            report.view(name, "curve", title, name, "KL (nats)", ["layer", "lens"], axis_titles=DEPTH_TITLE, note=note)
+
+        for losing, where in ((held, "on held-out text"), (arrays["answer_kl"].values.T, "at these cases' answers")):
+            if layers := np.flatnonzero(losing[:, 0] > losing[:, 1] + 1e-6).tolist():
+                journal.caveat(f"The plain logit lens is closer to the output {where} at depths {some_of(layers, 12)}.")
+        if any(case.modalities != {"text"} for case in journal.kept["examples"].values()):
+            journal.caveat("The lens was fitted on text positions, and may read media positions poorly.")
+        journal.caveat("A tuned lens is trained to predict the output, so it can show an answer that a layer only hints at.")
+        source = "the model's own samples" if lens.about["own_samples"] else "the text given"
+        fitted = (
+            f" The lens was fitted on {lens.about['n_tokens']:,} tokens of {source}; on held-out text its mean KL from "
+            f"the output is {held[:-1, 0].mean():.2f}, against the logit lens's {held[:-1, 1].mean():.2f}."
+        )
+        fit = {**lens.about, "steps_kept": lens.steps, "tuned_kl": lens.tuned_kl, "plain_kl": lens.plain_kl}
+        return report.conclusion(self.finding(report) + fitted, fit=fit, translators=lens.path)

@@ -1,0 +1,92 @@
+"""Unlabelled text to fit on: the user's, or the model's own samples."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mechdx.core.analyzer import Journal
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError
+from mechdx.core.words import count
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.readers.text import read_text
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_LENGTH = 64
+_HELD_OUT = 1 / 8
+"""Of the training tokens' number: once to stop by, and once to report."""
+_FEWEST_TOKENS = 32
+_SHORTEST_PROMPT = 12
+"""Characters. A shorter prompt turns up in any text by chance."""
+
+
+def fitting_texts(given: Any, prompts: Sequence[str], journal: Journal) -> list[str] | None:
+    """The user's paragraphs, less those that hold one of the prompts."""
+    if given is None:
+        return None
+    named = isinstance(given, str) and len(given) < 256 and re.fullmatch(r"[^\n]+\.(txt|md|text)|\S+", given)
+    if named or isinstance(given, os.PathLike):
+        given = read_text(Path(given).expanduser())
+    texts = [text for text in (re.split(r"\n\s*\n", given) if isinstance(given, str) else given) if text.strip()]
+    asked = {prompt.strip() for prompt in prompts}
+    long = [prompt for prompt in asked if len(prompt) >= _SHORTEST_PROMPT]
+    kept = [text for text in texts if text.strip() not in asked and not any(prompt in text for prompt in long)]
+    if len(kept) < len(texts):
+        journal.caveat(f"{count(len(texts) - len(kept), 'fitting text')} held a case's prompt, and was left out.")
+    return kept
+
+
+def sequences(
+    model: WhiteBoxModel, texts: list[str] | None, n_tokens: int, seed: int, journal: Journal
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """Whole sequences for "train", "stop" and "test", each as the model's inputs and the positions to use; and counts.
+
+    Each follows a start token, whose own position, an attention sink, is not used.
+    """
+    words = model.encoder.tokenizer
+    first = [token for token in (words.bos_token_id, words.eos_token_id) if token is not None]
+    start = model.example if model.example.media else Encoded(first[:1] or model.encoder.continuation("", "\n"))
+    length = min(_LENGTH, n_tokens // 8, (model.encoder.context or 2**31) - len(start))
+    wanted = n_tokens + 2 * round(n_tokens * _HELD_OUT)
+    if texts is None:
+        request = Request(start, [Case("").seed(seed, "fitting", draw) for draw in range(-(-wanted // length))])
+        with journal.task("sampling text to fit on") as advance:
+            decoding = Decoding(max_new_tokens=length, temperature=1.0, endless=True)
+            pieces = [reply.ids for reply in generate(model, [request], decoding, Journal(advance=advance))[0]]
+    else:
+        pieces = _pieces(model, texts, length, wanted, seed)
+    held = max(1, round(len(pieces) * _HELD_OUT / (1 + 2 * _HELD_OUT)))
+    parts = {"stop": pieces[:held], "test": pieces[held : 2 * held], "train": pieces[2 * held :]}
+    runs = {
+        name: [(model.inputs([start.followed_by(ids)]), list(range(-len(ids), 0))) for ids in some]
+        for name, some in parts.items()
+    }
+    return runs, {"n_tokens": sum(map(len, parts["train"])), "n_held_out": sum(map(len, parts["test"]))}
+
+
+def _pieces(model: WhiteBoxModel, texts: list[str], length: int, wanted: int, seed: int) -> list[list[int]]:
+    """Distinct stretches, so that none is both trained on and held out."""
+    draws = np.random.default_rng(seed)
+    tokens: list[list[int]] = []
+    for index in draws.permutation(len(texts)):
+        if sum(map(len, tokens)) < 4 * wanted:
+            tokens.append(model.encoder.tokenizer.encode(texts[index][: 32 * wanted], add_special_tokens=False, verbose=False))
+    total = sum(map(len, tokens))
+    length = max(1, min(length, total // 10))
+    pieces = list(dict.fromkeys(tuple(ids[at : at + length]) for ids in tokens for at in range(0, len(ids), length)))
+    if total < _FEWEST_TOKENS or len(pieces) < 3:
+        raise MechdxError(
+            f"The fitting `text` has {count(total, 'usable token')}, too few to train on and hold some out. "
+            "Give a few thousand, or leave it out to use the model's own samples."
+        )
+    shuffled = [list(pieces[index]) for index in draws.permutation(len(pieces))]
+    return shuffled[: max(3, int(np.searchsorted(np.cumsum([len(one) for one in shuffled]), wanted)) + 1)]

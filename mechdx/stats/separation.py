@@ -1,0 +1,41 @@
+"""Whether a signal tells one group of cases from another."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mechdx.stats.bootstrap import Floats
+
+PERMUTATIONS = 2000
+
+Flags = NDArray[np.bool_]
+
+
+def auroc(values: Floats, positive: Flags) -> Floats:
+    """Along the first axis: how often a positive case has the larger value, ties counting half."""
+    from scipy.stats import rankdata
+
+    n = positive.sum(0)
+    area: Floats = ((rankdata(values, axis=0) * positive).sum(0) - n * (n + 1) / 2) / (n * (len(positive) - n))
+    return area
+
+
+def separation(signals: Mapping[str, Floats], positive: Flags, seed: int = 0) -> dict[str, dict[str, float]]:
+    """For each signal that varies and was measured in both groups: its `auroc`, the two-sided permutation `p`, and
+    that p `corrected` for the number of signals (Benjamini and Hochberg).
+    """
+    from scipy.stats import false_discovery_control, rankdata
+
+    found = {}
+    for name, all_values in signals.items():
+        values, flags = all_values[np.isfinite(all_values)], positive[np.isfinite(all_values)]
+        if flags.all() or not flags.any() or values.min() == values.max():
+            continue
+        ranks, draws = np.sort(rankdata(values)) - (len(values) + 1) / 2, np.random.default_rng(seed)
+        area, n = float(auroc(values, flags)), int(flags.sum())
+        sums = np.array([draws.choice(ranks, n, replace=False, shuffle=False).sum() for _ in range(PERMUTATIONS)])
+        as_far = np.abs(sums) >= abs(area - 0.5) * n * (len(values) - n) - 1e-6
+        found[name] = {"auroc": area, "p": (1 + int(as_far.sum())) / (1 + PERMUTATIONS), "n": len(values)}
+    corrected = false_discovery_control([one["p"] for one in found.values()]) if found else []
+    return {name: {**one, "corrected": float(p)} for (name, one), p in zip(found.items(), corrected, strict=True)}
