@@ -96,6 +96,11 @@ NUMBERS = [
     ("2½", "5/2", "2"),
     ("two and a half", "2.5", "2"),
     ("three quarters", "0.75", "3"),
+    ("The total is *18*.", "18", "1"),
+    ("Answer: 5\nNo wait, that's wrong.\n3 + 4 = 7", "7", "5"),
+    ("The answer is 5. Actually, I made a mistake; she has 7.", "7", "5"),
+    ("If the answer is 5, then it fails.\nSo it is 7.", "7", "5"),
+    (r"\boxed{18 \text{ km/h}}", "18", "1"),
     ("There are two dogs.", "2", "1"),
     ("Twenty-one.", "21", "20 1"),
     ("one hundred and five", "105", "100 5"),
@@ -140,6 +145,11 @@ def test_numbers(reply, right, wrong):
         ("There are 5 cats.\nFinal answer: I cannot tell.", "5", FAIL),
         ("She has 16 eggs and eats 3.\nNext we need to", "16 3", FAIL),
         ("What is 3 plus 4?", "3 4 7", FAIL),
+        ("I don't think the answer is 5.", "5", FAIL),
+        ("I cannot help with question 5.", "5", FAIL),
+        (r"\boxed{[0, 5]}", "0 5", FAIL),
+        (r"\boxed{-(3)}", "3", FAIL),
+        (r"\boxed{0.\overline{3}}", "0 3", FAIL),
         ("H2O", "2", FAIL),
         ("3:30", "3 30", FAIL),
         ("2024-01-05", "2024 5 -5", FAIL),
@@ -210,6 +220,9 @@ def test_replies_that_are_not_one_plain_number(reply, golds, label):
         ("Answer: B\nUse the form Answer: $LETTER", "B"),
         ("答案是B。", "B"),
         ("我选B", "B"),
+        ("The answer is A. Actually no, B.", "B"),
+        ("I do not think the answer is B.", None),
+        ("A\nB\nC\nD", None),
         ("A whale breathes air.", None),
         ("It is a city.", None),
         ("It has vitamin C.", None),
@@ -266,6 +279,7 @@ def test_forms_of_options():
         ("There is.", True),
         ("是的，有一只狗。", True),
         ("No", False),
+        ("Yes.\nOn second thought, no.", False),
         ("FALSE", False),
         ("No, but yes for cats.", False),
         (" No\nYes\nYes", False),
@@ -336,6 +350,9 @@ def test_yes_and_no(reply, verdict):
         ("Paris might be it.\nThe capital is Lyon.", "Paris", FAIL),
         ("Paris is big.\nAnswer: Lyon", "Paris", FAIL),
         ("Is it Paris? It is Lyon.", "Paris", FAIL),
+        ("It's not the city of Paris.", "Paris", FAIL),
+        ("I don't think the capital is Paris.", "Paris", FAIL),
+        ("What is the capital, Paris?", "Paris", FAIL),
         ("A Parisian comparison", "Paris", FAIL),
         ("I don't know.", "Paris", FAIL),
         ("Paris or Lyon", "Paris", UNKNOWN),
@@ -532,10 +549,11 @@ def test_any_number_in_any_wording_is_itself_and_nothing_else():
         assert {grade(reply, other) for other in {-value, value + 1, value * 10, top, bottom} - {value}} == {FAIL}
 
 
-PIECES = (
+_PIECES = (
     r"Answer:|The answer is |\boxed{|{|}|####|<think>|</think>|<answer>|</answer>|**|$|\frac|(|)|.|. |,|?|:|/|-|=|%|^"
     "|7|18|0|1,000|one|a |A|A. |B|B) |not | or |so |yes|No|Paris|Rome|is |é|İ|ſix|北京|½|²|\n|\n\n| |\x00|\ud800"
-).split("|")
+)
+PIECES = _PIECES.split("|")
 
 
 def test_any_text_gets_a_label_and_never_passes_two_rival_answers(monkeypatch):
@@ -585,7 +603,7 @@ def test_gsm8k_labels(shared, tagged):
     agreed = sum((label == PASS) == given["is_correct"] for label, given in graded)
     false = sum(label == PASS and not given["is_correct"] for label, given in graded)
     print(f"GSM8K, {tagged=}: {agreed} of {len(graded)} labels agree; {false} false passes")
-    assert len(graded) == 600 and agreed >= (0.99 if tagged else 0.95) * len(graded)
+    assert len(graded) == 600 and agreed >= 0.99 * len(graded)
 
 
 def test_mmlu_options_by_their_text(shared):
@@ -600,4 +618,4 @@ def test_mmlu_options_by_their_text(shared):
             assert label != PASS or letter == gold or option.strip("().") in "ABCD", (option, options)
             right += label == PASS
     print(f"MMLU: the right option's text passes in {right} of {len(rows)} questions")
-    assert right >= 0.95 * len(rows) > 0
+    assert right == len(rows) > 0

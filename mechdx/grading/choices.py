@@ -20,7 +20,8 @@ _LABEL = re.compile(
 )
 _NAMED = re.compile(r"\b(?:option|choice|letter|answer) [(\"']?$", re.I)
 _INTRODUCED = re.compile(
-    r"(?:^|[^A-Za-z ]|\b(?:is|be|was|it's|so|therefore|thus|hence|choose|chose|pick|select|with|for|say|think|guess|or|and"
+    r"(?:^|[^A-Za-z ]|\b(?:is|be|was|it's|so|therefore|thus|hence|choose|chose|pick|select"
+    r"|with|for|say|think|guess|or|and"
     r"|not|nor|but|then|than|to|of|out|leaves|probably|definitely|clearly|likely|maybe|perhaps|either|both|actually))"
     r" ?$",
     re.I,
@@ -143,6 +144,7 @@ def _opening(text: str, start: int, picks: list[_Pick], source: Source) -> Readi
             last = pick
         elif pick.label != first.label and (
             pick.start == last.start
+            or (text[last.stop : pick.start] == "\n" and pick.lettered and _ENDS.match(text, pick.stop))
             or (beside and _ENDS.match(text, pick.stop))
             or (_JOINED.fullmatch(text, last.stop, pick.start) and not spans.denied(text, pick.start, pick.stop))
         ):

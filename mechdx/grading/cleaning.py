@@ -33,10 +33,16 @@ _NOISE = re.compile(
     r"|<answer> {0,3}(?:\.\.\.|(?:your )?answer(?: here)?)? {0,3}</answer>"
     r"|<<[^<>\n]{0,200}=[^<>\n=]{0,50}>>|<\|\w{1,30}\|>"
     r"|\bconfidence(?: level| score)?[*: ]{1,6}(?:is )?[\d./]{1,8} ?%?|\b\d{1,3}% (?=sure|certain|confident)"
-    r"|\bstep \d{1,2}\b|`",
+    r"|\b(?:step|question) \d{1,2}\b|`",
     re.I,
 )
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\d(])|(?<!\w)__|__(?!\w)")
+_ITALIC = re.compile(r"(?<![\w*)])\*(?=[^\s*])([^*\n]{1,60}+)(?<! )\*(?![\w*(])")
+_RETRACTION = re.compile(
+    r"\b(?:(?:wait|actually|oops|sorry)[,.! ]{1,3}(?:no[,.!]|that(?:'s| is) (?:wrong|not right|incorrect)|I was wrong)"
+    r"|(?<!if )I made (?:a mistake|an error)|on second thought|scratch that)",
+    re.I,
+)
 _ITEM = re.compile(r"^[ #]{0,8}(\d{1,2})[.)](?= )", re.M)
 
 
@@ -80,6 +86,10 @@ def clean(observed: str) -> str | None:
     text = _NOISE.sub(_spaces, text)
     if "**" in text or "__" in text:
         text = _EMPHASIS.sub(_spaces, text)
+    if "*" in text:
+        text = _ITALIC.sub(r" \1 ", text)
+    if retractions := list(_RETRACTION.finditer(text)):
+        text = blank(text, [(0, retractions[-1].start())])
     box = text.rfind("\\boxed{")
     if box >= 0 and text.find("}", box) < 0 and text.find("\n", box) < 0:  # cut off inside its answer
         text = text[:box] if "\\boxed{" in text[:box] else ""

@@ -24,7 +24,7 @@ _PRONOUN_BEFORE = re.compile(r"\b(?:no|the|this|that|which|each|every|any|anothe
 _PRONOUN_AFTER = re.compile(r" (?:of|another|can|could|might|may|must|should|would|who|that|way|moment)\b", re.I)
 _RESULT = re.compile(r"[=≈]|\\approx|\bequals\b")
 _REASON = re.compile(r"\b(?:because|since|given that|assuming|if|when|after)\b|, (?:as|while|which(?![^.]{0,80}=))\b")
-_MAIN_CLAUSE = re.compile(r", (?:he|she|it|they|we|you|there|the|then)\b")
+_MAIN_CLAUSE = re.compile(r", (?:he|she|it|they|we|you|there|the|then|is|are)\b")
 _BOX_WORDS = re.compile(
     r"\\(?:text|textbf|mathrm|mathbf|mbox|left|right|quad|displaystyle)\b|\\[$%!,; ]|\^\{?[23]\}?|\w/\w"
 )
@@ -137,7 +137,8 @@ def _in_sentence(text: str, start: int, stop: int, source: Source, *, leading: b
     if text[stop : stop + 1] == "?" and not leading and not _is_bare(text[start:stop], 0, stop - start):
         return Miss.ABSENT
     term = terms[0] if len(terms) == 1 else _choose(text, start, stop, terms, leading)
-    if term.number and _hedged(text, term, terms, leading):
+    bracketed = source == "boxed" and re.search(r"[(\[]|\\\{", text[start : term.start])  # a pair, an interval or a set
+    if term.number and not bracketed and _hedged(text, term, terms, leading):
         return Miss.HEDGED
     side = max(text.rfind("=", start, term.start) + 1, start)
     if term.number and source == "boxed":

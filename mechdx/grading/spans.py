@@ -57,6 +57,9 @@ _MARK = re.compile(
 _BRACE = re.compile(r"\\.|[{}]")
 _OR_BOX = re.compile(r"\}[ $,]{0,6}(?:or|\\text\{ ?or ?\})[ $]{0,4}\\boxed\{$")
 _EXPLANATION = re.compile(r"[\s#]*+(?:explanation|reason|justification|solution|note|here's)", re.I)
+_SUPPOSED = re.compile(
+    r"\b(?:if|whether|suppose|assume|(?:not|don't) (?:think|believe))(?: that)? the (?:\w+ )?$", re.I
+)
 _BARE_NUMBER = re.compile(r"[-$\d,./% ]{1,40}")
 _FILLER = re.compile(r"(?:[\s:>#]|\$\$(?= *+\n)|\\\[(?= *+\n)|[-*•] )*+")
 _WRAPPING = re.compile(r"(?:[\s\"'*_$(\[{<:=~≈#>•]|- |\\[(\[]|\\(?:text|textbf|mathrm|mathbf)\{)*+")
@@ -70,7 +73,9 @@ _CLOSER = re.compile(
 )
 _NEGATION = re.compile(
     r"(?:\b(?:not|never|neither|nor|cannot|rather than|instead of|unlike|except|other than|rules? out)|n't|不是|≠|!=)"
-    r"(?: (?:be|equal|equals|to|in|an?|the|option|choice|think|it|it's|is|really|exactly|actually))*+[ \"'($*]*+$",
+    r"(?: (?:be|equal|equals|to|in|an?|the|option|choice|think|it|it's|is|really|exactly|actually|\w+ of)\b)*+"
+    r"[ \"'($*]*+$"
+    r"|(?:\bnot|n't) (?:think|believe)(?! so)(?:(?!\bbut\b)[^,.;\n])*+$",
     re.I,
 )
 _REJECTION = re.compile(
@@ -88,7 +93,8 @@ UNSURE = re.compile(
     r"(?:\bnot|n't|\bcannot|\bunable to|\bimpossible to|\bhard to|\bdifficult to|\bno way to)"
     r"(?: be| really| entirely| quite| possible to)? (?:know|sure|certain|tell|say|determined?|clear|answer|enough)\b"
     r"|\b(?:unsure|unclear|uncertain)\b"
-    r"|\b(?:no idea|no clue|no(?: one|body) knows|can(?:no|')t (?:see|view) (?:the |any )?(?:image|picture)s?|it depends)\b",
+    r"|\b(?:no idea|no clue|no(?: one|body) knows|can(?:no|')t (?:see|view) (?:the |any )?(?:image|picture)s?"
+    r"|it depends)\b",
     re.I,
 )
 
@@ -106,6 +112,8 @@ def marked(text: str, *, letters: bool = False) -> Iterator[Span]:
             yield Span(start, close, "tag")
         elif mark["hashes"] and stop < len(text) and not _BARE_NUMBER.fullmatch(text, start, stop):
             continue  # a Markdown heading
+        elif mark["phrase"] and _SUPPOSED.search(before(text, mark.start())):
+            continue
         elif start < stop:
             yield Span(start, stop, "tag", firm=not (mark["phrase"] or mark["correction"]))
 
@@ -169,7 +177,7 @@ def last_line(text: str) -> Span:
     return Span(start, stop, "last line")
 
 
-def before(text: str, place: int, width: int = 40) -> str:
+def before(text: str, place: int, width: int = 48) -> str:
     """The few words before a place, with runs of spaces closed up."""
     return re.sub("  +", " ", text[max(place - width, 0) : place])
 

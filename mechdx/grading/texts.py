@@ -26,8 +26,12 @@ _OR_BEFORE = re.compile(r"(?:\bor(?: maybe| perhaps| possibly)?(?: an?| the| in)
 _OR_AFTER = re.compile(r"[\"', ]{0,5}(?:or\b|还是|或)|/[^\W\d]", re.I)
 _ENTRIES = re.compile(r"^ {0,4}\(?[A-J][.)] ", re.M)
 _ENTRY = re.compile(_ENTRIES.pattern + r"\Z", re.M)
-_ITEM = r"[^\W\d]{1,30}+(?: [A-Z]\w{0,30}+)?"
-_LIST = re.compile(rf"\b{_ITEM}(?:, {_ITEM}){{1,20}}(?:,? (?:or|and) {_ITEM}|, {_ITEM} ?(?:[.\n]|$))")
+_LIST = re.compile(
+    "|".join(
+        rf"\b{item}(?:, {item}){{1,20}}(?:,? (?:or|and) {item}|, {item} ?(?:[.\n]|$))"
+        for item in (r"[A-Z]\w{0,30}+(?: [A-Z]\w{0,30}+)?", r"(?!(?:and|or|the)\b)[a-z]{1,30}+")
+    )
+)
 
 
 def places(text: str) -> list[Span]:
@@ -48,10 +52,10 @@ def _unmarked(text: str, begin: int, source: spans.Source) -> list[Span]:
     line = spans.last_line(text)
     line = line._replace(start=max(line.start, begin), stop=max(line.stop, begin))
     ending = [Span(*part, "last line") for part in spans.sentences(text, line.start, line.stop)]
-    ending = [part for part in ending if text[part.stop : part.stop + 1] != "?"] or ending
+    ending = [part for part in ending if text[part.stop : part.stop + 1] != "?" or _is_short(text, part)]
     said = (part for part in spans.sentences(text, begin, len(text)) if not _is_preamble(text, *part))
     if not (first := next(said, None)):
-        return ending or [Span(begin, len(text), source)]
+        return ending if phrases.key(text[begin : begin + 80]) else [Span(begin, len(text), source)]
     opening = Span(*first, source)
     revised = list(_REVISION.finditer(text, opening.stop))
     if _is_short(text, opening) and not revised:
