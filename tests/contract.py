@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -17,16 +18,34 @@ CLOSE = {"atol": 1e-3, "rtol": 1e-4}
 def quick(analyzer):
     """The defaults, but for fewer repeats of the same steps; and no effect of a random model counts as weak."""
     fewer = {"min_effect": 0, "ig_steps": 2, "sizes": 30, "max_new_tokens": 3, "n_random": 1}
+    fewer |= {"steps": 2, "n_tokens": 32, "permutations": 20, "decode": True, "beams": 2, "candidates": 2}
     return {option.name: fewer[option.name] for option in dataclasses.fields(analyzer) if option.name in fewer}
+
+
+def enough(analyzer, cases):
+    """The cases; or, for an analyzer that needs classes of them, ten labelled variants with media of their own."""
+    variants = []
+    for index in range(10):
+        case = cases[index % len(cases)]
+        media = {name: _dimmed(getattr(case, name), 1 - index / 20) for name in case.modalities - {"text"}}
+        variants.append(
+            dataclasses.replace(case, prompt=f"{index} {case.prompt}", corrupted=None, label=index < 5, **media)
+        )
+    return variants if analyzer.why_not(None, cases) and not analyzer.why_not(None, variants) else cases
+
+
+def _dimmed(medium, factor):
+    return (np.asarray(medium) * factor).astype(np.asarray(medium).dtype)
 
 
 def assert_same_on(model, reference, analyzer, cases, tmp_path):
     ours = assert_contract(analyzer, model, cases, tmp_path)
-    assert_same_result(ours, analyzer(**quick(analyzer)).run(reference, cases, progress=False))
+    assert_same_result(ours, analyzer(**quick(analyzer)).run(reference, enough(analyzer, cases), progress=False))
 
 
 def assert_contract(analyzer, model, cases, tmp_path):
     assert getattr(mechdx.analyzers, analyzer.__name__) is mechdx.registry.analyzers.get(analyzer.key)
+    cases = enough(analyzer, cases)
     if reason := analyzer.why_not(model, cases):
         pytest.skip(reason)
     result = analyzer(**quick(analyzer)).run(model, cases, progress=False)

@@ -5,6 +5,22 @@ from typing import TYPE_CHECKING, Any
 from mechdx.core import registry
 
 if TYPE_CHECKING:
+    from mechdx.analyzers.attention.attention import Attention as Attention
+    from mechdx.analyzers.attention.attention_rollout import AttentionRollout as AttentionRollout
+    from mechdx.analyzers.attention.attention_sink import AttentionSink as AttentionSink
+    from mechdx.analyzers.attention.relative_attention import RelativeAttention as RelativeAttention
+    from mechdx.analyzers.attribution.generic_attention import GenericAttention as GenericAttention
+    from mechdx.analyzers.attribution.gradcam import Gradcam as Gradcam
+    from mechdx.analyzers.geometry.cka import Cka as Cka
+    from mechdx.analyzers.geometry.linear_probe import LinearProbe as LinearProbe
+    from mechdx.analyzers.hallucination.opera import Opera as Opera
+    from mechdx.analyzers.hallucination.vcd import Vcd as Vcd
+    from mechdx.analyzers.lens.embed_lens import EmbedLens as EmbedLens
+    from mechdx.analyzers.lens.head_attribution import HeadAttribution as HeadAttribution
+    from mechdx.analyzers.lens.layer_contrast import LayerContrast as LayerContrast
+    from mechdx.analyzers.lens.logit_lens import LogitLens as LogitLens
+    from mechdx.analyzers.lens.patchscope import Patchscope as Patchscope
+    from mechdx.analyzers.lens.tuned_lens import TunedLens as TunedLens
     from mechdx.analyzers.patching.attention_knockout import AttentionKnockout as AttentionKnockout
     from mechdx.analyzers.patching.attention_sensitivity import AttentionSensitivity as AttentionSensitivity
     from mechdx.analyzers.patching.attention_temperature import AttentionTemperature as AttentionTemperature
@@ -13,6 +29,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.patching.circuit import Circuit as Circuit
     from mechdx.analyzers.patching.path_patching import PathPatching as PathPatching
     from mechdx.analyzers.steering.direction import Direction as Direction
+    from mechdx.analyzers.uncertainty.token_entropy import TokenEntropy as TokenEntropy
 
 
 def __getattr__(name: str) -> Any:

@@ -47,7 +47,9 @@ def note_shares(measurement: Measurement, shares: Mapping[str, float]) -> None:
     measurement.signals["media_share"] = sum(media) if media else None
 
 
-def note_tokens(model: WhiteBoxModel, subject: Subject, measurement: Measurement, values: np.ndarray, shown: bool) -> None:
+def note_tokens(
+    model: WhiteBoxModel, subject: Subject, measurement: Measurement, values: np.ndarray, shown: bool
+) -> None:
     """NaN leaves a token out. In the coloured text, each run of a medium's tokens is one piece, with their mean."""
     tokens, media = model.encoder.words(subject.encoded.ids), subject.encoded.media
     text = np.isfinite(values)
@@ -82,17 +84,27 @@ def note_maps(subject: Subject, measurement: Measurement, maps: Sequence[Map], s
         resampled = {"map": found.in_space(), "timeline": found.in_time()}
         measurement.data.arrays |= {name: SIDE**one.ndim * one for name, one in resampled.items() if one is not None}
         if found.items[1:]:
-            measurement.caveats.append(f"Of several, only the first {found.medium} counts in the mean map and for `bbox`.")
+            measurement.caveats.append(
+                f"Of several, only the first {found.medium} counts in the mean map and for `bbox`."
+            )
     note_pictures(measurement, maps, shown)
 
 
-def note_pictures(measurement: Measurement, maps: Sequence[Map], shown: bool, words: np.ndarray | None = None) -> None:
+def note_pictures(
+    measurement: Measurement, maps: Sequence[Map], shown: bool, words: np.ndarray | None = None, part: str = ""
+) -> None:
     for found in maps:
-        if not found.grids:
-            measurement.caveats.append(f"This model's {found.medium} tokens have no known place, so no map is drawn.")
+        placeless = f"This model's {found.medium} tokens have no known place, so no map is drawn."
+        if not found.grids and placeless not in measurement.caveats:
+            measurement.caveats.append(placeless)
         for picture in pictures(found) if shown else ():
             written = None if words is None else words[picture.positions]
-            entry = (found.medium, replace(picture, positions=picture.positions[:0]), found.values[picture.positions], written)
+            entry = (
+                found.medium,
+                replace(picture, part=", ".join(filter(None, (picture.part, part)))),
+                found.values[picture.positions],
+                written,
+            )
             measurement.data.drawn.setdefault("pictures", []).append(entry)
 
 
@@ -112,7 +124,9 @@ def draw_overlay(report: Report, title: str, value_label: str, **more: Any) -> N
         report.axis(f"picture_{name}", "picture", column)
     report.arrays["picture_jpeg"] = ("picture", np.array([sheet.jpeg for sheet in sheets]))
     report.axis("patch_picture", "patch", np.repeat(range(len(sheets)), [len(sheet.boxes) for sheet in sheets]))
-    for name, edges in zip(("left", "top", "right", "bottom"), np.concatenate([s.boxes for s in sheets]).T, strict=True):
+    for name, edges in zip(
+        ("left", "top", "right", "bottom"), np.concatenate([s.boxes for s in sheets]).T, strict=True
+    ):
         report.axis(f"patch_{name}", "patch", edges)
     report.arrays["patch_value"] = ("patch", np.concatenate(values))
     if words[0] is not None:
@@ -158,13 +172,13 @@ def about_top_token(report: Report, lead: str) -> str:
     return f" {lead} is {token!r}." if n == 1 else f" {lead} is most often {token!r} ({times} of {n} cases)."
 
 
-def about_map(report: Report) -> str:
+def about_map(report: Report, ratio: str = "bbox_ratio") -> str:
     boxed = np.isfinite(report.signal("bbox_mass")).sum()
     if boxed:
         cases = f" ({boxed} cases have one)" if boxed < len(report.measured) else ""
         return (
             f" Of the map, {percent(report.mean('bbox_mass'))} is inside the `bbox`{cases}: "
-            f"{report.mean('bbox_ratio'):.1f} times as much as in other boxes of its size."
+            f"{report.mean(ratio):.1f} times as much as in other boxes of its size."
         )
     if np.isnan(report.mean("top5_share")):
         return ""

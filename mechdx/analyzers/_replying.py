@@ -21,7 +21,7 @@ from mechdx.engine.answers import after_prompt
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.observing import Subject
-from mechdx.grading import caption_objects, grade, yes_no
+from mechdx.grading import caption_objects, extract, grade, yes_no
 from mechdx.stats import binary, bootstrap
 
 if TYPE_CHECKING:
@@ -54,7 +54,9 @@ class Forced:
             return len(model.encoder.text_after(self.prompt.ids, self.ids[:n]))
 
         counts = range(len(self.ids) + 1)
-        return range(bisect_right(counts, start, key=length) - 1, min(bisect_left(counts, stop, key=length), len(self.ids)))
+        return range(
+            bisect_right(counts, start, key=length) - 1, min(bisect_left(counts, stop, key=length), len(self.ids))
+        )
 
 
 def stored_reply(model: WhiteBoxModel, subject: Subject) -> Forced | None:
@@ -66,7 +68,9 @@ def stored_reply(model: WhiteBoxModel, subject: Subject) -> Forced | None:
     reply = reply.lstrip()[len(lead) :] if lead and reply.lstrip().startswith(lead) else reply
     if not reply.strip():
         raise CaseError("The stored reply, `observed`, is empty. Leave it out to have one written.")
-    prompt = replace(encoded, ids=encoded.ids[: len(encoded) - len(subject.lead)], reply=encoded.reply - len(subject.lead))
+    prompt = replace(
+        encoded, ids=encoded.ids[: len(encoded) - len(subject.lead)], reply=encoded.reply - len(subject.lead)
+    )
     ids = model.encoder.continuation(encoded.text, after_prompt(encoded.text, reply))
     model.encoder.fitting(prompt.followed_by(ids))
     return Forced(prompt, ids, None)
@@ -128,6 +132,27 @@ class Replying(Observer):
             measurement.caveats.append(f"The reply was cut off at {limit}.")
         return measurement
 
+    @staticmethod
+    def answer_places(model: WhiteBoxModel, case: Case, reply: Forced, measurement: Measurement) -> list[int]:
+        """The reply's tokens that hold its answer. Without `expected` or `options`, a free text has none."""
+        found = extract(measurement.texts["reply"], case.expected, case.options)
+        if found is None or (case.expected is None and case.options is None and found.source not in ("boxed", "tag")):
+            return []
+        measurement.texts["answer"] = found.text
+        return list(reply.places(model, found.start, found.stop))
+
+    @staticmethod
+    def object_places(
+        model: WhiteBoxModel, case: Case, reply: Forced, measurement: Measurement
+    ) -> dict[str, list[int]]:
+        """The first token of each `real` and each `invented` object that the reply names, if the case has `objects`."""
+        if case.objects is None:
+            return {}
+        found = caption_objects(measurement.texts["reply"], case.objects)
+        measurement.texts["invented"] = ", ".join(dict.fromkeys(mention.name for mention in found.invented))
+        sides = {"real": [one for one in found.mentions if one not in found.invented], "invented": found.invented}
+        return {name: [reply.places(model, one.start, one.stop).start for one in some] for name, some in sides.items()}
+
     def note_arms(self, model: WhiteBoxModel, case: Case, measurement: Measurement, replies: Sequence[Reply]) -> None:
         """The replies without and with a remedy, graded by `expected` and checked against `objects`."""
         for arm, reply in zip(ARMS, replies, strict=True):
@@ -135,12 +160,16 @@ class Replying(Observer):
             measurement.texts |= {f"{arm}_reply": reply.text, f"{arm}_finish_reason": reply.finish_reason}
             if case.expected is not None:
                 facts["label"] = label = self.graded(model, case, text, reply.finish_reason)
-                facts["yes"] = yes_no(text) if isinstance(case.expected, str) and yes_no(case.expected) is not None else None
+                facts["yes"] = (
+                    yes_no(text) if isinstance(case.expected, str) and yes_no(case.expected) is not None else None
+                )
                 measurement.signals[f"{arm}_correct"] = None if label == Label.UNKNOWN else label == Label.PASS
             elif case.objects is not None:
                 found = caption_objects(text, case.objects)
                 facts |= {"named": len(found.mentions), "invented": len(found.invented), "recall": found.recall}
-                measurement.signals[f"{arm}_chair"] = len(found.invented) / len(found.mentions) if found.mentions else None
+                measurement.signals[f"{arm}_chair"] = (
+                    len(found.invented) / len(found.mentions) if found.mentions else None
+                )
             measurement.data.arrays[arm] = facts
 
 
@@ -148,7 +177,7 @@ def about_remedy(report: Report, names: tuple[str, str]) -> tuple[str, dict[str,
     """What a remedy did, in words and as a summary. It adds the bars. `names` are the baseline's and the remedy's."""
     tried = [one for one in report.measured if "remedy" in one.data.arrays]
     changed = sum(one.texts["plain_reply"] != one.texts["remedy_reply"] for one in tried)
-    text, summary = f" {names[1]} changes {changed} of {count(len(tried), 'reply').replace('ys', 'ies')}", {"changed": changed}
+    text, summary = f" {names[1]} changes {changed} of {count(len(tried), 'reply')}", {"changed": changed}
     rates: dict[str, list[dict[str, Any]]] = {}
     for key, compare in (("label", _accuracy), ("named", _chair)):
         if some := [one for one in tried if key in one.data.arrays["plain"]]:
@@ -174,7 +203,9 @@ def _accuracy(sides: Any, weights: list[float], summary: dict[str, Any], rates: 
     text = f". Accuracy goes {_moved(*rates['right'])} on {count(len(weights), 'case')}: {_verdict(test)}"
     if any(ungraded):
         text += f"; {ungraded[0]} and {ungraded[1]} replies gave no answer to grade, and count as not right"
-    votes = [[(one["yes"], w) for one, w in zip(side, weights, strict=True) if one["yes"] is not None] for side in sides]
+    votes = [
+        [(one["yes"], w) for one, w in zip(side, weights, strict=True) if one["yes"] is not None] for side in sides
+    ]
     if all(votes):
         summary["yes_rate"] = rates["answered yes"] = [binary.rate(*zip(*side, strict=True)) for side in votes]
         text += f". The share of yes answers goes {_moved(*rates['answered yes'])}"
@@ -187,13 +218,21 @@ def _chair(sides: Any, weights: list[float], summary: dict[str, Any], rates: Any
     sentences = [binary.rate([not clean for clean in side], weights) for side in (plain, remedy)]
     instances, recalls = [], []
     for side in sides:
-        invented, named, recall = (np.array([one[name] for one in side], float) for name in ("invented", "named", "recall"))
+        invented, named, recall = (
+            np.array([one[name] for one in side], float) for name in ("invented", "named", "recall")
+        )
         for kept, top, bottom in ((instances, invented, named), (recalls, recall, np.ones(len(side)))):
             value, *interval = map(float, bootstrap.ratio_of_means(top * scaled, bottom * scaled, seed))
             kept.append({"value": value, "interval": interval, "n": int(bottom.sum())})
     rates |= {"replies with an invented object": sentences, "mentions invented": instances, "objects found": recalls}
     lengths = [np.mean([one["length"] for one in side]) for side in sides]
-    summary["chair"] = {"chair_s": sentences, "chair_i": instances, "recall": recalls, "tokens": lengths, "paired": test}
+    summary["chair"] = {
+        "chair_s": sentences,
+        "chair_i": instances,
+        "recall": recalls,
+        "tokens": lengths,
+        "paired": test,
+    }
     found = "" if np.isnan(recalls[0]["value"]) else f", and the share of real objects named {_moved(*recalls)}"
     return (
         f". Of {len(weights)} descriptions, the share with an invented object (CHAIR_s) goes {_moved(*sentences)}"
@@ -206,6 +245,12 @@ def _moved(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 
 def _verdict(test: dict[str, Any]) -> str:
-    shown = "which chance could explain" if test["p"] >= 0.05 else "a real gain" if test["fixed"] > test["broken"] else "a real loss"
+    shown = (
+        "which chance could explain"
+        if test["p"] >= 0.05
+        else "a real gain"
+        if test["fixed"] > test["broken"]
+        else "a real loss"
+    )
     counts = f"{test['fixed']} fixed and {test['broken']} broken"
     return f"{counts}, {shown} (p = {test['p']:.2g})" if test["fixed"] or test["broken"] else counts

@@ -57,7 +57,11 @@ class Report:
 
     @staticmethod
     def name_of(one: Measurement, prompt: int = 0) -> str:
-        parts = [str(one.label or "").upper(), f"case {shortened(one.id, 24)}", prompt and shortened(one.data.asked, prompt)]
+        parts = [
+            str(one.label or "").upper(),
+            f"case {shortened(one.id, 24)}",
+            prompt and shortened(one.data.asked, prompt),
+        ]
         return " · ".join(str(part) for part in parts if part)
 
     def axis(self, name: str, dims: Any, values: Any) -> None:
@@ -101,7 +105,9 @@ class Report:
             self.arrays.update(bootstrap.with_interval(f"{name}_by_label", (*dims, "outcome"), estimates))
         return True
 
-    def view(self, name: str, kind: Any, title: str, value: str, value_label: str, axes: Sequence[str], **more: Any) -> None:
+    def view(
+        self, name: str, kind: Any, title: str, value: str, value_label: str, axes: Sequence[str], **more: Any
+    ) -> None:
         note = more.pop("note", "")
         scope = count(len(self.measured), "case")
         if "example" in axes or kind == "overlay":
@@ -131,6 +137,37 @@ class Report:
             return self.view(called, kind, title, f"{name}_mean", value_label, axes, **more)
         panels = {"panels": True} if kind == "heatmap" else {}
         return self.view(called, kind, title, f"{name}_by_label", value_label, [*axes, "outcome"], **panels, **more)
+
+    def signal_bars(self, name: str, parts: Mapping[str, str], title: str, value_label: str) -> None:
+        """Bars of those signals that were measured, each under the name that `parts` gives it."""
+        known = {signal: called for signal, called in parts.items() if np.isfinite(self.signal(signal)).any()}
+        for one in self.measured:
+            one.data.arrays[name] = {
+                called: np.array(one.signals.get(signal), float) for signal, called in known.items()
+            }
+        self.add(name, "part")
+        self.means(name, "bars", title, value_label, ["part"], axis_titles={"part": ""})
+
+    def between_tokens(self, name: str, title: str, note: str) -> None:
+        """Attention as a matrix, from each example's `drawn[name]` and its `drawn["matrix_tokens"]`."""
+        labels = {f"{name}_{side}": f"{side}_token" for side in ("query", "key")}
+        if not self.keep_drawn(name, *labels):
+            return
+        for axis, label in labels.items():
+            self._store(label, "example", [axis], [one.data.drawn.get("matrix_tokens") for one in self.examples])
+        self.arrays = self.arrays.set_coords(list(labels.values()))
+        more: dict[str, Any] = {"scale": "unsigned", "downward": True, "note": note}
+        more["axis_titles"] = dict(zip(labels, ("token that looks", "token looked at"), strict=True))
+        self.view(
+            name,
+            "heatmap",
+            title,
+            name,
+            "attention",
+            [*labels, "example"],
+            labels={**labels, "example": "example_name"},
+            **more,
+        )
 
     def text(self, name: str, title: str, value_label: str, **more: Any) -> None:
         """Coloured text, from each example's `drawn[name]`: its `tokens` and `values`, and any `marks` and `notes`."""
@@ -204,6 +241,14 @@ class Report:
         for dim in (dim for dim in dims if dim not in self.arrays.coords):
             self.axis(dim, dim, range(self.arrays.sizes[dim]))
         return True
+
+
+def strongest_heads(scores: xr.DataArray, n: int) -> list[dict[str, Any]]:
+    """The largest of a layer × head table."""
+    best = scores.to_series().dropna().nlargest(n)
+    return [
+        {"layer": layer, "head": head, "value": value} for (layer, head), value in zip(best.index, best, strict=True)
+    ]
 
 
 def _along_keys(value: Mapping[str, Any], keys: Sequence[str]) -> np.ndarray:

@@ -192,7 +192,7 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         """Fill in the options whose defaults depend on the model or on the cases as a whole."""
         return self
 
-    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:  # noqa: B027
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
         """Do, once, what all cases will need, and leave it in `journal.kept`. `cases` are by id."""
 
     @abstractmethod

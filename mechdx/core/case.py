@@ -128,6 +128,12 @@ class Case:
         return frozenset({"text", *(slot for slot in MEDIA if getattr(self, slot) is not None)})
 
     @property
+    def counterfactual(self) -> dict[str, Any]:
+        """The fields that its corrupted side replaces."""
+        sides = {"prompt": self.corrupted, **{medium: getattr(self, f"corrupted_{medium}") for medium in MEDIA}}
+        return {name: value for name, value in sides.items() if value is not None}
+
+    @property
     def asked(self) -> str:
         """The prompt, or the text of its last user message."""
         if isinstance(self.prompt, str):

@@ -24,6 +24,13 @@ def check_minimum(name: str, value: float | None, minimum: float) -> None:
         raise MechdxError(f"`{name}` must be at least {minimum}; got {value}.")
 
 
+def check_fraction(name: str, value: float, *, zero: bool = True) -> None:
+    if not 0 <= value <= 1 or not (zero or value):
+        raise MechdxError(
+            f"`{name}` is a share, {'from' if zero else 'above'} 0 {'to' if zero else 'and up to'} 1; got {value}."
+        )
+
+
 def pick_layers(layers: Any, depth: int, name: str = "layers") -> list[int]:
     """The rising layer numbers that an option means: all for None, from the end if negative, a depth if a fraction."""
     if layers is None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    plural = noun[:-1] + "ies" if noun.endswith(("ply", "ery")) else noun + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def some_of(names: Sequence[object], most: int = 4) -> str:

@@ -79,7 +79,9 @@ def _pieces(model: WhiteBoxModel, texts: list[str], length: int, wanted: int, se
     tokens: list[list[int]] = []
     for index in draws.permutation(len(texts)):
         if sum(map(len, tokens)) < 4 * wanted:
-            tokens.append(model.encoder.tokenizer.encode(texts[index][: 32 * wanted], add_special_tokens=False, verbose=False))
+            tokens.append(
+                model.encoder.tokenizer.encode(texts[index][: 32 * wanted], add_special_tokens=False, verbose=False)
+            )
     total = sum(map(len, tokens))
     length = max(1, min(length, total // 10))
     pieces = list(dict.fromkeys(tuple(ids[at : at + length]) for ids in tokens for at in range(0, len(ids), length)))

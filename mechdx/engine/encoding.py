@@ -96,8 +96,10 @@ class Encoder:
     def encode_case(self, case: Case) -> Encoded:
         return self.encode(case.prompt, self.read(case), case.response)
 
-    def encode(self, prompt: Prompt, media: Media | None = None, response: str | None = None) -> Encoded:
-        text = self._render(prompt, media or {}) + (response or "")
+    def encode(
+        self, prompt: Prompt, media: Media | None = None, response: str | None = None, *, templated: bool = True
+    ) -> Encoded:
+        text = (self._render(prompt, media or {}) if templated else str(prompt)) + (response or "")
         if self.context and len(text) > self.context * _LONGEST_TOKEN:
             raise CaseError(self._too_long(f"{len(text):,} characters"))
         ids, offsets = self._tokenize(text)

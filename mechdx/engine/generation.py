@@ -66,8 +66,26 @@ def generate(
         for batch, written in zip(batches, (case for _, out in outs for case in out["cases"]), strict=True):
             for (index, _), one in zip(batch, written, strict=True):
                 replies[index].append(as_reply(model, requests[index].prompt, one, decoding.max_new_tokens))
-    journal.count({"replies": sum(map(len, replies))})
+    if replies:
+        journal.count({"replies": sum(map(len, replies))})
     return replies
+
+
+def beam_replies(
+    model: WhiteBoxModel, prompt: Encoded, max_new_tokens: int, search: Spec, journal: Journal, weight: float
+) -> tuple[list[Reply], list[int]]:
+    """By plain beam search and by OPERA, whose options `search` holds; and the places that OPERA rolled back to."""
+    from mechdx.engine.graph.overtrust import decode
+
+    settings = {**search, **stepping(model, model.checks.before_steps(prompt, journal))}
+    job = {
+        "inputs": model.inputs([prompt]),
+        "image": prompt.media["image"],
+        "room": room(model, prompt, max_new_tokens),
+    }
+    ((_, out),) = in_jobs(model, decode, [job], settings, journal, weight)
+    journal.count({"replies": 2})
+    return [as_reply(model, prompt, one, max_new_tokens) for one in out["cases"][0]], out["cases"][0][1]["rollbacks"]
 
 
 def stepping(model: WhiteBoxModel, shortcuts: Sequence[str]) -> Spec:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from mechdx.core.case import Case, region
+from mechdx.core.case import Case, Region, region
 from mechdx.core.errors import CaseError
 from mechdx.engine.grids import Grid
-from mechdx.readers.media import size_of
+from mechdx.readers.media import blanked, size_of
 
 SIDE = 16
 """Maps of unequal grids are resampled to this many rows and columns, or steps of time, before they are averaged."""
@@ -86,6 +86,19 @@ class Map:
         row, column = ties[np.abs(ties - ties.mean(0)).sum(1).argmin()]
         left, top = round(lefts[column] * width), round(tops[row] * height)
         return left, top, min(left + max(round(side), 1), width), min(top + max(round(side), 1), height)
+
+    def painted_over(self, positions: np.ndarray) -> list[Any]:
+        """The items, with what these tokens show in the mean colour."""
+        regions: list[list[Region]] = [[] for _ in self.items]
+        for grid in (grid for grid in self.grids if grid.boxes is not None):
+            for step, row, column in np.argwhere(np.isin(grid.positions, positions)):
+                left, top, right, bottom = cast("Any", grid.boxes)[row, column] * np.tile(
+                    size_of(self.items[grid.item]), 2
+                )
+                if right > left and bottom > top:
+                    seconds = None if grid.seconds is None else tuple(grid.seconds[step])
+                    regions[grid.item].append(Region(box=(left, top, right - left, bottom - top), seconds=seconds))
+        return [blanked(item, *some) if some else item for item, some in zip(self.items, regions, strict=True)]
 
 
 def on_tokens(values: np.ndarray, positions: list[int]) -> np.ndarray:

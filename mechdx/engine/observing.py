@@ -9,8 +9,11 @@ from importlib import import_module
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
 from mechdx.engine.answers import Target, scoring
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.jobs import in_jobs
@@ -56,6 +59,19 @@ def with_margin(model: WhiteBoxModel, subject: Subject, target: Target | None) -
     return replace(
         subject, encoded=encoded, spans=spans, caveats=subject.caveats + caveats, score=scored.score, lead=scored.lead
     )
+
+
+def with_noisy_pixels(encoded: Encoded, signal: float, seed: int) -> Encoded:
+    """The processor's pixels of its images, as √signal · pixels + √(1 − signal) · Gaussian noise."""
+    names = [name for name in encoded.tensors if name.startswith("pixel_values") and "video" not in name]
+    if not names:
+        raise CaseError("The processor gives no pixels that could be noised.")
+    draws, noised = np.random.default_rng(seed), {}
+    for name in names:
+        pixels = encoded.tensors[name].float()
+        noise = pixels.new_tensor(draws.standard_normal(tuple(pixels.shape), np.float32))
+        noised[name] = signal**0.5 * pixels + (1 - signal) ** 0.5 * noise
+    return replace(encoded, tensors=encoded.tensors | noised)
 
 
 def looked_at(

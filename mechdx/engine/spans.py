@@ -28,7 +28,11 @@ def own_text(encoder: Encoder, case: Case, encoded: Encoded) -> list[int]:
         position
         for position, (a, b) in enumerate(encoded.offsets)
         if position not in media
-        and (position >= len(encoded) - encoded.reply or not encoder.chat or any(a < y and b > x for x, y in own if a < b))
+        and (
+            position >= len(encoded) - encoded.reply
+            or not encoder.chat
+            or any(a < y and b > x for x, y in own if a < b)
+        )
     ]
 
 

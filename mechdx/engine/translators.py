@@ -57,7 +57,13 @@ class Translators:
 
 
 def obtain(
-    model: WhiteBoxModel, text: Any, given: Any, fitting: Fitting, prompts: Sequence[str], memory: float | None, journal: Journal
+    model: WhiteBoxModel,
+    text: Any,
+    given: Any,
+    fitting: Fitting,
+    prompts: Sequence[str],
+    memory: float | None,
+    journal: Journal,
 ) -> Translators:
     """`given` is the user's file or folder. No fitting text holds one of the `prompts`."""
     signature, path = _signature(model), Path(given or cache_folder() / "translators").expanduser()
@@ -74,7 +80,9 @@ def obtain(
         return _made(tensors, about, path)
 
     texts = fitting_texts(text, prompts, journal)
-    data = hashlib.sha256(json.dumps([VERSION, model.name, asdict(fitting), texts], default=float).encode()).hexdigest()[:16]
+    data = hashlib.sha256(
+        json.dumps([VERSION, model.name, asdict(fitting), texts], default=float).encode()
+    ).hexdigest()[:16]
     for earlier in () if is_file else sorted(path.glob(f"{data}-*.safetensors")):
         try:
             tensors, about = _read(earlier)

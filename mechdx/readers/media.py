@@ -27,23 +27,24 @@ def same(a: Any, b: Any) -> bool:
     return bool(np.array_equal(_array(a), _array(b)))
 
 
-def blanked(item: Any, region: Region | None = None) -> Any:
-    """The item, or a region of it, in its mean colour; for audio, silent."""
+def blanked(item: Any, *regions: Region | None) -> Any:
+    """The item, or regions of it, in its mean colour; for audio, silent."""
     from PIL import Image
 
-    start, stop = region.seconds if region and region.seconds else (0, np.inf)
+    values = _array(item).copy()
+    blank = 0 if isinstance(item, Audio) else values.reshape(-1, 3).mean(0).round()
+    for region in regions or (None,):
+        start, stop = region.seconds if region and region.seconds else (0, np.inf)
+        if isinstance(item, Audio):
+            times = np.arange(len(values)) / item.rate
+            values[(times >= start) & (times < stop)] = blank
+            continue
+        x, y, width, height = region.box if region and region.box else (0, 0, *size_of(item))
+        area = (slice(max(round(y), 0), round(y + height)), slice(max(round(x), 0), round(x + width)))
+        values[(covered(np.array(item.stretches), start, stop), *area) if isinstance(item, Video) else area] = blank
     if isinstance(item, Audio):
-        times = np.arange(len(item.samples)) / item.rate
-        return replace(item, samples=np.where((times >= start) & (times < stop), np.float32(0), item.samples))
-    pixels = _array(item).copy()
-    x, y, width, height = region.box if region and region.box else (0, 0, *size_of(item))
-    area = (slice(max(round(y), 0), round(y + height)), slice(max(round(x), 0), round(x + width)))
-    colour = pixels.reshape(-1, 3).mean(0).round()
-    if not isinstance(item, Video):
-        pixels[area] = colour
-        return Image.fromarray(pixels)
-    pixels[(covered(np.array(item.stretches), start, stop), *area)] = colour
-    return replace(item, frames=pixels)
+        return replace(item, samples=values)
+    return replace(item, frames=values) if isinstance(item, Video) else Image.fromarray(values)
 
 
 def fitted(other: Any, item: Any) -> tuple[Any, str | None]:

@@ -61,11 +61,18 @@ class ReadingLens(LensAnalyzer):
         if not isinstance(self.positions, str):
             check_minimum("positions", self.positions, 1)
 
-    def read(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal, **options: Any) -> Iterator[Measurement]:
+    def read(
+        self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal, **options: Any
+    ) -> Iterator[Measurement]:
         grids = [self._columns(model, subject) for subject in batch]
         grids = [grid if self.shown(subject, journal) else [] for subject, grid in zip(batch, grids, strict=True)]
-        work = [(subject.encoded, {"score": subject.score, "grid": grid}) for subject, grid in zip(batch, grids, strict=True)]
-        for subject, grid, out in zip(batch, grids, self.look(model, "lenses.lens", work, journal, **options), strict=True):
+        work = [
+            (subject.encoded, {"score": subject.score, "grid": grid})
+            for subject, grid in zip(batch, grids, strict=True)
+        ]
+        for subject, grid, out in zip(
+            batch, grids, self.look(model, "lenses.lens", work, journal, **options), strict=True
+        ):
             measurement = self._measurement(model, subject, out)
             if grid:
                 measurement.data.drawn = {
@@ -133,7 +140,9 @@ class ReadingLens(LensAnalyzer):
                 note="the top row is the model's output",
             )
         curve: Spec = {"axis_titles": DEPTH_TITLE}
-        report.means("probability", "curve", f"{lens}: the predicted token's probability", "probability", ["layer"], **curve)
+        report.means(
+            "probability", "curve", f"{lens}: the predicted token's probability", "probability", ["layer"], **curve
+        )
         token = "expected" if "gold_rank" in report.arrays else "predicted"
         name, title = "gold_rank" if token == "expected" else "rank", f"{lens}: the {token} token's rank"
         report.means(name, "curve", title, "rank (geometric mean)", ["layer"], scale="rank", called="rank", **curve)

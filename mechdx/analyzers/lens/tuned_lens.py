@@ -82,7 +82,9 @@ class TunedLens(ReadingLens):
                 journal.caveat(f"The plain logit lens is closer to the output {where} at depths {some_of(layers, 12)}.")
         if any(case.modalities != {"text"} for case in journal.kept["examples"].values()):
             journal.caveat("The lens was fitted on text positions, and may read media positions poorly.")
-        journal.caveat("A tuned lens is trained to predict the output, so it can show an answer that a layer only hints at.")
+        journal.caveat(
+            "A tuned lens is trained to predict the output, so it can show an answer that a layer only hints at."
+        )
         source = "the model's own samples" if lens.about["own_samples"] else "the text given"
         fitted = (
             f" The lens was fitted on {lens.about['n_tokens']:,} tokens of {source}; on held-out text its mean KL from "

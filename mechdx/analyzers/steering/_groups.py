@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from zlib import crc32
 
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, MechdxError, suggest
+from mechdx.core.relations import column_of, columns_of, joined, medium_name
 
 PAIR = "pair"
 SPLITS = ("fit", "choose", "test")
@@ -17,10 +17,12 @@ _TURNS = ("fit", "choose", "test", "fit")
 
 def settle_groups(cases: Sequence[Case], by: str | None, groups: str | Sequence[Any] | None) -> tuple[str, list[str]]:
     """What divides the cases, and the names of the group that a direction points to and of the one that it leaves."""
-    columns = ["label", *dict.fromkeys(str(name) for case in cases for name in case.meta)]
-    values = {name: list(dict.fromkeys(v for c in cases if (v := _value(c, name)) is not None)) for name in columns}
+    values = {
+        name: list(dict.fromkeys(v for c in cases if (v := column_of(c, name)) is not None))
+        for name in columns_of(cases)
+    }
     values["label"] = [label for label in ("pass", "fail") if label in values["label"]]
-    values[PAIR] = ["clean", "corrupted"] if any(map(_counterfactual, cases)) else []
+    values[PAIR] = ["clean", "corrupted"] if any(case.counterfactual for case in cases) else []
     listed = [name.strip() for name in groups.strip("[]").split(",")] if isinstance(groups, str) else groups
     wanted = None if listed is None else [str(group) for group in listed]
     if by is None:
@@ -44,10 +46,10 @@ def settle_groups(cases: Sequence[Case], by: str | None, groups: str | Sequence[
 def members(case: Case, by: str, groups: Sequence[Any]) -> dict[int, Case]:
     """What a case gives to group 0 and to group 1: itself to one of them, or a side of its pair to each."""
     if by == PAIR:
-        if not (other := _counterfactual(case)):
+        if not (other := case.counterfactual):
             raise CaseError("The case has no `corrupted` prompt or medium.")
         return {list(groups).index("clean"): case, list(groups).index("corrupted"): replace(case, **other)}
-    if (value := _value(case, by)) not in groups:
+    if (value := column_of(case, by)) not in groups:
         raise CaseError(f"Its {by} is {value!r}, which is in neither group.")
     return {list(groups).index(value): case}
 
@@ -58,41 +60,14 @@ def split(cases: Sequence[Sequence[Case]], kinds: Sequence[Any], seed: int) -> l
     Each item is one input or a pair. Items that share an input stay together.
     """
     inputs = [
-        [Case(one.prompt).seed(seed, one.response, *(_name(getattr(one, m)) for m in MEDIA)) for one in some]
+        [Case(one.prompt).seed(seed, one.response, *(medium_name(getattr(one, m)) for m in MEDIA)) for one in some]
         for some in cases
     ]
-    leader = {one: one for some in inputs for one in some}
-
-    def first(one: int) -> int:
-        while leader[one] != one:
-            one = leader[one]
-        return one
-
-    for some in inputs:
-        low, high = sorted((first(some[0]), first(some[-1])))
-        leader[high] = low
     parts: dict[Any, str] = {}
-    keys = [(kind, first(some[0])) for some, kind in zip(inputs, kinds, strict=True)]
+    keys = list(zip(kinds, joined(inputs), strict=True))
     for kind in set(kinds):
         own = sorted({key for key in keys if key[0] == kind})
         if len(own) < len(SPLITS):
             return None
         parts |= {key: _TURNS[turn % len(_TURNS)] for turn, key in enumerate(own)}
     return [parts[key] for key in keys]
-
-
-def _name(medium: Any) -> Any:
-    """What tells one picture or clip from another."""
-    if isinstance(medium, list | tuple):
-        return [_name(item) for item in medium]
-    return crc32(medium.tobytes()) if hasattr(medium, "tobytes") else str(medium)
-
-
-def _value(case: Case, column: str) -> str | None:
-    value = case.label if column == "label" else case.meta.get(column)
-    return None if value is None else str(value)
-
-
-def _counterfactual(case: Case) -> dict[str, Any]:
-    sides = {"prompt": case.corrupted, **{medium: getattr(case, f"corrupted_{medium}") for medium in MEDIA}}
-    return {name: value for name, value in sides.items() if value is not None}

@@ -18,7 +18,10 @@ def verify_steps(root: Any, layout: Spec, alone: Spec, padded: Spec, tokens: lis
     written = torch.tensor([tokens, tokens[::-1]])
     plans = [{"entry": "model", "inputs": followed(alone, row), "scored": len(tokens)} for row in written]
     whole = torch.cat([forward(root, layout, plan)["logits"] for plan in plans])
-    trials = {"cached_steps": (alone, "stepping through a cache"), "padded_steps": (padded, "stepping on from a padded prompt")}
+    trials = {
+        "cached_steps": (alone, "stepping through a cache"),
+        "padded_steps": (padded, "stepping on from a padded prompt"),
+    }
     return {
         name: {"tolerance": tolerance, **attempt(_check, root, layout, inputs, written, whole, tolerance, subject)}
         for name, (inputs, subject) in trials.items()

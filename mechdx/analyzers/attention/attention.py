@@ -1,0 +1,130 @@
+"""Where does each head look?"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers._observing import Spec
+from mechdx.analyzers._report import Report, strongest_heads
+from mechdx.analyzers.attention._heads import NOT_EXPLANATION, HeadAnalyzer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.words import over, percent
+from mechdx.engine.activations import positions_of
+from mechdx.engine.observing import Subject
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_WINDOW = 40
+_SCORES = {"entropy": "entropy", "previous_token": "previous-token score", "induction": "induction score"}
+_UNNAMED = (inputs.FIRST, inputs.TEXT, inputs.TEMPLATE, inputs.LAST)
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Attention(HeadAnalyzer):
+    """Each head's weight on the parts of the input, how spread out it is, and whether it is of a known kind."""
+
+    key: ClassVar[str] = "attention"
+    question: ClassVar[str] = "Where does each head look?"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *inputs.SHARE_SIGNALS,
+        Signal("entropy", "How evenly a head spreads its attention over what it can see, from 0 to 1; the mean."),
+        Signal("distance", "How many tokens back a head looks; the mean."),
+        Signal("previous_token", "The best head's mean weight on the token before, over all queries."),
+        Signal("induction", "The best head's mean weight on what followed a token before, over all repeated tokens."),
+        *inputs.MAP_SIGNALS,
+    )
+
+    query: int | str = "last"
+    """Whose attention is described: "last" (the answer position), a position, or the mean over a span or "all"."""
+    keep_patterns: bool = False
+    """Keep every chosen head's whole matrix, as `pattern(case, layer, head, query, key)`. It can be very large."""
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        parts, extras = [inputs.parts_of(model, subject) for subject in batch], []
+        for subject, own in zip(batch, parts, strict=True):
+            queries = positions_of(model, subject.case, subject.encoded, self.query, [])
+            window = list(range(len(subject.encoded)))[-_WINDOW:] if self.shown(subject, journal) else []
+            extras.append({"queries": queries, "spans": list(own.values()), "window": window})
+        outs = self.by_head(model, batch, extras, journal, whole=self.keep_patterns)
+        for subject, own, out in zip(batch, parts, outs, strict=True):
+            with warnings.catch_warnings(action="ignore"):  # no token repeats
+                means = {name: np.nanmean(out[name]) for name in ("entropy", "distance")}
+                best = {name: np.nanmax(out[name]) for name in ("previous_token", "induction")}
+            measurement = self.measurement(model, subject, **means, **best)
+            arrays, shown = measurement.data.arrays, self.shown(subject, journal)
+            arrays |= {name: out.get(name) for name in (*means, *best, "pattern")}
+            arrays |= {"mass": dict(zip(own, np.moveaxis(out["mass"], -1, 0), strict=True)), "weight": out["weights"]}
+            inputs.note_shares(measurement, {name: out["weights"][positions].sum() for name, positions in own.items()})
+            inputs.note_tokens(model, subject, measurement, out["weights"], False)
+            arrays["top_tokens_with_sinks"], unsunk = arrays["top_tokens"], out["weights"].copy()
+            unsunk[out["sinks"]] = np.nan
+            inputs.note_tokens(model, subject, measurement, unsunk, shown)
+            inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, out["weights"]), shown)
+            if shown:
+                measurement.data.drawn |= {"tokens": out["window"], "matrix_tokens": arrays["token"][-_WINDOW:]}
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report, axes = self.report(model, measured, journal), ["layer", "head"]
+        who = {"last": "the answer position", "all": "the average token", "mean": "the average token"}.get(
+            str(self.query)
+        )
+        who = who or (inputs.part_called(self.query) if isinstance(self.query, str) else f"position {self.query}")
+        shares = inputs.draw_shares(report, f"Where {who} looks, on average over heads", "share of attention")
+        bars = report.views.pop()
+        report.add("mass", *axes, "span")
+        for name in (*_SCORES, "distance"):
+            report.add(name, *axes)
+        report.keep("weight", "position")
+        report.keep("top_tokens_with_sinks", "place")
+        report.keep("pattern", *axes, "query", "key")
+
+        focus = next((span for span in report.arrays["span"].values.tolist() if span not in _UNNAMED), None)
+        for one in measured:
+            one.data.arrays["focus"] = one.data.arrays["mass"].get(focus) if focus else one.data.arrays["entropy"]
+        report.add("focus", *axes)
+        title = f"Attention from {who} to {inputs.part_called(focus)}" if focus else f"How widely {who} looks"
+        label = "share of the head's attention" if focus else "entropy (1 is even)"
+        report.means("focus", "heatmap", f"{title}, by head", label, axes, called="heads", scale="unsigned")
+        self._draw_scores(report)
+        report.views.append(bars)
+        self._draw_examples(report, who)
+        journal.caveat(NOT_EXPLANATION)
+
+        summary: Spec = {f"top_{name}": strongest_heads(report.arrays[f"{name}_mean"], 5) for name in list(_SCORES)[1:]}
+        finding = f"{over(len(measured))}, {who} puts, on average over heads, {shares}."
+        if focus:
+            summary["top_focus"] = (best, *_) = strongest_heads(report.arrays["focus_mean"], 5)
+            finding += f" Head {best['layer']}.{best['head']} looks most at {inputs.part_called(focus)} ({percent(best['value'])})."
+        finding += inputs.about_top_token(report, "Sinks aside, the token that gets most")
+        return report.conclusion(finding, focus=focus, **summary)
+
+    @staticmethod
+    def _draw_scores(report: Report) -> None:
+        """All the layer × head tables, on one slider."""
+        tables = {called: report.arrays[f"{name}_mean"].values for name, called in _SCORES.items()}
+        for span in report.arrays["span"].values.tolist():
+            tables[f"weight on {inputs.part_called(span)}"] = report.arrays["mass_mean"].sel(span=span).values
+        report.axis("score", "score", list(tables))
+        report.arrays["head_score"] = (("layer", "head", "score"), np.stack(list(tables.values()), -1))
+        title, note = "Kinds of head", "the slider chooses the score"
+        report.view(
+            "scores", "heatmap", title, "head_score", "score", ["layer", "head", "score"], scale="unsigned", note=note
+        )
+
+    @staticmethod
+    def _draw_examples(report: Report, who: str) -> None:
+        note = f"the last {_WINDOW} tokens at most; `layers` and `heads` single out a head"
+        report.between_tokens("tokens", "Attention between tokens, on average over the chosen heads", note)
+        report.text("text", f"What {who} looks at", "attention", scale="relative", note="sinks are left uncoloured")
+        inputs.draw_overlay(report, f"Where {who} looks, on average over heads", "attention")
+        inputs.draw_mean_maps(report, "attention")

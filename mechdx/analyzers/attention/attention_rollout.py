@@ -1,0 +1,97 @@
+"""Which inputs reach the answer position through the whole stack?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers._observing import Layers, softmax_layers
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.words import listed, over
+from mechdx.engine.observing import Subject
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class AttentionRollout(AttentionAnalyzer):
+    """Multiply the layers' attention together, skip connections included, and compare with uniform attention."""
+
+    key: ClassVar[str] = "attention_rollout"
+    question: ClassVar[str] = "Which inputs reach the answer position through the whole stack?"
+    paper: ClassVar[str] = "Abnar & Zuidema 2020"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *inputs.SHARE_SIGNALS,
+        Signal("media_ratio", "The media's share, over what it would be under uniform attention."),
+        *inputs.MAP_SIGNALS,
+    )
+
+    layers: Layers = None
+    """Layer numbers, or fractions of the depth. By default, all that have softmax attention."""
+    fuse: Literal["mean", "max", "min"] = "mean"
+    """How a layer's heads become one matrix."""
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        work, layers = [(subject.encoded, {}) for subject in batch], softmax_layers(model, self.layers)
+        for subject, out in zip(
+            batch, self.look(model, "patterns.rollout", work, journal, layers=layers, fuse=self.fuse), strict=True
+        ):
+            weights, uniform = out["weights"].astype(float), out["uniform"].astype(float)
+            parts, media = inputs.parts_of(model, subject), [p for some in subject.encoded.media.values() for p in some]
+            measurement, shown = self.measurement(model, subject), self.shown(subject, journal)
+            with np.errstate(divide="ignore", invalid="ignore"):  # a token that is out of a sliding window's reach
+                ratio = np.where(uniform > 0, weights / uniform, np.nan)
+                ratios = {name: weights[at].sum() / uniform[at].sum() for name, at in parts.items()}
+                measurement.signals["media_ratio"] = weights[media].sum() / uniform[media].sum() if media else None
+            measurement.data.arrays |= {"weight": weights, "ratio": ratio, "span_ratio": ratios}
+            inputs.note_shares(measurement, {name: weights[at].sum() for name, at in parts.items()})
+            # The first token is a sink, and the last is the answer position's own skip connection.
+            inputs.note_tokens(model, subject, measurement, np.r_[np.nan, ratio[1:-1], np.nan][: len(ratio)], shown)
+            inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, np.nan_to_num(ratio)), shown)
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report, label = (
+            Report(self, model, measured, journal, softmax_layers(model, self.layers)),
+            "× uniform attention",
+        )
+        inputs.draw_overlay(report, "Which parts reach the answer, against uniform attention", label)
+        note = "the first and last token are left uncoloured"
+        report.text(
+            "text", "Which tokens reach the answer, against uniform attention", label, scale="relative", note=note
+        )
+        shares = inputs.draw_shares(
+            report, "Where attention leads from the answer, through all layers", "share of the rollout"
+        )
+        inputs.draw_mean_maps(report, "the rollout")
+        for name in ("weight", "ratio"):
+            report.keep(name, "position")
+        report.add("span_ratio", "span")
+        journal.caveat(
+            "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map statistics and "
+            "the top token use its ratio to the rollout of uniform attention. That ratio still has trends of position."
+        )
+        journal.caveat(NOT_EXPLANATION)
+        if any(layer["mixers"] and index not in report.layers for index, layer in enumerate(model.layout["layers"])):
+            journal.caveat(
+                "The rollout is partial: it passes over the layers that it did not see, though they mix tokens too."
+            )
+
+        ratios = (
+            report.arrays["span_ratio_mean"].to_series().drop([inputs.LAST, inputs.TEMPLATE], errors="ignore").dropna()
+        )
+        told = listed(
+            [f"{inputs.part_called(str(name))} gets {value:.2g} times" for name, value in ratios.iloc[:3].items()]
+        )
+        finding = f"{over(len(measured))}, following attention back through all layers puts {shares}."
+        finding += f" Against uniform attention, {told} as much."
+        return report.conclusion(finding + inputs.about_top_token(report, "By that ratio the strongest other token"))

@@ -1,0 +1,129 @@
+"""How much attention is parked on uninformative tokens?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers.attention._heads import HeadAnalyzer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import listed, over, percent
+from mechdx.engine.observing import Subject
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class AttentionSink(HeadAnalyzer):
+    """Each head's mean attention to one token from all later ones, and a scan for other tokens that draw as much."""
+
+    key: ClassVar[str] = "attention_sink"
+    question: ClassVar[str] = "How much attention is parked on uninformative tokens?"
+    paper: ClassVar[str] = "Xiao et al. 2024; Gu et al. 2025"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "sink_mass", "The mean attention that later tokens give to the token at `position`; the mean over heads."
+        ),
+        Signal("sink_rate", "The share of heads for which that is above `threshold`."),
+        Signal("sink_norm", "That token's residual norm, over the median token's, in the layer where this is largest."),
+        Signal("n_sinks", "How many tokens a tenth of the heads park on, of those with 8 or more after them."),
+        Signal("n_tokens", "The prompt's length. Longer prompts have lower scores."),
+    )
+
+    position: int = 0
+    """The token that is scored."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("position", self.position, 0)
+
+    def prepare(self, model: WhiteBoxModel, case: Case) -> Subject:
+        subject = super().prepare(model, case)
+        if len(subject.encoded) <= self.position + 1:
+            raise CaseError(f"No token follows position {self.position}, so nothing can attend to it.")
+        return subject
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        for subject, out in zip(
+            batch, self.by_head(model, batch, [{"key": self.position}] * len(batch), journal), strict=True
+        ):
+            scores, encoded, shown = (
+                out["sink"][np.isfinite(out["sink"])],
+                subject.encoded,
+                self.shown(subject, journal),
+            )
+            measurement = self.measurement(
+                model,
+                subject,
+                sink_mass=scores.mean(),
+                sink_rate=(scores > self.threshold).mean(),
+                sink_norm=out["norm"][self.position],
+                n_sinks=len(out["sinks"]),
+                n_tokens=len(encoded),
+            )
+            inputs.note_tokens(model, subject, measurement, out["received"], shown)
+            inputs.note_pictures(measurement, inputs.maps_of(model, subject, np.nan_to_num(out["received"])), shown)
+            arrays, at = measurement.data.arrays, out["sinks"]
+            media = {
+                position: f"an {m} token".replace("an v", "a v")
+                for m, some in encoded.media.items()
+                for position in some
+            }
+            arrays["others"] = [media.get(p) or repr(arrays["token"][p]) for p in at if p != self.position]
+            arrays |= {"score": out["sink"], "received": out["received"], "sink_position": np.array(at, float)}
+            arrays |= {"sink_token": np.array(arrays["token"])[at], "sink_head_share": out["above"][at]}
+            arrays |= {"sink_residual_norm": out["largest_norm"][at], "sink_norm_ratio": out["norm"][at]}
+            measurement.texts["sink_tokens"] = ", ".join(
+                f"{position}: {arrays['token'][position]!r}" for position in at
+            )
+            del measurement.texts["top_token"]
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report = self.report(model, measured, journal)
+        report.add("score", "layer", "head")
+        for name in ("token", "received"):
+            report.keep(name, "position")
+        for name in ("sink_position", "sink_token", "sink_head_share", "sink_residual_norm", "sink_norm_ratio"):
+            report.keep(name, "sink")
+        token = f"token {self.position}" if self.position else "the first token"
+        label = "mean attention from later tokens"
+        report.means(
+            "score",
+            "heatmap",
+            f"Attention parked on {token}, by head",
+            label,
+            ["layer", "head"],
+            called="heads",
+            scale="unsigned",
+        )
+        report.text("text", "How much attention each token draws from those after it", label, scale="unsigned")
+        inputs.draw_overlay(report, "How much attention each media token draws", label)
+
+        journal.caveat("Sinks are normal: a head with nothing to do parks its attention on one.")
+        if (lengths := report.signal("n_tokens")).max() > 1.5 * lengths.min():
+            journal.caveat(
+                f"The prompts have {lengths.min():.0f} to {lengths.max():.0f} tokens, and scores fall with length."
+            )
+        others = Counter(name for one in measured for name in set(one.data.arrays["others"]))
+        ranked = sorted(others, key=lambda name: (-others[name], name))
+        named = [name + (f" ({others[name]} of {len(measured)} cases)" if measured[1:] else "") for name in ranked[:3]]
+        finding = (
+            f"{over(len(measured))}, {token} draws {percent(report.mean('sink_mass'))} of later tokens' attention, and "
+            f"{percent(report.mean('sink_rate'))} of the heads give it more than {percent(self.threshold)}. Its residual "
+            f"reaches {report.mean('sink_norm'):.1f} times the median token's size. "
+            + (f"Other sinks: {listed(named)}." if named else "No other token is a sink.")
+        )
+        summary = {name: report.mean(name) for name in ("sink_mass", "sink_rate")}
+        return report.conclusion(finding, **summary, other_sinks={name: others[name] for name in ranked})

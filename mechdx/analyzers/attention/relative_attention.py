@@ -1,0 +1,160 @@
+"""Where does this question make the model look?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import isqrt
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers._observing import Spec, softmax_layers
+from mechdx.analyzers._replying import REMEDY_SIGNALS, Replying, about_remedy
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_fraction, pick_layers
+from mechdx.core.words import over
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.engine.grids import Grid, even_boxes
+from mechdx.engine.maps import Map, on_tokens
+from mechdx.engine.observing import Subject
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_FLOOR = 0.01
+"""Of the generic request's mean weight. A token that gets less under both prompts cannot stand out."""
+
+
+def relative(asked: np.ndarray, generic: np.ndarray) -> np.ndarray:
+    floor = max(_FLOOR * generic.mean(), 1e-30)
+    return np.asarray(np.maximum(asked, floor) / np.maximum(generic, floor))
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class RelativeAttention(AttentionAnalyzer, Replying):
+    """Divide attention to the picture under the question by that under a generic request, which cancels the sinks."""
+
+    key: ClassVar[str] = "relative_attention"
+    question: ClassVar[str] = "Where does this question make the model look?"
+    paper: ClassVar[str] = "Zhang et al. 2025"
+    requires_modalities: ClassVar[frozenset[str]] = frozenset({"image", "video"})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("attention_ratio", "The map's share in `bbox`, over its mean share in all boxes of that size.", "low"),
+        Signal("peak_ratio", "The largest ratio of a token's attention under the question to that under `generic`."),
+        *(signal for signal in inputs.MAP_SIGNALS if signal.name != "bbox_ratio"),
+        *REMEDY_SIGNALS,
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm("plain", "The question as it is."),
+        Arm("remedy", "With a crop of where the model looked, as a second image.", remedy=True),
+    )
+
+    layer: int | float | None = None
+    """By default three quarters of the way up, or where the paper says for the family. It snaps to a softmax layer."""
+    generic: str = "Write a general description of the image."
+    crop: bool = False
+    """ViCrop: also ask again with a crop of the strongest window appended, and grade both replies."""
+    crop_size: float = 0.5
+    """The window's side, as a share of the image's shorter one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fraction("crop_size", self.crop_size, zero=False)
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        known = model.layout.get("attention_layer")
+        usual = known if known is not None and known < model.n_layers else 0.75
+        (wanted,) = pick_layers(usual if self.layer is None else self.layer, model.n_layers)
+        return replace(self, layer=min(reversed(softmax_layers(model)), key=lambda layer: abs(layer - wanted)))
+
+    def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
+        return 2 + 2 * self.max_new_tokens * self.crop
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        generics = [model.encoder.encode(one.case.asking(self.generic).prompt, one.encoded.items) for one in batch]
+        work: list[tuple[Encoded, Spec]] = [(one, {}) for one in (*(subject.encoded for subject in batch), *generics)]
+        outs = list(
+            self.look(model, "patterns.answer_row", work, journal, 0.25 if self.crop else 0.5, layer=self.layer)
+        )
+        for subject, generic, *pair in zip(batch, generics, outs, outs[len(batch) :], strict=False):
+            maps = [
+                self._map(model, subject.encoded, generic, m, pair) for m in ("image", "video") if m in generic.media
+            ]
+            measurement = self.measurement(model, subject, peak_ratio=np.nanmax(maps[0].values))
+            inputs.note_maps(subject, measurement, maps, self.shown(subject, journal))
+            measurement.signals["attention_ratio"] = measurement.signals["bbox_ratio"]
+            measurement.data.arrays["ratio"] = maps[0].values[np.isfinite(maps[0].values)]
+            if self.crop:
+                self._ask_with_crop(model, subject, maps[0], measurement, journal)
+            yield measurement
+
+    @staticmethod
+    def _map(model: WhiteBoxModel, asked: Encoded, generic: Encoded, medium: str, outs: Sequence[Spec]) -> Map:
+        weights = [out["weights"][one.media[medium]] for out, one in zip(outs, (asked, generic), strict=True)]
+        items, at = asked.items[medium], asked.media[medium]
+        if len(weights[0]) != len(weights[1]):
+            raise CaseError(
+                f"The {medium} has another number of tokens under the generic request, so they cannot be compared."
+            )
+        if "patches" not in outs[0] or items[1:] or medium != "image":
+            return Map(medium, on_tokens(relative(*weights), at), model.encoder.grids(asked, medium), items)
+        # A Q-Former's queries have no place, but the patches that they read do. A class token comes before those.
+        side = isqrt(outs[0]["patches"].shape[-1])
+        patches = [(own @ out["patches"][0])[-side * side :] for own, out in zip(weights, outs, strict=True)]
+        grid = Grid(0, np.arange(side * side).reshape(1, side, side), even_boxes(side, side), None)
+        return Map(medium, relative(*patches), [grid], items)
+
+    def _ask_with_crop(
+        self, model: WhiteBoxModel, subject: Subject, found: Map, measurement: Measurement, journal: Journal
+    ) -> None:
+        case, items = subject.case, subject.encoded.items
+        try:
+            if (
+                found.medium != "image"
+                or model.layout.get("connector")
+                or not (window := found.best_window(self.crop_size))
+            ):
+                raise CaseError("It needs an image with a known grid, and a model that takes a second one.")
+            both = {**items, "image": [*items["image"], items["image"][0].crop(window)]}
+            prompts = [subject.encoded, model.encoder.encode(case.prompt, both, case.response)]
+        except CaseError as error:
+            measurement.caveats.append(f"No crop was tried. {error}")
+            return
+        written = generate(
+            model, list(map(Request, prompts)), Decoding(max_new_tokens=self.max_new_tokens), journal, 0.25
+        )
+        self.note_arms(model, case, measurement, [replies[0] for replies in written])
+        measurement.texts["crop"] = str([*window[:2], window[2] - window[0], window[3] - window[1]])
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        assert isinstance(self.layer, int)
+        report, title = Report(self, model, measured, journal, [self.layer]), "Where the question makes the model look"
+        inputs.draw_overlay(report, title, "× attention under a generic request", note=f"layer {self.layer}")
+        inputs.draw_mean_maps(report, "the question's own attention")
+        report.keep("ratio", "media_token")
+        if not report.views:
+            report.add("ratio", "media_token")
+            report.means("ratio", "curve", title, "× attention under a generic request", ["media_token"])
+        journal.caveat(NOT_EXPLANATION)
+        finding = (
+            f"{over(len(measured))}, in layer {self.layer}, the question raises attention to the patch that it favours "
+            f"most to {np.median(report.signal('peak_ratio')):.1f} times what a request for a description gives it."
+        ) + inputs.about_map(report, "attention_ratio")
+        summary: dict[str, Any] = {"layer": self.layer}
+        ratios = report.signal("attention_ratio")[report.failed]
+        if (ratios := ratios[np.isfinite(ratios)]).size:
+            summary["failures_that_looked"] = looked = int((ratios > 1).sum())
+            finding += f" In {looked} of {len(ratios)} FAIL cases it favours the `bbox`: there it looked, and misread."
+        if any("remedy" in one.data.arrays for one in measured):
+            told, summary["crop"] = about_remedy(report, ("the whole image", "Adding the crop"))
+            finding += told
+        return report.conclusion(finding, **summary)

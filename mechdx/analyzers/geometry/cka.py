@@ -1,0 +1,210 @@
+"""Which layers represent inputs alike?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
+
+import numpy as np
+
+from mechdx.analyzers._observing import Observer
+from mechdx.analyzers._report import Report
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.loading import load
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.observing import Subject
+from mechdx.stats.similarity import cka
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_CASES_FOR_LAST = 20
+_FEWEST = 4
+_MASSIVE = 10.0
+"""A sample whose norm is this many times the median, at any depth, is a sink."""
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Cka(Observer):
+    """Linear centred kernel alignment: between layers, between two models, or between clean and corrupted runs."""
+
+    key: ClassVar[str] = "cka"
+    family: ClassVar[str] = "geometry"
+    question: ClassVar[str] = "Which layers represent inputs alike?"
+    paper: ClassVar[str] = "Kornblith et al. 2019"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
+    requires_checks: ClassVar[tuple[str, ...]] = ("resid_post",)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("n_samples", "How many of the case's positions were used.", from_correctness=True),
+    )
+
+    samples: Literal["last", "tokens"] | None = None
+    """Each case's answer position, or tokens from all cases. By default "last", from 20 cases on."""
+    against: Any = None
+    """Another model, as `mechdx.load` takes it, or "corrupted". By default, layers are compared with each other."""
+    unbiased: bool = True
+    """False is the original estimator, which is too high when samples are few and wide."""
+    max_samples: int = 1024
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("max_samples", self.max_samples, _FEWEST)
+
+    @property
+    def corrupted(self) -> bool:
+        return isinstance(self.against, str) and self.against == "corrupted"
+
+    def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        other = self.against if self.against is None or self.corrupted else load(self.against)
+        if other is not None and not self.corrupted and (reason := self.why_not(other, prove=False)):
+            raise MechdxError(f"cka cannot compare against that model: {reason}")
+        return replace(
+            self, samples=self.samples or ("last" if len(cases) >= _CASES_FOR_LAST else "tokens"), against=other
+        )
+
+    def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
+        """Only the states that will be used are kept, so memory does not grow with the cases."""
+        drawn = sorted(cases.values(), key=lambda case: case.seed(self.seed, "cka"))[: self.max_samples]
+        journal.kept |= {"examples": {}, "drawn": set(map(id, drawn)), "quota": ceil(self.max_samples / len(drawn))}
+        if len(drawn) < len(cases):
+            journal.caveat(f"A seeded draw of {len(drawn):,} cases gave the samples; `max_samples` sets how many.")
+
+    def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
+        return 1 if self.against is None else 2
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        used = [subject for subject in batch if id(subject.case) in journal.kept["drawn"]]
+        other = model if self.against is None or self.corrupted else cast("WhiteBoxModel", self.against)
+        sides = [(model, [subject.encoded for subject in used])]
+        sides += [] if self.against is None else [(other, [self._counterpart(other, subject) for subject in used])]
+        places = [{"positions": self._positions(subject, journal.kept["quota"])} for subject in used]
+        found = [
+            list(self.look(one, "lenses.states", list(zip(encoded, places, strict=True)), journal, 1 / len(sides)))
+            for one, encoded in sides
+        ]
+        states = {id(subject): [out["states"] for out in outs] for subject, *outs in zip(used, *found, strict=True)}
+        for subject in batch:
+            measurement = self.measurement(model, subject, n_samples=0)
+            measurement.data.arrays["states"] = states.get(id(subject))
+            yield measurement
+
+    def _counterpart(self, other: WhiteBoxModel, subject: Subject) -> Encoded:
+        case = subject.case
+        if self.corrupted and not case.counterfactual:
+            raise CaseError("The case has no `corrupted` prompt or medium to compare with.")
+        encoded = other.encoder.encode_case(replace(case, **case.counterfactual) if self.corrupted else case)
+        aligned = len(encoded) == len(subject.encoded) and (
+            self.corrupted or encoded.offsets == subject.encoded.offsets
+        )
+        if self.samples == "tokens" and not aligned:
+            raise CaseError("The two runs' tokens do not correspond. samples='last' compares the answer positions.")
+        return encoded
+
+    def _positions(self, subject: Subject, quota: int) -> list[int]:
+        """The first token is a sink in nearly every model."""
+        if self.samples == "last" or len(subject.encoded) == 1:
+            return [-1]
+        order = np.random.default_rng(subject.case.seed(self.seed, "cka")).permutation(len(subject.encoded) - 1) + 1
+        return sorted(order[:quota].tolist())
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report = Report(self, model, measured, journal)
+        report.depth_axis()
+        sides, owners = self._samples(measured, journal)
+        if len(owners) < _FEWEST:
+            advice = "Give more cases" + (
+                ", or set samples='tokens'." if self.samples == "last" else " or longer prompts."
+            )
+            return report.conclusion(f"CKA needs {_FEWEST} distinct samples, and there are {len(owners)}. {advice}")
+        if len(owners) < 32:
+            journal.caveat(f"With only {len(owners)} samples, the similarities are rough.")
+        if any(model.encoder.rules.tokens if model.encoder.rules else ()):
+            journal.caveat(
+                "Text and media share one stream here, so this does not measure how well the two are aligned."
+            )
+
+        groups = [np.ones(len(owners), bool), *([report.failed[owners], report.passed[owners]] * report.labelled)]
+        groups = groups if all(group.sum() >= _FEWEST for group in groups) else groups[:1]
+        whole, *parts = (cka(sides[0][:, g], sides[1][:, g] if sides[1:] else None, self.unbiased) for g in groups)
+        report.axis("other_layer", "other_layer", range(whole.shape[1]))
+        report.arrays["cka"] = (("layer", "other_layer"), whole)
+        theirs = "the corrupted run" if self.corrupted else getattr(self.against, "name", "")
+        titles = {"layer": "layers passed", "other_layer": "layers passed" + (f" in {theirs}" if theirs else "")}
+        note = f"{count(len(owners), 'answer position' if self.samples == 'last' else 'token')}; 1 is the same geometry"
+        title = (
+            f"How alike each layer is to each of {theirs}" if theirs else "How alike the layers' representations are"
+        )
+        common: dict[str, Any] = {"axis_titles": titles, "scale": "unsigned", "note": note}
+        report.view("matrix", "heatmap", title, "cka", "CKA", ["layer", "other_layer"], **common)
+        if parts:
+            report.arrays["cka_by_label"] = (
+                ("layer", "other_layer", "outcome"),
+                np.stack([*parts, parts[0] - parts[1]], -1),
+            )
+            report.view(
+                "labels",
+                "heatmap",
+                title,
+                "cka_by_label",
+                "CKA",
+                ["layer", "other_layer", "outcome"],
+                panels=True,
+                **common,
+            )
+        finding, summary = self._along_depth(report, whole, theirs, titles)
+        return report.conclusion(f"Over {note.partition(';')[0]}, {finding}", n_samples=len(owners), **summary)
+
+    def _samples(self, measured: Sequence[Measurement], journal: Journal) -> tuple[list[np.ndarray], np.ndarray]:
+        """For each side (depth, sample, d), and each sample's case. A prefix that cases share counts once."""
+        having = [(index, states) for index, one in enumerate(measured) if (states := one.data.arrays.pop("states"))]
+        if not having:
+            return [], np.zeros(0, int)
+        sides = [np.concatenate(side, 1) for side in zip(*(states for _, states in having), strict=True)]
+        owners = np.concatenate([[index] * states[0].shape[1] for index, states in having])
+        norms = np.concatenate([np.linalg.norm(side, axis=-1) for side in sides])
+        kept = (norms <= _MASSIVE * np.median(norms, 1, keepdims=True)).all(0)
+        if not kept.all():
+            journal.caveat(
+                f"{count(int((~kept).sum()), 'sample')} with a massive norm would swamp the rest, and went unused."
+            )
+        final = np.concatenate([side[-1] for side in sides], 1).astype(float)
+        sizes = np.square(final).sum(1)
+        kept &= ~np.tril(sizes[:, None] + sizes - 2 * final @ final.T <= 1e-8 * sizes, -1).any(1)
+        for index, one in enumerate(measured):
+            one.signals["n_samples"] = int((owners[kept] == index).sum())
+        return [side[:, kept] for side in sides], owners[kept]
+
+    def _along_depth(self, report: Report, whole: np.ndarray, theirs: str, titles: dict[str, str]) -> tuple[str, Any]:
+        if np.isnan(whole).all():
+            return "the states do not vary, so there is nothing to compare.", {}
+        if theirs:
+            matching = np.rint(np.linspace(0, whole.shape[1] - 1, len(whole))).astype(int)
+            report.arrays["matched"] = ("layer", curve := whole[np.arange(len(whole)), matching])
+            title = f"How alike each layer is to the one as deep in {theirs}"
+            report.view("depth", "curve", title, "matched", "CKA", ["layer"], axis_titles=titles)
+            least = int(np.nanargmin(curve))
+            text = (
+                f"the similarity (CKA) to {theirs} at the same depth is {np.nanmean(curve):.2f} on average, and "
+                f"lowest after {count(least, 'layer')} ({curve[least]:.2f}); 1 would be the same geometry."
+            )
+            return text, {"least_alike": least, "mean_matched": np.nanmean(curve)}
+        steps = np.diag(whole, 1)
+        report.arrays["adjacent"] = ("layer", np.append(steps, np.nan))
+        report.view("depth", "curve", "How alike each layer's output is to its input", "adjacent", "CKA", ["layer"])
+        if np.isnan(steps).all():
+            return "the states vary at one depth only, so there is nothing to compare.", {}
+        sharpest = int(np.nanargmin(steps))
+        text = (
+            f"layer {sharpest} changes the representation most: the similarity (CKA) of its input and output is "
+            f"{steps[sharpest]:.2f}, against {np.nanmedian(steps):.2f} for the median layer; 1 would be no change."
+        )
+        return text, {"sharpest_transition": sharpest, "sharpest_cka": steps[sharpest]}

@@ -1,0 +1,192 @@
+"""Does generation lean on a summary token instead of the image?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._observing import Spec, softmax_layers
+from mechdx.analyzers._replying import REMEDY_SIGNALS, Forced, Replying, about_remedy
+from mechdx.analyzers._report import Report
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import over, percent
+from mechdx.engine.generation import beam_replies
+from mechdx.engine.observing import Subject
+from mechdx.stats.binary import rate
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_JUST_AFTER = 10
+_TRIANGLE = 64
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Opera(Replying):
+    """Find tokens of the reply that later ones keep attending to, and decode with a penalty on that pattern."""
+
+    key: ClassVar[str] = "opera"
+    family: ClassVar[str] = "hallucination"
+    question: ClassVar[str] = "Does generation lean on a summary token instead of the image?"
+    paper: ClassVar[str] = "Huang et al. 2024"
+    requires: ClassVar[frozenset[Capability]] = frozenset(
+        {Capability.ATTENTION, Capability.LOGITS, Capability.GENERATE}
+    )
+    requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
+    requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("max_log_phi", "The log of the largest over-trust score: a column's product of scaled weights.", "high"),
+        Signal("image_attention", "The reply's mean attention to the image, in the last softmax layer.", bad="low"),
+        Signal("n_events", "How many tokens were the strongest column for `threshold` steps.", bad="high"),
+        Signal("n_tokens", "The reply's length."),
+        Signal("rollbacks", "How often OPERA's decoding went back."),
+        *REMEDY_SIGNALS,
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm("plain", "Beam search."),
+        Arm("remedy", "Beam search with the over-trust penalty and rollbacks.", remedy=True),
+    )
+
+    scale: float = 50.0
+    """Multiplies each weight before a column's product is taken."""
+    threshold: int = 15
+    """Steps for which one column has to be the strongest, for an event."""
+    window: int | None = None
+    """How many of the reply's latest tokens are looked at. By default, all."""
+    decode: bool = False
+    """Also write replies by OPERA and by plain beam search, and grade both by `expected` or `objects`."""
+    alpha: float = 1.0
+    """The penalty's weight."""
+    beams: int = 5
+    candidates: int = 5
+    """Tokens tried for each beam."""
+    rollback: bool = True
+    variant: Literal["paper", "released"] = "paper"
+    """The authors' code scales the penalty by 1e-7, and rewards attention to the image for the first ten tokens."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (
+            ("scale", 1e-6),
+            ("threshold", 2),
+            ("window", 1),
+            ("alpha", 0),
+            ("beams", 1),
+            ("candidates", 1),
+        ):
+            check_minimum(name, getattr(self, name), least)
+
+    def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
+        return 1 + self.max_new_tokens * ((prepared.case.observed is None) + 5 * self.decode)
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        share = 0.1 if self.decode else 0.5
+        replies, options = self.forced(model, batch, journal, share), {"layer": softmax_layers(model)[-1]}
+        options |= {name: getattr(self, name) for name in ("scale", "threshold", "window")}
+        work = [
+            (
+                r.prompt.followed_by(r.ids),
+                {"length": len(r.ids), "image": s.encoded.media["image"], "shown": self.shown(s, journal)},
+            )
+            for s, r in zip(batch, replies, strict=True)
+        ]
+        outs = list(self.look(model, "overtrust.anchors", work, journal, share, **options))
+        search: Spec = {name: getattr(self, name) for name in ("alpha", "beams", "candidates", "rollback")}
+        search |= {**options, "released": self.variant == "released", "max_steps": 4 * self.max_new_tokens}
+        for subject, reply, out in zip(batch, replies, outs, strict=True):
+            measurement = self._measurement(model, subject, reply, out)
+            if self.decode:
+                pair, rollbacks = beam_replies(model, subject.encoded, self.max_new_tokens, search, journal, 0.8)
+                self.note_arms(model, subject.case, measurement, pair)
+                measurement.signals["rollbacks"] = len(rollbacks)
+            yield measurement
+
+    def _measurement(self, model: WhiteBoxModel, subject: Subject, reply: Forced, out: Spec) -> Measurement:
+        signals: Spec = {"max_log_phi": out["log_phi"].max(), "image_attention": out["image"].mean()}
+        measurement = self.about_reply(model, subject, reply, n_events=len(out["events"]), **signals)
+        if len(reply.ids) < self.threshold:
+            measurement.caveats.append(f"The reply is shorter than threshold={self.threshold}, so no event can occur.")
+        tokens, anchors = model.encoder.words(reply.ids), [column for column, _ in out["events"]]
+        measurement.texts["anchors"] = ", ".join(f"{column}: {tokens[column]!r}" for column in anchors)
+        marks = np.isin(range(len(tokens)), anchors)
+        arrays = measurement.data.arrays
+        arrays |= {
+            "token": tokens,
+            "log_phi": out["log_phi"],
+            "image_share": out["image"],
+            "anchor": out["anchor"],
+            "event": marks,
+        }
+        arrays["mentions"] = [
+            (any(0 < place - column <= _JUST_AFTER for column in anchors), kind == "invented")
+            for kind, places in self.object_places(model, subject.case, reply, measurement).items()
+            for place in places
+        ]
+        if "triangle" in out:
+            notes = [
+                f"leans most on {tokens[a]!r}\nlog φ {phi:.1f}"
+                for a, phi in zip(out["anchor"], out["log_phi"], strict=True)
+            ]
+            triangle = np.where(np.tri(len(tokens), dtype=bool), out["triangle"], np.nan)[:_TRIANGLE, :_TRIANGLE]
+            measurement.data.drawn = {"triangle": triangle, "matrix_tokens": tokens[:_TRIANGLE]}
+            measurement.data.drawn["text"] = {"tokens": tokens, "values": out["image"], "marks": marks, "notes": notes}
+        return measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        layer = softmax_layers(model)[-1]
+        report = Report(self, model, measured, journal, [layer])
+        for name in ("token", "anchor", "event", "log_phi"):
+            report.keep(name, "position")
+        note = f"layer {layer}; a dark column is a token that later ones keep leaning on; the first {_TRIANGLE} tokens at most"
+        report.between_tokens("triangle", "Attention within the reply, in the last softmax layer", note)
+        label = "attention to the image"
+        report.text(
+            "text",
+            "How much each token of the reply looks at the image",
+            label,
+            scale="unsigned",
+            note="anchors are framed",
+        )
+        report.add("image_share", "position")
+        titles = {"position": "token of the reply"}
+        report.means(
+            "image_share",
+            "curve",
+            "Attention to the image along the reply",
+            label,
+            ["position"],
+            axis_titles=titles,
+            called="image",
+        )
+
+        anchors = Counter(
+            str(token) for one in measured for token in np.array(one.data.arrays["token"])[one.data.arrays["event"]]
+        )
+        finding = f"{over(len(measured))}, the reply gives the image {percent(report.mean('image_attention'))} of layer {layer}'s attention. "
+        if anchors:
+            among = f" in {int((report.signal('n_events') > 0).sum())} of them" if measured[1:] else ""
+            finding += f"It keeps leaning on one of its own tokens (an anchor){among}, most often {anchors.most_common(1)[0][0]!r}."
+        else:
+            finding += f"It leans on none of its own tokens for {self.threshold} steps, so there is no anchor."
+        summary: dict[str, Any] = {"layer": layer, "anchor_tokens": dict(anchors.most_common(10))}
+        mentions = [mention for one in measured for mention in one.data.arrays["mentions"]]
+        near, far = (rate([invented for close, invented in mentions if close == side]) for side in (True, False))
+        if mentions:
+            summary["invented"] = {"just_after_anchors": near, "elsewhere": far}
+        if near["n"]:
+            finding += (
+                f" Of the objects named within {_JUST_AFTER} tokens after an anchor, {near['hits']} of {near['n']} are "
+                f"invented; elsewhere, {far['hits']} of {far['n']}."
+            )
+        if self.decode:
+            told, summary["decoding"] = about_remedy(report, ("plain beam search", "OPERA"))
+            finding += told
+        return report.conclusion(finding, **summary)

@@ -1,0 +1,26 @@
+"""The words of a question that name something."""
+
+import re
+
+_FUNCTION_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """about and answer any anything are been but can could describe did does for from had has have her his how
+        image into its many much not one only photo picture please shown should some than that the their them then
+        there these they this those video audio clip was were what when where which who whose why will with word would
+        yes you your""",
+    )
+)
+
+
+def plain_word(token: str) -> str:
+    return token.strip().lower()
+
+
+def content_words(text: str) -> dict[str, tuple[int, int]]:
+    """Each, in lower case, with its first range of characters. Only English function words are known."""
+    found: dict[str, tuple[int, int]] = {}
+    for word in re.finditer(r"[^\W\d_]{3,}|[^\W\d_\x00-\x7f]+", text):
+        if word[0].lower() not in _FUNCTION_WORDS:
+            found.setdefault(word[0].lower(), word.span())
+    return found

@@ -1,0 +1,124 @@
+"""Where in its output was the model unsure?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._observing import words_of
+from mechdx.analyzers._replying import Replying
+from mechdx.analyzers._report import Report
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import listed, over
+from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.engine.observing import Subject
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class TokenEntropy(Replying):
+    """Feed the reply back in, and measure the whole vocabulary's distribution at each of its tokens."""
+
+    key: ClassVar[str] = "token_entropy"
+    family: ClassVar[str] = "uncertainty"
+    question: ClassVar[str] = "Where in its output was the model unsure?"
+    paper: ClassVar[str] = "Malinin & Gales 2021"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGITS})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("mean_entropy", "The mean entropy over the reply's tokens, in nats.", bad="high"),
+        Signal("max_entropy", "The entropy at its least certain token.", bad="high"),
+        Signal("answer_entropy", "The mean entropy over the tokens of the answer that the grader extracts.", "high"),
+        Signal("mean_surprisal", "The mean of −log p of the reply's tokens: the model's loss on it.", bad="high"),
+        Signal("min_gap", "The smallest gap in probability between the two likeliest tokens.", bad="low"),
+        Signal("sequence_entropy", "The mean surprisal a token, averaged over `n_samples` sampled replies.", "high"),
+        Signal("n_tokens", "The reply's length."),
+    )
+
+    top: int = 5
+    """Alternatives to keep at each token."""
+    n_samples: int = 0
+    """Replies to draw, at temperature 1, for `sequence_entropy`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("top", self.top, 1)
+        check_minimum("n_samples", self.n_samples, 0)
+
+    def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
+        return 1 + self.max_new_tokens * ((prepared.case.observed is None) + self.n_samples)
+
+    def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
+        replies = self.forced(model, batch, journal, 0.4 if self.n_samples else 0.8)
+        seeds = [[one.case.seed(self.seed, "reply", draw) for draw in range(self.n_samples)] for one in batch]
+        requests = [Request(one.encoded, some) for one, some in zip(batch, seeds, strict=True) if some]
+        samples = iter(
+            generate(model, requests, Decoding(max_new_tokens=self.max_new_tokens, temperature=1.0), journal, 0.4)
+        )
+        work = [(reply.prompt.followed_by(reply.ids[:-1]), {"reply": reply.ids}) for reply in replies]
+        for subject, reply, out in zip(
+            batch, replies, self.look(model, "forcing.uncertainty", work, journal, 0.2, top=self.top), strict=True
+        ):
+            entropy = out["entropy"]
+            measurement = self.about_reply(
+                model,
+                subject,
+                reply,
+                mean_entropy=entropy.mean(),
+                max_entropy=entropy.max(),
+                mean_surprisal=out["surprisal"].mean(),
+                min_gap=out["gap"].min(),
+            )
+            tokens, others, marks = (
+                model.encoder.words(reply.ids),
+                words_of(model, out["top_tokens"]),
+                np.zeros(len(entropy), bool),
+            )
+            if places := self.answer_places(model, subject.case, reply, measurement):
+                marks[places], measurement.signals["answer_entropy"] = True, entropy[places].mean()
+            drawn = next(samples, [])
+            if losses := [-np.mean(one.logprobs) for one in drawn if one.logprobs]:
+                measurement.signals["sequence_entropy"] = np.mean(losses)
+            if len(drawn) > 1 and len({one.text for one in drawn}) == 1:
+                measurement.caveats.append("All sampled replies are the same.")
+            measurement.texts["least_certain"] = tokens[int(entropy.argmax())]
+            measurement.data.arrays = {name: out[name] for name in ("entropy", "surprisal", "gap", "top_probability")}
+            measurement.data.arrays |= {"token": tokens, "top_word": others}
+            if self.shown(subject, journal):
+                rows = zip(others.tolist(), out["top_probability"], strict=True)
+                notes = ["\n".join(f"{p:.1%} {word!r}" for word, p in zip(*row, strict=True)) for row in rows]
+                measurement.data.drawn["text"] = {"tokens": tokens, "values": entropy, "marks": marks, "notes": notes}
+            yield measurement
+
+    def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        report = Report(self, model, measured, journal, [])
+        for name in ("token", "entropy", "surprisal", "gap"):
+            report.keep(name, "position")
+        for name in ("top_word", "top_probability"):
+            report.keep(name, "position", "place")
+        note = "the extracted answer is framed; hover for the alternatives"
+        report.text(
+            "text", "How unsure the model was at each token of its reply", "entropy (nats)", scale="unsigned", note=note
+        )
+        parts = {"mean_entropy": "whole reply", "answer_entropy": "the answer", "max_entropy": "least certain token"}
+        report.signal_bars("entropies", parts, "Entropy, by part of the reply", "entropy (nats)")
+
+        mean, answer = report.mean("mean_entropy"), report.mean("answer_entropy")
+        worst = measured[int(report.signal("max_entropy").argmax())]
+        at = int(worst.data.arrays["entropy"].argmax())
+        torn = listed([repr(word) for word in worst.data.arrays["top_word"][at, :3].tolist()])
+        finding = (
+            f"{over(len(measured))}, the reply's entropy is {mean:.2f} nats a token, like choosing among {np.exp(mean):.1f} "
+            f"equally likely tokens{'' if np.isnan(answer) else f'; on the answer itself it is {answer:.2f}'}. The model is "
+            f"least sure{f' in case {worst.id},' * (len(measured) > 1)} at {worst.texts['least_certain']!r} "
+            f"({worst.signals['max_entropy']:.2f}), where it weighs {torn}."
+        )
+        return report.conclusion(finding, mean_entropy=mean, answer_entropy=answer)
