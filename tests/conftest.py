@@ -80,6 +80,7 @@ def token(words, text):
 
 
 def analyze(key, model, cases, **options):
-    result = mechdx.run(key, model, cases, progress=False, **{"min_effect": 0} | options)
+    weak = {"min_effect": 0} if hasattr(mechdx.registry.analyzers.get(key), "min_effect") else {}
+    result = mechdx.run(key, model, cases, progress=False, **weak | options)
     assert result.summary["n_error"] == 0, result.caveats
     return result

@@ -114,3 +114,39 @@ def assert_agrees(patched, patcher, spans=None, sites=None, tolerance=1e-3):
         expected = patcher(at["layer"], positions, at.get("head"))
         assert abs(patched.values[cell] - expected) < tolerance, (at, patched.values[cell], expected)
     assert np.nanmax(patched) - np.nanmin(patched) > 10 * tolerance, "no patch matters, so the comparison is empty"
+
+
+def residuals(model, inputs):
+    """[depth, position, d]: what enters each layer, and what leaves the last."""
+    entering, leaving = (activations(model, inputs, name) for name in ("resid_pre", "resid_post"))
+    return torch.stack([*entering.values(), leaving[len(leaving) - 1]])[:, 0, :, 0]
+
+
+def final_norm(model):
+    return model.transformer.ln_f if hasattr(model, "transformer") else model.model.norm
+
+
+@torch.no_grad()
+def lens(model, inputs):
+    """[depth, position, vocab]."""
+    raw, cap = (
+        model.lm_head(final_norm(model)(residuals(model, inputs))),
+        getattr(model.config, "final_logit_softcapping", None),
+    )
+    return cap * torch.tanh(raw / cap) if cap else raw
+
+
+def attended(model, inputs, **more):
+    """An eager forward. Its `attentions` are those of the softmax layers."""
+    model.set_attn_implementation("eager")
+    inputs = inputs if hasattr(inputs, "keys") else {"input_ids": torch.tensor([inputs])}
+    try:
+        return model(**inputs, output_attentions=True, use_cache=False, **more)
+    finally:
+        model.set_attn_implementation("sdpa")
+
+
+@torch.no_grad()
+def patterns(model, inputs):
+    """[layer, head, query, key]."""
+    return torch.cat([one for one in attended(model, inputs).attentions if one is not None])

@@ -24,21 +24,13 @@ needs_hooked = pytest.mark.skipif(not HOOKED, reason="HookedTransformer is in Tr
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-def uneven(module):
-    """Norms and biases start as ones and zeros, which would make folding trivial."""
-    torch.manual_seed(1)
-    for weight in (weight for weight in module.parameters() if weight.ndim == 1):
-        weight.data += 0.3 * torch.randn_like(weight)
-    return module
-
-
 def on_lens(module, words):
     return mechdx.load(module, tokenizer=words, backend="transformer_lens")
 
 
 @pytest.fixture(scope="module", params=["llama"] if HOOKED else ["llama", "gpt2", "qwen3_5"])
 def both(request, words):
-    module = uneven(tiny.TEXT_MODELS[request.param]())
+    module = tiny.uneven(tiny.TEXT_MODELS[request.param]())
     return on_lens(module, words), mechdx.load(module, tokenizer=words)
 
 
@@ -81,7 +73,7 @@ LLAMA3 = {
     ],
 )
 def test_any_llama(words, changes, runtime):
-    module = uneven(tiny.llama(**changes))
+    module = tiny.uneven(tiny.llama(**changes))
     before, model = copy.deepcopy(module.state_dict()), on_lens(module, words)
     assert type(model.lens).__name__ == runtime
     assert runtime != RUNTIME or model.lens.cfg.normalization_type == "RMSPre"  # folded

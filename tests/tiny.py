@@ -104,20 +104,34 @@ def qwen3_5(**changes):
     return _seeded(tf.Qwen3_5ForCausalLM, config)
 
 
+def gemma2(**changes):
+    """With soft caps that bite, (1 + gain) norms, and a norm after the attention."""
+    caps = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None, "query_pre_attn_scalar": 8}
+    return _seeded(tf.Gemma2ForCausalLM, tf.Gemma2Config(**SIZES | caps | changes))
+
+
+def uneven(module):
+    """Norms and biases start as ones and zeros, which would hide a mistake in handling them."""
+    torch.manual_seed(1)
+    for weight in (weight for weight in module.parameters() if weight.ndim == 1):
+        weight.data += 0.3 * torch.randn_like(weight)
+    return module
+
+
 TEXT_MODELS = {"gpt2": gpt2, "llama": llama, "mistral": mistral, "qwen3_5": qwen3_5}
 
 
-def vlm():
-    """SmolVLM's architecture and processor. An image is four tokens."""
+def vlm(tiles=1):
+    """SmolVLM's architecture and processor. An image is four tokens, or `tiles` times as many along its longer side."""
     images = tf.Idefics3ImageProcessor(
-        size={"longest_edge": 32}, max_image_size={"longest_edge": 32}, do_image_splitting=False
+        size={"longest_edge": 32 * tiles}, max_image_size={"longest_edge": 32}, do_image_splitting=tiles > 1
     )
     words = tokenizer()
     words.pad_token = "</s>"
     processor = tf.Idefics3Processor(images, words, image_seq_len=4, chat_template=TEMPLATE)
     vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
     config = tf.Idefics3Config(
-        text_config={**SIZES, "model_type": "llama"},
+        text_config={**SIZES, "model_type": "llama", "max_position_embeddings": 128 * tiles},
         vision_config={**vision, "image_size": 32, "patch_size": 8, "initializer_range": 0.2},
         image_token_id=processor.image_token_id,
         pad_token_id=1,

@@ -31,8 +31,12 @@ SHARE_SIGNALS = (
 
 
 def parts_of(model: WhiteBoxModel, subject: Subject) -> dict[str, list[int]]:
-    """The first token, each medium and span, the user's other words, the template, and the last token."""
-    named = {name: positions for name, positions in subject.spans.items() if name != "last" and positions}
+    """The first token, each medium and span, the user's other words, the template, and the last token.
+
+    The first token is a sink whatever it says, so a span that starts the prompt is not credited with it.
+    """
+    spans = {name: [p for p in at if p or name in MEDIA] for name, at in subject.spans.items() if name != "last"}
+    named = {name: positions for name, positions in spans.items() if positions}
     parts, last = {FIRST: [0], **named}, subject.spans["last"]
     free = set(range(len(subject.encoded))).difference(last, *parts.values())
     own = free.intersection(own_text(model.encoder, subject.case, subject.encoded))
@@ -40,7 +44,12 @@ def parts_of(model: WhiteBoxModel, subject: Subject) -> dict[str, list[int]]:
     return {name: positions for name, positions in parts.items() if positions}
 
 
-def note_shares(measurement: Measurement, shares: Mapping[str, float]) -> None:
+def note_shares(subject: Subject, measurement: Measurement, shares: Mapping[str, float]) -> None:
+    for name in (name for name, at in subject.spans.items() if 0 in at and name not in ("last", *MEDIA)):
+        measurement.caveats.append(
+            f"The first token is counted by itself and not with {part_called(name)}, as it draws attention whatever it "
+            "says. A start token before the prompt avoids this."
+        )
     media = [shares[medium] for medium in MEDIA if medium in shares]
     measurement.data.arrays["share"] = dict(shares)
     measurement.signals |= {"first_share": shares[FIRST], "source_share": shares.get("source")}
@@ -169,7 +178,9 @@ def about_top_token(report: Report, lead: str) -> str:
     if not tops:
         return ""
     (token, times), n = tops.most_common(1)[0], len(report.measured)
-    return f" {lead} is {token!r}." if n == 1 else f" {lead} is most often {token!r} ({times} of {n} cases)."
+    if n == 1:
+        return f" {lead} is {token!r}."
+    return f" {lead} is {token!r} in {times} of {n} cases." if times > max(1, n / 4) else ""
 
 
 def about_map(report: Report, ratio: str = "bbox_ratio") -> str:

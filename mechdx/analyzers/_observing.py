@@ -33,6 +33,8 @@ class Seen:
     """What every case keeps."""
     drawn: Spec = field(default_factory=dict)
     """What only the examples keep."""
+    gold: bool = False
+    """Whether the expected answer was scored."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +96,7 @@ class Observer(Analyzer[Subject]):
         texts = {"text": subject.encoded.text}
         if subject.lead:
             texts["forced"] = "".join(model.encoder.words(subject.lead))
-        return Measurement(signals, Seen(subject.case.asked), list(subject.caveats), texts)
+        return Measurement(signals, Seen(subject.case.asked, gold=subject.has_gold), list(subject.caveats), texts)
 
 
 @dataclass(frozen=True, kw_only=True)

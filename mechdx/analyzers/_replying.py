@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,10 @@ from mechdx.stats import binary, bootstrap
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
+
+_MARKED = ("boxed", "tag")
+_LONGEST_ANSWER = 3
+"""Words."""
 
 ARMS = ("plain", "remedy")
 REMEDY_SIGNALS = tuple(
@@ -112,7 +117,8 @@ class Replying(Observer):
         return replies
 
     def graded(self, model: WhiteBoxModel, case: Case, text: str, finish_reason: str | None) -> Label:
-        """A chat model's reply that was cut off is not counted as wrong. A base model's never ends by itself."""
+        """A chat model's reply that was cut off is not counted as wrong."""
+        text = text if self.extractor else _answering(model, case, text)
         label = grade(text, case.expected, case.options, extractor=self.extractor, grader=self.grader)
         cut = finish_reason in ("length", "context") and model.encoder.chat
         return Label.UNKNOWN if cut and label == Label.FAIL else label
@@ -126,7 +132,9 @@ class Replying(Observer):
         if case.label is None and case.expected is not None:
             measurement.label = self.graded(model, case, (case.response or "") + text, reason)
         elif case.label is not None and reply.written:
-            measurement.caveats.append("The case has no `observed`, so a reply was written; its `label` is another's.")
+            measurement.caveats.append(
+                "With no `observed`, a new reply was written, which the `label` may not describe."
+            )
         if reply.written and reason != "stop" and model.encoder.chat:
             limit = f"max_new_tokens={self.max_new_tokens}" if reason == "length" else "the end of the context"
             measurement.caveats.append(f"The reply was cut off at {limit}.")
@@ -134,12 +142,21 @@ class Replying(Observer):
 
     @staticmethod
     def answer_places(model: WhiteBoxModel, case: Case, reply: Forced, measurement: Measurement) -> list[int]:
-        """The reply's tokens that hold its answer. Without `expected` or `options`, a free text has none."""
-        found = extract(measurement.texts["reply"], case.expected, case.options)
-        if found is None or (case.expected is None and case.options is None and found.source not in ("boxed", "tag")):
+        """The reply's tokens that hold its answer; none where that is a whole sentence, or no answer was asked for."""
+        text = _answering(model, case, measurement.texts["reply"])
+        found = extract(text, case.expected, case.options)
+        if found is None or (case.expected is None and case.options is None and found.source not in _MARKED):
             return []
-        measurement.texts["answer"] = found.text
-        return list(reply.places(model, found.start, found.stop))
+        start, stop = found.start, found.stop
+        if found.kind == "text":
+            golds = [case.expected] if isinstance(case.expected, str) else case.expected or ()
+            hits = (re.search(rf"(?<!\w){re.escape(gold.strip())}(?!\w)", text[start:stop], re.I) for gold in golds)
+            if hit := next(filter(None, hits), None):
+                start, stop = start + hit.start(), start + hit.end()
+            elif len(found.text.split()) > _LONGEST_ANSWER and found.source not in _MARKED:
+                return []
+        measurement.texts["answer"] = text[start:stop]
+        return list(reply.places(model, start, stop))
 
     @staticmethod
     def object_places(
@@ -171,6 +188,14 @@ class Replying(Observer):
                     len(found.invented) / len(found.mentions) if found.mentions else None
                 )
             measurement.data.arrays[arm] = facts
+
+
+def _answering(model: WhiteBoxModel, case: Case, text: str) -> str:
+    """A base model writes on after its answer, so unless it marks one, only its first line counts."""
+    found = None if model.encoder.chat else extract(text, case.expected, case.options)
+    if model.encoder.chat or (found and found.source in _MARKED) or "<think>" in text:
+        return text
+    return text[: len(text) - len(text.lstrip())] + text.lstrip().partition("\n")[0]
 
 
 def about_remedy(report: Report, names: tuple[str, str]) -> tuple[str, dict[str, Any]]:

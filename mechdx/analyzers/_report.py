@@ -42,6 +42,7 @@ class Report:
         self.layers = list(range(model.n_layers) if layers is None else layers)
         self.arrays = xr.Dataset(coords={"case": [one.id for one in measured]})
         self.views: list[View] = []
+        self._fair = True
         self.failed, self.passed = (np.array([one.label == label for one in measured]) for label in OUTCOMES[:2])
         self.labelled = bool(self.failed.any() and self.passed.any())
         if any(one.label for one in measured):
@@ -184,6 +185,15 @@ class Report:
             more |= {option: array for option, array in given.items() if array in self.arrays}
             self.view(name, "text", title, called["values"], value_label, ["example", axis], labels=labels, **more)
 
+    def needs_no_gold(self) -> None:
+        """For signals that all come from the margin: one for the expected answer would only restate the label."""
+        self._fair = not any(one.data.gold for one in self.measured)
+        if self.labelled and not self._fair:
+            self.journal.caveat(
+                "The margin is the expected answer's, so FAIL and PASS differ by construction, and no signal was "
+                "tested against the labels. target='prediction' compares them on equal terms."
+            )
+
     def conclusion(self, finding: str, **summary: Any) -> Conclusion:
         signals = {signal.name: self.signal(signal.name) for signal in self.analyzer.signals}
         estimates = bootstrap.mean(np.stack(list(signals.values()), 1), self.analyzer.seed)
@@ -191,7 +201,7 @@ class Report:
             name: {"mean": mean, "interval": [low, high], "n": int(np.isfinite(values).sum())}
             for (name, values), mean, low, high in zip(signals.items(), *estimates, strict=True)
         }
-        if self.labelled:
+        if self.labelled and self._fair:
             used = self.failed | self.passed
             fair = {s.name: signals[s.name][used] for s in self.analyzer.signals if not s.from_correctness}
             summary["fail_against_pass"] = tests = separation(fair, self.failed[used], self.analyzer.seed)

@@ -129,7 +129,7 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Spec]:
                 raise ValueError("it was not written by `tuned_lens`")
             if int(metadata["version"]) > VERSION:
                 raise ValueError(f"its format version is {metadata['version']}; upgrade mechdx")
-            return {name: file.get_tensor(name) for name in _TENSORS}, json.loads(metadata["about"])
+            return {name: file.get_tensor(name).clone() for name in _TENSORS}, json.loads(metadata["about"])
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise MechdxError(f"Cannot read translators from {path} ({first_line(error)}). Name another file.") from error
 

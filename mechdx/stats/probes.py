@@ -16,7 +16,7 @@ from mechdx.stats.separation import Flags, auroc
 Integers = NDArray[np.int64]
 
 _MOST_STEPS = 500
-_CONVERGED = 1e-3
+_CONVERGED = 2e-4
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ class Attention(HeadAnalyzer):
             arrays, shown = measurement.data.arrays, self.shown(subject, journal)
             arrays |= {name: out.get(name) for name in (*means, *best, "pattern")}
             arrays |= {"mass": dict(zip(own, np.moveaxis(out["mass"], -1, 0), strict=True)), "weight": out["weights"]}
-            inputs.note_shares(measurement, {name: out["weights"][positions].sum() for name, positions in own.items()})
+            inputs.note_shares(
+                subject, measurement, {name: out["weights"][positions].sum() for name, positions in own.items()}
+            )
             inputs.note_tokens(model, subject, measurement, out["weights"], False)
             arrays["top_tokens_with_sinks"], unsunk = arrays["top_tokens"], out["weights"].copy()
             unsunk[out["sinks"]] = np.nan
@@ -104,8 +106,9 @@ class Attention(HeadAnalyzer):
         finding = f"{over(len(measured))}, {who} puts, on average over heads, {shares}."
         if focus:
             summary["top_focus"] = (best, *_) = strongest_heads(report.arrays["focus_mean"], 5)
-            finding += f" Head {best['layer']}.{best['head']} looks most at {inputs.part_called(focus)} ({percent(best['value'])})."
-        finding += inputs.about_top_token(report, "Sinks aside, the token that gets most")
+            head, share = f"{best['layer']}.{best['head']}", percent(best["value"])
+            finding += f" Head {head} looks most at {inputs.part_called(focus)} ({share})."
+        finding += inputs.about_top_token(report, "Sinks aside, the most attended token")
         return report.conclusion(finding, focus=focus, **summary)
 
     @staticmethod

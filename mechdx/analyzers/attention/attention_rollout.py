@@ -53,7 +53,7 @@ class AttentionRollout(AttentionAnalyzer):
                 ratios = {name: weights[at].sum() / uniform[at].sum() for name, at in parts.items()}
                 measurement.signals["media_ratio"] = weights[media].sum() / uniform[media].sum() if media else None
             measurement.data.arrays |= {"weight": weights, "ratio": ratio, "span_ratio": ratios}
-            inputs.note_shares(measurement, {name: weights[at].sum() for name, at in parts.items()})
+            inputs.note_shares(subject, measurement, {name: weights[at].sum() for name, at in parts.items()})
             # The first token is a sink, and the last is the answer position's own skip connection.
             inputs.note_tokens(model, subject, measurement, np.r_[np.nan, ratio[1:-1], np.nan][: len(ratio)], shown)
             inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, np.nan_to_num(ratio)), shown)
@@ -77,8 +77,8 @@ class AttentionRollout(AttentionAnalyzer):
             report.keep(name, "position")
         report.add("span_ratio", "span")
         journal.caveat(
-            "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map statistics and "
-            "the top token use its ratio to the rollout of uniform attention. That ratio still has trends of position."
+            "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map statistics "
+            "and the top token use its ratio to the rollout of uniform attention. That still has trends of position."
         )
         journal.caveat(NOT_EXPLANATION)
         if any(layer["mixers"] and index not in report.layers for index, layer in enumerate(model.layout["layers"])):
@@ -90,8 +90,8 @@ class AttentionRollout(AttentionAnalyzer):
             report.arrays["span_ratio_mean"].to_series().drop([inputs.LAST, inputs.TEMPLATE], errors="ignore").dropna()
         )
         told = listed(
-            [f"{inputs.part_called(str(name))} gets {value:.2g} times" for name, value in ratios.iloc[:3].items()]
+            [f"{value:.2g} times for {inputs.part_called(str(name))}" for name, value in ratios.iloc[:3].items()]
         )
         finding = f"{over(len(measured))}, following attention back through all layers puts {shares}."
-        finding += f" Against uniform attention, {told} as much."
+        finding += f" Compared with uniform attention, that is {told}."
         return report.conclusion(finding + inputs.about_top_token(report, "By that ratio the strongest other token"))

@@ -121,8 +121,8 @@ class AttentionSink(HeadAnalyzer):
         named = [name + (f" ({others[name]} of {len(measured)} cases)" if measured[1:] else "") for name in ranked[:3]]
         finding = (
             f"{over(len(measured))}, {token} draws {percent(report.mean('sink_mass'))} of later tokens' attention, and "
-            f"{percent(report.mean('sink_rate'))} of the heads give it more than {percent(self.threshold)}. Its residual "
-            f"reaches {report.mean('sink_norm'):.1f} times the median token's size. "
+            f"{percent(report.mean('sink_rate'))} of the heads give it more than {percent(self.threshold)}. Its "
+            f"residual reaches {report.mean('sink_norm'):.1f} times the median token's size. "
             + (f"Other sinks: {listed(named)}." if named else "No other token is a sink.")
         )
         summary = {name: report.mean(name) for name in ("sink_mass", "sink_rate")}

@@ -61,7 +61,7 @@ class GenericAttention(MarginObserver):
             )
             measurement.data.arrays |= {"relevance": relevance, "layers": out["layers"]}
             parts = {name: at for name, at in inputs.parts_of(model, subject).items() if name != inputs.LAST}
-            inputs.note_shares(measurement, {name: relevance[at].sum() for name, at in parts.items()})
+            inputs.note_shares(subject, measurement, {name: relevance[at].sum() for name, at in parts.items()})
             inputs.note_tokens(model, subject, measurement, np.append(relevance[:-1], np.nan), shown)
             inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, relevance), shown)
             yield measurement
@@ -81,6 +81,7 @@ class GenericAttention(MarginObserver):
         if any(model.layout["layers"][layer]["kind"] != "softmax" for layer in layers):
             journal.caveat("In linear layers, the short convolution before the recurrence is not represented.")
         finding = f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}, and its relevance lies {shares}."
+        report.needs_no_gold()
         return report.conclusion(
             finding + inputs.about_top_token(report, "The most relevant token") + inputs.about_map(report)
         )

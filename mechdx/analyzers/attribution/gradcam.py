@@ -101,6 +101,7 @@ class Gradcam(MarginObserver):
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         (layer,), called = pick_layers(self.layer, model.n_layers), margin_called(measured)
         report = Report(self, model, measured, journal, range(layer, model.n_layers))
+        report.needs_no_gold()
         title = f"Grad-CAM: the regions that push up {called}"
         inputs.draw_overlay(report, title, "Grad-CAM", note=f"layer {layer}")
         inputs.draw_mean_maps(report, "the evidence")

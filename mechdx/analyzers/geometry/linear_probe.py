@@ -177,7 +177,11 @@ class LinearProbe(Observer):
         )
         report.journal.caveat("That a property can be read does not show that the model uses it.")
 
-        figures = f"AUROC {areas[best]:.2f}, balanced accuracy {percent(fitted[best].balanced_accuracy)}, p = {p[best]:.2g} allowing for all layers tried"
+        figures = (
+            f"AUROC {areas[best]:.2f}, balanced accuracy {percent(fitted[best].balanced_accuracy)}, "
+            f"p = {p[best]:.3g} allowing for all layers tried"
+        )
+        baselines = {**baselines, "last token's embedding": float(areas[0])}
         first, rival = next(iter(np.flatnonzero(p < 0.05).tolist()), None), max(baselines, key=baselines.__getitem__)
         summary: dict[str, Any] = {"best_layer": best, "auroc": areas[best], "p": p[best], "first_layer": first}
         summary |= {"balanced_accuracy": fitted[best].balanced_accuracy, "baselines": baselines}
@@ -185,7 +189,8 @@ class LinearProbe(Observer):
         scope = f"Over {count(len(classes), 'case')}, {what}"
         if first is None:
             return report.conclusion(
-                f"{scope} is not shown to be readable at any depth: the best, after {count(best, 'layer')}, could be chance ({figures}).",
+                f"{scope} is not shown to be readable at any depth: the best, after {count(best, 'layer')}, "
+                f"could be chance ({figures}).",
                 **summary,
             )
         doubt = ", so the probe may only be seeing the kind of prompt" if baselines[rival] >= areas[best] - 0.05 else ""

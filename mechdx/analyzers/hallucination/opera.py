@@ -145,7 +145,7 @@ class Opera(Replying):
         report = Report(self, model, measured, journal, [layer])
         for name in ("token", "anchor", "event", "log_phi"):
             report.keep(name, "position")
-        note = f"layer {layer}; a dark column is a token that later ones keep leaning on; the first {_TRIANGLE} tokens at most"
+        note = f"layer {layer}, the first {_TRIANGLE} tokens at most; a dark column is one that later tokens lean on"
         report.between_tokens("triangle", "Attention within the reply, in the last softmax layer", note)
         label = "attention to the image"
         report.text(
@@ -170,10 +170,14 @@ class Opera(Replying):
         anchors = Counter(
             str(token) for one in measured for token in np.array(one.data.arrays["token"])[one.data.arrays["event"]]
         )
-        finding = f"{over(len(measured))}, the reply gives the image {percent(report.mean('image_attention'))} of layer {layer}'s attention. "
+        finding = (
+            f"{over(len(measured))}, the reply gives the image {percent(report.mean('image_attention'))} of "
+            f"layer {layer}'s attention. "
+        )
         if anchors:
             among = f" in {int((report.signal('n_events') > 0).sum())} of them" if measured[1:] else ""
-            finding += f"It keeps leaning on one of its own tokens (an anchor){among}, most often {anchors.most_common(1)[0][0]!r}."
+            finding += f"It keeps leaning on one of its own tokens (an anchor){among}, "
+            finding += f"most often {anchors.most_common(1)[0][0]!r}."
         else:
             finding += f"It leans on none of its own tokens for {self.threshold} steps, so there is no anchor."
         summary: dict[str, Any] = {"layer": layer, "anchor_tokens": dict(anchors.most_common(10))}

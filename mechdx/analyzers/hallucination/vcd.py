@@ -135,7 +135,7 @@ class Vcd(Replying):
             report.keep(name, "position")
         report.axis("logits", "logits", ["clean", "noised", "contrast"])
         report.keep("choice", "position", "logits")
-        note = "blue tokens need the image, red ones are likelier with noise; a frame marks where VCD would choose otherwise"
+        note = "blue needs the image, red is likelier with noise; a frame is where VCD would choose otherwise"
         report.text("text", "Which tokens of the reply rest on the image", label, note=note)
         parts = {
             "visual_gain": "whole reply",
@@ -160,7 +160,7 @@ class Vcd(Replying):
         summary: Spec = {"visual_gain": report.mean("visual_gain"), "signal_left": signal_left(self.noise_step)}
         if self.noise_step < _STEPS - 1:
             journal.caveat(
-                "The noised image may still be legible, and then a token can rest on it without a gain. Try noise_step=999."
+                "The noised image may still be legible, so a token can rest on it with no gain. Try noise_step=999."
             )
         if self.decode:
             told, summary["decoding"] = about_remedy(report, ("greedy decoding", "VCD"))

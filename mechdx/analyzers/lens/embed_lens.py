@@ -150,7 +150,8 @@ class EmbedLens(Observer):
             examples = {name: f" (such as {common[name][0]!r})" if name in common else "" for name in CLASSES}
             finding += (
                 f" For {percent(specific)} of the tokens that word is specific to the case{examples['specific']}; for "
-                f"{percent(recurring)} it recurs whatever is shown{examples['recurring']}; {percent(high)} have an outsized norm."
+                f"{percent(recurring)} it recurs whatever is shown{examples['recurring']}; "
+                f"{percent(high)} have an outsized norm."
             )
             if recurring > 0.5:
                 journal.caveat(

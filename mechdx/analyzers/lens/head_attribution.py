@@ -98,6 +98,7 @@ class HeadAttribution(MarginObserver):
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report, called = Report(self, model, measured, journal), margin_called(measured)
         report.layer_axis()
+        report.needs_no_gold()
         report.add("contribution", "layer", "head")
         report.add("by_layer", "layer", "part")
         for name in ("constant", "capped_margin"):
@@ -125,7 +126,7 @@ class HeadAttribution(MarginObserver):
         totals["biases"] += float(report.arrays["constant"].mean())
         ahead, against = ([one for one in strongest_heads(sign * mean, 3) if one["value"] > 0] for sign in (1, -1))
         finding = (
-            f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}: heads write {totals['heads']:+.2f} of it, "
+            f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}: heads write {totals['heads']:+.2f}, "
             f"MLPs {totals['MLPs']:+.2f}, and embeddings and biases {totals['embeddings'] + totals['biases']:+.2f}."
         )
         for some, sign, side in ((ahead, 1, "for"), (against[:2], -1, "against")):

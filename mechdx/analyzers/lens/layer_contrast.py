@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from mechdx.analyzers._observing import Spec
-from mechdx.analyzers._replying import replies_to
+from mechdx.analyzers._replying import replies_to, stored_reply
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._reading import DEPTH_TITLE, LensAnalyzer
 from mechdx.core import registry
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
 _RULES = {"dola": "DoLa", "deco": "DeCo"}
+
+
+def _first_candidate(n_layers: int) -> int:
+    return min(ceil(n_layers / 4), n_layers - 1)
 
 
 @registry.analyzers.register
@@ -69,9 +73,10 @@ class LayerContrast(LensAnalyzer):
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         n = model.n_layers
         rules: Spec = {name: getattr(self, name) for name in ("plausibility", "top_p", "deco_weight")}
-        rules["candidates"] = list(range(min(ceil(n / 4), n - 1), n))
+        rules["candidates"] = list(range(_first_candidate(n), n))
         rules["preceding"] = [depth for depth in range(n) if 0.6 <= depth / n <= 0.9] or [n - 1]
         work = [(subject.encoded, {"score": subject.score}) for subject in batch]
+        drawn = self._along_replies(model, batch, journal)
         for subject, out in zip(batch, self.look(model, "lenses.contrast", work, journal, **rules), strict=True):
             distances = out["divergence"][rules["candidates"]]
             measurement = self.aimed(
@@ -95,18 +100,23 @@ class LayerContrast(LensAnalyzer):
                 measurement.signals |= {
                     f"{rule}_change": right - plain for rule, right in zip(_RULES, ruled, strict=True)
                 }
-            if self.max_new_tokens and self.shown(subject, journal):
-                with suppress(CaseError):  # a reply that is empty or too long costs the picture alone
-                    measurement.data.drawn = self._along_reply(model, subject, journal)
+            measurement.data.drawn = drawn.get(id(subject), {})
             yield measurement
 
-    def _along_reply(self, model: WhiteBoxModel, subject: Subject, journal: Journal) -> Spec:
-        (reply,) = replies_to(model, [subject], self.max_new_tokens, journal, weight=0)
-        if not (ids := reply.ids[: self.max_new_tokens]):
-            return {}
-        work = [(reply.prompt.followed_by(ids[:-1]), {"grid": list(range(-len(ids), 0))})]
-        (out,) = self.look(model, "lenses.contrast", work, journal, weight=0)
-        return {"reply_divergence": out["grid"], "reply_token": model.encoder.words(ids)}
+    def _along_replies(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> dict[int, Spec]:
+        """The examples' pictures. A stored reply that is empty or too long costs its picture alone."""
+        shown = []
+        for subject in (subject for subject in batch if self.max_new_tokens and self.shown(subject, journal)):
+            with suppress(CaseError):
+                stored_reply(model, subject)
+                shown.append(subject)
+        replies = replies_to(model, shown, self.max_new_tokens, journal, weight=0)
+        cut = [(s, r.prompt, r.ids[: self.max_new_tokens]) for s, r in zip(shown, replies, strict=True) if r.ids]
+        work = [(prompt.followed_by(ids[:-1]), {"grid": list(range(-len(ids), 0))}) for _, prompt, ids in cut]
+        return {
+            id(subject): {"reply_divergence": out["grid"], "reply_token": model.encoder.words(ids)}
+            for (subject, _, ids), out in zip(cut, self.look(model, "lenses.contrast", work, journal, 0), strict=True)
+        }
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report, label = Report(self, model, measured, journal), "Jensen–Shannon divergence"
@@ -132,6 +142,7 @@ class LayerContrast(LensAnalyzer):
         journal.caveat("DoLa and DeCo are tried on the answer's first token only. That does not prove better replies.")
 
         drops = -np.diff(report.arrays["divergence_mean"].values)
+        drops[: _first_candidate(model.n_layers)] = -np.inf
         finding = (
             f"{over(len(measured))}, {percent(report.mean('layer_agreement'))} of the layers past the first quarter "
             f"already have the output's top token, and layer {drops.argmax()} moves the prediction furthest towards it."

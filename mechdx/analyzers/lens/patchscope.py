@@ -157,7 +157,8 @@ class Patchscope(LensAnalyzer):
         answer = f"the answer, {report.measured[0].texts['scored_for']!r}," if n == 1 else "the answer"
         if not (read := np.isfinite(ours)).any():
             return f"{over(n)}, {answer} is not read on top at any depth; it peaks at {percent(report.mean('peak'))}."
-        text = f"{over(n)}, the model first reads {answer} from its own state after {np.median(ours[read]):.3g} of {n_layers} layers"
+        text = f"{over(n)}, the model first reads {answer} from its own state "
+        text += f"after {np.median(ours[read]):.3g} of {n_layers} layers"
         text += "" if n == 1 else f" (the median of the {read.sum()} in which it ever does)"
         if not (both := read & np.isfinite(lens)).any():
             return f"{text}; the logit lens never does."

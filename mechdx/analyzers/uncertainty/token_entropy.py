@@ -115,10 +115,11 @@ class TokenEntropy(Replying):
         worst = measured[int(report.signal("max_entropy").argmax())]
         at = int(worst.data.arrays["entropy"].argmax())
         torn = listed([repr(word) for word in worst.data.arrays["top_word"][at, :3].tolist()])
+        on_answer = "" if np.isnan(answer) else f"; on the answer itself it is {answer:.2f}"
+        where = f"in case {worst.id}, at" if measured[1:] else "at"
         finding = (
-            f"{over(len(measured))}, the reply's entropy is {mean:.2f} nats a token, like choosing among {np.exp(mean):.1f} "
-            f"equally likely tokens{'' if np.isnan(answer) else f'; on the answer itself it is {answer:.2f}'}. The model is "
-            f"least sure{f' in case {worst.id},' * (len(measured) > 1)} at {worst.texts['least_certain']!r} "
-            f"({worst.signals['max_entropy']:.2f}), where it weighs {torn}."
+            f"{over(len(measured))}, the reply's entropy is {mean:.2f} nats a token, like choosing among "
+            f"{np.exp(mean):.1f} equally likely tokens{on_answer}. The model is least sure {where} "
+            f"{worst.texts['least_certain']!r} ({worst.signals['max_entropy']:.2f}), where it weighs {torn}."
         )
         return report.conclusion(finding, mean_entropy=mean, answer_entropy=answer)

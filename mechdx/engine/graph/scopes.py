@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
+_CASES_AT_ONCE = 4
+
 
 def scope(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec) -> list[Spec]:
     """A look: each depth of the answer position, read by the `prompt` and by the logit lens.
@@ -28,14 +30,15 @@ def scope(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec
     one that was read. The first case carries the `verdicts`.
     """
     found = residuals(root, layout, plan, [[*case["media"], -1] for case in cases])
-    target, verdicts = _target(root, layout, settings)
+    if "target" not in settings:  # once a job
+        settings["target"] = _target(root, layout, settings)
+    target, verdicts = settings["target"]
     if not verdicts["own state"]["passed"]:
         return [{"verdicts": verdicts} for _ in cases]
     depths, into = range(len(found[0])), settings["into"]
     rows = [(depth if into is None else into, one[depth, -1]) for one in found for depth in depths]
     readings, seen = _patched(root, layout, target, rows, settings), []
-    for case, one in zip(cases, found, strict=True):
-        (lens,) = apply(root, lambda states: list(logits_of(root, layout, states)), one[:, -1:])
+    for case, lens in zip(cases, _lens_logits(root, layout, found), strict=True):
         scoped, aimed = torch.stack([next(readings) for _ in depths]), aim(case["score"], lens[-1:])
         if into in (None, depths[-1]) and verdicts.get("last state", {"passed": True})["passed"]:
             gap = difference(scoped[-1], lens[-1])
@@ -54,7 +57,13 @@ def scope(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec
             kept["media_tokens"] = torch.stack([row.indices for row in best]).view(shape)
             kept["media_probability"] = torch.stack([row.values for row in best]).view(shape)
     seen[0] |= {"verdicts": verdicts, "passes": target["passes"]}
+    target["passes"] = 0
     return seen
+
+
+def _lens_logits(root: Any, layout: Spec, found: list[Tensor]) -> Iterator[Float[Tensor, "depth vocab"]]:
+    for some in torch.stack([one[:, -1] for one in found], 1).split(_CASES_AT_ONCE, 1):
+        yield from apply(root, lambda states: list(logits_of(root, layout, states)), some)
 
 
 def _target(root: Any, layout: Spec, settings: Spec) -> tuple[Spec, Spec]:
