@@ -109,7 +109,8 @@ class LayerParts:
     def _delta_rule(self, mixer: str | None) -> Spec | None:
         """The operation that runs a gated delta rule over a whole sequence, if the mixer has one."""
         for path, module in self._module(mixer).named_modules(prefix=mixer) if mixer else ():
-            code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+            ran = (path, None, "input") in self.probes.plain  # a wrapper may do a module's work itself
+            code = getattr(inspect.unwrap(type(module).forward), "__code__", None) if ran else None
             for name in (name for name in getattr(code, "co_names", ()) if name.endswith("chunk_gated_delta_rule")):
                 return {"path": path, "op": name}
         return None

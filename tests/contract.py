@@ -11,7 +11,13 @@ import mechdx
 from tests import tiny
 from tests.conftest import analyze
 
-ANALYZERS = pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+TEXT_ANALYZERS, MEDIA_ANALYZERS = (
+    pytest.mark.parametrize("analyzer", some, ids=lambda analyzer: analyzer.key)
+    for some in (
+        [one for one in mechdx.list_analyzers() if bool(one.requires_modalities) == on] for on in (False, True)
+    )
+)
+PICTURED = mechdx.Case("a cat?", "Yes", "No", image=tiny.picture())
 CLOSE = {"atol": 1e-3, "rtol": 1e-4}
 
 
@@ -54,6 +60,8 @@ def assert_contract(analyzer, model, cases, tmp_path):
     assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
     assert result.about["model"]["backend"] == model.backend
     assert result.checks or analyzer.evidence == "observational"
+    if "layers_seen" in result.summary and {one["kind"] for one in model.layout["layers"]} - {"softmax", "mlp"}:
+        assert any(caveat.startswith("The stack is hybrid") for caveat in result.caveats)
     stored = mechdx.read_result(result.save(tmp_path))
     assert stored.views == result.views and stored.arrays.identical(result.arrays)
     assert all(stored.plot(view.name).data for view in stored.views) and stored.views
@@ -62,9 +70,13 @@ def assert_contract(analyzer, model, cases, tmp_path):
 
 def assert_same_result(ours, reference):
     assert ours.arrays.keys() == reference.arrays.keys()
-    for name in ("clean", "corrupted", "effect", "patched", "edited", "estimate", "edge_score", "vectors"):
-        if name in reference.arrays:
-            assert_close(ours.arrays[name].values, reference.arrays[name].values, equal_nan=True, **CLOSE)
+    names = {"clean", "corrupted", "effect", "patched", "edited", "estimate", "edge_score", "vectors"}
+    if "layers_seen" in reference.summary:  # a rank moves by a whole step with the last digit of a logit
+        names = {name for name, one in reference.arrays.items() if one.dtype.kind == "f" and "rank" not in name}
+        assert ours.summary["layers_seen"] == reference.summary["layers_seen"]
+    for name in names & reference.arrays.keys():
+        values = (one.arrays[name].values for one in (ours, reference))
+        assert_close(*values, equal_nan=True, **CLOSE, msg=lambda said, name=name: f"{name}: {said}")
 
 
 def read_and_edit(m, prompts, layer, names):

@@ -11,7 +11,7 @@ from mechdx import Case
 from mechdx.engine.levels import levels
 from tests import oracle, tiny
 from tests.conftest import analyze, token, trace
-from tests.contract import ANALYZERS, assert_contract
+from tests.contract import PICTURED, assert_contract, enough, quick
 from tests.families import FAMILIES
 from tests.test_exactness import COMPONENTS
 
@@ -119,12 +119,21 @@ def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
         assert analyze("attention_knockout", model, [case]).summary["effect_left"] == pytest.approx(0, abs=1e-2)
 
 
-@ANALYZERS
-def test_contract(setting, analyzer, tmp_path):
-    assert_contract(analyzer, setting[0], [setting[1]], tmp_path)
+def test_contract(setting, subtests, tmp_path):
+    model, case, *_, name, _ = setting
+    for analyzer in mechdx.list_analyzers():
+        if analyzer.why_not_case(case):
+            continue
+        with subtests.test(analyzer.key):
+            if reason := analyzer.why_not(model):
+                assert name in REFUSED and set(analyzer.requires_checks) & {"attention", "edges"}, reason
+            else:
+                assert_contract(analyzer, model, [case], tmp_path)
 
 
-@ANALYZERS
-def test_runs_repeat_exactly(model, analyzer):
-    first, second = (mechdx.run(analyzer.key, model, tiny.WIDE, progress=False) for _ in range(2))
-    assert first.to_dict() == second.to_dict()
+@pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+def test_runs_repeat_exactly(model, vlm, analyzer):
+    model, cases = (vlm[0], [PICTURED]) if analyzer.requires_modalities else (model, enough(analyzer, tiny.WIDE))
+    options = quick(analyzer) if analyzer.key == "tuned_lens" else {}
+    first, second = (mechdx.run(analyzer.key, model, cases, progress=False, **options) for _ in range(2))
+    assert first.to_dict() == second.to_dict() and first.summary["n_ok"] == len(cases)

@@ -199,9 +199,10 @@ def test_a_remedy_is_graded_in_pairs(vlm, monkeypatch):
     ]
     script = iter(one[1:] for one in asked + told)
     note = mechdx.analyzers.Vcd.note_arms
-    scripted_arms = lambda self, model, case, measurement, pair: note(
-        self, model, case, measurement, [Reply(text, "stop") for text in next(script)]
-    )
+
+    def scripted_arms(self, model, case, measurement, pair):
+        note(self, model, case, measurement, [Reply(text, "stop") for text in next(script)])
+
     monkeypatch.setattr(mechdx.analyzers.Vcd, "note_arms", scripted_arms)
     result = analyze("vcd", vlm[0], cases, decode=True, max_new_tokens=1)
     found = result.summary["decoding"]

@@ -12,7 +12,7 @@ import mechdx
 from mechdx import Ablate, Add, Case, MechdxError, Project, Scale
 from tests import oracle, tiny
 from tests.conftest import token, trace
-from tests.contract import ANALYZERS, assert_same_result, quick
+from tests.contract import TEXT_ANALYZERS, assert_same_result, enough, quick
 
 PROMPT, SHORT = tiny.CASES[0].prompt, tiny.SHORT.prompt
 VECTOR = torch.linspace(-1, 2, 32)
@@ -60,7 +60,7 @@ def test_traces_and_sweeps_agree_with_hooks(family, words, edit, changes):
     assert all(check.passed for check in fast.checks) and fast.about["model"]["edits"] == [repr(edit)]
 
 
-@ANALYZERS
+@TEXT_ANALYZERS
 @pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
 def test_every_analyzer_sees_an_edit_as_changed_weights(words, build, analyzer):
     changed, first = build(), build is tiny.qwen3_5
@@ -72,10 +72,10 @@ def test_every_analyzer_sees_an_edit_as_changed_weights(words, build, analyzer):
     edited = edited.edited([Project("attn_out.1", VECTOR), Ablate("neurons.3.5")])
     options = quick(analyzer) | ({"top_k": "all"} if analyzer.key == "path_patching" else {})
     ours, reference = (
-        analyzer(**options).run(model, tiny.WIDE, progress=False)
+        analyzer(**options).run(model, enough(analyzer, tiny.WIDE), progress=False)
         for model in (edited, mechdx.load(changed, tokenizer=words))
     )
-    assert ours.summary["n_ok"] == 2, ours.finding
+    assert ours.summary["n_ok"] == ours.summary["n_cases"], ours.finding
     assert_same_result(ours, reference)
 
 

@@ -8,7 +8,7 @@ import mechdx
 from mechdx import Case
 from tests import oracle, tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_contract, assert_same_edits, assert_same_on
+from tests.contract import MEDIA_ANALYZERS, PICTURED, TEXT_ANALYZERS, assert_contract, assert_same_edits, assert_same_on
 from tests.test_exactness import COMPONENTS, patcher
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -60,7 +60,7 @@ def test_half_precision_runs_and_stays_near_float32(words, build, dtype, device)
 
 @pytest.mark.parametrize("device", GPU)
 @pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
-@ANALYZERS
+@TEXT_ANALYZERS
 def test_every_analyzer_agrees_with_the_cpu(words, build, analyzer, device, tmp_path):
     smooth = {"rms_norm_eps": 0.01}  # as in the fixture of that name
     there, here = (mechdx.load(build(**smooth).to(place), tokenizer=words) for place in (device, "cpu"))
@@ -74,8 +74,17 @@ def test_edits_agree_with_the_cpu(words, model, device):
 
 @pytest.mark.parametrize("device", ["cpu", *GPU])
 @pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
-@ANALYZERS
+@TEXT_ANALYZERS
 def test_every_analyzer_runs_in_half_precision(words, build, analyzer, device, tmp_path):
     model = mechdx.load(build().to(device, torch.bfloat16), tokenizer=words)
     assert analyzer.why_not(model) is None
     assert_contract(analyzer, model, tiny.WIDE, tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPU])
+@MEDIA_ANALYZERS
+def test_every_image_analyzer_runs_in_half_precision(analyzer, device, tmp_path):
+    module, processor = tiny.vlm()
+    model = mechdx.load(module.to(device, torch.bfloat16), tokenizer=processor)
+    assert analyzer.why_not(model) is None
+    assert_contract(analyzer, model, [PICTURED], tmp_path)

@@ -13,7 +13,14 @@ from mechdx.adapters import lens_convert
 from mechdx.core.specs import TESTED_MODELS
 from tests import tiny
 from tests.conftest import trace
-from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
+from tests.contract import (
+    TEXT_ANALYZERS,
+    assert_contract,
+    assert_same_edits,
+    assert_same_on,
+    assert_same_result,
+    assert_same_traces,
+)
 from tests.test_exactness import CASE, COMPONENTS
 from tests.test_models import Packed
 from tests.test_real_models import RAW
@@ -48,9 +55,13 @@ def test_same_traces(both):
     assert_same_traces(*both, [CASE.prompt, "One, two"], layer=1)
 
 
-@ANALYZERS
+@TEXT_ANALYZERS
 def test_contract(both, analyzer, tmp_path):
-    assert_same_on(both[0], both[1], analyzer, tiny.WIDE, tmp_path)
+    if analyzer.key == "generic_attention" and both[0].layout["layers"][0]["kind"] == "linear":
+        # The bridge computes the delta rule itself, out of reach, and the result has to say so.
+        assert assert_contract(analyzer, both[0], tiny.WIDE, tmp_path).summary["layers_seen"] == [1, 3]
+    else:
+        assert_same_on(both[0], both[1], analyzer, tiny.WIDE, tmp_path)
 
 
 ROPE = {"rope_theta": 100.0, "factor": 8.0}

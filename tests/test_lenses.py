@@ -191,6 +191,17 @@ def test_a_heads_contribution_is_its_write_through_the_frozen_norm(both, words):
         assert ours["contribution"][layer, len(z) :].isnull().all()
 
 
+def test_a_steering_vector_is_a_part_of_its_own(model, words):
+    rows = model.module.lm_head.weight.detach()
+    vector = rows[token(words, " Mary")] - rows[token(words, " John")]
+    edited = model.edited(
+        mechdx.Add("resid_post.3", vector, 2), mechdx.Add("resid_mid.1", vector), mechdx.Add("resid_pre.0", vector, -1)
+    )
+    edits = analyze("head_attribution", edited, CASES[:1]).arrays["by_layer"].sel(part="edits")[0].values
+    assert edits[1] > 0.1
+    assert_allclose(edits / edits[1], [-1, 1, 0, 2], atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_unified"])
 def test_later_layers_rescale_what_a_head_wrote(name):
     module, processor = FAMILIES[name].build()

@@ -10,7 +10,7 @@ from PIL import Image
 
 import mechdx
 from mechdx import Case
-from mechdx.analyzers._inputs import maps_of
+from mechdx.analyzers._maps import maps_of
 from mechdx.engine.grids import Grid, even_boxes
 from mechdx.engine.maps import Map
 from mechdx.engine.observing import make_subject
@@ -68,6 +68,8 @@ def test_attention_to_a_pasted_object_is_drawn_on_it(tiles, box):
         assert pixels.shape == (64, 96)
         under = pixels[(y * 64).astype(int), (x * 96).astype(int)] > 128
         assert under.any() and ((values > values.max() / 2) == under).all()
+    frame = result.plot("overlay").layout.shapes[0]
+    assert (frame.x0 * 96, frame.y0 * 64, (frame.x1 - frame.x0) * 96, (frame.y1 - frame.y0) * 64) == pytest.approx(box)
     if tiles > 1:  # the object fills one tile, to the pixel
         assert result.table["bbox_mass"][0] > 0.9
 

@@ -10,7 +10,15 @@ from mechdx import Case, MechdxError
 from mechdx.core.errors import JobTimeout, RemoteFailure
 from tests import tiny
 from tests.conftest import analyze, trace
-from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
+from tests.contract import (
+    MEDIA_ANALYZERS,
+    PICTURED,
+    TEXT_ANALYZERS,
+    assert_same_edits,
+    assert_same_on,
+    assert_same_result,
+    assert_same_traces,
+)
 from tests.test_exactness import CASE
 
 
@@ -27,9 +35,15 @@ def simulated(words, monkeypatch):
     return model
 
 
-@ANALYZERS
+@TEXT_ANALYZERS
 def test_contract(simulated, model, analyzer, tmp_path):
     assert_same_on(simulated, model, analyzer, tiny.WIDE, tmp_path)
+
+
+@MEDIA_ANALYZERS
+def test_contract_with_an_image(vlm, analyzer, tmp_path):
+    module, processor = tiny.vlm()
+    assert_same_on(mechdx.load(module, tokenizer=processor, remote="local"), vlm[0], analyzer, [PICTURED], tmp_path)
 
 
 def test_same_traces(simulated, model):

@@ -98,7 +98,7 @@ class Report:
             return False
         values = self.arrays[name].values.astype(float)
         there, back = (np.log, np.exp) if geometric else (np.asarray, np.asarray)
-        groups = [slice(None), *([self.failed, self.passed] if self.labelled else [])]
+        groups: list[Any] = [slice(None), *([self.failed, self.passed] if self.labelled else [])]
         whole, *parts = (back(np.array(bootstrap.mean(there(values[g]), self.analyzer.seed))) for g in groups)
         self.arrays.update(bootstrap.with_interval(f"{name}_mean", dims, whole))
         if parts:

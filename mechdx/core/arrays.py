@@ -12,5 +12,6 @@ def padded(values: Sequence[Any], fill: Any = np.nan, dtype: Any = np.float32) -
     shape = np.max([part.shape for part in parts], axis=0).astype(int)
     stacked = np.full((len(parts), *shape), fill, np.result_type(*{part.dtype for part in parts}))
     for index, part in enumerate(parts):
-        stacked[(index, *map(slice, part.shape))] = part
+        place: Any = (index, *map(slice, part.shape))
+        stacked[place] = part
     return stacked

@@ -16,7 +16,8 @@ class View:
     overlay        "patch", on which `patch_picture` indexes the axis "picture", and `patch_left`, `_top`, `_right` and
                    `_bottom` are fractions of it. On "picture" are `picture_jpeg` (in base64), `picture_aspect` (width
                    over height), `picture_caption`, `picture_group` (a number that those of one case and medium share)
-                   and `picture_seconds` (the length of a sound whose waveform it is, else NaN)
+                   and `picture_seconds` (the length of a sound whose waveform it is, else NaN). `picture_box`, if
+                   it is there, has four such fractions for each picture, to be framed
     """
 
     name: str

@@ -34,3 +34,8 @@ def listed(items: Sequence[object]) -> str:
 
 def over(cases: int) -> str:
     return f"Over {count(cases, 'case')}" if cases > 1 else "In this case"
+
+
+def rounded(value: float) -> str:
+    """Two significant digits, without an exponent for large numbers."""
+    return f"{float(f'{value:.2g}'):,.0f}" if value >= 100 else f"{value:.2g}"

@@ -19,6 +19,8 @@ _WAVEFORM = (1024, 128)
 
 @dataclass(frozen=True, eq=False)
 class Picture:
+    item: int
+    """Which of the case's images or clips."""
     jpeg: bytes
     """In base64."""
     aspect: float
@@ -43,7 +45,7 @@ def pictures(found: Map) -> list[Picture]:
                 item.seconds if found.medium == "audio" else np.nan,
             )
             jpeg = _jpeg(image, _LONGEST_SIDE.get(found.medium, _WAVEFORM[0]))
-            made.append(Picture(jpeg, aspect, caption, seconds, positions[shown], boxes[shown]))
+            made.append(Picture(index, jpeg, aspect, caption, seconds, positions[shown], boxes[shown]))
     return made
 
 

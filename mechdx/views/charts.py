@@ -174,7 +174,7 @@ def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Sp
         up = _rank_axis(np.concatenate([*band, *(part for one in series for part in (one.values, *one.bounds))]))
     legend = len(view.axes) > 1 or bool(band and view.band_label)
     layout = {
-        "xaxis": axis_of(view, x) | ticks | {"mirror": False},
+        "xaxis": axis_of(view, x) | ticks | {"mirror": False} | _upright(ticks),
         "yaxis": up | {"title": {"text": stacked(wrapped(view.value_label, 340, 15, most=3))}},
         "showlegend": legend,
         "legend": {"tracegroupgap": 0, "itemwidth": 50 if any(one.repeat for one in series) else 30},
@@ -205,3 +205,10 @@ def _lay_down(spec: Spec, labels: list[list[str]], series: int) -> None:
             trace["x"], trace["y"] = trace["y"], trace["x"]
     row = max(8 + 16 * max(map(len, labels)), 8 + 12 * series)
     layout |= {"xaxis": up, "yaxis": along, "width": layout["width"] + 120, "height": max(320, 150 + row * len(labels))}
+
+
+def _upright(ticks: Spec) -> Spec:
+    """Plotly would turn a deep model's layer numbers on their side."""
+    if len(ticks["ticktext"]) <= 20 or not all(text.isdigit() for text in ticks["ticktext"]):
+        return {}
+    return {name: ticks[name][::2] for name in ("tickvals", "ticktext")} | {"tickangle": 0}

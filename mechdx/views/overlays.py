@@ -36,6 +36,7 @@ _DIVERGING = [
     [0.7, "rgba(0,110,255,0.45)"],
     [1, "rgba(0,80,255,0.78)"],
 ]
+_FRAME = ({"color": "black", "width": 2}, {"color": "#3dff8a", "width": 2, "dash": "4px,4px"})
 _OUTLINED = 0.75
 """The share of the scale from which a patch gets an outline, so that it shows on a picture of its own colour."""
 
@@ -99,6 +100,10 @@ def overlay(view: View, arrays: xr.Dataset) -> Spec:
         maps.append({"type": "bar", "orientation": "v", "marker": marker, **shape, **told, **on})
         if view.words and _legible(panel, edges[2:, at] - edges[:2, at]):
             labels.append(_words(words[at], (right - left) / span * panel.wide, shape["x"], (top + bottom) / 2) | on)
+        if "picture_box" in arrays and np.isfinite(box := arrays["picture_box"].values[index]).all():
+            frame = {"type": "rect", "xref": f"x{n}", "yref": f"y{n}", "fillcolor": "rgba(0,0,0,0)", "opacity": 1}
+            frame |= dict(zip(("x0", "y0", "x1", "y1"), box.tolist(), strict=True))
+            layout["shapes"] = [*layout.get("shapes", ()), *({**frame, "line": line} for line in _FRAME)]
         layout[f"xaxis{n}"], layout[f"yaxis{n}"] = _axes(panel, n, span, wide, high)
         corner = {"xref": f"x{n}", "yref": f"y{n}", "x": 0, "y": 0, "xanchor": "left"}
         size = {"sizex": span, "sizey": 1, "sizing": "stretch", "yanchor": "top", "layer": "below"}
@@ -179,7 +184,8 @@ def _marker(view: View, values: np.ndarray, colours: np.ndarray, scale: Spec) ->
     colours = np.where(np.isnan(values) | (not np.nan_to_num(values).any()), clear, colours)
     hot = np.abs(colours - clear) >= _OUTLINED * (scale["cmax"] - clear)
     line = {"color": "white" if signed else "black", "width": hot * (1.0 if hot.sum() <= 0.25 * len(hot) else 0.0)}
-    return scale | {"color": colours, "colorscale": _DIVERGING if signed else _RISING, "line": line}
+    faint = {"opacity": 0.45} if view.words else {}  # the words are to be read against the photo
+    return scale | faint | {"color": colours, "colorscale": _DIVERGING if signed else _RISING, "line": line}
 
 
 def _legible(panel: _Panel, sizes: np.ndarray) -> bool:

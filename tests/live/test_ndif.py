@@ -13,13 +13,20 @@ import mechdx
 from mechdx import Case, CheckFailed, MechdxError
 from tests import tiny
 from tests.conftest import analyze, trace
-from tests.contract import ANALYZERS, assert_same_edits, assert_same_on, assert_same_result, assert_same_traces
+from tests.contract import (
+    MEDIA_ANALYZERS,
+    PICTURED,
+    TEXT_ANALYZERS,
+    assert_same_edits,
+    assert_same_on,
+    assert_same_result,
+    assert_same_traces,
+)
 from tests.live.models import HYBRID, REAL, TOO_LARGE, VISION
 from tests.test_exactness import COMPONENTS
 from tests.test_real_models import IOI
 
 STATE = Path(os.environ["MECHDX_LIVE"])
-PICTURED = Case("a cat?", "Yes", "No", image=tiny.picture())
 CASES = {REAL: IOI[:2], HYBRID: tiny.CASES, VISION: [PICTURED]}
 
 
@@ -74,10 +81,15 @@ def test_same_numbers(models, name, component):
     assert [str(check) for check in ours.checks if not check.passed] == []
 
 
-@ANALYZERS
+@TEXT_ANALYZERS
 def test_contract(models, analyzer, tmp_path):
     remote, local = models(HYBRID)
     assert_same_on(remote, local, analyzer, tiny.WIDE, tmp_path)
+
+
+@MEDIA_ANALYZERS
+def test_contract_with_an_image(models, analyzer, tmp_path):
+    assert_same_on(*models(VISION), analyzer, [PICTURED], tmp_path)
 
 
 def test_same_traces(models, mode):

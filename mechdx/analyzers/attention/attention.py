@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers import _inputs, _maps
 from mechdx.analyzers._observing import Spec
 from mechdx.analyzers._report import Report, strongest_heads
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, HeadAnalyzer
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _WINDOW = 40
 _SCORES = {"entropy": "entropy", "previous_token": "previous-token score", "induction": "induction score"}
-_UNNAMED = (inputs.FIRST, inputs.TEXT, inputs.TEMPLATE, inputs.LAST)
+_UNNAMED = (_inputs.FIRST, _inputs.TEXT, _inputs.TEMPLATE, _inputs.LAST)
 
 
 @registry.analyzers.register
@@ -35,12 +35,12 @@ class Attention(HeadAnalyzer):
     key: ClassVar[str] = "attention"
     question: ClassVar[str] = "Where does each head look?"
     signals: ClassVar[tuple[Signal, ...]] = (
-        *inputs.SHARE_SIGNALS,
+        *_inputs.SHARE_SIGNALS,
         Signal("entropy", "How evenly a head spreads its attention over what it can see, from 0 to 1; the mean."),
         Signal("distance", "How many tokens back a head looks; the mean."),
         Signal("previous_token", "The best head's mean weight on the token before, over all queries."),
         Signal("induction", "The best head's mean weight on what followed a token before, over all repeated tokens."),
-        *inputs.MAP_SIGNALS,
+        *_maps.MAP_SIGNALS,
     )
 
     query: int | str = "last"
@@ -49,7 +49,7 @@ class Attention(HeadAnalyzer):
     """Keep every chosen head's whole matrix, as `pattern(case, layer, head, query, key)`. It can be very large."""
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
-        parts, extras = [inputs.parts_of(model, subject) for subject in batch], []
+        parts, extras = [_inputs.parts_of(model, subject) for subject in batch], []
         for subject, own in zip(batch, parts, strict=True):
             queries = positions_of(model, subject.case, subject.encoded, self.query, [])
             window = list(range(len(subject.encoded)))[-_WINDOW:] if self.shown(subject, journal) else []
@@ -63,14 +63,14 @@ class Attention(HeadAnalyzer):
             arrays, shown = measurement.data.arrays, self.shown(subject, journal)
             arrays |= {name: out.get(name) for name in (*means, *best, "pattern")}
             arrays |= {"mass": dict(zip(own, np.moveaxis(out["mass"], -1, 0), strict=True)), "weight": out["weights"]}
-            inputs.note_shares(
+            _inputs.note_shares(
                 subject, measurement, {name: out["weights"][positions].sum() for name, positions in own.items()}
             )
-            inputs.note_tokens(model, subject, measurement, out["weights"], False)
+            _inputs.note_tokens(model, subject, measurement, out["weights"], False)
             arrays["top_tokens_with_sinks"], unsunk = arrays["top_tokens"], out["weights"].copy()
             unsunk[out["sinks"]] = np.nan
-            inputs.note_tokens(model, subject, measurement, unsunk, shown)
-            inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, out["weights"]), shown)
+            _inputs.note_tokens(model, subject, measurement, unsunk, shown)
+            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, out["weights"]), shown)
             if shown:
                 measurement.data.drawn |= {"tokens": out["window"], "matrix_tokens": arrays["token"][-_WINDOW:]}
             yield measurement
@@ -80,8 +80,8 @@ class Attention(HeadAnalyzer):
         who = {"last": "the answer position", "all": "the average token", "mean": "the average token"}.get(
             str(self.query)
         )
-        who = who or (inputs.part_called(self.query) if isinstance(self.query, str) else f"position {self.query}")
-        shares = inputs.draw_shares(report, f"Where {who} looks, on average over heads", "share of attention")
+        who = who or (_inputs.part_called(self.query) if isinstance(self.query, str) else f"position {self.query}")
+        shares = _inputs.draw_shares(report, f"Where {who} looks, on average over heads", "share of attention")
         bars = report.views.pop()
         report.add("mass", *axes, "span")
         for name in (*_SCORES, "distance"):
@@ -94,7 +94,7 @@ class Attention(HeadAnalyzer):
         for one in measured:
             one.data.arrays["focus"] = one.data.arrays["mass"].get(focus) if focus else one.data.arrays["entropy"]
         report.add("focus", *axes)
-        title = f"Attention from {who} to {inputs.part_called(focus)}" if focus else f"How widely {who} looks"
+        title = f"Attention from {who} to {_inputs.part_called(focus)}" if focus else f"How widely {who} looks"
         label = "share of the head's attention" if focus else "entropy (1 is even)"
         report.means("focus", "heatmap", f"{title}, by head", label, axes, called="heads", scale="unsigned")
         self._draw_scores(report)
@@ -107,8 +107,8 @@ class Attention(HeadAnalyzer):
         if focus:
             summary["top_focus"] = (best, *_) = strongest_heads(report.arrays["focus_mean"], 5)
             head, share = f"{best['layer']}.{best['head']}", percent(best["value"])
-            finding += f" Head {head} looks most at {inputs.part_called(focus)} ({share})."
-        finding += inputs.about_top_token(report, "Sinks aside, the most attended token")
+            finding += f" Head {head} looks most at {_inputs.part_called(focus)} ({share})."
+        finding += _inputs.about_top_token(report, "Sinks aside, the most attended token")
         return report.conclusion(finding, focus=focus, **summary)
 
     @staticmethod
@@ -116,7 +116,7 @@ class Attention(HeadAnalyzer):
         """All the layer × head tables, on one slider."""
         tables = {called: report.arrays[f"{name}_mean"].values for name, called in _SCORES.items()}
         for span in report.arrays["span"].values.tolist():
-            tables[f"weight on {inputs.part_called(span)}"] = report.arrays["mass_mean"].sel(span=span).values
+            tables[f"weight on {_inputs.part_called(span)}"] = report.arrays["mass_mean"].sel(span=span).values
         report.axis("score", "score", list(tables))
         report.arrays["head_score"] = (("layer", "head", "score"), np.stack(list(tables.values()), -1))
         title, note = "Kinds of head", "the slider chooses the score"
@@ -129,5 +129,5 @@ class Attention(HeadAnalyzer):
         note = f"the last {_WINDOW} tokens at most; `layers` and `heads` single out a head"
         report.between_tokens("tokens", "Attention between tokens, on average over the chosen heads", note)
         report.text("text", f"What {who} looks at", "attention", scale="relative", note="sinks are left uncoloured")
-        inputs.draw_overlay(report, f"Where {who} looks, on average over heads", "attention")
-        inputs.draw_mean_maps(report, "attention")
+        _maps.draw_overlay(report, f"Where {who} looks, on average over heads", "attention")
+        _maps.draw_mean_maps(report, "attention")

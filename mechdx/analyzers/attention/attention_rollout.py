@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
-from mechdx.analyzers._observing import Layers, softmax_layers
+from mechdx.analyzers import _inputs, _maps
+from mechdx.analyzers._observing import Layers, Spec, softmax_layers
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
-from mechdx.core.words import listed, over
+from mechdx.core.words import listed, over, rounded
+from mechdx.engine.encoding import Encoded
 from mechdx.engine.observing import Subject
 
 if TYPE_CHECKING:
@@ -30,9 +31,9 @@ class AttentionRollout(AttentionAnalyzer):
     question: ClassVar[str] = "Which inputs reach the answer position through the whole stack?"
     paper: ClassVar[str] = "Abnar & Zuidema 2020"
     signals: ClassVar[tuple[Signal, ...]] = (
-        *inputs.SHARE_SIGNALS,
+        *_inputs.SHARE_SIGNALS,
         Signal("media_ratio", "The media's share, over what it would be under uniform attention."),
-        *inputs.MAP_SIGNALS,
+        *_maps.MAP_SIGNALS,
     )
 
     layers: Layers = None
@@ -41,22 +42,26 @@ class AttentionRollout(AttentionAnalyzer):
     """How a layer's heads become one matrix."""
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
-        work, layers = [(subject.encoded, {}) for subject in batch], softmax_layers(model, self.layers)
+        work: list[tuple[Encoded, Spec]] = [(subject.encoded, {}) for subject in batch]
+        layers = softmax_layers(model, self.layers)
         for subject, out in zip(
             batch, self.look(model, "patterns.rollout", work, journal, layers=layers, fuse=self.fuse), strict=True
         ):
             weights, uniform = out["weights"].astype(float), out["uniform"].astype(float)
-            parts, media = inputs.parts_of(model, subject), [p for some in subject.encoded.media.values() for p in some]
+            parts, media = (
+                _inputs.parts_of(model, subject),
+                [p for some in subject.encoded.media.values() for p in some],
+            )
             measurement, shown = self.measurement(model, subject), self.shown(subject, journal)
             with np.errstate(divide="ignore", invalid="ignore"):  # a token that is out of a sliding window's reach
                 ratio = np.where(uniform > 0, weights / uniform, np.nan)
                 ratios = {name: weights[at].sum() / uniform[at].sum() for name, at in parts.items()}
                 measurement.signals["media_ratio"] = weights[media].sum() / uniform[media].sum() if media else None
             measurement.data.arrays |= {"weight": weights, "ratio": ratio, "span_ratio": ratios}
-            inputs.note_shares(subject, measurement, {name: weights[at].sum() for name, at in parts.items()})
+            _inputs.note_shares(subject, measurement, {name: weights[at].sum() for name, at in parts.items()})
             # The first token is a sink, and the last is the answer position's own skip connection.
-            inputs.note_tokens(model, subject, measurement, np.r_[np.nan, ratio[1:-1], np.nan][: len(ratio)], shown)
-            inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, np.nan_to_num(ratio)), shown)
+            _inputs.note_tokens(model, subject, measurement, np.r_[np.nan, ratio[1:-1], np.nan][: len(ratio)], shown)
+            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, np.nan_to_num(ratio)), shown)
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
@@ -64,15 +69,15 @@ class AttentionRollout(AttentionAnalyzer):
             Report(self, model, measured, journal, softmax_layers(model, self.layers)),
             "× uniform attention",
         )
-        inputs.draw_overlay(report, "Which parts reach the answer, against uniform attention", label)
+        _maps.draw_overlay(report, "Which parts reach the answer, against uniform attention", label)
         note = "the first and last token are left uncoloured"
         report.text(
             "text", "Which tokens reach the answer, against uniform attention", label, scale="relative", note=note
         )
-        shares = inputs.draw_shares(
+        shares = _inputs.draw_shares(
             report, "Where attention leads from the answer, through all layers", "share of the rollout"
         )
-        inputs.draw_mean_maps(report, "the rollout")
+        _maps.draw_mean_maps(report, "the rollout")
         for name in ("weight", "ratio"):
             report.keep(name, "position")
         report.add("span_ratio", "span")
@@ -87,11 +92,14 @@ class AttentionRollout(AttentionAnalyzer):
             )
 
         ratios = (
-            report.arrays["span_ratio_mean"].to_series().drop([inputs.LAST, inputs.TEMPLATE], errors="ignore").dropna()
+            report.arrays["span_ratio_mean"]
+            .to_series()
+            .drop([_inputs.LAST, _inputs.TEMPLATE], errors="ignore")
+            .dropna()
         )
         told = listed(
-            [f"{value:.2g} times for {inputs.part_called(str(name))}" for name, value in ratios.iloc[:3].items()]
+            [f"{rounded(value)} times for {_inputs.part_called(str(name))}" for name, value in ratios.iloc[:3].items()]
         )
         finding = f"{over(len(measured))}, following attention back through all layers puts {shares}."
         finding += f" Compared with uniform attention, that is {told}."
-        return report.conclusion(finding + inputs.about_top_token(report, "By that ratio the strongest other token"))
+        return report.conclusion(finding + _inputs.about_top_token(report, "By that ratio the strongest other token"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers import _inputs, _maps
 from mechdx.analyzers.attention._heads import HeadAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -72,8 +72,8 @@ class AttentionSink(HeadAnalyzer):
                 n_sinks=len(out["sinks"]),
                 n_tokens=len(encoded),
             )
-            inputs.note_tokens(model, subject, measurement, out["received"], shown)
-            inputs.note_pictures(measurement, inputs.maps_of(model, subject, np.nan_to_num(out["received"])), shown)
+            _inputs.note_tokens(model, subject, measurement, out["received"], shown)
+            _maps.note_pictures(measurement, _maps.maps_of(model, subject, np.nan_to_num(out["received"])), shown)
             arrays, at = measurement.data.arrays, out["sinks"]
             media = {
                 position: f"an {m} token".replace("an v", "a v")
@@ -109,7 +109,7 @@ class AttentionSink(HeadAnalyzer):
             scale="unsigned",
         )
         report.text("text", "How much attention each token draws from those after it", label, scale="unsigned")
-        inputs.draw_overlay(report, "How much attention each media token draws", label)
+        _maps.draw_overlay(report, "How much attention each media token draws", label)
 
         journal.caveat("Sinks are normal: a head with nothing to do parks its attention on one.")
         if (lengths := report.signal("n_tokens")).max() > 1.5 * lengths.min():

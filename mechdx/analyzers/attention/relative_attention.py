@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers import _maps
 from mechdx.analyzers._observing import Spec, softmax_layers
-from mechdx.analyzers._replying import REMEDY_SIGNALS, Replying, about_remedy
+from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
+from mechdx.analyzers._replying import Replying
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
 from mechdx.core import registry
@@ -50,7 +51,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("attention_ratio", "The map's share in `bbox`, over its mean share in all boxes of that size.", "low"),
         Signal("peak_ratio", "The largest ratio of a token's attention under the question to that under `generic`."),
-        *(signal for signal in inputs.MAP_SIGNALS if signal.name != "bbox_ratio"),
+        *(signal for signal in _maps.MAP_SIGNALS if signal.name != "bbox_ratio"),
         *REMEDY_SIGNALS,
     )
     arms: ClassVar[tuple[Arm, ...]] = (
@@ -90,7 +91,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
                 self._map(model, subject.encoded, generic, m, pair) for m in ("image", "video") if m in generic.media
             ]
             measurement = self.measurement(model, subject, peak_ratio=np.nanmax(maps[0].values))
-            inputs.note_maps(subject, measurement, maps, self.shown(subject, journal))
+            _maps.note_maps(subject, measurement, maps, self.shown(subject, journal))
             measurement.signals["attention_ratio"] = measurement.signals["bbox_ratio"]
             measurement.data.arrays["ratio"] = maps[0].values[np.isfinite(maps[0].values)]
             if self.crop:
@@ -138,8 +139,8 @@ class RelativeAttention(AttentionAnalyzer, Replying):
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         assert isinstance(self.layer, int)
         report, title = Report(self, model, measured, journal, [self.layer]), "Where the question makes the model look"
-        inputs.draw_overlay(report, title, "× attention under a generic request", note=f"layer {self.layer}")
-        inputs.draw_mean_maps(report, "the question's own attention")
+        _maps.draw_overlay(report, title, "× attention under a generic request", note=f"layer {self.layer}")
+        _maps.draw_mean_maps(report, "the question's own attention")
         report.keep("ratio", "media_token")
         if not report.views:
             report.add("ratio", "media_token")
@@ -148,7 +149,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
         finding = (
             f"{over(len(measured))}, in layer {self.layer}, the question raises attention to the patch that it favours "
             f"most to {np.median(report.signal('peak_ratio')):.1f} times what a request for a description gives it."
-        ) + inputs.about_map(report, "attention_ratio")
+        ) + _maps.about_map(report, "attention_ratio")
         summary: dict[str, Any] = {"layer": self.layer}
         ratios = report.signal("attention_ratio")[report.failed]
         if (ratios := ratios[np.isfinite(ratios)]).size:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers import _inputs, _maps
 from mechdx.analyzers._observing import MarginObserver, margin_called
 from mechdx.analyzers._report import Report
 from mechdx.core import registry
@@ -37,8 +37,8 @@ class GenericAttention(MarginObserver):
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern", "gradients")
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("margin", "The margin that is explained.", bad="low", from_correctness=True),
-        *inputs.SHARE_SIGNALS,
-        *inputs.MAP_SIGNALS,
+        *_inputs.SHARE_SIGNALS,
+        *_maps.MAP_SIGNALS,
     )
 
     def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
@@ -60,20 +60,20 @@ class GenericAttention(MarginObserver):
                 self.shown(subject, journal),
             )
             measurement.data.arrays |= {"relevance": relevance, "layers": out["layers"]}
-            parts = {name: at for name, at in inputs.parts_of(model, subject).items() if name != inputs.LAST}
-            inputs.note_shares(subject, measurement, {name: relevance[at].sum() for name, at in parts.items()})
-            inputs.note_tokens(model, subject, measurement, np.append(relevance[:-1], np.nan), shown)
-            inputs.note_maps(subject, measurement, inputs.maps_of(model, subject, relevance), shown)
+            parts = {name: at for name, at in _inputs.parts_of(model, subject).items() if name != _inputs.LAST}
+            _inputs.note_shares(subject, measurement, {name: relevance[at].sum() for name, at in parts.items()})
+            _inputs.note_tokens(model, subject, measurement, np.append(relevance[:-1], np.nan), shown)
+            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, relevance), shown)
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         layers = sorted(set.intersection(*(set(one.data.arrays["layers"]) for one in measured)))
         report, called = Report(self, model, measured, journal, layers), margin_called(measured)
-        inputs.draw_overlay(report, f"The regions whose attention raises {called}", "relevance")
+        _maps.draw_overlay(report, f"The regions whose attention raises {called}", "relevance")
         note = "the last token's own term is left out"
         report.text("text", f"The tokens whose attention raises {called}", "relevance", scale="relative", note=note)
-        shares = inputs.draw_shares(report, f"Where the relevance to {called} lies", "share of relevance")
-        inputs.draw_mean_maps(report, "the relevance")
+        shares = _inputs.draw_shares(report, f"Where the relevance to {called} lies", "share of relevance")
+        _maps.draw_mean_maps(report, "the relevance")
         report.keep("relevance", "position")
         journal.caveat(
             "Only evidence for the answer is shown, never evidence against it, and none of it is tested by an edit."
@@ -83,5 +83,5 @@ class GenericAttention(MarginObserver):
         finding = f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}, and its relevance lies {shares}."
         report.needs_no_gold()
         return report.conclusion(
-            finding + inputs.about_top_token(report, "The most relevant token") + inputs.about_map(report)
+            finding + _inputs.about_top_token(report, "The most relevant token") + _maps.about_map(report)
         )

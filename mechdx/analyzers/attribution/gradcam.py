@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers import _inputs as inputs
+from mechdx.analyzers import _maps
 from mechdx.analyzers._observing import MarginObserver, Spec, margin_called
 from mechdx.analyzers._report import Report
 from mechdx.core import registry
@@ -39,7 +39,7 @@ class Gradcam(MarginObserver):
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("margin", "The margin that is explained.", bad="low", from_correctness=True),
         Signal("media_grad_share", "The picture's share of all tokens' absolute gradient × activation.", bad="low"),
-        *inputs.MAP_SIGNALS,
+        *_maps.MAP_SIGNALS,
         Signal("top_drop", "How much the margin falls when the strongest patches are masked.", from_correctness=True),
         Signal("random_drop", "The same for as many patches drawn at random.", from_correctness=True),
     )
@@ -71,8 +71,8 @@ class Gradcam(MarginObserver):
             measurement = self.aimed(model, subject, out["aim"], margin=out["margin"], media_grad_share=out["share"])
             values = np.zeros(len(subject.encoded))
             values[subject.encoded.media[medium]] = measurement.data.arrays["cam"] = out["map"]
-            (found,) = inputs.maps_of(model, subject, values, [medium])
-            inputs.note_maps(subject, measurement, [found], self.shown(subject, journal))
+            (found,) = _maps.maps_of(model, subject, values, [medium])
+            _maps.note_maps(subject, measurement, [found], self.shown(subject, journal))
             if not out["map"].any():
                 why = "no patch pushes the margin up" if out["share"] else "no later layer reads the picture"
                 measurement.caveats.append(f"The map is all zero: {why}. Try another `layer`, or elementwise=True.")
@@ -103,8 +103,8 @@ class Gradcam(MarginObserver):
         report = Report(self, model, measured, journal, range(layer, model.n_layers))
         report.needs_no_gold()
         title = f"Grad-CAM: the regions that push up {called}"
-        inputs.draw_overlay(report, title, "Grad-CAM", note=f"layer {layer}")
-        inputs.draw_mean_maps(report, "the evidence")
+        _maps.draw_overlay(report, title, "Grad-CAM", note=f"layer {layer}")
+        _maps.draw_mean_maps(report, "the evidence")
         report.keep("cam", "media_token")
         if not report.views:
             report.add("cam", "media_token")
@@ -112,7 +112,7 @@ class Gradcam(MarginObserver):
         finding = (
             f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}, and the picture has "
             f"{percent(report.mean('media_grad_share'))} of its gradient × activation at layer {layer}."
-        ) + (inputs.about_map(report) or " No patch pushes it up there.")
+        ) + (_maps.about_map(report) or " No patch pushes it up there.")
         gains = report.signal("top_drop") - report.signal("random_drop")
         if np.isnan(gains).all():
             journal.caveat("A gradient map is a guess at what matters. mask=0.2 tests it, by painting patches over.")
@@ -120,7 +120,7 @@ class Gradcam(MarginObserver):
         gain = bootstrap.mean(gains, self.seed)
         verdict = ", so the map beats chance" if gain.low > 0 else ", which does not show that the map beats chance"
         finding += (
-            f" Painting over the strongest patches lowers the margin by {report.mean('top_drop'):.2f}, and random ones "
-            f"by {report.mean('random_drop'):.2f}{verdict}."
+            f" Painting over the strongest patches moves the margin by {-report.mean('top_drop'):+.2f}, and random "
+            f"ones by {-report.mean('random_drop'):+.2f}{verdict}."
         )
         return report.conclusion(finding, layer=layer, mask_gain=gain.value, mask_gain_interval=[gain.low, gain.high])

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from mechdx.analyzers._observing import Spec, softmax_layers
-from mechdx.analyzers._replying import REMEDY_SIGNALS, Forced, Replying, about_remedy
+from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
+from mechdx.analyzers._replying import Forced, Replying
 from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from mechdx.analyzers._observing import Spec, words_of
-from mechdx.analyzers._replying import REMEDY_SIGNALS, Replying, about_remedy
+from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
+from mechdx.analyzers._replying import Replying
 from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal

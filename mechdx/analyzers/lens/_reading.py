@@ -110,7 +110,7 @@ class ReadingLens(LensAnalyzer):
             # With tied embeddings, depth 0 only reads back the input token.
             leads, ranks = np.isin(tops, out["aim"]["gold"]), out["rank"][:, 1]
             measurement.signals |= {"gold_rank": ranks[-1], "gold_best_rank": ranks[1:].min()}
-            measurement.signals["gold_suppressed"] = leads[1:-1].any() and not leads[-1]
+            measurement.signals["gold_suppressed"] = bool(leads[1:-1].any() and not leads[-1])
             arrays["gold_leads"] = leads
         return measurement
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._inputs import draw_overlay, maps_of, note_pictures
+from mechdx.analyzers._maps import draw_overlay, maps_of, note_pictures
 from mechdx.analyzers._observing import Observer, Spec, words_of
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._words import content_words

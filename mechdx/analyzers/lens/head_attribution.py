@@ -21,7 +21,7 @@ from mechdx.engine.observing import Subject
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-_PARTS = {"heads": "heads", "mlp": "MLPs", "input": "embeddings", "mixer": "biases"}
+_PARTS = {"heads": "heads", "mlp": "MLPs", "input": "embeddings", "mixer": "biases", "edit": "edits"}
 
 
 @registry.analyzers.register
@@ -55,6 +55,7 @@ class HeadAttribution(MarginObserver):
             raise MechdxError(
                 f"Layer {index} of {model.name} changes the residual in a way that is not a sum of parts."
             )
+        edited = any(name.startswith("resid") for _, name in model.layout.get("edits", ()))
         work = [(subject.encoded, {"score": subject.score}) for subject in batch]
         for subject, out in zip(batch, self.look(model, "direct.contributions", work, journal), strict=True):
             error = self._checked(model, subject, out, journal)
@@ -80,7 +81,9 @@ class HeadAttribution(MarginObserver):
                 "constant": out["constant"],
                 "capped_margin": out["capped"],
             }
-            measurement.data.arrays["by_layer"] = {called: by_layer[name] for name, called in _PARTS.items()}
+            measurement.data.arrays["by_layer"] = {
+                called: by_layer[name] for name, called in _PARTS.items() if name != "edit" or edited
+            }
             yield measurement
 
     def _checked(self, model: WhiteBoxModel, subject: Subject, out: Spec, journal: Journal) -> float:
@@ -129,6 +132,7 @@ class HeadAttribution(MarginObserver):
             f"{over(len(measured))}, {called} is {report.mean('margin'):+.2f}: heads write {totals['heads']:+.2f}, "
             f"MLPs {totals['MLPs']:+.2f}, and embeddings and biases {totals['embeddings'] + totals['biases']:+.2f}."
         )
+        finding += f" Edits of the residual add {totals['edits']:+.2f}." if "edits" in totals else ""
         for some, sign, side in ((ahead, 1, "for"), (against[:2], -1, "against")):
             heads = [f"{one['layer']}.{one['head']} ({sign * one['value']:+.2f})" for one in some]
             finding += f" Most {side} it: {'heads' if heads[1:] else 'head'} {listed(heads)}." if heads else ""

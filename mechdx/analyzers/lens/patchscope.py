@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._inputs import draw_overlay, maps_of, note_pictures
+from mechdx.analyzers._maps import draw_overlay, maps_of, note_pictures
 from mechdx.analyzers._observing import Spec, words_of
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._reading import DEPTH_TITLE, LensAnalyzer, mid_band
@@ -94,7 +94,9 @@ class Patchscope(LensAnalyzer):
             model, subject, out["aim"], peak=probability.max(), late_drop=probability.max() - probability[-1]
         )
         predicted, signals = plain_word(measurement.texts["predicted"]), measurement.signals
-        signals["mid_agreement"] = np.mean([plain_word(word) == predicted for word in words[mid_band(len(words)), 0]])
+        signals["mid_agreement"] = float(
+            np.mean([plain_word(word) == predicted for word in words[mid_band(len(words)), 0]])
+        )
         for name, first in zip(("first_depth", "lens_first_depth"), firsts, strict=True):
             signals[name] = first[0] / model.n_layers if first.size else None
         arrays = measurement.data.arrays
@@ -181,5 +183,5 @@ class Patchscope(LensAnalyzer):
                 len(hits) / len(own) if own else None,
                 ", ".join(sorted(hits)),
             )
-        hits = report.mean("media_hits")
-        return "" if np.isnan(hits) else f" Media tokens are read as {percent(hits)} of the questions' own words."
+        share = report.mean("media_hits")
+        return "" if np.isnan(share) else f" Of the questions' own words, {percent(share)} are read in a media token."

@@ -49,7 +49,7 @@ def site_values(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings
 
     With `settings["top"]`, also that many of the likeliest next `tokens`, and their `probabilities`.
     """
-    top, read = settings.get("top"), {"op": "read", "keep": partial(_by_row, settings["keep"], cases)}
+    top, read = settings.get("top", 0), {"op": "read", "keep": partial(_by_row, settings["keep"], cases)}
     actions = {site: [read] for site in settings["sites"]}
     out = forward(root, layout, {**plan, "scored": 1 if top else 0, "actions": actions})
     seen: list[Spec] = [{"values": [out["reads"][site][row] for site in actions]} for row in range(len(cases))]

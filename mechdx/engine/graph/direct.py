@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mechdx.engine.graph import Spec
-from mechdx.engine.graph.executor import apply, forward
+from mechdx.engine.graph import BySite, Spec
+from mechdx.engine.graph.edits import FRAME, carry
+from mechdx.engine.graph.executor import apply, forward, n_tokens
 from mechdx.engine.graph.lenses import aimed_tokens
 from mechdx.engine.graph.scores import aim, head_rows
 from mechdx.engine.graph.sites import module_at
@@ -17,54 +19,64 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-_NAMES = ("resid_pre", "heads", "attn_out", "_summed", "mlp_out", "resid_post")
+_NAMES = ("resid_pre", "heads", "attn_out", "resid_mid", "mlp_out", "_summed", "resid_post")
 
 
 def contributions(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec) -> list[Spec]:
-    """By layer: `heads`, `mlp`, `mixer` (its bias, or all of one whose heads are unknown) and `input` (what enters the
-    residual there from outside). With the `constant`, they add up to the `margin`, which is before any soft cap.
+    """By layer: `heads`, `mlp`, `mixer` (its bias, or all of one whose heads are unknown), `input` (what enters the
+    residual there from outside) and `edit` (what standing edits of the residual change). With the `constant`, they add
+    up to the `margin`, which is before any soft cap.
     """
-    read = {"op": "read", "keep": lambda value: value[:, -1:].clone()}
-    sites = [(i, name) for i, layer in enumerate(layout["layers"]) for name in _NAMES if name in layer["sites"]]
-    out = forward(root, layout, {**plan, "actions": {site: [read] for site in sites}, "scored": 1})
-    aims = [aim(case["score"], logits) for case, logits in zip(cases, out["logits"], strict=True)]
-    parts = apply(root, _divided, root, layout, out["reads"], aims, settings["tolerance"])
-    return [
-        {
-            **{name: value[row] for name, value in parts.items()},
-            "capped": float(out["logits"][row, 0, one["for"][0]].float() - out["logits"][row, 0, one["against"][0]]),
-            "size": float(out["logits"][row].abs().max()),
-            "aim": aimed_tokens(one),
-        }
-        for row, one in enumerate(aims)
-    ]
-
-
-def _divided(root: Any, layout: Spec, reads: Spec, aims: list[Spec], tolerance: float) -> Spec:
-    depth = len(layout["layers"])
-    final = reads[depth - 1, "resid_post"]
-    direction, constant, margin = _direction(root, layout, final, aims)
-    along = lambda value: (value[..., 0, :].to(direction) * direction).sum(-1)  # noqa: E731 - [..., row, 1, d] to [..., row]
-    n_heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in layout["layers"])
-    parts = {name: direction.new_zeros(len(aims), depth) for name in ("input", "mixer", "mlp")}
-    parts["heads"] = direction.new_full((len(aims), depth, n_heads), torch.nan)
+    read, actions = {"op": "read", "keep": lambda value: value[:, -1:].clone()}, {}
     for index, layer in enumerate(layout["layers"]):
-        own = {name: along(reads[index, name]) for name in _NAMES if name != "heads" and (index, name) in reads}
-        parts["input"][:, index] = own["resid_pre"] - (along(reads[index - 1, "resid_post"]) if index else 0)
-        if "attn_out" in own:
-            _scale(parts, layer["sums"]["attn_out"]["gain"])
-            writes = _heads(root, layer, index, reads, tolerance)
-            if writes is not None:
-                parts["heads"][:, index, : len(writes)] = along(writes).T
-            parts["mixer"][:, index] = own["attn_out"] - parts["heads"][:, index].nansum(-1)
-        if "mlp_out" in own:
-            identity = layer["sums"]["mlp_out"]
-            _scale(parts, 1 if "attn_out" in identity["parts"] else identity["gain"])
-            parts["mlp"][:, index] = own["mlp_out"]
-        if "_summed" in own:
-            _scale(parts, layer["carry"])
-            parts["input"][:, index] += own["resid_post"] - layer["carry"] * own["_summed"]
+        for name in (name for name in _NAMES if name in layer["sites"]):
+            actions[index, name] = [{**read, "early": True, "as": (index, name, "unedited")}, read]
+    out = forward(root, layout, {**plan, "actions": actions, "scored": 1})
+    aims = [aim(case["score"], logits) for case, logits in zip(cases, out["logits"], strict=True)]
+    place = {"frame": plan["inputs"].get(FRAME), "end": n_tokens(plan["inputs"]), "tolerance": settings["tolerance"]}
+    parts, seen = apply(root, _divided, root, layout, out["reads"], aims, place), []
+    for row, (one, logits) in enumerate(zip(aims, out["logits"][:, 0].float(), strict=True)):
+        native = {"capped": logits[one["for"][0]] - logits[one["against"][0]], "size": logits.abs().max()}
+        seen.append({**{name: value[row] for name, value in parts.items()}, **native, "aim": aimed_tokens(one)})
+    return seen
+
+
+def _divided(root: Any, layout: Spec, reads: BySite, aims: list[Spec], place: Spec) -> Spec:
+    depth = len(layout["layers"])
+    direction, constant, margin = _direction(root, layout, reads[depth - 1, "resid_post"], aims)
+    n_heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in layout["layers"])
+    parts = {name: direction.new_zeros(len(aims), depth) for name in ("input", "mixer", "mlp", "edit")}
+    parts["heads"] = direction.new_full((len(aims), depth, n_heads), torch.nan)
+    left: Any = 0
+    for index, layer in enumerate(layout["layers"]):
+        names = [name for name in _NAMES if name != "heads" and name in layer["sites"]]
+        own = {name: _along(direction, reads[index, name]) for name in names}
+        unedited = {name: _along(direction, reads[index, name, "unedited"]) for name in names}
+        parts["input"][:, index], left = unedited["resid_pre"] - left, own["resid_post"]
+        for name in names:
+            identity = layer["sums"].get(name)
+            if name.startswith("resid"):
+                parts["edit"][:, index] += own[name] - unedited[name]
+            elif name == "_summed":
+                _scale(parts, layer["carry"])
+                parts["input"][:, index] += unedited["resid_post"] - layer["carry"] * own[name]
+            elif name == identity["parts"][1]:  # attention and MLP side by side share one factor
+                _scale(parts, identity["gain"])
+                for addend in identity["parts"][1:]:
+                    parts["mixer" if addend == "attn_out" else "mlp"][:, index] = own[addend]
+                writes = _heads(root, layout, index, reads, place) if "attn_out" in identity["parts"] else None
+                if writes is not None:
+                    parts["heads"][:, index, : len(writes)] = _along(direction, writes).T
+                    parts["mixer"][:, index] -= parts["heads"][:, index].nansum(-1)
     return {**parts, "constant": constant, "margin": margin}
+
+
+def _along(direction: Float[Tensor, "row d"], value: Float[Tensor, "... row 1 d"]) -> Float[Tensor, "... row"]:
+    return (value[..., 0, :].to(direction) * direction).sum(-1)
+
+
+def _centred(centres: bool, value: Tensor) -> Tensor:
+    return value - value.mean(-1, keepdim=True) if centres else value
 
 
 def _scale(parts: Spec, factor: float) -> None:
@@ -73,14 +85,18 @@ def _scale(parts: Spec, factor: float) -> None:
         value *= factor
 
 
-def _heads(root: Any, layer: Spec, index: int, reads: Spec, tolerance: float) -> Any:
+def _heads(root: Any, layout: Spec, index: int, reads: BySite, place: Spec) -> Any:
+    """What each head writes, after any standing edit of their sum; None if that is not known."""
+    layer, total = layout["layers"][index], reads[index, "attn_out", "unedited"]
     if (index, "heads") not in reads or not layer["outlet"]:
         return None
-    silent = {(index, name): torch.zeros_like(reads[index, name]) for name in ("heads", "attn_out")}
-    writes, total = head_writes(root, layer, index, reads, silent, None), reads[index, "attn_out"].float()
+    ours = {(index, "heads"): reads[index, "heads"], (index, "attn_out"): total}
+    writes = head_writes(root, layer, index, ours, {site: value * 0 for site, value in ours.items()}, None)
     # What is left of a plain projection is its bias. Behind a norm, it could be anything.
-    stray = (writes.sum(0) - total).abs().max() > 10 * tolerance * total.abs().max()
-    return None if layer["outlet"]["norm"] and stray else writes
+    if layer["outlet"]["norm"] and (writes.sum(0) - total).abs().max() > 10 * place["tolerance"] * total.abs().max():
+        return None
+    carry(layout, writes, (index, "attn_out"), place["frame"], place["end"])
+    return writes
 
 
 def _direction(
@@ -100,7 +116,7 @@ def _direction(
     raw = module_at(root, layout["head"])(normed[3:])[:, 0].float()
     bias, flat, alternating, actual = (*normed[:3, 0].float(), normed[3:, 0].float())
     centres = bool((flat - bias).abs().max() < 0.1 * (alternating - bias).abs().max())
-    centred = lambda x: x - x.mean(-1, keepdim=True) if centres else x  # noqa: E731
+    centred = partial(_centred, centres)
     gain = (alternating - bias) / centred(signs.to(bias))
     unscaled = gain * centred(final[:, 0].to(bias))
     scale = ((actual - bias) * unscaled).sum(-1, True) / unscaled.square().sum(-1, True).clamp_min(1e-30)

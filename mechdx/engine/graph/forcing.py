@@ -73,7 +73,7 @@ def _run(root: Any, layout: Spec, plan: Spec, scored: int) -> Spec:
 def _logprobs(
     root: Any, layout: Spec, out: Spec, row: int, reply: list[int]
 ) -> Iterator[tuple[Tensor, Float[Tensor, "position vocab"]]]:
-    held = out.get("hidden", out.get("logits"))[row, -len(reply) :]
+    held = out["hidden" if "hidden" in out else "logits"][row, -len(reply) :]
     for tokens, some in zip(torch.tensor(reply).split(_POSITIONS_AT_ONCE), held.split(_POSITIONS_AT_ONCE), strict=True):
         logits = apply(root, unembed, root, layout, some[None])[0] if "hidden" in out else some
         yield tokens[:, None].to(logits.device), logits.float().log_softmax(-1)

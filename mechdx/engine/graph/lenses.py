@@ -161,7 +161,8 @@ def _read_all(root: Any, layout: Spec, found: list[Tensor], cases: list[Spec], t
 
 
 def _contrast_all(root: Any, layout: Spec, found: list[Tensor], cases: list[Spec], settings: Spec) -> list[Spec]:
-    columns, seen = logits_of(root, layout, torch.cat(found, 1)), []
+    columns = logits_of(root, layout, torch.cat(found, 1))
+    seen: list[Spec] = []
     for case in cases:
         if case.get("grid"):
             each = (next(columns).log_softmax(-1) for _ in case["grid"])

@@ -137,7 +137,8 @@ def _grown(state: Spec, beams: Spec, onward: Any, bans: Any, settings: Spec) -> 
         scores = scores - settings["alpha"] * (penalty - penalty.amin(-1, keepdim=True))
     scores = (beams["score"][:, None] + (scores.log_softmax(-1) if settings["renormalize"] else scores)).flatten()
 
-    done, going = list(beams["done"]), []
+    done = list(beams["done"])
+    going: list[int] = []
     for rank, index in enumerate(scores.argsort(descending=True, stable=True).tolist()):
         if len(going) == settings["beams"] or not scores[index].isfinite():
             break

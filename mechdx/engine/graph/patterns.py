@@ -88,7 +88,7 @@ def rollout(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Sp
 def rolled(source: Spec, product: Any, fuse: str) -> Float[Tensor, "row 2 query key"]:
     parts = []
     for queries, weights, visible in blocks(source):
-        fused = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}[fuse](weights, 1)
+        fused = weights.mean(1) if fuse == "mean" else weights.amax(1) if fuse == "max" else weights.amin(1)
         both = torch.stack([fused, (visible[:, 0] / visible[:, 0].sum(-1, keepdim=True)).expand_as(fused)], 1)
         both[:, :, range(len(queries)), queries] += 1
         both = both / both.sum(-1, keepdim=True)

@@ -56,7 +56,8 @@ def generic(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Sp
     actions |= {(index, "_mixed"): [{"op": "keep"}] for index in layers}
     sites = [(index, "_mixed") for index in layers]
     seen, reads, gradients = _differentiated(root, opened, plan, actions, sites, cases, settings)
-    row, used = None, []
+    row = None
+    used: list[int] = []
     for index, gradient in zip(reversed(layers), reversed(gradients), strict=True):
         source, output = reads.pop((index, "_mixing")), reads.pop((index, "_mixed"))
         if row is None:

@@ -134,7 +134,7 @@ def grow(root: Any, layout: Spec, group: list[Spec], cache: Any, start: int, sto
     return forward(root, layout, {**plan, "scored": 1, "unembed": False})["cache"]
 
 
-def in_batches(rows: list[Spec], row_bytes: int, row_tokens: int, settings: Spec) -> Iterator[list[Spec]]:
+def in_batches(rows: list[Any], row_bytes: int, row_tokens: int, settings: Spec) -> Iterator[list[Any]]:
     """The rows in as few batches, of even size, as the budget allows."""
     most = max(1, min(settings["batch_bytes"] // row_bytes, settings["batch_tokens"] // row_tokens))
     n = -(-len(rows) // (most if "share_batches" in settings["shortcuts"] else 1))

@@ -53,9 +53,9 @@ def scope(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec
     for kept, one in zip(seen, found, strict=True):
         shape = (len(settings["media_depths"]), one.shape[1] - 1)
         rows = [(depth if into is None else into, h) for depth in settings["media_depths"] for h in one[depth, :-1]]
-        if best := [logits.softmax(-1).max(-1) for logits in _patched(root, layout, target, rows, settings)]:
-            kept["media_tokens"] = torch.stack([row.indices for row in best]).view(shape)
-            kept["media_probability"] = torch.stack([row.values for row in best]).view(shape)
+        if tops := [logits.softmax(-1).max(-1) for logits in _patched(root, layout, target, rows, settings)]:
+            kept["media_tokens"] = torch.stack([row.indices for row in tops]).view(shape)
+            kept["media_probability"] = torch.stack([row.values for row in tops]).view(shape)
     seen[0] |= {"verdicts": verdicts, "passes": target["passes"]}
     target["passes"] = 0
     return seen
@@ -101,9 +101,9 @@ def _patched(
     run, sizes, sites = target["run"], settings["bytes"], depth_sites(layout)
     fresh = run["length"] if target["prefix"] is None else 1
     size = fresh * sizes["token"] + run["length"] * sizes["cached"] + sizes["row"] + sizes["logits"]
-    alone = {"shortcuts": []} if run["entry"] == "model" else {}
+    alone: Spec = {"shortcuts": []} if run["entry"] == "model" else {}
     for batch in in_batches(rows, size, fresh + 3, settings | alone) if rows else ():
-        plan = {"entry": run["entry"], "inputs": stacked([run] * len(batch)), "scored": 1, "actions": {}}
+        plan: Spec = {"entry": run["entry"], "inputs": stacked([run] * len(batch)), "scored": 1, "actions": {}}
         if target["prefix"] is not None:
             shared = torch.zeros(len(batch), dtype=torch.long)
             plan |= after_prefix(plan["inputs"], run["length"] - 1, run["length"], target["prefix"], shared)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mechdx.engine.graph import Spec
+from mechdx.engine.graph import BySite, Spec
 from mechdx.engine.graph.executor import apply
 from mechdx.engine.graph.lenses import divergence, residuals, translate
 from mechdx.engine.graph.verify import unembed_residual
@@ -87,7 +87,7 @@ def _snapshot(own: list[Tensor], loss: float, steps: int) -> Spec:
     return {"weight": own[0].to("cpu", copy=True), "bias": own[1].to("cpu", copy=True), "loss": loss, "steps": steps}
 
 
-def _losses(readout: Any, states: Float[Tensor, "depth token d"], maps: Spec | Any, settings: Spec) -> dict[int, float]:
+def _losses(readout: Any, states: Float[Tensor, "depth token d"], maps: BySite, settings: Spec) -> dict[int, float]:
     """The mean of KL(output ‖ lens) at each depth of `maps`."""
     totals = dict.fromkeys(maps, 0.0)
     for some in states.split(settings["batch_size"], 1) if maps else ():
