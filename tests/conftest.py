@@ -1,6 +1,8 @@
+import copy
 from pathlib import Path
 
 import pytest
+import torch
 
 import mechdx
 from tests import tiny
@@ -72,6 +74,18 @@ def shared():
 def trace(model, cases, **options):
     """Random models have effects of any size, so no effect counts as weak unless a test says so."""
     return mechdx.run("causal_trace", model, cases, progress=False, **{"min_effect": 0} | options)
+
+
+def remember_pictures(smolvlm):
+    """Tests show a model the same few pictures dozens of times, and its tower is most of the work."""
+    tower, seen = smolvlm.model.vision_model.forward, {}
+
+    def remembering(pixel_values, **others):
+        key = pixel_values.numpy().tobytes()
+        with torch.no_grad():
+            return copy.copy(seen.get(key) or seen.setdefault(key, tower(pixel_values, **others)))
+
+    smolvlm.model.vision_model.forward = remembering
 
 
 def token(words, text):

@@ -119,7 +119,9 @@ def test_relative_attention_cancels_a_shared_sink(vlm):
     same = analyze("relative_attention", model, [Case("a cat?", image=tiny.picture())], generic="a cat?")
     assert_allclose(same.arrays["ratio"], 1, atol=1e-6)
     asked, generic = np.array([0.6, 0.01, 0.06, 1e-7]), np.array([0.55, 0.01, 0.01, 1e-12])
-    assert asked.argmax() == 0 and relative(asked, generic).argmax() == 2 and relative(asked, generic)[3] == 1
+    assert (
+        asked.argmax() == 0 and relative(asked, generic, 0.01).argmax() == 2 and relative(asked, generic, 0.01)[3] == 1
+    )
 
     system = [{"role": "system", "content": "So"}]
     result = analyze(

@@ -134,3 +134,17 @@ def test_a_bad_box_costs_its_own_case(vlm, bbox, message):
     cases = [Case("a cat?", image=tiny.picture(), bbox=one) for one in (bbox, None)]
     table = analyze("attention", vlm[0], cases).table
     assert table["status"].tolist() == ["skipped", "ok"] and message in table["reason"][0]
+
+
+@pytest.mark.parametrize(("key", "warned"), [("attention_rollout", False), ("attention", True)])
+def test_a_map_that_is_the_same_whatever_the_picture_says_so(key, warned):
+    """Every picture gives the same tokens here. With varied ones, or a single picture, nothing is said."""
+    module, processor = tiny.vlm()
+    if warned:
+        module.model.connector.register_forward_hook(lambda _, args, out: torch.eye(4, 32).expand_as(out) * 9)
+    model = mechdx.load(module, tokenizer=processor)
+    cases = [Case("a cat?", image=tiny.picture(seed)) for seed in range(6)]
+    result = analyze(key, model, cases, layers=0)
+    assert ("BEWARE" in next(v for v in result.views if v.name == "overlay").subtitle) == warned
+    assert ("whatever the picture" in result.finding) == warned
+    assert "whatever the picture" not in analyze(key, model, cases[:1] * 3).finding

@@ -1,6 +1,5 @@
 """Real vision models: agreement with plain hooks, and the hand-over from picture to text."""
 
-import copy
 import dataclasses
 import os
 
@@ -15,7 +14,7 @@ from benchmarks.patching import drawn_photo
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import oracle
-from tests.conftest import analyze, token
+from tests.conftest import analyze, remember_pictures, token
 from tests.test_exactness import COMPONENTS
 from tests.test_media import write_video
 from tests.test_real_models import run
@@ -29,13 +28,7 @@ SMOLVLM, SMOLVLM2 = TESTED_MODELS[2:]
 def smolvlm():
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     twin = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    tower, seen = twin.model.vision_model.forward, {}
-
-    def remembering(pixel_values, **others):  # the hooks' twin sees the same two pictures dozens of times
-        key = pixel_values.numpy().tobytes()
-        return copy.copy(seen.get(key) or seen.setdefault(key, tower(pixel_values, **others)))
-
-    twin.model.vision_model.forward = remembering
+    remember_pictures(twin)
     return mechdx.load(SMOLVLM, tokenizer=processor, device="cpu"), twin, processor
 
 

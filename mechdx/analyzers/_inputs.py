@@ -60,7 +60,7 @@ def note_tokens(
     text = np.isfinite(values)
     text[[position for positions in media.values() for position in positions]] = False
     ranked = [int(position) for position in np.argsort(-np.nan_to_num(values), kind="stable") if text[position]]
-    measurement.data.arrays["top_tokens"] = [tokens[position] for position in ranked[:10]]
+    measurement.data.arrays["top_tokens"] = ([tokens[position] for position in ranked[:10]] + [""] * 10)[:10]
     measurement.texts["top_token"] = tokens[ranked[0]] if ranked else ""
     measurement.data.arrays["token"] = tokens
     if not shown:

@@ -11,6 +11,7 @@ import numpy as np
 from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Measurement, Signal
 from mechdx.core.case import MEDIA
+from mechdx.core.relations import medium_name
 from mechdx.core.words import percent
 from mechdx.engine.maps import SIDE, STATISTICS, Map, bbox_of, on_tokens
 from mechdx.engine.observing import Subject
@@ -19,6 +20,9 @@ from mechdx.stats import bootstrap
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
+
+_ALIKE = 0.8
+"""A correlation."""
 
 MAP_SIGNALS = tuple(Signal(name, meaning) for name, meaning in STATISTICS.items())
 
@@ -45,6 +49,8 @@ def note_maps(subject: Subject, measurement: Measurement, maps: Sequence[Map], s
                 f"Of several, only the first {found.medium} counts in the mean map and for `bbox`."
             )
     note_pictures(measurement, maps, shown)
+    if maps:
+        measurement.data.arrays |= {"shows": repr(medium_name(maps[0].items)), "trend": maps[0].trend()}
     if shown and box is not None:
         measurement.data.drawn["box"] = (maps[0].medium, box)
 
@@ -96,7 +102,22 @@ def draw_overlay(report: Report, title: str, value_label: str, **more: Any) -> N
     report.arrays["patch_value"] = ("patch", np.concatenate(values))
     if words[0] is not None:
         report.arrays["patch_word"], more["words"] = ("patch", np.concatenate(words)), "patch_word"
+    if doubt := _positional(report):
+        report.journal.caveat(f"{doubt} It shows where a token stands in the sequence, more than what it depicts.")
+        more["note"] = " · ".join(filter(None, (more.get("note"), f"BEWARE: {doubt[0].lower()}{doubt[1:-1]}")))
     report.view("overlay", "overlay", title, "patch_value", value_label, ["patch"], **{"scale": "relative", **more})
+
+
+def _positional(report: Report) -> str:
+    """Why the maps cannot be taken for content, if they follow the tokens' order or are alike for unlike pictures."""
+    mapped = [one.data.arrays for one in report.measured if "trend" in one.data.arrays]
+    if mapped and abs(np.median([one["trend"] for one in mapped])) > _ALIKE:
+        return "The map mostly follows the order of the tokens."
+    maps = [map_.ravel() for map_ in {one["shows"]: one["map"] for one in mapped if "map" in one}.values()]
+    maps = [one for one in maps[:200] if one.std() > 0]
+    if len(maps) >= 3 and np.corrcoef(maps)[np.triu_indices(len(maps), 1)].mean() > _ALIKE:
+        return "The map is nearly the same whatever the picture."
+    return ""
 
 
 def draw_mean_maps(report: Report, what: str) -> None:
@@ -114,6 +135,8 @@ def draw_mean_maps(report: Report, what: str) -> None:
 
 
 def about_map(report: Report, ratio: str = "bbox_ratio") -> str:
+    if doubt := _positional(report):
+        return f" {doubt}"
     boxed = np.isfinite(report.signal("bbox_mass")).sum()
     if not boxed:
         top = report.mean("top5_share")

@@ -75,6 +75,13 @@ class Map:
             found["bbox_ratio"] = mass / max(float(_slid(fine, *(box[2:] - box[:2]))[0].mean()), 1e-12)
         return found
 
+    def trend(self) -> float:
+        """The rank correlation of the values with their order; 0 if they are too few to tell, or all the same."""
+        from scipy.stats import spearmanr
+
+        values = self.values[np.isfinite(self.values)]
+        return float(spearmanr(range(len(values)), values).statistic) if len(values) >= 16 and np.ptp(values) else 0.0
+
     def best_window(self, size: float) -> tuple[int, int, int, int] | None:
         """The left, top, right and bottom, in pixels, of the square of `size` × the shorter side that holds most."""
         fine, (width, height) = self.in_space(_FINE), size_of(self.items[0])

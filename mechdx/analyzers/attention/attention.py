@@ -109,7 +109,7 @@ class Attention(HeadAnalyzer):
             head, share = f"{best['layer']}.{best['head']}", percent(best["value"])
             finding += f" Head {head} looks most at {_inputs.part_called(focus)} ({share})."
         finding += _inputs.about_top_token(report, "Sinks aside, the most attended token")
-        return report.conclusion(finding, focus=focus, **summary)
+        return report.conclusion(finding + _maps.about_map(report), focus=focus, **summary)
 
     @staticmethod
     def _draw_scores(report: Report) -> None:

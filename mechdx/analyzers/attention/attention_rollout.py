@@ -83,7 +83,8 @@ class AttentionRollout(AttentionAnalyzer):
         report.add("span_ratio", "span")
         journal.caveat(
             "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map statistics "
-            "and the top token use its ratio to the rollout of uniform attention. That still has trends of position."
+            "and the top tokens use its ratio to the rollout of uniform attention. In a deep stack, that ratio in "
+            "turn favours late tokens; a few `layers` show more."
         )
         journal.caveat(NOT_EXPLANATION)
         if any(layer["mixers"] and index not in report.layers for index, layer in enumerate(model.layout["layers"])):
@@ -102,4 +103,4 @@ class AttentionRollout(AttentionAnalyzer):
         )
         finding = f"{over(len(measured))}, following attention back through all layers puts {shares}."
         finding += f" Compared with uniform attention, that is {told}."
-        return report.conclusion(finding + _inputs.about_top_token(report, "By that ratio the strongest other token"))
+        return report.conclusion(finding + _maps.about_map(report))

@@ -30,13 +30,10 @@ from mechdx.engine.observing import Subject
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-_FLOOR = 0.01
-"""Of the generic request's mean weight. A token that gets less under both prompts cannot stand out."""
 
-
-def relative(asked: np.ndarray, generic: np.ndarray) -> np.ndarray:
-    floor = max(_FLOOR * generic.mean(), 1e-30)
-    return np.asarray(np.maximum(asked, floor) / np.maximum(generic, floor))
+def relative(asked: np.ndarray, generic: np.ndarray, floor: float) -> np.ndarray:
+    least = max(floor * generic.mean(), 1e-30)
+    return np.asarray(np.maximum(asked, least) / np.maximum(generic, least))
 
 
 @registry.analyzers.register
@@ -62,6 +59,8 @@ class RelativeAttention(AttentionAnalyzer, Replying):
     layer: int | float | None = None
     """By default three quarters of the way up, or where the paper says for the family. It snaps to a softmax layer."""
     generic: str = "Write a general description of the image."
+    floor: float = 0.01
+    """Weights below this share of the generic request's mean count as that much, so that they cannot stand out."""
     crop: bool = False
     """ViCrop: also ask again with a crop of the strongest window appended, and grade both replies."""
     crop_size: float = 0.5
@@ -69,6 +68,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_fraction("floor", self.floor)
         check_fraction("crop_size", self.crop_size, zero=False)
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
@@ -98,8 +98,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
                 self._ask_with_crop(model, subject, maps[0], measurement, journal)
             yield measurement
 
-    @staticmethod
-    def _map(model: WhiteBoxModel, asked: Encoded, generic: Encoded, medium: str, outs: Sequence[Spec]) -> Map:
+    def _map(self, model: WhiteBoxModel, asked: Encoded, generic: Encoded, medium: str, outs: Sequence[Spec]) -> Map:
         weights = [out["weights"][one.media[medium]] for out, one in zip(outs, (asked, generic), strict=True)]
         items, at = asked.items[medium], asked.media[medium]
         if len(weights[0]) != len(weights[1]):
@@ -107,12 +106,17 @@ class RelativeAttention(AttentionAnalyzer, Replying):
                 f"The {medium} has another number of tokens under the generic request, so they cannot be compared."
             )
         if "patches" not in outs[0] or items[1:] or medium != "image":
-            return Map(medium, on_tokens(relative(*weights), at), model.encoder.grids(asked, medium), items)
+            return Map(
+                medium,
+                on_tokens(relative(weights[0], weights[1], self.floor), at),
+                model.encoder.grids(asked, medium),
+                items,
+            )
         # A Q-Former's queries have no place, but the patches that they read do. A class token comes before those.
         side = isqrt(outs[0]["patches"].shape[-1])
         patches = [(own @ out["patches"][0])[-side * side :] for own, out in zip(weights, outs, strict=True)]
         grid = Grid(0, np.arange(side * side).reshape(1, side, side), even_boxes(side, side), None)
-        return Map(medium, relative(*patches), [grid], items)
+        return Map(medium, relative(patches[0], patches[1], self.floor), [grid], items)
 
     def _ask_with_crop(
         self, model: WhiteBoxModel, subject: Subject, found: Map, measurement: Measurement, journal: Journal

@@ -17,7 +17,7 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
 from mechdx.core.model import Capability
 from mechdx.core.options import check_minimum
-from mechdx.core.words import over, percent
+from mechdx.core.words import over, percent, rounded
 from mechdx.engine.generation import beam_replies
 from mechdx.engine.observing import Subject
 from mechdx.stats.binary import rate
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _JUST_AFTER = 10
 _TRIANGLE = 64
+_SWAMPING = 10
 
 
 @registry.analyzers.register
@@ -194,4 +195,10 @@ class Opera(Replying):
         if self.decode:
             told, summary["decoding"] = about_remedy(report, ("plain beam search", "OPERA"))
             finding += told
+            phi = np.exp(min(np.nanmedian(report.arrays["log_phi"]), 100))
+            if self.variant == "paper" and self.alpha * phi > _SWAMPING:
+                journal.caveat(
+                    f"The penalty is typically {rounded(self.alpha * phi)} logits here, which swamps the model's own "
+                    "choice and may garble the replies. Lower `alpha` or `scale`, or try variant='released'."
+                )
         return report.conclusion(finding, **summary)

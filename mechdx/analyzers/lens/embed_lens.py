@@ -136,9 +136,13 @@ class EmbedLens(Observer):
 
         common = {name: [word for word, _ in tally.most_common(10)] for name, tally in tallies.items()}
         high, recurring, specific = (report.mean(f"{name.replace('-', '_')}_share") for name in CLASSES)
+        cosine, words = report.mean("best_cosine"), model.layout["vocabulary"]
+        chance = float(np.sqrt(1 - words ** (-2 / (model.layout["width"] - 1))))  # the best of so many random ones
+        noise = f", no more than a random direction might ({chance:.2f}), so most of the words are noise" * (
+            cosine < chance
+        )
         finding = (
-            f"{over(len(measured))}, a media token {where} has a cosine of {report.mean('best_cosine'):.2f} with its "
-            "nearest word."
+            f"{over(len(measured))}, a media token {where} has a cosine of {cosine:.2f} with its nearest word{noise}."
         )
         if np.isnan(specific):
             journal.caveat(
@@ -158,7 +162,10 @@ class EmbedLens(Observer):
                     "Most nearest words recur across media, so at this layer they say little. Try a later `layer`."
                 )
         return report.conclusion(
-            finding, layer=layer, words={name or "unclassified": some for name, some in common.items()}
+            finding,
+            layer=layer,
+            chance_cosine=chance,
+            words={name or "unclassified": some for name, some in common.items()},
         )
 
     @staticmethod
