@@ -30,6 +30,7 @@ lint: .venv/.dev
 bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.screening
+	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 
 census: .venv/.dev

@@ -30,7 +30,7 @@ def prompts(tokenizer: Any, n: int) -> list[str]:
     words = [word[1:] for word in sorted(tokenizer.get_vocab()) if word[0] == "Ġ" and word[1:].isascii()]
     words = [word for word in words if word.isalpha()]
     texts = [" " + " ".join(np.random.default_rng(seed).choice(words, LENGTH)) for seed in range(n)]
-    assert all(len(tokenizer.encode(text)) == LENGTH for text in texts)
+    assert all(len(tokenizer.encode(text, add_special_tokens=False)) == LENGTH for text in texts)
     return texts
 
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 import mechdx
 from mechdx import Case, CheckFailed, MechdxError
-from mechdx.analyzers.lens.embed_lens import classify
+from mechdx.analyzers.lens.embed_lens import chance_cosine, classify
 from mechdx.engine.graph import direct, lenses, scopes, tuning
 from tests import oracle, tiny
 from tests.conftest import analyze, token
@@ -301,6 +301,11 @@ def test_embed_lens_returns_planted_words_and_classes():
     few = analyze("embed_lens", model, [cases[0], cases[1], cases[4]]).table
     assert few[["recurring_share", "specific_share"]].isna().all(axis=None) and (few["high_norm_share"] == 0.25).all()
     assert classify([np.ones(1)] * 3, [np.array([n]) for n in range(3)], "abc") == ["specific"] * 3
+
+
+def test_the_chance_level_of_a_nearest_word():
+    units = torch.nn.functional.normalize(torch.randn(2500, 32, generator=torch.Generator().manual_seed(0)), dim=-1)
+    assert chance_cosine(2000, 32) == pytest.approx(float((units[:500] @ units[500:].T).amax(1).median()), abs=0.01)
 
 
 def test_patchscope_reads_media_tokens():

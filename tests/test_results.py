@@ -41,6 +41,19 @@ def test_format_version_1_still_opens():
     assert stored.checks[0].passed and stored.plot().layout.xaxis.ticktext[-1] == " to"
 
 
+def test_format_version_2_still_opens():
+    stored = mechdx.read_result(STORED / "result-v2")
+    assert stored.table["bbox_ratio"].item() == pytest.approx(1.1405, abs=1e-4) and stored.arrays.sizes["patch"] == 4
+    assert [view.kind for view in stored.views] == ["overlay", "text", "bars"]
+    assert stored.plot().layout.images and all(stored.plot(view.name).data for view in stored.views)
+
+
+def test_translators_of_version_1_still_open(model):
+    path = STORED / "translators-v1.safetensors"
+    result = mechdx.run("tuned_lens", model, ["Mary and John gave"], translators=path, progress=False)
+    np.testing.assert_allclose(result.arrays["kl"][0], [1.1228, 0.8988, 0.4896, 0.1583, 0], atol=1e-3)
+
+
 @pytest.mark.parametrize("failing_write", [1, 2])
 def test_failed_save_leaves_the_earlier_result_whole(result, model, tmp_path, monkeypatch, failing_write):
     result.save(tmp_path)

@@ -44,6 +44,13 @@ def classify(norms: Sequence[np.ndarray], nearest: Sequence[np.ndarray], media: 
     return classes
 
 
+def chance_cosine(n_words: int, width: int) -> float:
+    """The median of a direction's best cosine with so many random ones."""
+    from scipy.stats import beta
+
+    return float(np.sqrt(beta.isf(2 * np.log(2) / n_words, 0.5, (width - 1) / 2)))
+
+
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class EmbedLens(Observer):
@@ -136,8 +143,7 @@ class EmbedLens(Observer):
 
         common = {name: [word for word, _ in tally.most_common(10)] for name, tally in tallies.items()}
         high, recurring, specific = (report.mean(f"{name.replace('-', '_')}_share") for name in CLASSES)
-        cosine, words = report.mean("best_cosine"), model.layout["vocabulary"]
-        chance = float(np.sqrt(1 - words ** (-2 / (model.layout["width"] - 1))))  # the best of so many random ones
+        cosine, chance = report.mean("best_cosine"), chance_cosine(model.layout["vocabulary"], model.layout["width"])
         noise = f", no more than a random direction might ({chance:.2f}), so most of the words are noise" * (
             cosine < chance
         )

@@ -154,9 +154,11 @@ def _read_all(root: Any, layout: Spec, found: list[Tensor], cases: list[Spec], t
     for kept, one in zip(seen, found, strict=True):
         if one.shape[1] > 1:
             grid = translated(root, one[:, :-1], translators)
-            best = [logits.softmax(-1).max(-1) for logits in logits_of(root, layout, grid)]
-            kept["grid_tokens"] = torch.stack([column.indices for column in best], 1)
-            kept["grid_probability"] = torch.stack([column.values for column in best], 1)
+            # Made first: small tensors kept between the logits would stop the allocator from reusing their memory.
+            kept["grid_tokens"] = tokens = grid.new_empty(grid.shape[:2], dtype=torch.long)
+            kept["grid_probability"] = shares = grid.new_empty(grid.shape[:2], dtype=torch.float32)
+            for column, logits in enumerate(logits_of(root, layout, grid)):
+                shares[:, column], tokens[:, column] = logits.softmax(-1).max(-1)
     return seen
 
 
