@@ -13,13 +13,14 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir(
 
 if TYPE_CHECKING:
     from mechdx import analyzers
-    from mechdx.api import activations, list_analyzers, patch, run
+    from mechdx.api import activations, estimate, list_analyzers, patch, run
     from mechdx.core import registry
     from mechdx.core.case import Case, Label
     from mechdx.core.edits import Ablate, Add, Project, Scale, read_edits, save_edits
     from mechdx.core.errors import CheckFailed, MechdxError
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
+    from mechdx.core.reply import Reply
     from mechdx.core.result import Result
     from mechdx.core.specs import list_specs
     from mechdx.core.storage import read_result
@@ -35,6 +36,8 @@ _HOMES = {
     "MechdxError": "core.errors",
     "Model": "core.model",
     "Result": "core.result",
+    "Reply": "core.reply",
+    "estimate": "api",
     "grade": "grading",
     "list_analyzers": "api",
     "list_specs": "core.specs",
@@ -58,10 +61,12 @@ __all__ = [
     "MechdxError",
     "Model",
     "Project",
+    "Reply",
     "Result",
     "Scale",
     "activations",
     "analyzers",
+    "estimate",
     "grade",
     "list_analyzers",
     "list_specs",

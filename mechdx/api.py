@@ -13,7 +13,7 @@ from mechdx.core.sites import Site
 if TYPE_CHECKING:
     import xarray as xr
 
-    from mechdx.core.analyzer import Analyzer
+    from mechdx.core.analyzer import Analyzer, Estimate
     from mechdx.core.result import Result
     from mechdx.engine.model import WhiteBoxModel
     from mechdx.engine.patched import Patched
@@ -26,6 +26,11 @@ def run(key: str, model: Any, cases: Any, *, progress: bool = True, **options: A
     fields of the analyzer named by `key`.
     """
     return registry.analyzers.get(key)(**options).run(model, cases, progress=progress)
+
+
+def estimate(key: str, model: Any, cases: Any, **options: Any) -> Estimate:
+    """How many calls `run` would make with these arguments. None is made to find out."""
+    return registry.analyzers.get(key)(**options).estimate(model, cases)
 
 
 def patch(model: Any, **options: Any) -> Patched:

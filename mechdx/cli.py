@@ -73,7 +73,7 @@ def demo(
 def run(
     key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
     cases: Annotated[Path, Argument(help="A CSV or JSON Lines file.")],
-    model: Annotated[str | None, Option(help="A registry key, a hub id or a folder.")] = None,
+    model: Annotated[str | None, Option(help="A registry key, hub id or folder; openai:NAME; gemini:NAME.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
     column: Annotated[list[str] | None, Option(metavar="COLUMN=FIELD", help="Which field a column fills.")] = None,
     out: Annotated[Path | None, Option(help="Save the result and its page in this folder.")] = None,
@@ -86,6 +86,12 @@ def run(
     backend: Backend = "auto",
     remote: Remote = False,
     trust_remote_code: Trust = False,
+    base_url: Annotated[str | None, Option(help="The address of an endpoint, or of an NDIF server.")] = None,
+    concurrency: Annotated[int | None, Option(help="How many calls an endpoint gets at once.")] = None,
+    timeout: Annotated[float | None, Option(help="Seconds to wait for an endpoint's reply.")] = None,
+    cache: Annotated[bool | None, Option("--cache/--no-cache", help="Keep and reuse an endpoint's replies.")] = None,
+    max_calls: Annotated[int | None, Option(help="Refuse a run that could make more calls than this.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say how many calls the run would make.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Ask one question of a file of cases."""
@@ -95,6 +101,8 @@ def run(
     options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
     loading = {"chat": options.pop("chat", chat), "device": device, "dtype": dtype, "revision": revision}
     loading |= {"adapter": adapter, "layout": layout, "backend": backend, "remote": remote}
+    loading |= {"base_url": base_url, "concurrency": concurrency, "timeout": timeout, "cache": cache}
+    options |= {} if max_calls is None else {"max_calls": max_calls}
     analyzer = mechdx.registry.analyzers.get(key)(**options)
     read = mechdx.read_cases(cases, _pairs("--column", column))
     if out is not None:
@@ -102,7 +110,10 @@ def run(
     if model is None and analyzer.requires:
         raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder.")
     loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
-    _report(analyzer.run(loaded, read), out, as_json)
+    if dry_run:
+        estimate = analyzer.estimate(loaded, read)
+        return _print_json(vars(estimate)) if as_json else _say(str(estimate))
+    return _report(analyzer.run(loaded, read), out, as_json)
 
 
 @app.command()

@@ -11,11 +11,10 @@ import mechdx
 from tests import tiny
 from tests.conftest import analyze
 
+WHITE_BOX = [one for one in mechdx.list_analyzers() if one.requires - {"generate", "logprobs", "tool_calls"}]
 TEXT_ANALYZERS, MEDIA_ANALYZERS = (
     pytest.mark.parametrize("analyzer", some, ids=lambda analyzer: analyzer.key)
-    for some in (
-        [one for one in mechdx.list_analyzers() if bool(one.requires_modalities) == on] for on in (False, True)
-    )
+    for some in ([one for one in WHITE_BOX if bool(one.requires_modalities) == on] for on in (False, True))
 )
 PICTURED = mechdx.Case("a cat?", "Yes", "No", image=tiny.picture())
 CLOSE = {"atol": 1e-3, "rtol": 1e-4}

@@ -27,6 +27,7 @@ FORBIDDEN = {
     "mechdx/core": (*HEAVY, "mechdx.engine.graph", "mechdx.analyzers"),
     "mechdx/readers": (*HEAVY, "mechdx.engine", "mechdx.analyzers", "mechdx.views"),
     "mechdx/grading": (*HEAVY, "mechdx.engine", "mechdx.analyzers", "mechdx.views"),
+    "mechdx/asking": (*HEAVY, "mechdx.engine.graph", "mechdx.analyzers", "mechdx.views"),
     "mechdx/stats": (*HEAVY, "mechdx.engine", "mechdx.analyzers", "mechdx.views"),
     "mechdx/engine": ("transformers", "mechdx.analyzers", "mechdx.views"),
     "mechdx/analyzers": (*HEAVY, "plotly", "mechdx.views", "mechdx.readers"),

@@ -11,7 +11,7 @@ from mechdx import Case
 from mechdx.engine.levels import levels
 from tests import oracle, tiny
 from tests.conftest import analyze, token, trace
-from tests.contract import PICTURED, assert_contract, enough, quick
+from tests.contract import PICTURED, WHITE_BOX, assert_contract, enough, quick
 from tests.families import FAMILIES
 from tests.test_exactness import COMPONENTS
 
@@ -121,7 +121,7 @@ def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
 
 def test_contract(setting, subtests, tmp_path):
     model, case, *_, name, _ = setting
-    for analyzer in mechdx.list_analyzers():
+    for analyzer in WHITE_BOX:
         if analyzer.why_not_case(case):
             continue
         with subtests.test(analyzer.key):
@@ -131,7 +131,7 @@ def test_contract(setting, subtests, tmp_path):
                 assert_contract(analyzer, model, [case], tmp_path)
 
 
-@pytest.mark.parametrize("analyzer", mechdx.list_analyzers(), ids=lambda analyzer: analyzer.key)
+@pytest.mark.parametrize("analyzer", WHITE_BOX, ids=lambda analyzer: analyzer.key)
 def test_runs_repeat_exactly(model, vlm, analyzer):
     model, cases = (vlm[0], [PICTURED]) if analyzer.requires_modalities else (model, enough(analyzer, tiny.WIDE))
     options = quick(analyzer) if analyzer.key == "tuned_lens" else {}

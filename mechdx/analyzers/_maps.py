@@ -10,7 +10,7 @@ import numpy as np
 
 from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Measurement, Signal
-from mechdx.core.case import MEDIA
+from mechdx.core.case import MEDIA, Case
 from mechdx.core.relations import medium_name
 from mechdx.core.words import percent
 from mechdx.engine.maps import SIDE, STATISTICS, Map, bbox_of, on_tokens
@@ -37,9 +37,9 @@ def maps_of(model: WhiteBoxModel, subject: Subject, values: np.ndarray, media: S
     ]
 
 
-def note_maps(subject: Subject, measurement: Measurement, maps: Sequence[Map], shown: bool) -> None:
+def note_maps(case: Case, measurement: Measurement, maps: Sequence[Map], shown: bool) -> None:
     """The statistics are the first medium's."""
-    box = bbox_of(subject.case, maps[0].items[0]) if maps else None
+    box = bbox_of(case, maps[0].items[0]) if maps else None
     measurement.signals |= maps[0].statistics(box) if maps else {}
     for found in reversed(maps):
         resampled = {"map": found.in_space(), "timeline": found.in_time()}

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from mechdx.core.analyzer import Analyzer, Journal, Measurement
+from mechdx.analyzers._options import Illustrated
+from mechdx.core.analyzer import Analyzer, Journal, Measurement, Seen
 from mechdx.core.case import MEDIA, Case
-from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.errors import MechdxError
 from mechdx.core.options import check_minimum, pick_layers
-from mechdx.core.sampling import sample
 from mechdx.engine.answers import Target, about_opener
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.observing import Subject, looked_at, make_subject, with_margin
@@ -24,25 +24,10 @@ Spec = dict[str, Any]
 Layers = int | float | Sequence[int | float] | None
 
 
-@dataclass
-class Seen:
-    """The data of one case's measurement."""
-
-    asked: str
-    arrays: Spec = field(default_factory=dict)
-    """What every case keeps."""
-    drawn: Spec = field(default_factory=dict)
-    """What only the examples keep."""
-    gold: bool = False
-    """Whether the expected answer was scored."""
-
-
 @dataclass(frozen=True, kw_only=True)
-class Observer(Analyzer[Subject]):
+class Observer(Illustrated, Analyzer[Subject]):
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
 
-    examples: int | str | Sequence[str | int] = 6
-    """How many cases get pictures of their own, half of them failures; or their ids. All cases get numbers."""
     shortcuts: bool = True
     """False runs each case by itself, through the whole model."""
     memory: float | None = None
@@ -51,18 +36,10 @@ class Observer(Analyzer[Subject]):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("memory", self.memory, 0.001)
-        if isinstance(self.examples, int):
-            check_minimum("examples", self.examples, 0)
 
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
-        if isinstance(self.examples, str | Sequence | np.ndarray):
-            ids = [self.examples] if isinstance(self.examples, str) else [str(one) for one in self.examples]
-            for unknown in (one for one in ids if one not in cases):
-                hint = suggest(unknown, cases, list_all=len(cases) <= 20)
-                raise MechdxError(f"`examples` names {unknown!r}, which is not the id of a case in this run.{hint}")
-        else:
-            usable = [name for name, case in cases.items() if not self.why_not_case(case)]
-            ids = [usable[index] for index in sample([cases[name] for name in usable], self.examples, self.seed)]
+        counted = isinstance(self.examples, int)
+        ids = self.choose_examples({n: case for n, case in cases.items() if not (counted and self.why_not_case(case))})
         journal.kept["examples"] = {name: cases[name] for name in ids}
 
     @staticmethod

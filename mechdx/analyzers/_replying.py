@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from mechdx.analyzers._observing import Observer
+from mechdx.analyzers._options import Grading
 from mechdx.analyzers._remedies import ARMS
+from mechdx.asking.said import MARKED, Marking, Said
 from mechdx.core.analyzer import Journal, Measurement
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError
 from mechdx.core.options import check_minimum
-from mechdx.core.reply import Reply
+from mechdx.core.reply import Reply, stored
 from mechdx.engine.answers import after_prompt
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.observing import Subject
-from mechdx.grading import caption_objects, extract, grade, yes_no
+from mechdx.grading import caption_objects, extract, yes_no
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-_MARKED = ("boxed", "tag")
 _LONGEST_ANSWER = 3
 """Words."""
 
@@ -71,25 +72,21 @@ def replies_to(
     model: WhiteBoxModel, subjects: Sequence[Subject], max_new_tokens: int, journal: Journal, weight: float
 ) -> list[Forced]:
     """Each case's stored reply, or else the model's greedy one."""
-    stored = [stored_reply(model, subject) for subject in subjects]
-    requests = [Request(subject.encoded) for subject, one in zip(subjects, stored, strict=True) if one is None]
+    kept = [stored_reply(model, subject) for subject in subjects]
+    requests = [Request(subject.encoded) for subject, one in zip(subjects, kept, strict=True) if one is None]
     share = weight * len(subjects) / max(len(requests), 1)
     written = iter(generate(model, requests, Decoding(max_new_tokens=max_new_tokens), journal, share))
     found = []
-    for subject, one in zip(subjects, stored, strict=True):
+    for subject, one in zip(subjects, kept, strict=True):
         reply = None if one else next(written)[0]
         found.append(one or Forced(subject.encoded, reply.ids if reply else [], reply))
     return found
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replying(Observer):
+class Replying(Grading, Observer):
     max_new_tokens: int = 128
     """The longest reply that is written."""
-    grader: Callable[..., Any] | None = None
-    """Your own `grader(answer, expected)`, as `mechdx.grade` takes it."""
-    extractor: Callable[..., Any] | None = None
-    """Your own `extractor(reply)`, likewise."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,11 +100,8 @@ class Replying(Observer):
         return replies
 
     def graded(self, model: WhiteBoxModel, case: Case, text: str, finish_reason: str | None) -> Label:
-        """A chat model's reply that was cut off is not counted as wrong."""
-        text = text if self.extractor else _answering(model, case, text)
-        label = grade(text, case.expected, case.options, extractor=self.extractor, grader=self.grader)
-        cut = finish_reason in ("length", "context") and model.encoder.chat
-        return Label.UNKNOWN if cut and label == Label.FAIL else label
+        """`text` follows any forced `response`."""
+        return Said(stored(text, finish_reason), self.marking(model.writes_on).of(case)).label
 
     def about_reply(self, model: WhiteBoxModel, subject: Subject, reply: Forced, **signals: Any) -> Measurement:
         """A measurement with the reply, why it stopped, and its grade unless the case has a label."""
@@ -116,7 +110,7 @@ class Replying(Observer):
         reason = reply.written.finish_reason if reply.written else case.finish_reason
         measurement.texts |= {"reply": text, **({"finish_reason": reason} if reason else {})}
         if case.label is None and case.expected is not None:
-            measurement.label = self.graded(model, case, (case.response or "") + text, reason)
+            measurement.label = self.graded(model, case, text, reason)
         elif case.label is not None and reply.written:
             measurement.caveats.append(
                 "With no `observed`, a new reply was written, which the `label` may not describe."
@@ -129,9 +123,10 @@ class Replying(Observer):
     @staticmethod
     def answer_places(model: WhiteBoxModel, case: Case, reply: Forced, measurement: Measurement) -> list[int]:
         """The reply's tokens that hold its answer; none where that is a whole sentence, or no answer was asked for."""
-        text = _answering(model, case, measurement.texts["reply"])
+        marking = Marking(expected=case.expected, options=case.options, writes_on=model.writes_on)
+        text = Said(Reply(measurement.texts["reply"]), marking).answering
         found = extract(text, case.expected, case.options)
-        if found is None or (case.expected is None and case.options is None and found.source not in _MARKED):
+        if found is None or (case.expected is None and case.options is None and found.source not in MARKED):
             return []
         start, stop = found.start, found.stop
         if found.kind == "text":
@@ -139,7 +134,7 @@ class Replying(Observer):
             hits = (re.search(rf"(?<!\w){re.escape(gold.strip())}(?!\w)", text[start:stop], re.I) for gold in golds)
             if hit := next(filter(None, hits), None):
                 start, stop = start + hit.start(), start + hit.end()
-            elif len(found.text.split()) > _LONGEST_ANSWER and found.source not in _MARKED:
+            elif len(found.text.split()) > _LONGEST_ANSWER and found.source not in MARKED:
                 return []
         measurement.texts["answer"] = text[start:stop]
         return list(reply.places(model, start, stop))
@@ -162,7 +157,7 @@ class Replying(Observer):
             text, facts = (case.response or "") + reply.text, cast("dict[str, Any]", {"length": len(reply.ids)})
             measurement.texts |= {f"{arm}_reply": reply.text, f"{arm}_finish_reason": reply.finish_reason}
             if case.expected is not None:
-                facts["label"] = label = self.graded(model, case, text, reply.finish_reason)
+                facts["label"] = label = self.graded(model, case, reply.text, reply.finish_reason)
                 facts["yes"] = (
                     yes_no(text) if isinstance(case.expected, str) and yes_no(case.expected) is not None else None
                 )
@@ -174,11 +169,3 @@ class Replying(Observer):
                     len(found.invented) / len(found.mentions) if found.mentions else None
                 )
             measurement.data.arrays[arm] = facts
-
-
-def _answering(model: WhiteBoxModel, case: Case, text: str) -> str:
-    """A base model writes on after its answer, so unless it marks one, only its first line counts."""
-    found = None if model.encoder.chat else extract(text, case.expected, case.options)
-    if model.encoder.chat or (found and found.source in _MARKED) or "<think>" in text:
-        return text
-    return text[: len(text) - len(text.lstrip())] + text.lstrip().partition("\n")[0]

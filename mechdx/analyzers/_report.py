@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,12 +13,9 @@ from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement
 from mechdx.core.arrays import padded
 from mechdx.core.case import Label
 from mechdx.core.view import View
-from mechdx.core.words import count, listed, shortened, some_of
+from mechdx.core.words import count, shortened
 from mechdx.stats import bootstrap
 from mechdx.stats.separation import separation
-
-if TYPE_CHECKING:
-    from mechdx.engine.model import WhiteBoxModel
 
 OUTCOMES = ("fail", "pass", "difference")
 _MOST_TOKENS = 1000
@@ -29,17 +26,9 @@ class Report:
     is over `example`.
     """
 
-    def __init__(
-        self,
-        analyzer: Analyzer[Any],
-        model: WhiteBoxModel,
-        measured: Sequence[Measurement],
-        journal: Journal,
-        layers: Sequence[int] | None = None,
-    ) -> None:
-        """`layers` are those that were looked into; None for all."""
+    def __init__(self, analyzer: Analyzer[Any], model: Any, measured: Sequence[Measurement], journal: Journal) -> None:
         self.analyzer, self.model, self.measured, self.journal = analyzer, model, measured, journal
-        self.layers = list(range(model.n_layers) if layers is None else layers)
+        self.weights = np.array([one.weight for one in measured])
         self.arrays = xr.Dataset(coords={"case": [one.id for one in measured]})
         self.views: list[View] = []
         self._fair = True
@@ -67,15 +56,6 @@ class Report:
 
     def axis(self, name: str, dims: Any, values: Any) -> None:
         self.arrays.coords[name] = (dims, np.asarray(values))
-
-    def layer_axis(self) -> None:
-        self.axis("layer", "layer", self.layers)
-        self.axis("kind", "layer", [self.model.layout["layers"][layer]["kind"] for layer in self.layers])
-
-    def depth_axis(self) -> None:
-        """Layer l is the residual that enters it, and the last is the output."""
-        self.axis("layer", "layer", range(self.model.n_layers + 1))
-        self.axis("depth", "layer", np.linspace(0, 1, self.model.n_layers + 1))
 
     def signal(self, name: str) -> np.ndarray:
         return np.array([one.signals.get(name) for one in self.measured], float)
@@ -115,7 +95,7 @@ class Report:
             scope = f"{len(self.examples)} of {scope}" if len(self.examples) < len(self.measured) else scope
         elif "outcome" in axes:
             scope = f"{self.failed.sum()} FAIL and {self.passed.sum()} PASS cases"
-        subtitle = " · ".join(filter(None, (self.model.name, scope, note)))
+        subtitle = " · ".join(filter(None, (self.model and self.model.name, scope, note)))
         interval = [f"{value}_low", f"{value}_high"] if f"{value}_low" in self.arrays else []
         self.views.append(
             View(
@@ -149,27 +129,6 @@ class Report:
         self.add(name, "part")
         self.means(name, "bars", title, value_label, ["part"], axis_titles={"part": ""})
 
-    def between_tokens(self, name: str, title: str, note: str) -> None:
-        """Attention as a matrix, from each example's `drawn[name]` and its `drawn["matrix_tokens"]`."""
-        labels = {f"{name}_{side}": f"{side}_token" for side in ("query", "key")}
-        if not self.keep_drawn(name, *labels):
-            return
-        for axis, label in labels.items():
-            self._store(label, "example", [axis], [one.data.drawn.get("matrix_tokens") for one in self.examples])
-        self.arrays = self.arrays.set_coords(list(labels.values()))
-        more: dict[str, Any] = {"scale": "unsigned", "downward": True, "note": note}
-        more["axis_titles"] = dict(zip(labels, ("token that looks", "token looked at"), strict=True))
-        self.view(
-            name,
-            "heatmap",
-            title,
-            name,
-            "attention",
-            [*labels, "example"],
-            labels={**labels, "example": "example_name"},
-            **more,
-        )
-
     def text(self, name: str, title: str, value_label: str, **more: Any) -> None:
         """Coloured text, from each example's `drawn[name]`: its `tokens` and `values`, and any `marks` and `notes`."""
         passages = [one.data.drawn.get(name, {}) for one in self.examples]
@@ -185,15 +144,6 @@ class Report:
             more |= {option: array for option, array in given.items() if array in self.arrays}
             self.view(name, "text", title, called["values"], value_label, ["example", axis], labels=labels, **more)
 
-    def needs_no_gold(self) -> None:
-        """For signals that all come from the margin: one for the expected answer would only restate the label."""
-        self._fair = not any(one.data.gold for one in self.measured)
-        if self.labelled and not self._fair:
-            self.journal.caveat(
-                "The margin is the expected answer's, so FAIL and PASS differ by construction, and no signal was "
-                "tested against the labels. target='prediction' compares them on equal terms."
-            )
-
     def conclusion(self, finding: str, **summary: Any) -> Conclusion:
         signals = {signal.name: self.signal(signal.name) for signal in self.analyzer.signals}
         estimates = bootstrap.mean(np.stack(list(signals.values()), 1), self.analyzer.seed)
@@ -206,8 +156,7 @@ class Report:
             fair = {s.name: signals[s.name][used] for s in self.analyzer.signals if not s.from_correctness}
             summary["fail_against_pass"] = tests = separation(fair, self.failed[used], self.analyzer.seed)
             finding += self._contrast(tests) if tests else ""
-        self._about_layers()
-        return Conclusion(finding, {**summary, "layers_seen": self.layers}, self.arrays, self.views)
+        return Conclusion(finding, summary, self.arrays, self.views)
 
     def _contrast(self, tests: Mapping[str, Mapping[str, float]]) -> str:
         name = min(tests, key=lambda name: (tests[name]["corrected"], -abs(tests[name]["auroc"] - 0.5)))
@@ -220,20 +169,6 @@ class Report:
             f" FAIL cases have a {'higher' if area > 0.5 else 'lower'} `{name}` than PASS cases "
             f"({failed:.3g} against {passed:.3g}; AUROC {max(area, 1 - area):.2f}, corrected p = {p:.2g})."
         )
-
-    def _about_layers(self) -> None:
-        kinds = [layer["kind"] for layer in self.model.layout["layers"]]
-        if set(kinds) <= {"softmax", "mlp"}:
-            return
-
-        def named(layers: Sequence[int]) -> str:
-            by_kind = {kind: [one for one in layers if kinds[one] == kind] for kind in dict.fromkeys(kinds)}
-            return listed([f"{kind} layers {some_of(some, 16)}" for kind, some in by_kind.items() if some])
-
-        unseen = [layer for layer in range(len(kinds)) if layer not in self.layers]
-        rest = f" It did not see {named(unseen)}." if unseen and self.layers else ""
-        seen = f"saw {named(self.layers)}" if self.layers else "saw no layer, only the logits that all of them make"
-        self.journal.caveat(f"The stack is hybrid, and {self.analyzer.key} {seen}.{rest}")
 
     def _store(self, name: str, over: str, dims: Sequence[str], values: list[Any]) -> bool:
         present = [value for value in values if value is not None]
@@ -251,14 +186,6 @@ class Report:
         for dim in (dim for dim in dims if dim not in self.arrays.coords):
             self.axis(dim, dim, range(self.arrays.sizes[dim]))
         return True
-
-
-def strongest_heads(scores: xr.DataArray, n: int) -> list[dict[str, Any]]:
-    """The largest of a layer × head table."""
-    best = scores.to_series().dropna().nlargest(n)
-    return [
-        {"layer": layer, "head": head, "value": value} for (layer, head), value in zip(best.index, best, strict=True)
-    ]
 
 
 def _along_keys(value: Mapping[str, Any], keys: Sequence[str]) -> np.ndarray:

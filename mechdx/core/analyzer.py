@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, ABCMeta, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
@@ -13,6 +14,7 @@ from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.loading import LOAD_OPTIONS
 from mechdx.core.model import Capability, Model
 from mechdx.core.options import check_minimum, check_option
+from mechdx.core.words import count
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -64,6 +66,46 @@ class Measurement:
     """The grade of a reply that the analyzer had written. Otherwise the runner sets the case's own."""
     weight: float = 1.0
     """Set by the runner: how many cases it stands for, under `max_cases`."""
+
+
+@dataclass
+class Seen:
+    """The usual `data` of a measurement."""
+
+    asked: str
+    arrays: dict[str, Any] = field(default_factory=dict)
+    """What every case keeps."""
+    drawn: dict[str, Any] = field(default_factory=dict)
+    """What only the examples need."""
+    gold: bool = False
+    """Whether the expected answer was scored."""
+    later: Callable[[], object] | None = None
+    """Fills in `drawn`, where that is costly and the examples are chosen after the run."""
+    outcomes: Counter[str] = field(default_factory=Counter)
+    """How many of its replies were complete, truncated and so on."""
+    varied: bool | None = None
+    """Whether its sampled replies differ at all, if it has some."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run would take."""
+
+    analyzer: str
+    cases: int
+    calls: int
+    """At most. For a white-box analyzer, rows through the model."""
+    cached: int
+    """Further calls that the cache is known to hold."""
+    skipped: dict[str, int]
+    """For each reason, how many cases would not run."""
+
+    def __str__(self) -> str:
+        held = f", beside {self.cached:,} that the cache holds" * bool(self.cached)
+        lines = [
+            f"{self.analyzer} would make at most {count(self.calls, 'call')} for {count(self.cases, 'case')}{held}."
+        ]
+        return "\n".join(lines + [f"- {count(n, 'case')} skipped: {why}" for why, n in self.skipped.items()])
 
 
 @dataclass
@@ -136,6 +178,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     """If not empty, one of these must be both supported by the model and filled in."""
     signals: ClassVar[tuple[Signal, ...]] = ()
     arms: ClassVar[tuple[Arm, ...]] = ()
+    streams: ClassVar[bool] = False
+    """Whether `measure` takes all cases as one batch, and itself keeps few of them in hand."""
 
     max_cases: int | None = None
     """Analyze a seeded sample of this size, half of it failures where there are labels."""
@@ -154,6 +198,12 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         from mechdx.core.runner import run
 
         return run(self, model, cases, progress)
+
+    def estimate(self, model: Any, cases: Any) -> Estimate:
+        """The calls that `run` would make. None is made to find out."""
+        from mechdx.core.runner import estimate
+
+        return estimate(self, model, cases)
 
     @classmethod
     def why_not(
@@ -203,8 +253,12 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     def cost(self, model: Any, prepared: Prepared) -> int:
         """The most model calls that this case can take."""
 
+    def foresee(self, model: Any, cases: Mapping[str, Case], batch: Sequence[Prepared]) -> tuple[int, int]:
+        """The most calls that a batch of the `cases` has yet to make, and how many more the cache holds."""
+        return sum(self.cost(model, prepared) for prepared in batch), 0
+
     @abstractmethod
-    def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> Iterable[Measurement]:
+    def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> Iterable[Measurement | Exception]:
         """Measure a batch of prepared cases, in order. If it raises, those not yet yielded are retried one by one."""
 
     @abstractmethod

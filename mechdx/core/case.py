@@ -138,13 +138,13 @@ class Case:
         """The prompt, or the text of its last user message."""
         if isinstance(self.prompt, str):
             return self.prompt
-        return " ".join(texts_of(self.prompt[_last_turn(self.prompt)]))
+        return " ".join(texts_of(self.prompt[last_turn(self.prompt)]))
 
     def asking(self, text: str) -> Case:
         """The same media and earlier messages, with another question. What belonged to the old one is dropped."""
         prompt: Prompt = text
         if not isinstance(self.prompt, str):
-            turn = _last_turn(self.prompt)
+            turn = last_turn(self.prompt)
             content = self.prompt[turn]["content"]
             media = [] if isinstance(content, str) else [part for part in content or () if "text" not in part]
             content = [*media, {"type": "text", "text": text}] if media else text
@@ -162,7 +162,7 @@ def texts_of(message: Mapping[str, Any]) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
 
 
-def _last_turn(messages: Sequence[Mapping[str, Any]]) -> int:
+def last_turn(messages: Sequence[Mapping[str, Any]]) -> int:
     return max((turn for turn, message in enumerate(messages) if message["role"] == "user"), default=len(messages) - 1)
 
 

@@ -13,6 +13,10 @@ class CaseError(MechdxError):
     """One case cannot be used. An analyzer skips it, with this as the reason, and runs the rest."""
 
 
+class CallFailed(MechdxError):
+    """One call to a model failed, after any retries. Its case ends as an error, and the rest go on."""
+
+
 class CheckFailed(MechdxError):
     """An intervention did not pass the native-logit check on this model, so it is refused."""
 
@@ -54,3 +58,11 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut down to what fits inside one of our messages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def isolated(error: Exception) -> Exception:
+    """The error as one case's outcome. One that is about the model or the options ends the run instead."""
+    if isinstance(error, MechdxError) and not isinstance(error, CaseError | CallFailed):
+        raise error
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)  # its frames would keep the failed batch's tensors alive

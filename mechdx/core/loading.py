@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, Protocol
@@ -26,6 +26,10 @@ class LoadOptions:
     remote: bool | str = False
     base_url: str | None = None
     layout: Any = None
+    api_key: str | None = field(default=None, repr=False)
+    concurrency: int | None = None
+    timeout: float | None = None
+    cache: bool | None = None
 
     def refuse_others(self, what: str, *supported: str) -> None:
         """Raise if an option outside `supported` was given, so that none is ignored in silence."""
@@ -75,6 +79,10 @@ def load(
     remote: bool | str = False,
     base_url: str | None = None,
     layout: Any = None,
+    api_key: str | None = None,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    cache: bool | None = None,
     **unknown: Any,
 ) -> Model:
     """Load a registry key, hub id or folder, a live transformers, nnsight or TransformerLens model, or a function.
@@ -99,6 +107,10 @@ def load(
         remote=remote,
         base_url=base_url,
         layout=layout,
+        api_key=api_key,
+        concurrency=concurrency,
+        timeout=timeout,
+        cache=cache,
     )
     if isinstance(model, Model):
         options.refuse_others("a model that is already loaded; give it to `load` along with the model's name")

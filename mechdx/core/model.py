@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from mechdx.core.errors import MechdxError
+from mechdx.core.options import check_minimum, check_option
+from mechdx.core.reply import Call, Reply
 
 if TYPE_CHECKING:
+    from mechdx.core.analyzer import Journal
     from mechdx.engine.patched import Patched
+
+MEDIA_WEIGHT = 16
+"""A case with media counts as this many text cases towards a batch."""
 
 
 class Capability(StrEnum):
@@ -32,6 +39,62 @@ class Model:
     modalities: frozenset[str]
     batch_cases = 64
     """How many text cases an analyzer is given at once."""
+    concurrency = 0
+    """If not 0, `answer` is given one call at a time, from up to this many threads."""
+    batches = False
+    """Whether `answer` gains from many calls at once. It then moves the journal's progress on by one a call."""
+    prefills = False
+    """Whether it can begin its reply with a case's `response`."""
+    scores = False
+    """Whether it can give the log-probabilities of a given text."""
+    remembers = False
+    """Whether it has a cache of calls."""
+
+    @property
+    def audio_rate(self) -> int | None:
+        """The rate at which it hears, if it has one."""
+        return None
+
+    @property
+    def chat(self) -> bool:
+        """Whether it takes messages, whatever form the user's prompts have."""
+        return False
+
+    @property
+    def writes_on(self) -> bool:
+        """Whether it is a base model, which does not stop after its answer."""
+        return False
+
+    def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
+        """A reply to each call, or the error that is about that call alone."""
+        raise MechdxError(f"{self.name} writes no replies.")
+
+    def recall(self, call: Call) -> Reply | None:
+        """The reply that `answer` would take from its cache, if it has one."""
+        return None
+
+    def replies(
+        self, cases: Any, *, n: int = 1, temperature: float = 0.0, max_new_tokens: int | None = None, seed: int = 0
+    ) -> list[list[Reply]]:
+        """`n` replies to each case. A reply depends on its case and on `seed`, never on the other cases."""
+        from mechdx.asking.driver import answered
+        from mechdx.readers import read_cases
+
+        for name, value, hint, least in (
+            ("n", n, int, 1),
+            ("temperature", temperature, float, 0),
+            ("max_new_tokens", max_new_tokens, int | None, 1),
+        ):
+            check_option(name, value, hint)
+            check_minimum(name, value, least)
+        shared: dict[str, Any] = {"temperature": temperature, "max_new_tokens": max_new_tokens}
+        calls = (
+            Call(case, **shared, draw=draw, seed=case.seed(seed, "reply", draw) if temperature else 0)
+            for case in read_cases(cases)
+            for draw in range(n)
+        )
+        written = answered(self, calls)
+        return [written[start : start + n] for start in range(0, len(written), n)]
 
     @property
     def capabilities(self) -> frozenset[Capability]:

@@ -92,7 +92,20 @@ class Result:
             lines += ["", "Caveats:", *(f"- {caveat}" for caveat in self.caveats)]
         if self.checks:
             lines += ["", f"Checks: {sum(check.passed for check in self.checks)} of {len(self.checks)} passed."]
+        if self.spent:
+            lines += ["", self.spent]
         return "\n".join(lines)
+
+    @property
+    def spent(self) -> str:
+        """The calls and tokens that a black-box analyzer took, in words; empty for any other."""
+        calls = self.about.get("calls", {})
+        if not calls.keys() & {"made", "cache_hits"}:
+            return ""
+        parts = [f"{calls.get('made', 0):,} made", f"{calls.get('cache_hits', 0):,} from the cache"]
+        parts += [f"{calls['failed']:,} failed"] if "failed" in calls else []
+        tokens = f" Tokens: {calls.get('prompt_tokens', 0):,} in, {calls.get('reply_tokens', 0):,} out."
+        return f"Calls: {', '.join(parts)}.{tokens * ('prompt_tokens' in calls)}"
 
     def _repr_html_(self) -> str:
         from mechdx.views.page import fragment

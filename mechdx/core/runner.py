@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from importlib.metadata import version
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -16,47 +17,60 @@ import pandas as pd
 import xarray as xr
 
 import mechdx
-from mechdx.core.analyzer import Analyzer, Conclusion, Journal, Measurement
+from mechdx.core.analyzer import Analyzer, Conclusion, Estimate, Journal, Measurement
 from mechdx.core.case import Case, Label
-from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, first_line
+from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, first_line, isolated
 from mechdx.core.loading import load
-from mechdx.core.model import Model
+from mechdx.core.model import MEDIA_WEIGHT, Model
 from mechdx.core.progress import progress_bar
 from mechdx.core.result import Result
 from mechdx.core.sampling import sample
 from mechdx.core.words import count, some_of
 from mechdx.readers import read_cases
 
-MEDIA_CASE_WEIGHT = 16
-"""A prepared case holds its media as tensors, so it counts as this many text cases towards a batch."""
-
 Outcome = Measurement | Exception
 Item = TypeVar("Item")
 
 
-def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Result:
-    # Cases first: a mistyped path should not wait for a model to load.
-    everything = read_cases(cases)
+def _selection(
+    analyzer: Analyzer[Any], model: Any, cases: Any, journal: Journal
+) -> tuple[Model | None, dict[str, Case], list[float] | None]:
+    """The loaded model; the cases to analyze, by id; and if they are a sample, their weights."""
+    everything = read_cases(cases)  # first: a mistyped path should not wait for a model to load
     if model is None and analyzer.requires:
         raise MechdxError(f"{analyzer.key} needs a model. Pass a hub id, a folder or a loaded model.")
     loaded: Model | None = None if model is None else load(model)
     if reason := analyzer.why_not(loaded, prove=False):  # the run has its own checks, on the user's input
         raise MechdxError(f"{analyzer.key} cannot run: {reason}")
-
-    journal = Journal()
     weights = sample(everything, analyzer.max_cases, analyzer.seed)
-    if len(weights) < len(everything):
+    if sampled := len(weights) < len(everything):
         journal.caveat(f"A seeded sample of {len(weights)} of the {len(everything)} cases was analyzed.")
     ids = case_ids(everything, journal)
-    chosen = {ids[index]: everything[index] for index in weights}
+    return loaded, {ids[index]: everything[index] for index in weights}, list(weights.values()) if sampled else None
 
+
+def estimate(analyzer: Analyzer[Any], model: Any, cases: Any) -> Estimate:
+    loaded, chosen, _ = _selection(analyzer, model, cases, Journal())
+    outcomes: dict[str, Outcome] = {}
+    with nullcontext() if loaded is None else loaded.in_use():
+        analyzer = analyzer.settle(loaded, list(chosen.values()))
+        batches = _batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded)
+        counts = [analyzer.foresee(loaded, chosen, [one.prepared for one in some]) for some in batches]
+    calls, cached = (sum(one[side] for one in counts) for side in range(2))
+    skipped = Counter(str(_verdict(outcome)[1]) for outcome in outcomes.values())
+    return Estimate(analyzer.key, len(chosen) - len(outcomes), calls, cached, dict(skipped))
+
+
+def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Result:
+    journal = Journal()
+    loaded, chosen, weights = _selection(analyzer, model, cases, journal)
     outcomes: dict[str, Outcome] = {}
     with nullcontext() if loaded is None else loaded.in_use():
         analyzer = analyzer.settle(loaded, list(chosen.values()))
         with progress_bar(analyzer.key, len(chosen), journal, progress) as reach:
             analyzer.start(loaded, chosen, journal)
             try:
-                for some in batched(_prepared(analyzer, loaded, chosen, outcomes), loaded):
+                for some in _batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded):
                     batch = {one.id: one.prepared for one in some}
                     journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
                     _measure(analyzer, loaded, batch, journal, outcomes)
@@ -66,15 +80,15 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
                     raise
                 outcomes = dict.fromkeys(chosen, failure) | outcomes
             outcomes = {case_id: outcomes[case_id] for case_id in chosen}
-            for (case_id, outcome), weight in zip(outcomes.items(), weights.values(), strict=True):
+            for (case_id, outcome), weight in zip(outcomes.items(), weights or repeat(1.0), strict=False):
                 if isinstance(outcome, Measurement):
                     outcome.id, outcome.weight = case_id, weight
                     outcome.label = outcome.label or cast("Label | None", chosen[case_id].label)
             conclusion = _conclude(analyzer, loaded, outcomes, journal)
 
     table = _table(analyzer, chosen, outcomes)
-    if len(weights) < len(everything):
-        table["weight"] = list(weights.values())
+    if weights:
+        table["weight"] = weights
     statuses = {f"n_{status}": int((table["status"] == status).sum()) for status in ("ok", "skipped", "error")}
     return Result(
         analyzer=analyzer.key,
@@ -110,7 +124,7 @@ def batched(items: Iterable[Item], model: Model | None) -> Iterator[list[Item]]:
     for item in items:
         batch.append(item)
         case: Any = getattr(item, "case", item)
-        weight += 1 if case.modalities == {"text"} else MEDIA_CASE_WEIGHT
+        weight += 1 if case.modalities == {"text"} else MEDIA_WEIGHT
         if weight >= (model or Model).batch_cases:
             yield batch
             batch, weight = [], 0
@@ -124,6 +138,10 @@ class _Ready(NamedTuple):
     prepared: Any
 
 
+def _batches(analyzer: Analyzer[Any], items: Iterable[_Ready], model: Model | None) -> Iterable[list[_Ready]]:
+    return filter(None, [list(items)]) if analyzer.streams else batched(items, model)
+
+
 def _prepared(
     analyzer: Analyzer[Any], model: Model | None, cases: dict[str, Case], outcomes: dict[str, Outcome]
 ) -> Iterator[_Ready]:
@@ -134,7 +152,7 @@ def _prepared(
                 raise CaseError(reason)
             prepared = analyzer.prepare(model, case)
         except Exception as error:
-            outcomes[case_id] = _isolated(error)
+            outcomes[case_id] = isolated(error)
             continue
         yield _Ready(case_id, case, prepared)
 
@@ -147,19 +165,11 @@ def _measure(
             outcomes[case_id] = measurement
         return
     except Exception as error:
-        failure = _isolated(error)
+        failure = isolated(error)
     if len(batch) == 1:
         outcomes |= dict.fromkeys(batch, failure)
     for case_id in [case_id for case_id in batch if case_id not in outcomes]:
         _measure(analyzer, model, {case_id: batch[case_id]}, journal, outcomes)
-
-
-def _isolated(error: Exception) -> Exception:
-    """The error as one case's outcome. One that is about the model or the options ends the run instead."""
-    if isinstance(error, MechdxError) and not isinstance(error, CaseError):
-        raise error
-    error.__context__ = error.__cause__ = None
-    return error.with_traceback(None)  # its frames would keep the failed batch's tensors alive
 
 
 def _verdict(outcome: Outcome) -> tuple[str, str | None]:
@@ -228,9 +238,13 @@ def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> di
     def recorded(value: Any) -> Any:
         if isinstance(value, Model):
             return value.describe()
+        if isinstance(value, Mapping):
+            return {name: recorded(item) for name, item in value.items()}
+        if isinstance(value, range | tuple | list):
+            return [recorded(item) for item in value]
         if callable(value):
             return f"function {getattr(value, '__name__', type(value).__name__)}"
-        return list(value) if isinstance(value, range | tuple) else value
+        return value
 
     libraries = [name for name in ("torch", "transformers", "nnsight", "transformer_lens") if name in sys.modules]
     return {

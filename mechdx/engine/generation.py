@@ -28,6 +28,8 @@ class Decoding:
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    top: int = 0
+    """How many of the likeliest tokens to keep at each step."""
     endless: bool = False
     """Whether to write on through end tokens."""
     alpha: float = 0.0
@@ -102,7 +104,8 @@ def room(model: WhiteBoxModel, prompt: Encoded, max_new_tokens: int) -> int:
 def as_reply(model: WhiteBoxModel, prompt: Encoded, written: Spec, max_new_tokens: int) -> Reply:
     cut: Literal["length", "context"] = "length" if len(written["ids"]) >= max_new_tokens else "context"
     text = model.encoder.text_after(prompt.ids, written["ids"])
-    return Reply(text, "stop" if written["ended"] else cut, written["ids"], written.get("logprobs", []))
+    top = [list(zip(model.encoder.words(tokens), values, strict=True)) for tokens, values in written.get("top", ())]
+    return Reply(text, "stop" if written["ended"] else cut, written["ids"], written.get("logprobs", []), top=top)
 
 
 def _batches(

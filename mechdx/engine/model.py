@@ -13,10 +13,9 @@ from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case
 from mechdx.core.edits import Edit, as_edits
 from mechdx.core.model import Capability, Model
-from mechdx.core.options import check_minimum, check_option
-from mechdx.core.reply import Reply
-from mechdx.core.runner import batched
+from mechdx.core.reply import Call, Reply
 from mechdx.engine.batches import collate
+from mechdx.engine.calls import answer
 from mechdx.engine.checks import Checks
 from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.encoding import Encoded, Encoder
@@ -24,7 +23,6 @@ from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.scores import choose_spelling
-from mechdx.readers import read_cases
 
 if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
@@ -53,6 +51,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 class WhiteBoxModel(Model):
     """An adapter supplies `root`, the nnsight model, and its `layout`; see `mechdx.engine.graph`."""
 
+    batches = prefills = scores = True
     remote = False
     """Whether each `execute` is a job in a server's queue."""
     caveats: tuple[str, ...] = ()
@@ -206,19 +205,20 @@ class WhiteBoxModel(Model):
         """What the model writes next, greedily."""
         return generate(self, [Request(encoded)], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
 
-    def replies(
-        self, cases: Sequence[Case], *, n: int = 1, temperature: float = 0.0, max_new_tokens: int = 256, seed: int = 0
-    ) -> list[list[Reply]]:
-        """`n` replies to each case. A reply depends on its case and on `seed`, never on the other cases."""
-        for name, value, least in (("n", n, 1), ("temperature", temperature, 0), ("max_new_tokens", max_new_tokens, 1)):
-            check_option(name, value, float if name == "temperature" else int)
-            check_minimum(name, value, least)
-        decoding, written = Decoding(max_new_tokens=max_new_tokens, temperature=temperature), []
-        for batch in batched(read_cases(cases), self):
-            seeds = [[case.seed(seed, "reply", draw) for draw in range(n)] for case in batch]
-            requests = list(map(Request, map(self.encoder.encode_case, batch), seeds))
-            written += generate(self, requests, decoding, Journal())
-        return written
+    @property
+    def audio_rate(self) -> int | None:
+        return self.encoder.rules.audio_rate if self.encoder.rules else None
+
+    @property
+    def chat(self) -> bool:
+        return self.encoder.chat
+
+    @property
+    def writes_on(self) -> bool:
+        return not self.encoder.chat
+
+    def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
+        return answer(self, calls, journal)
 
     def choose_spelling(self, clean: Encoded, spellings: list[Spec]) -> int:
         inputs = self.inputs([clean])

@@ -19,6 +19,7 @@ from mechdx.readers.images import MAX_PIXELS, local_file, read_image
 MAX_SECONDS = 3600
 FRAMES_A_SECOND = 2.0
 MAX_FRAMES = 16
+USUAL_RATE = 16_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +52,12 @@ class Video:
         return [(a / self.fps, b / self.fps) for a, b in pairwise([*self.indices, self.total])]
 
 
-def read_audio(item: Any, rate: int) -> Audio:
-    """A file, an array at `rate`, an (array, rate) pair or a `datasets` dict, as mono at `rate`."""
-    require_extra("local", "Reading audio", "av", "soxr")
-    import soxr
-
-    given = rate
-    if isinstance(item, str | os.PathLike):
+def read_audio(item: Any, rate: int | None) -> Audio:
+    """A file, an array at `rate`, an (array, rate) pair or a `datasets` dict, as mono at `rate`, or at its own."""
+    given = rate or USUAL_RATE
+    if isinstance(item, Audio):
+        item, given = item.samples, item.rate
+    elif isinstance(item, str | os.PathLike):
         item, given = _decode_audio(local_file(item, "audio"))
     elif isinstance(item, Mapping) and {"array", "sampling_rate"} <= item.keys():
         item, given = item["array"], item["sampling_rate"]
@@ -70,7 +70,12 @@ def read_audio(item: Any, rate: int) -> Audio:
     samples = (samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples).astype(np.float32)
     if not np.isfinite(samples).all():
         raise CaseError("The audio has samples that are not finite.")
-    return Audio(samples if given == rate else soxr.resample(samples, given, rate), rate)
+    if rate is None or rate == given:
+        return Audio(samples, given)
+    require_extra("local", "Resampling audio", "soxr")
+    import soxr
+
+    return Audio(soxr.resample(samples, given, rate), rate)
 
 
 def is_audio_pair(item: Any) -> bool:
@@ -79,6 +84,8 @@ def is_audio_pair(item: Any) -> bool:
 
 def read_video(item: Any) -> Video:
     """A file, sampled evenly; or frames, which are all used and taken to be half a second apart."""
+    if isinstance(item, Video):
+        return item
     if isinstance(item, str | os.PathLike):
         return _decode_video(local_file(item, "video"))
     if not isinstance(item, list | tuple) and getattr(item, "ndim", 0) != 4:
@@ -93,7 +100,7 @@ def read_video(item: Any) -> Video:
 
 @contextmanager
 def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
-    require_extra("local", f"Reading {kind}", "av")
+    require_extra("api", f"Reading {kind}", "av")
     import av
 
     try:
@@ -110,9 +117,9 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
 
 
 def _decode_audio(path: Path) -> tuple[np.ndarray, int]:
-    import av
-
     with _opened(path, "audio") as (container, stream):
+        import av
+
         # Interleaved, since planes are not read reliably beyond seven channels.
         floats, pieces = av.AudioResampler(format="flt"), []
         for frame in container.decode(stream):

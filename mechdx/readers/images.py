@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mechdx.core.errors import CaseError, first_line, require_extra
+from mechdx.core.errors import CaseError, first_line
 from mechdx.readers.text import check_file
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ def local_file(item: Any, what: str) -> Path:
 
 def read_image(item: Any) -> Image:
     """Open a path, a PIL image or an array."""
-    require_extra("local", "Reading images", "PIL")
     from PIL import Image
 
     if isinstance(item, Image.Image):

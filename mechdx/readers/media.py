@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,34 @@ Media = dict[str, list[Any]]
 """For each medium that is filled in: PIL images, `Audio`s or `Video`s."""
 
 
-def read_media(case: Case, audio_rate: int, prefix: str = "") -> Media:
+@dataclass(frozen=True, eq=False)
+class Altered:
+    """An item that an analyzer has changed. A user's function gets it in the form of the one that was `given`."""
+
+    item: Any
+    given: Any
+
+
+def read_media(case: Case, audio_rate: int | None, prefix: str = "") -> Media:
     """The case's media; with `prefix="corrupted_"`, their counterfactuals."""
     readers = {"image": read_image, "audio": lambda item: read_audio(item, audio_rate), "video": read_video}
-    listed = {medium: _items(medium, getattr(case, prefix + medium)) for medium in MEDIA}
-    return {medium: [readers[medium](item) for item in items] for medium, items in listed.items() if items}
+    listed = {medium: items_of(medium, getattr(case, prefix + medium)) for medium in MEDIA}
+    return {
+        medium: [readers[medium](item.item if isinstance(item, Altered) else item) for item in items]
+        for medium, items in listed.items()
+        if items
+    }
 
 
 def same(a: Any, b: Any) -> bool:
-    return bool(np.array_equal(_array(a), _array(b)))
+    return bool(np.array_equal(values_of(a), values_of(b)))
 
 
 def blanked(item: Any, *regions: Region | None) -> Any:
     """The item, or regions of it, in its mean colour; for audio, silent."""
     from PIL import Image
 
-    values = _array(item).copy()
+    values = values_of(item).copy()
     blank = 0 if isinstance(item, Audio) else values.reshape(-1, 3).mean(0).round()
     for region in regions or (None,):
         start, stop = region.seconds if region and region.seconds else (0, np.inf)
@@ -51,7 +63,7 @@ def fitted(other: Any, item: Any) -> tuple[Any, str | None]:
     """A counterfactual in the shape of the clean item, so that their tokens correspond; and what was done to it."""
     from PIL import Image
 
-    if _array(other).shape == _array(item).shape:
+    if values_of(other).shape == values_of(item).shape:
         return (replace(item, frames=other.frames) if isinstance(item, Video) else other), None
     if isinstance(item, Audio):
         samples = np.pad(other.samples, (0, max(len(item.samples) - len(other.samples), 0)))[: len(item.samples)]
@@ -76,11 +88,11 @@ def covered(stretches: np.ndarray, start: float, stop: float) -> np.ndarray:
     return chosen
 
 
-def _array(item: Any) -> np.ndarray:
+def values_of(item: Any) -> np.ndarray:
     return item.samples if isinstance(item, Audio) else item.frames if isinstance(item, Video) else np.asarray(item)
 
 
-def _items(medium: str, value: Any) -> list[Any]:
+def items_of(medium: str, value: Any) -> list[Any]:
     """A list is several items, unless it is the frames of one video or the samples of one clip."""
     if value is None:
         return []

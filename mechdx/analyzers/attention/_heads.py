@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Layers, Observer, Spec, softmax_layers
-from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Journal, Measurement
 from mechdx.core.arrays import padded
 from mechdx.core.errors import MechdxError
@@ -80,8 +80,8 @@ class HeadAnalyzer(AttentionAnalyzer):
             ).tolist()
             yield out
 
-    def report(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Report:
-        report = Report(self, model, measured, journal, softmax_layers(model, self.layers))
+    def report(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> LayerReport:
+        report = LayerReport(self, model, measured, journal, softmax_layers(model, self.layers))
         report.layer_axis()
         if heads := self.chosen_heads(model):
             report.axis("head", "head", heads)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from mechdx.analyzers import _inputs, _maps
+from mechdx.analyzers._layered import LayerReport, strongest_heads
 from mechdx.analyzers._observing import Spec
-from mechdx.analyzers._report import Report, strongest_heads
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, HeadAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -70,7 +70,7 @@ class Attention(HeadAnalyzer):
             arrays["top_tokens_with_sinks"], unsunk = arrays["top_tokens"], out["weights"].copy()
             unsunk[out["sinks"]] = np.nan
             _inputs.note_tokens(model, subject, measurement, unsunk, shown)
-            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, out["weights"]), shown)
+            _maps.note_maps(subject.case, measurement, _maps.maps_of(model, subject, out["weights"]), shown)
             if shown:
                 measurement.data.drawn |= {"tokens": out["window"], "matrix_tokens": arrays["token"][-_WINDOW:]}
             yield measurement
@@ -112,7 +112,7 @@ class Attention(HeadAnalyzer):
         return report.conclusion(finding + _maps.about_map(report), focus=focus, **summary)
 
     @staticmethod
-    def _draw_scores(report: Report) -> None:
+    def _draw_scores(report: LayerReport) -> None:
         """All the layer × head tables, on one slider."""
         tables = {called: report.arrays[f"{name}_mean"].values for name, called in _SCORES.items()}
         for span in report.arrays["span"].values.tolist():
@@ -125,7 +125,7 @@ class Attention(HeadAnalyzer):
         )
 
     @staticmethod
-    def _draw_examples(report: Report, who: str) -> None:
+    def _draw_examples(report: LayerReport, who: str) -> None:
         note = f"the last {_WINDOW} tokens at most; `layers` and `heads` single out a head"
         report.between_tokens("tokens", "Attention between tokens, on average over the chosen heads", note)
         report.text("text", f"What {who} looks at", "attention", scale="relative", note="sinks are left uncoloured")

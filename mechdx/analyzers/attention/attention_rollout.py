@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from mechdx.analyzers import _inputs, _maps
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Layers, Spec, softmax_layers
-from mechdx.analyzers._report import Report
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -61,12 +61,12 @@ class AttentionRollout(AttentionAnalyzer):
             _inputs.note_shares(subject, measurement, {name: weights[at].sum() for name, at in parts.items()})
             # The first token is a sink, and the last is the answer position's own skip connection.
             _inputs.note_tokens(model, subject, measurement, np.r_[np.nan, ratio[1:-1], np.nan][: len(ratio)], shown)
-            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, np.nan_to_num(ratio)), shown)
+            _maps.note_maps(subject.case, measurement, _maps.maps_of(model, subject, np.nan_to_num(ratio)), shown)
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report, label = (
-            Report(self, model, measured, journal, softmax_layers(model, self.layers)),
+            LayerReport(self, model, measured, journal, softmax_layers(model, self.layers)),
             "× uniform attention",
         )
         _maps.draw_overlay(report, "Which parts reach the answer, against uniform attention", label)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from mechdx.analyzers import _maps
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Spec, softmax_layers
 from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
 from mechdx.analyzers._replying import Replying
-from mechdx.analyzers._report import Report
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, AttentionAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
@@ -91,7 +91,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
                 self._map(model, subject.encoded, generic, m, pair) for m in ("image", "video") if m in generic.media
             ]
             measurement = self.measurement(model, subject, peak_ratio=np.nanmax(maps[0].values))
-            _maps.note_maps(subject, measurement, maps, self.shown(subject, journal))
+            _maps.note_maps(subject.case, measurement, maps, self.shown(subject, journal))
             measurement.signals["attention_ratio"] = measurement.signals["bbox_ratio"]
             measurement.data.arrays["ratio"] = maps[0].values[np.isfinite(maps[0].values)]
             if self.crop:
@@ -142,7 +142,10 @@ class RelativeAttention(AttentionAnalyzer, Replying):
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         assert isinstance(self.layer, int)
-        report, title = Report(self, model, measured, journal, [self.layer]), "Where the question makes the model look"
+        report, title = (
+            LayerReport(self, model, measured, journal, [self.layer]),
+            "Where the question makes the model look",
+        )
         _maps.draw_overlay(report, title, "× attention under a generic request", note=f"layer {self.layer}")
         _maps.draw_mean_maps(report, "the question's own attention")
         report.keep("ratio", "media_token")

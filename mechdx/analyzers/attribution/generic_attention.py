@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from mechdx.analyzers import _inputs, _maps
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import MarginObserver, margin_called
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.errors import CaseError
@@ -63,12 +63,12 @@ class GenericAttention(MarginObserver):
             parts = {name: at for name, at in _inputs.parts_of(model, subject).items() if name != _inputs.LAST}
             _inputs.note_shares(subject, measurement, {name: relevance[at].sum() for name, at in parts.items()})
             _inputs.note_tokens(model, subject, measurement, np.append(relevance[:-1], np.nan), shown)
-            _maps.note_maps(subject, measurement, _maps.maps_of(model, subject, relevance), shown)
+            _maps.note_maps(subject.case, measurement, _maps.maps_of(model, subject, relevance), shown)
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         layers = sorted(set.intersection(*(set(one.data.arrays["layers"]) for one in measured)))
-        report, called = Report(self, model, measured, journal, layers), margin_called(measured)
+        report, called = LayerReport(self, model, measured, journal, layers), margin_called(measured)
         _maps.draw_overlay(report, f"The regions whose attention raises {called}", "relevance")
         note = "the last token's own term is left out"
         report.text("text", f"The tokens whose attention raises {called}", "relevance", scale="relative", note=note)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from mechdx.analyzers import _maps
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import MarginObserver, Spec, margin_called
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.model import Capability
@@ -72,7 +72,7 @@ class Gradcam(MarginObserver):
             values = np.zeros(len(subject.encoded))
             values[subject.encoded.media[medium]] = measurement.data.arrays["cam"] = out["map"]
             (found,) = _maps.maps_of(model, subject, values, [medium])
-            _maps.note_maps(subject, measurement, [found], self.shown(subject, journal))
+            _maps.note_maps(subject.case, measurement, [found], self.shown(subject, journal))
             if not out["map"].any():
                 why = "no patch pushes the margin up" if out["share"] else "no later layer reads the picture"
                 measurement.caveats.append(f"The map is all zero: {why}. Try another `layer`, or elementwise=True.")
@@ -100,7 +100,7 @@ class Gradcam(MarginObserver):
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         (layer,), called = pick_layers(self.layer, model.n_layers), margin_called(measured)
-        report = Report(self, model, measured, journal, range(layer, model.n_layers))
+        report = LayerReport(self, model, measured, journal, range(layer, model.n_layers))
         report.needs_no_gold()
         title = f"Grad-CAM: the regions that push up {called}"
         _maps.draw_overlay(report, title, "Grad-CAM", note=f"layer {layer}")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Observer
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
@@ -117,7 +117,7 @@ class Cka(Observer):
         return sorted(order[:quota].tolist())
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report = Report(self, model, measured, journal)
+        report = LayerReport(self, model, measured, journal)
         report.depth_axis()
         sides, owners = self._samples(measured, journal)
         if len(owners) < _FEWEST:
@@ -183,7 +183,9 @@ class Cka(Observer):
             one.signals["n_samples"] = int((owners[kept] == index).sum())
         return [side[:, kept] for side in sides], owners[kept]
 
-    def _along_depth(self, report: Report, whole: np.ndarray, theirs: str, titles: dict[str, str]) -> tuple[str, Any]:
+    def _along_depth(
+        self, report: LayerReport, whole: np.ndarray, theirs: str, titles: dict[str, str]
+    ) -> tuple[str, Any]:
         if np.isnan(whole).all():
             return "the states do not vary, so there is nothing to compare.", {}
         if theirs:

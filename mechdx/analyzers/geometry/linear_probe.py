@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Observer
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
@@ -106,7 +106,7 @@ class LinearProbe(Observer):
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report, cases = Report(self, model, measured, journal), [journal.kept["cases"][one.id] for one in measured]
+        report, cases = LayerReport(self, model, measured, journal), [journal.kept["cases"][one.id] for one in measured]
         report.depth_axis()
         values = [column_of(case, self.by) for case in cases]
         if shortage := _shortage(values, self.by):
@@ -139,7 +139,7 @@ class LinearProbe(Observer):
 
     def _reported(
         self,
-        report: Report,
+        report: LayerReport,
         fitted: list[probes.Probe],
         baselines: dict[str, float],
         names: list[str],

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Spec, softmax_layers
 from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
 from mechdx.analyzers._replying import Forced, Replying
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
 from mechdx.core.model import Capability
@@ -144,7 +144,7 @@ class Opera(Replying):
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         layer = softmax_layers(model)[-1]
-        report = Report(self, model, measured, journal, [layer])
+        report = LayerReport(self, model, measured, journal, [layer])
         for name in ("token", "anchor", "event", "log_phi"):
             report.keep(name, "position")
         note = f"layer {layer}, the first {_TRIANGLE} tokens at most; a dark column is one that later tokens lean on"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Spec, words_of
 from mechdx.analyzers._remedies import REMEDY_SIGNALS, about_remedy
 from mechdx.analyzers._replying import Replying
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Measurement, Signal
 from mechdx.core.errors import MechdxError
@@ -131,7 +131,7 @@ class Vcd(Replying):
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report, label = Report(self, model, measured, journal, []), "log p, image minus noised"
+        report, label = LayerReport(self, model, measured, journal, []), "log p, image minus noised"
         for name in ("token", "gain", "token_divergence"):
             report.keep(name, "position")
         report.axis("logits", "logits", ["clean", "noised", "contrast"])

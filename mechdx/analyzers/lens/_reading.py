@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import MarginObserver, Spec, words_of
-from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Journal, Measurement, Signal
 from mechdx.core.errors import CaseError
 from mechdx.core.model import Capability
@@ -114,8 +114,8 @@ class ReadingLens(LensAnalyzer):
             arrays["gold_leads"] = leads
         return measurement
 
-    def report(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal, lens: str) -> Report:
-        report = Report(self, model, measured, journal)
+    def report(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal, lens: str) -> LayerReport:
+        report = LayerReport(self, model, measured, journal)
         report.depth_axis()
         for name in ("top_word", "top_probability"):
             report.keep(name, "layer", "place")
@@ -148,7 +148,7 @@ class ReadingLens(LensAnalyzer):
         report.means(name, "curve", title, "rank (geometric mean)", ["layer"], scale="rank", called="rank", **curve)
         return report
 
-    def finding(self, report: Report) -> str:
+    def finding(self, report: LayerReport) -> str:
         n_layers, measured = report.model.n_layers, report.measured
         depths = report.signal("decision_depth") * n_layers
         token = f"the prediction, {measured[0].texts['predicted']!r}," if len(measured) == 1 else "the prediction"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._maps import draw_overlay, maps_of, note_pictures
 from mechdx.analyzers._observing import Observer, Spec, words_of
-from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._words import content_words
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -117,7 +117,7 @@ class EmbedLens(Observer):
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         (layer,) = pick_layers(self.layer, model.n_layers)
-        report, tallies = Report(self, model, measured, journal, [layer]), self._classify(measured)
+        report, tallies = LayerReport(self, model, measured, journal, [layer]), self._classify(measured)
         for name in ("word", "cosine"):
             report.keep(name, "media_token", "place")
         for name in ("norm", "medium", "class"):

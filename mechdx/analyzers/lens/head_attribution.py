@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport, strongest_heads
 from mechdx.analyzers._observing import MarginObserver, Spec, margin_called
-from mechdx.analyzers._report import Report, strongest_heads
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.errors import MechdxError
@@ -99,7 +99,7 @@ class HeadAttribution(MarginObserver):
         return float(error)
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report, called = Report(self, model, measured, journal), margin_called(measured)
+        report, called = LayerReport(self, model, measured, journal), margin_called(measured)
         report.layer_axis()
         report.needs_no_gold()
         report.add("contribution", "layer", "head")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import Spec
 from mechdx.analyzers._replying import replies_to, stored_reply
-from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._reading import DEPTH_TITLE, LensAnalyzer
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
@@ -119,7 +119,7 @@ class LayerContrast(LensAnalyzer):
         }
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report, label = Report(self, model, measured, journal), "Jensen–Shannon divergence"
+        report, label = LayerReport(self, model, measured, journal), "Jensen–Shannon divergence"
         report.depth_axis()
         if report.keep_drawn("reply_token", "position"):
             report.arrays = report.arrays.set_coords("reply_token")

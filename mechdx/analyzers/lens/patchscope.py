@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._maps import draw_overlay, maps_of, note_pictures
 from mechdx.analyzers._observing import Spec, words_of
-from mechdx.analyzers._report import Report
 from mechdx.analyzers.lens._reading import DEPTH_TITLE, LensAnalyzer, mid_band
 from mechdx.analyzers.lens._words import content_words, plain_word
 from mechdx.core import registry
@@ -115,7 +115,7 @@ class Patchscope(LensAnalyzer):
         return measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report = Report(self, model, measured, journal)
+        report = LayerReport(self, model, measured, journal)
         report.depth_axis()
         report.axis("reader", "reader", _READERS)
         for name in ("top_word", "top_probability", "rank"):
@@ -153,7 +153,7 @@ class Patchscope(LensAnalyzer):
         draw_overlay(report, "What the model reads in each media token", "probability of the word", scale="unsigned")
         return report.conclusion(finding)
 
-    def _finding(self, report: Report) -> str:
+    def _finding(self, report: LayerReport) -> str:
         n_layers, n = report.model.n_layers, len(report.measured)
         ours, lens = (report.signal(name) * n_layers for name in ("first_depth", "lens_first_depth"))
         answer = f"the answer, {report.measured[0].texts['scored_for']!r}," if n == 1 else "the answer"
@@ -168,7 +168,7 @@ class Patchscope(LensAnalyzer):
         than = f"{abs(lead):.3g} {'sooner' if lead > 0 else 'later'} than" if lead else "as soon as"
         return f"{text}, {than} the logit lens. It peaks at {percent(report.mean('peak'))} probability."
 
-    def _media(self, report: Report) -> str:
+    def _media(self, report: LayerReport) -> str:
         """A word of the question counts if at most half of the distinct questions have it."""
         if not report.keep("media_word", "media_layer", "media_token"):
             return ""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._layered import LayerReport
 from mechdx.analyzers._observing import words_of
 from mechdx.analyzers._replying import Replying
-from mechdx.analyzers._report import Report
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.model import Capability
@@ -99,7 +99,7 @@ class TokenEntropy(Replying):
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        report = Report(self, model, measured, journal, [])
+        report = LayerReport(self, model, measured, journal, [])
         for name in ("token", "entropy", "surprisal", "gap"):
             report.keep(name, "position")
         for name in ("top_word", "top_probability"):

@@ -21,13 +21,15 @@ def write(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: A
     results, passes = [], 0
     for case in cases:
         states = [begin(root, layout, inputs, settings["cached"]) for inputs in case["inputs"]]
-        replies: list[Spec] = [{"ids": [], "logprobs": [], "ended": False} for _ in case["rows"]]
+        replies: list[Spec] = [{"ids": [], "logprobs": [], "top": [], "ended": False} for _ in case["rows"]]
         draws = [torch.Generator().manual_seed(seed) for seed in case["seeds"]]
         alive, rows, longest, steps = list(range(len(replies))), torch.tensor(case["rows"]), max(case["room"]), 0
         while alive:
             logits = [state["logits"][rows.to(state["logits"].device)] for state in states]
             tokens = _choose(logits, [draws[index] for index in alive], settings)
-            logprobs = logits[0].log_softmax(-1).gather(-1, tokens[:, None])[:, 0].tolist()
+            normed = logits[0].log_softmax(-1)
+            logprobs = normed.gather(-1, tokens[:, None])[:, 0].tolist()
+            values, best = (part.tolist() for part in normed.topk(min(settings["top"], normed.shape[-1])))
             going = []
             for place, (index, token) in enumerate(zip(alive, tokens.tolist(), strict=True)):
                 reply = replies[index]
@@ -35,6 +37,7 @@ def write(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: A
                 if not reply["ended"]:
                     reply["ids"].append(token)
                     reply["logprobs"].append(logprobs[place])
+                    reply["top"] += [(best[place], values[place])] if settings["top"] else []
                     going += [place] if len(reply["ids"]) < case["room"][index] else []
             alive, steps = [alive[place] for place in going], steps + 1
             if alive:

@@ -1,0 +1,49 @@
+"""Options that white-box and black-box analyzers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mechdx.asking.said import Marking
+from mechdx.core.analyzer import Analyzer
+from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.options import check_minimum
+from mechdx.core.sampling import sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Illustrated(Analyzer[Any]):
+    examples: int | str | Sequence[str | int] = 6
+    """How many cases get pictures of their own, half of them failures; or their ids. All cases get numbers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.examples, int):
+            check_minimum("examples", self.examples, 0)
+
+    def named_examples(self) -> list[str]:
+        given: Any = self.examples
+        return [] if isinstance(given, int) else [given] if isinstance(given, str) else [str(one) for one in given]
+
+    def choose_examples(self, cases: Mapping[str, Case]) -> list[str]:
+        if isinstance(self.examples, int):
+            ids = list(cases)
+            return [ids[index] for index in sample(list(cases.values()), self.examples, self.seed)]
+        for unknown in (one for one in self.named_examples() if one not in cases):
+            hint = suggest(unknown, cases, list_all=len(cases) <= 20)
+            raise MechdxError(f"`examples` names {unknown!r}, which is not the id of a case in this run.{hint}")
+        return self.named_examples()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grading(Analyzer[Any]):
+    grader: Callable[..., Any] | None = None
+    """Your own `grader(answer, expected)`, as `mechdx.grade` takes it."""
+    extractor: Callable[..., Any] | None = None
+    """Your own `extractor(reply)`, likewise."""
+
+    def marking(self, writes_on: bool = False) -> Marking:
+        return Marking(extractor=self.extractor, grader=self.grader, writes_on=writes_on)

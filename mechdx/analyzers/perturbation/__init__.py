@@ -1,0 +1,1 @@
+"""What happens to the answer when the input is changed."""

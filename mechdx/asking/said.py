@@ -1,0 +1,136 @@
+"""A reply, read: what it answers, whether that is right, and which replies agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mechdx.core.case import Case, Label
+from mechdx.core.reply import Outcome, Reply
+from mechdx.grading import Extracted, extract, grade, same_answer
+
+MARKED = ("boxed", "tag")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Marking:
+    """How replies to one question are read. It keeps none of the case's media."""
+
+    expected: Any = None
+    options: Any = None
+    lead: str = ""
+    """The forced start of the reply."""
+    writes_on: bool = False
+    """Whether the model is a base model, which never stops by itself."""
+    extractor: Callable[..., Any] | None = None
+    grader: Callable[..., Any] | None = None
+
+    def of(self, case: Case) -> Marking:
+        return replace(self, expected=case.expected, options=case.options, lead=case.response or "")
+
+
+@dataclass(frozen=True)
+class Said:
+    reply: Reply
+    marking: Marking
+
+    @property
+    def text(self) -> str:
+        return self.reply.text
+
+    @property
+    def whole(self) -> str:
+        """The text after its forced start."""
+        return self.marking.lead + self.reply.text
+
+    @cached_property
+    def answering(self) -> str:
+        """What is graded. A base model writes on after its answer, so unless it marks one, only a line counts."""
+        marking = self.marking
+        if not marking.writes_on or marking.extractor or "<think>" in self.whole:
+            return self.whole
+        found = extract(self.whole, marking.expected, marking.options)
+        if found and found.source in MARKED:
+            return self.whole
+        gap = len(self.text) - len(self.text.lstrip())
+        return marking.lead + self.text[:gap] + self.text[gap:].partition("\n")[0]
+
+    @property
+    def outcome(self) -> Outcome:
+        ran_on = self.marking.writes_on and self.reply.finish_reason == "length"
+        return replace(self.reply, finish_reason="stop").outcome if ran_on else self.reply.outcome
+
+    @cached_property
+    def answer(self) -> Extracted | None:
+        """Its `start` and `stop` are in `whole`. A reply that was cut off has one only if it had stated it in full."""
+        if self.outcome not in ("complete", "truncated"):
+            return None
+        text, marking = self.answering, self.marking
+        found = self._own(text) if marking.extractor else extract(text, self._kind, marking.options)
+        if found and self.outcome == "truncated":
+            return found if found.source in (*MARKED, "opening") and text[found.stop :].strip(" ") else None
+        return found
+
+    @cached_property
+    def label(self) -> Label:
+        """UNKNOWN, never FAIL, for a reply that was refused, filtered, empty or cut off before its answer."""
+        marking = self.marking
+        if self.outcome != "complete" and self.answer is None:
+            return Label.UNKNOWN
+        return grade(
+            self.answering, marking.expected, marking.options, extractor=marking.extractor, grader=marking.grader
+        )
+
+    @property
+    def right(self) -> bool | None:
+        return None if self.label == Label.UNKNOWN else self.label == Label.PASS
+
+    @property
+    def places(self) -> list[int]:
+        """Which of the reply's `tokens` hold its answer."""
+        lead = len(self.marking.lead)
+        return self.reply.places(self.answer.start - lead, self.answer.stop - lead) if self.answer else []
+
+    def agrees(self, other: Said) -> bool | None:
+        """Whether both give the same answer; None if either gives none."""
+        if self.answer is None or other.answer is None:
+            return None
+        if (self.answer.text, self.answer.kind) == (other.answer.text, other.answer.kind) and self._bare(other):
+            return True
+        if self.marking.extractor:
+            return same_answer(self.answer.text, other.answer.text)
+        if self.answer.kind == other.answer.kind == "text" and self.right and other.right:
+            return True  # two sentences that both name the expected answer
+        return same_answer(self.answering, other.answering, self._kind, self.marking.options)
+
+    def _bare(self, other: Said) -> bool:
+        """Equal numbers may still differ in their units."""
+        return self.answer is not None and (self.answer.kind != "number" or self.answering == other.answering)
+
+    @property
+    def _kind(self) -> Any:
+        """With a user's grader, `expected` may be something that ours cannot read."""
+        return None if self.marking.grader else self.marking.expected
+
+    def _own(self, text: str) -> Extracted | None:
+        own = self.marking.extractor(text) if self.marking.extractor else None
+        if own is None or not (own := str(own).strip()):
+            return None
+        start = text.rfind(own)
+        span = (start, start + len(own)) if start >= 0 else (0, len(text))
+        return Extracted(own, *span, "text", "tag")
+
+
+def grouped(replies: Sequence[Said]) -> list[list[int]]:
+    """The replies that give an answer, by answer: the largest group first, and then in order of appearance."""
+    groups: list[list[int]] = []
+    for index, said in enumerate(replies):
+        if said.answer is not None:
+            home = next((group for group in groups if said.agrees(replies[group[0]])), None)
+            if home is None:
+                groups.append([index])
+            else:
+                home.append(index)
+    return sorted(groups, key=len, reverse=True)

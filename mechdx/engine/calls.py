@@ -1,0 +1,77 @@
+"""A batch of black-box calls, on a local model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from mechdx.core.analyzer import Journal
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.reply import Call, Reply
+from mechdx.engine.answers import after_prompt
+from mechdx.engine.encoding import Encoded
+from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.engine.observing import looked_at
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+MAX_NEW_TOKENS = 256
+
+
+def answer(model: WhiteBoxModel, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
+    """Calls that share a case share its encoding, and their samples share one pass over it."""
+    replies: list[Any] = [None] * len(calls)
+    prompts: dict[int, Encoded] = {}
+    writing: dict[Decoding, dict[int, list[int]]] = {}
+    scoring: dict[int, tuple[Encoded, list[int]]] = {}
+    for index, call in enumerate(calls):
+        if call.tools:
+            raise MechdxError(f"{model.name} cannot be given tools: this version runs no tool calls on local models.")
+        try:
+            if (key := id(call.case)) not in prompts:
+                prompts[key] = model.encoder.encode_case(call.case)
+            if call.score is not None:
+                scoring[index] = _forced(model, prompts[key], call.score)
+                continue
+        except CaseError as error:
+            replies[index] = error
+            continue
+        limit = call.max_new_tokens or MAX_NEW_TOKENS
+        decoding = Decoding(max_new_tokens=limit, temperature=call.temperature, top=call.top or 0)
+        writing.setdefault(decoding, {}).setdefault(key, []).append(index)
+
+    for decoding, groups in writing.items():
+        requests = [Request(prompts[key], [calls[index].seed for index in some]) for key, some in groups.items()]
+        weight = sum(map(len, groups.values())) / len(groups)
+        for some, written in zip(groups.values(), generate(model, requests, decoding, journal, weight), strict=True):
+            for index, reply in zip(some, written, strict=True):
+                replies[index] = reply
+
+    work = [(prompt.followed_by(ids[:-1]), {"reply": ids}) for prompt, ids in scoring.values()]
+    looks = looked_at(model, "forcing.uncertainty", [], work, {"top": 1}, journal)
+    for (index, (_, ids)), out in zip(scoring.items(), looks, strict=True):
+        replies[index] = Reply(str(calls[index].score), "stop", ids, (-out["surprisal"]).tolist())
+    return [
+        _described(model, prompts[id(call.case)], call, reply) if isinstance(reply, Reply) else reply
+        for call, reply in zip(calls, replies, strict=True)
+    ]
+
+
+def _forced(model: WhiteBoxModel, prompt: Encoded, text: str) -> tuple[Encoded, list[int]]:
+    if not (ids := model.encoder.continuation(prompt.text, after_prompt(prompt.text, text))):
+        raise CaseError("The answer to be scored is empty.")
+    model.encoder.fitting(prompt.followed_by(ids[:-1]))
+    return prompt, ids
+
+
+def _described(model: WhiteBoxModel, prompt: Encoded, call: Call, reply: Reply) -> Reply:
+    reply = replace(reply, usage={"prompt_tokens": len(prompt), "reply_tokens": len(reply.ids)})
+    if call.top is None:
+        return reply
+    starts = (model.encoder.text_after(prompt.ids, reply.ids[:n]) for n in range(len(reply.ids)))
+    text = model.encoder.text_after(prompt.ids, reply.ids)
+    ends = [*(min(len(start.rstrip("\ufffd")), len(text)) for start in starts), len(text)]
+    return replace(reply, tokens=[text[start:stop] for start, stop in pairwise(ends)])
