@@ -1,0 +1,66 @@
+"""Dividing a text into words, sentences or paragraphs, as ranges of its characters, and hiding some of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from mechdx.grading.phrases import UNSPACED
+
+Range = tuple[int, int]
+
+_TEMPLATE = r"<\|[^|<>\s]{1,40}\|>|</?(?:s|bos|eos|image|audio|video|start_of_turn|end_of_turn)>|\[/?INST\]|<</?SYS>>"
+_LETTER = rf"[^\W{UNSPACED}]"
+_WORD = re.compile(rf"{_TEMPLATE}|([{UNSPACED}]|{_LETTER}+(?:(?:['’-]|(?<=\d)[.,](?=\d)){_LETTER}+)*|[+=×÷*/<>%−^-])")
+_ENDING = re.compile(r"[.!?…]+[\"'”’)\]]*(?=\s+[^\sa-z])|[。！？]+[”’」]*|(?=\n)")
+_NO_END = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|No|Fig|vs|e\.g|i\.e|[A-Z])|^\s*\d{1,2})\.$")
+
+
+def words(text: str) -> list[Range]:
+    """Words, numbers and operators. Punctuation and a template's special tokens are none of these."""
+    return [found.span() for found in _WORD.finditer(text) if found[1]]
+
+
+def sentences(text: str) -> list[Range]:
+    """A line's end also ends one. An initial, a title or a list's number does not."""
+    cuts = [0]
+    for found in _ENDING.finditer(text):
+        if not (found[0] and _NO_END.search(text[max(cuts[-1], found.end() - 8) : found.end()])):
+            cuts.append(found.end())
+    return _trimmed(text, cuts)
+
+
+def paragraphs(text: str) -> list[Range]:
+    return _trimmed(text, [0, *(found.start() for found in re.finditer(r"\n\s*\n", text))])
+
+
+def merged(ranges: Sequence[Range], most: int) -> list[Range]:
+    """At most so many ranges, each made of about equally many neighbours."""
+    n = min(most, len(ranges))
+    return [(ranges[at * len(ranges) // n][0], ranges[(at + 1) * len(ranges) // n - 1][1]) for at in range(n)]
+
+
+def hidden(text: str, ranges: Sequence[Range], kept: Iterable[object], filler: str) -> str:
+    """The text with `filler` in place of each range that is not kept. All else stays, byte for byte."""
+    parts, at = [], 0
+    for (start, stop), keep in zip(ranges, kept, strict=True):
+        if not keep:
+            parts += [text[at:start], filler]
+            at = stop
+    return "".join(parts) + text[at:]
+
+
+def passage(text: str, ranges: Sequence[Range], values: Iterable[float]) -> dict[str, list[object]]:
+    """The text as `Report.text` draws it: a value on each range, and none between them."""
+    parts, at = [], 0
+    for (start, stop), value in zip(ranges, values, strict=True):
+        parts += [(text[at:start], float("nan")), (text[start:stop], value)]
+        at = stop
+    parts = [part for part in (*parts, (text[at:], float("nan"))) if part[0]]
+    return {"tokens": [token for token, _ in parts], "values": [value for _, value in parts]}
+
+
+def _trimmed(text: str, cuts: list[int]) -> list[Range]:
+    parts = ((start, text[start:stop]) for start, stop in pairwise([*cuts, len(text)]))
+    return [(at + len(part) - len(part.lstrip()), at + len(part.rstrip())) for at, part in parts if part.strip()]
