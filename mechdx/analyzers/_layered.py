@@ -61,15 +61,6 @@ class LayerReport(Report):
             **more,
         )
 
-    def needs_no_gold(self) -> None:
-        """For signals that all come from the margin: one for the expected answer would only restate the label."""
-        self._fair = not any(one.data.gold for one in self.measured)
-        if self.labelled and not self._fair:
-            self.journal.caveat(
-                "The margin is the expected answer's, so FAIL and PASS differ by construction, and no signal was "
-                "tested against the labels. target='prediction' compares them on equal terms."
-            )
-
     def conclusion(self, finding: str, **summary: Any) -> Conclusion:
         self._about_layers()
         return super().conclusion(finding, **summary, layers_seen=self.layers)

@@ -48,10 +48,16 @@ def note_maps(case: Case, measurement: Measurement, maps: Sequence[Map], shown: 
             measurement.caveats.append(
                 f"Of several, only the first {found.medium} counts in the mean map and for `bbox`."
             )
-    note_pictures(measurement, maps, shown)
+    note_pictures(measurement, maps, False)
     if maps:
         measurement.data.arrays |= {"shows": repr(medium_name(maps[0].items)), "trend": maps[0].trend()}
-    if shown and box is not None:
+    if shown and maps:
+        note_drawn(case, measurement, maps)
+
+
+def note_drawn(case: Case, measurement: Measurement, maps: Sequence[Map]) -> None:
+    note_pictures(measurement, maps, True)
+    if (box := bbox_of(case, maps[0].items[0])) is not None:
         measurement.data.drawn["box"] = (maps[0].medium, box)
 
 
@@ -137,10 +143,14 @@ def draw_mean_maps(report: Report, what: str) -> None:
 def about_map(report: Report, ratio: str = "bbox_ratio") -> str:
     if doubt := _positional(report):
         return f" {doubt}"
-    boxed = np.isfinite(report.signal("bbox_mass")).sum()
-    if not boxed:
-        top = report.mean("top5_share")
-        return "" if np.isnan(top) else f" The five strongest media tokens hold {percent(top)} of the map."
+    top = report.mean("top5_share")
+    spread = "" if np.isnan(top) else f" The five strongest media tokens hold {percent(top)} of the map."
+    return about_box(report, ratio) or spread
+
+
+def about_box(report: Report, ratio: str = "bbox_ratio") -> str:
+    if not (boxed := np.isfinite(report.signal("bbox_mass")).sum()):
+        return ""
     cases = f" ({boxed} cases have one)" if boxed < len(report.measured) else ""
     estimate = bootstrap.mean(report.signal(ratio), report.analyzer.seed)
     doubt = ", so it is not shown to find the object" if estimate.low <= 1 or estimate.value <= 1 else ""

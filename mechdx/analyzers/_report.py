@@ -144,6 +144,15 @@ class Report:
             more |= {option: array for option, array in given.items() if array in self.arrays}
             self.view(name, "text", title, called["values"], value_label, ["example", axis], labels=labels, **more)
 
+    def needs_no_gold(self) -> None:
+        """For signals that all come from one score: one for the expected answer would only restate the label."""
+        self._fair = not any(one.data.gold for one in self.measured)
+        if self.labelled and not self._fair:
+            self.journal.caveat(
+                "The score is the expected answer's, so FAIL and PASS differ by construction, and no signal was "
+                "tested against the labels. target='prediction' compares them on equal terms."
+            )
+
     def conclusion(self, finding: str, **summary: Any) -> Conclusion:
         signals = {signal.name: self.signal(signal.name) for signal in self.analyzer.signals}
         estimates = bootstrap.mean(np.stack(list(signals.values()), 1), self.analyzer.seed)

@@ -13,6 +13,7 @@ Range = tuple[int, int]
 _TEMPLATE = r"<\|[^|<>\s]{1,40}\|>|</?(?:s|bos|eos|image|audio|video|start_of_turn|end_of_turn)>|\[/?INST\]|<</?SYS>>"
 _LETTER = rf"[^\W{UNSPACED}]"
 _WORD = re.compile(rf"{_TEMPLATE}|([{UNSPACED}]|{_LETTER}+(?:(?:['’-]|(?<=\d)[.,](?=\d)){_LETTER}+)*|[+=×÷*/<>%−^-])")
+_WRAPPED = re.compile(r"\n|[^\S\n]{0,20}\S{1,40}|[^\S\n]{1,20}")
 _ENDING = re.compile(r"[.!?…]+[\"'”’)\]]*(?=\s+[^\sa-z])|[。！？]+[”’」]*|(?=\n)")
 _NO_END = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|No|Fig|vs|e\.g|i\.e|[A-Z])|^\s*\d{1,2})\.$")
 
@@ -35,12 +36,6 @@ def paragraphs(text: str) -> list[Range]:
     return _trimmed(text, [0, *(found.start() for found in re.finditer(r"\n\s*\n", text))])
 
 
-def merged(ranges: Sequence[Range], most: int) -> list[Range]:
-    """At most so many ranges, each made of about equally many neighbours."""
-    n = min(most, len(ranges))
-    return [(ranges[at * len(ranges) // n][0], ranges[(at + 1) * len(ranges) // n - 1][1]) for at in range(n)]
-
-
 def hidden(text: str, ranges: Sequence[Range], kept: Iterable[object], filler: str) -> str:
     """The text with `filler` in place of each range that is not kept. All else stays, byte for byte."""
     parts, at = [], 0
@@ -57,8 +52,9 @@ def passage(text: str, ranges: Sequence[Range], values: Iterable[float]) -> dict
     for (start, stop), value in zip(ranges, values, strict=True):
         parts += [(text[at:start], float("nan")), (text[start:stop], value)]
         at = stop
-    parts = [part for part in (*parts, (text[at:], float("nan"))) if part[0]]
-    return {"tokens": [token for token, _ in parts], "values": [value for _, value in parts]}
+    parts.append((text[at:], float("nan")))
+    wrapped = [(word, value) for part, value in parts for word in _WRAPPED.findall(part)]
+    return {"tokens": [word for word, _ in wrapped], "values": [value for _, value in wrapped]}
 
 
 def _trimmed(text: str, cuts: list[int]) -> list[Range]:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mechdx.core.case import MEDIA, Case, last_turn
+from mechdx.core.case import MEDIA, Case, last_turn, texts_of
 from mechdx.core.model import Model
-from mechdx.grading.golds import read_options
+from mechdx.grading.golds import decoded, is_missing, read_options
 from mechdx.readers.media import items_of
+
+SEAM = "\ufdd0"
+"""A code point that Unicode keeps out of texts."""
 
 
 def reworded(case: Case, text: str, **changes: Any) -> Case:
@@ -17,6 +20,34 @@ def reworded(case: Case, text: str, **changes: Any) -> Case:
     prompt = case.prompt if text == case.asked else case.asking(text).prompt
     stale: dict[str, Any] = {"observed": None, "label": None, "finish_reason": None, "spans": {}, "corrupted": None}
     return replace(case, **{"prompt": prompt, **stale, **changes})
+
+
+def all_text(case: Case) -> str:
+    """Every text of the prompt, system message included, joined by SEAM."""
+    return case.prompt if isinstance(case.prompt, str) else SEAM.join(t for one in case.prompt for t in texts_of(one))
+
+
+def with_all_text(case: Case, text: str) -> Case:
+    """The case with an edited `all_text`, in which the seams have stayed."""
+    if isinstance(case.prompt, str):
+        return reworded(case, text)
+    texts, messages = iter(text.split(SEAM)), []
+    for message in case.prompt:
+        content = message["content"] or ""
+        if isinstance(content, str):
+            content = next(texts)
+        else:
+            content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
+        messages.append({**message, "content": content})
+    return reworded(case, case.asked, prompt=messages)
+
+
+def passages_of(case: Case) -> list[str]:
+    """Its `context`, which is a text or a list of texts or of records with a `text`."""
+    given = decoded(case.context)
+    given = [] if is_missing(given) else given if isinstance(given, list | tuple) else [case.context]
+    texts = (one.get("text", one.get("content", "")) if isinstance(one, Mapping) else one for one in given)
+    return [str(text).strip() for text in texts if str(text).strip()]
 
 
 def posed(case: Case) -> Case:

@@ -1,0 +1,139 @@
+"""What the analyzers that hide parts of the input share: the score, and how their maps are kept and described."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers import _maps
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.media import opened, with_items
+from mechdx.asking.scores import UNITS, Method, Scorer, scorer
+from mechdx.core.analyzer import Measurement
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed, shortened
+from mechdx.engine.maps import Map
+from mechdx.stats.shapley import Game
+
+FILLER = "___"
+UNMOVED = "The score is the same under every mask, so nothing can be ranked."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Masking(Asking):
+    family: ClassVar[str] = "perturbation"
+    evidence: ClassVar = "interventional"
+
+    target: Literal["prediction", "gold"] = "prediction"
+    """The answer that is followed: the model's own to the unmasked input, or `expected`."""
+    score: Method | None = None
+    """By default the first that the model allows of "logprob", "first_token", and "agreement" or "similarity"."""
+    score_fn: Callable[..., Any] | None = None
+    """Your own `score_fn(reply)` or `score_fn(reply, case)`, of the reply to each masked input."""
+
+    def prepare(self, model: Any, case: Case) -> Case:
+        if self.target == "gold" and case.expected is None:
+            raise CaseError("target='gold' needs an `expected` answer.")
+        return super().prepare(model, case)
+
+    def scorer(self, inquiry: Inquiry) -> Asks[Scorer]:
+        return scorer(inquiry, self.target == "gold", self.score, self.score_fn, Capability.LOGPROBS in self.requires)
+
+    def unit(self, report: Report) -> str:
+        """What the scores are, with a caveat where that is a fallback."""
+        used = Counter(one.texts["score"] for one in report.measured)
+        name, journal = report.model.name, report.journal
+        journal.caveat("Masked input is unlike what the model was trained on, which can move its answer by itself.")
+        if len(used) > 1:
+            kinds = listed([f"{UNITS[method]} ({count(n, 'case')})" for method, n in used.items()])
+            journal.caveat(f"The score is the {kinds}, so means over cases mix units. Choose one with `score`.")
+            return "score"
+        ((method, _),) = used.items()
+        if method not in ("logprob", "score_fn") and not self.score:
+            journal.caveat(f"{name} cannot score a given text, so the score is the {UNITS[method]}.")
+        report.needs_no_gold()
+        return UNITS[method]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing(Masking):
+    """Divides the score among players by their Shapley values."""
+
+    permutations: int = 64
+    """Orders of the players that are sampled, reversals included, where there are more than 8."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("permutations", self.permutations, 4)
+
+    def shared(
+        self, inquiry: Inquiry, scoring: Scorer, players: int, keeping: Callable[[np.ndarray], Case]
+    ) -> Asks[np.ndarray]:
+        """Each player's value. It is kept with its error, and the scores with all players and with none."""
+        game = Game(players, self.permutations, inquiry.seed("shapley"))
+        scores = yield from scoring.scores(map(keeping, game.coalitions))
+        values, errors = game.shapley(scores)
+        inquiry.data.arrays |= {"value": values, "error": errors, "full": scores[-1], "empty": scores[0]}
+        if not np.ptp(scores):
+            inquiry.caveat(UNMOVED)
+        return values
+
+
+def first_item(inquiry: Inquiry, medium: str) -> tuple[Any, Callable[[Case, Any], Case]]:
+    """A medium's first item, and a function that puts another in its place."""
+    first, *others = opened(inquiry.model, inquiry.case)[medium]
+    if others:
+        inquiry.caveat(f"Of several, only the first {medium} is masked; the rest stay in view.")
+    return first, lambda case, item: with_items(case, medium, [item, *others])
+
+
+def note_support(inquiry: Inquiry, found: Map) -> None:
+    """The statistics of the part of a signed map that supports the answer."""
+    _maps.note_maps(inquiry.case, inquiry.measurement, [replace(found, values=found.values.clip(0))], False)
+    del inquiry.data.arrays["trend"]  # these are no tokens, so their order cannot mislead
+
+
+def draw_later(inquiry: Inquiry, maps: Iterable[Map]) -> None:
+    """The media are opened again if the case becomes an example, so that a long run does not hold them all."""
+    bare, model, case, measurement = (
+        [replace(one, items=[]) for one in maps],
+        inquiry.model,
+        inquiry.case,
+        inquiry.measurement,
+    )
+
+    def draw() -> None:
+        media = opened(model, case)
+        _maps.note_drawn(case, measurement, [replace(one, items=media[one.medium][:1]) for one in bare])
+
+    inquiry.data.later = draw
+
+
+def place_of(found: Map) -> str:
+    """Where in the picture its largest value lies, in words."""
+    boxes: Any = found.grids[0].boxes
+    left, top, right, bottom = boxes.reshape(-1, 4)[found.values == found.values.max()].mean(0)
+    row, column = (min(int(1.5 * middle), 2) for middle in (top + bottom, left + right))
+    return f"{('top', 'middle', 'bottom')[row]} {('left', 'centre', 'right')[column]}".replace(
+        "middle centre", "centre"
+    )
+
+
+def moves(unit: str, effect: float) -> str:
+    return f"{'raises' if effect >= 0 else 'lowers'} the {unit} by {abs(effect):.2f}"
+
+
+def in_case(report: Report, one: Measurement) -> str:
+    """Names a case and its answer, to open a sentence."""
+    answer = f"the answer {shortened(one.texts['scored'], 40)!r}"
+    return f"In case {one.id}, {answer}" if report.measured[1:] else answer[0].upper() + answer[1:]

@@ -1,0 +1,162 @@
+"""Which passages produced the answer?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.perturbation import _masking
+from mechdx.asking import pieces
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import SEAM, all_text, passages_of, with_all_text
+from mechdx.asking.scores import Scorer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, over, percent, shortened
+from mechdx.stats.shapley import most_coalitions
+
+_TOP = (1, 3)
+_PENALTY = 0.01
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ContextShap(_masking.Sharing):
+    """Leave chunks of the context out of the prompt, and divide the answer's score among them."""
+
+    key: ClassVar[str] = "context_shap"
+    question: ClassVar[str] = "Which passages produced the answer?"
+    paper: ClassVar[str] = "Goldshmidt & Horovicz 2024; Cohen-Wang et al. 2024"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "context_dependence",
+            "The score with all of the context, minus that with none.",
+            "low",
+            cause="unused context",
+        ),
+        Signal("top_chunk_share", "The strongest chunk's share of all absolute values."),
+        Signal("top_position", "Where that chunk stands in the context, from 0 (first) to 1 (last)."),
+        Signal("drop_top1", "How far the score falls without the strongest chunk."),
+        Signal("drop_top3", "How far it falls without the three strongest."),
+        Signal("surrogate_spearman", "For ContextCite: how well its linear fit ranks masks that it has not seen."),
+    )
+
+    method: Literal["shapley", "contextcite"] = "shapley"
+    split: Literal["paragraph", "sentence"] | None = None
+    """By default the items of a list; else paragraphs, if there are several; else sentences."""
+    max_chunks: int = 12
+    """Beyond this, neighbours are merged evenly."""
+    n_masks: int = 32
+    """What ContextCite fits on. Half as many again are held out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("max_chunks", self.max_chunks, 1)
+        check_minimum("n_masks", self.n_masks, 4)
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        return "The case has no `context`." if not passages_of(case) else super().why_not_case(case)
+
+    def _chunks(self, case: Case) -> list[pieces.Range]:
+        """In `all_text`. Passages are looked for in their order, so that two copies are told apart."""
+        text, cursor = all_text(case), 0
+        found: list[pieces.Range] = []
+        for passage in passages_of(case):
+            starts = (text.find(passage, at) for at in (cursor, 0))
+            free = (at for at in starts if at >= 0 and not any(at < b and a < at + len(passage) for a, b in found))
+            if (start := next(free, None)) is None:
+                raise CaseError(
+                    f"The `context` must be in the prompt word for word; {shortened(passage, 50)!r} is not."
+                )
+            found.append((start, cursor := start + len(passage)))
+        splits = {"paragraph": [pieces.paragraphs], "sentence": [pieces.sentences]}
+        for split in splits.get(self.split or "", [pieces.paragraphs, pieces.sentences]):
+            if self.split or len(found) == 1:
+                found = [(at + a, at + b) for at, stop in found for a, b in split(text[at:stop])]
+        return sorted(found)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        n = min(len(self._chunks(prepared)), self.max_chunks)
+        masks = most_coalitions(n, self.permutations) if self.method == "shapley" else 2 + self.n_masks * 3 // 2
+        return 1 + masks + len(_TOP)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        text, ranges = all_text(inquiry.case), self._chunks(inquiry.case)
+        n = min(len(ranges), self.max_chunks)
+        owners, arrays = np.arange(len(ranges)) * n // len(ranges), inquiry.data.arrays
+
+        def keeping(kept: np.ndarray) -> Case:
+            return with_all_text(inquiry.case, pieces.hidden(text, ranges, kept[owners], ""))
+
+        scoring = yield from self.scorer(inquiry)
+        values = yield from (self.shared if self.method == "shapley" else self._cited)(inquiry, scoring, n, keeping)
+        inquiry.signals["context_dependence"] = arrays["full"] - arrays["empty"]
+        arrays["text"] = [" ".join(text[slice(*ranges[at])] for at in np.flatnonzero(owners == i)) for i in range(n)]
+        lead, shown = ranges[0][0], text[ranges[0][0] : ranges[-1][1]].replace(SEAM, "\n")
+        inquiry.data.drawn["context"] = pieces.passage(shown, [(a - lead, b - lead) for a, b in ranges], values[owners])
+        if values.max() <= 0:
+            return
+        order = np.argsort(-values, kind="stable")
+        inquiry.texts["top_chunk"] = arrays["text"][order[0]]
+        inquiry.signals["top_chunk_share"] = values.max() / np.abs(values).sum()
+        inquiry.signals["top_position"] = order[0] / (n - 1) if n > 1 else None
+        without = yield from scoring.scores(keeping(~np.isin(np.arange(n), order[:k])) for k in _TOP)
+        inquiry.signals |= {f"drop_top{k}": arrays["full"] - score for k, score in zip(_TOP, without, strict=True)}
+
+    def _cited(
+        self, inquiry: Inquiry, scoring: Scorer, n: int, keeping: Callable[[np.ndarray], Case]
+    ) -> Asks[np.ndarray]:
+        from scipy.stats import spearmanr
+        from sklearn.linear_model import Lasso
+
+        masks = np.random.default_rng(inquiry.seed("masks")).random((self.n_masks * 3 // 2, n)) < 0.5
+        distinct, places = np.unique([[False] * n, [True] * n, *masks], axis=0, return_inverse=True)
+        empty, full, *scores = (yield from scoring.scores(map(keeping, distinct)))[places]
+        target = np.array(scores)
+        if scoring.method in ("logprob", "first_token"):
+            target = target - np.log(-np.expm1(target.clip(max=-1e-7)))
+        fit = Lasso(alpha=_PENALTY, max_iter=10_000).fit(masks[: self.n_masks], target[: self.n_masks])
+        guessed, held = fit.predict(masks[self.n_masks :]), target[self.n_masks :]
+        if np.ptp(guessed) and np.ptp(held):
+            inquiry.signals["surrogate_spearman"] = spearmanr(guessed, held).statistic
+        if not np.ptp(target):
+            inquiry.caveat(_masking.UNMOVED)
+        inquiry.data.arrays |= {"value": fit.coef_, "full": full, "empty": empty}
+        return np.asarray(fit.coef_)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        unit, label = self.unit(report), "Shapley value" if self.method == "shapley" else "ContextCite weight"
+        for name in ("text", "error"):
+            report.keep(name, "chunk")
+        report.add("value", "chunk")
+        note, titles = f"the score is the {unit}", {"chunk": "chunk of the context, in order"}
+        report.text("context", "Which passages produced the answer", label, note=note)
+        report.means(
+            "value", "bars", "What each place in the context adds", label, ["chunk"], axis_titles=titles, note=note
+        )
+
+        effect = report.mean("context_dependence")
+        finding = f"{over(len(report.measured))}, the context {_masking.moves(unit, effect)}."
+        if cited := [one for one in report.measured if "top_chunk" in one.texts]:
+            best = cited[int(np.argmax([one.data.arrays["value"].max() for one in cited]))]
+            finding += (
+                f" {_masking.in_case(report, best)} rests most on {shortened(best.texts['top_chunk'], 90)!r}, with "
+                f"{percent(best.signals['top_chunk_share'] or 0)} of the influence; without it the score falls by "
+                f"{best.signals['drop_top1']:.2f}."
+            )
+        if unused := len(report.measured) - len(cited):
+            finding += f" In {count(unused, 'case')}, no passage supports the answer."
+        if report.mean("surrogate_spearman") < 0.7:
+            report.journal.caveat(
+                "The linear fit predicts held-out masks poorly (Spearman below 0.7). Try Shapley values."
+            )
+        return report.conclusion(finding, context_dependence=effect, score=unit)

@@ -1,0 +1,116 @@
+"""How much does each modality contribute, right or wrong?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import ceil, sqrt
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers import _maps
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.perturbation import _masking
+from mechdx.asking import pieces, regions
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import reworded
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CaseError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed, over, percent
+from mechdx.stats import bootstrap
+from mechdx.stats.shapley import most_coalitions
+
+MODALITIES = ("text", *MEDIA)
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class MmShap(_masking.Sharing):
+    """Shapley values of words and of about as many pieces of each medium; a modality's share is that of its sizes."""
+
+    key: ClassVar[str] = "mm_shap"
+    question: ClassVar[str] = "How much does each modality contribute, right or wrong?"
+    paper: ClassVar[str] = "Parcalabescu & Frank 2022"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGPROBS})
+    requires_modalities: ClassVar[frozenset[str]] = frozenset(MEDIA)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("text_share", "The words' share of all absolute Shapley values.", "high", cause="leans on the text"),
+        *(Signal(f"{one}_share", f"The {one}'s share.", "low", cause=f"unused {one}") for one in MEDIA),
+    )
+
+    max_words: int = 25
+    """The most players that the text has. In a longer one, neighbouring words are hidden together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("max_words", self.max_words, 1)
+
+    def _text_players(self, case: Case) -> int:
+        if not (n := len(pieces.words(case.asked))):
+            raise CaseError("The prompt has no words to weigh the medium against.")
+        return min(n, self.max_words)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        n = self._text_players(prepared)
+        players = sum(ceil(sqrt(n)) ** 2 if name == "image" else n for name in prepared.modalities)
+        return 1 + max(most_coalitions(fewer, self.permutations) for fewer in range(1, players + 1))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        text, n = inquiry.case.asked, self._text_players(inquiry.case)
+        words, side = pieces.words(text), ceil(sqrt(n))
+        owners = np.arange(len(words)) * n // len(words)
+        firsts = {name: _masking.first_item(inquiry, name) for name in MEDIA if name in inquiry.case.modalities}
+        parts = {
+            name: regions.cells(item, (side, side)) if name == "image" else regions.stretches(name, item, n)
+            for name, (item, _) in firsts.items()
+        }
+        ends = np.cumsum([n, *(part.n for part in parts.values())])
+
+        def keeping(kept: np.ndarray) -> Case:
+            said, *shown = np.split(kept, ends[:-1])
+            case = reworded(inquiry.case, pieces.hidden(text, words, said[owners], _masking.FILLER))
+            for name, some in zip(parts, shown, strict=True):
+                case = firsts[name][1](case, parts[name].keeping(some))
+            return case
+
+        values = yield from self.shared(inquiry, (yield from self.scorer(inquiry)), int(ends[-1]), keeping)
+        split = dict(zip(["text", *parts], np.split(values, ends[:-1]), strict=True))
+        groups = [[word for word, at in zip(words, owners, strict=True) if at == player] for player in range(n)]
+        ranges = [(group[0][0], group[-1][1]) for group in groups]
+        names = [text[start:stop] for start, stop in ranges]
+        names += [f"{name} piece {index + 1}" for name, part in parts.items() for index in range(part.n)]
+        inquiry.data.arrays |= {"name": names, "modality": [name for name, some in split.items() for _ in some]}
+        if total := np.abs(values).sum():
+            inquiry.signals |= {f"{name}_share": np.abs(some).sum() / total for name, some in split.items()}
+            inquiry.texts["top_players"] = ", ".join(names[at] for at in np.argsort(-np.abs(values), kind="stable")[:3])
+        inquiry.data.drawn["text"] = pieces.passage(text, ranges, split["text"])
+        _masking.draw_later(inquiry, [part.map(split[name]) for name, part in parts.items()])
+
+    def sum_up(self, report: Report) -> Conclusion:
+        unit = self.unit(report)
+        for name in ("name", "modality", "value", "error"):
+            report.keep(name, "player")
+        shares = {name: values for name in MODALITIES if np.isfinite(values := report.signal(f"{name}_share")).any()}
+        if shares:
+            parts = {f"{name}_share": name for name in shares}
+            report.signal_bars("shares", parts, "Each modality's share in the answer", "share of |Shapley values|")
+        note = f"the score is the {unit}"
+        report.text("text", "What each word adds to the answer", "Shapley value", note=note)
+        _maps.draw_overlay(report, "What each piece adds to the answer", "Shapley value", scale="signed", note=note)
+        if not shares:
+            return report.conclusion(f"In all of {count(len(report.measured), 'case')}, no mask moves the {unit}.")
+
+        n = int(np.isfinite(shares["text"]).sum())
+        means = {name: report.mean(f"{name}_share") for name in shares}
+        _, low, high = bootstrap.mean(shares["text"], self.seed)
+        interval = f" (95% interval for the text: {percent(float(low))} to {percent(float(high))})" if n > 1 else ""
+        finding = (
+            f"{over(n)}, what moves the answer lies {listed([f'{percent(v)} in the {k}' for k, v in means.items()])}"
+            f"{interval}. This counts influence in either direction, not whether the answer is right."
+        )
+        return report.conclusion(finding, **{f"{name}_share": mean for name, mean in means.items()}, score=unit)

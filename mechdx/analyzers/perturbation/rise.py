@@ -1,0 +1,211 @@
+"""Which words or pixels keep the answer alive?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers import _maps
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.perturbation import _masking
+from mechdx.asking import pieces, regions
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import reworded
+from mechdx.asking.scores import Scorer
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed
+from mechdx.stats.shapley import all_coalitions
+
+_SIDE = 21
+"""Rows and columns at which an image's saliency is kept."""
+_SHUFFLES = 499
+
+
+def smooth_mask(cells: np.ndarray, shift: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Binary cells, with two to spare each way, shifted by part of one and upsampled bilinearly to any size."""
+    spots = [(np.arange(n) + 0.5) / n * (len(cells) - 2) + by for n, by in zip(shape, shift, strict=True)]
+    down, across = ((1 - np.abs(at[:, None] - np.arange(len(cells)))).clip(0) for at in spots)
+    return np.asarray(np.einsum("yr,rx->yx", down, np.einsum("rc,xc->rx", cells, across)))
+
+
+def weighed(scores: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean score where each place is kept, and how far that is above the mean where it is dropped."""
+    with np.errstate(invalid="ignore"):
+        kept, dropped = (np.einsum("...m,mp->...p", scores, one) / one.sum(0) for one in (masks, 1 - masks))
+    return kept, kept - dropped
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Rise(_masking.Masking):
+    """Hide words or parts of the image at random, and see where the answer's score is higher."""
+
+    key: ClassVar[str] = "rise"
+    question: ClassVar[str] = "Which words or pixels keep the answer alive?"
+    paper: ClassVar[str] = "Petsiuk et al. 2018"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "top_contrast", "The largest gap in score between masks that keep a word or place and those that hide it."
+        ),
+        Signal("p", "How often shuffled scores give a gap as large; 0 if all masks were tried."),
+        Signal("uninformative", "1 if the score is the same under every mask."),
+        Signal(
+            "deletion_auc", "The mean score as the most important parts are hidden first; low if the ranking is good."
+        ),
+        Signal("insertion_auc", "The mean score as they are shown first; high if the ranking is good."),
+        *_maps.MAP_SIGNALS,
+    )
+
+    n_masks: int = 200
+    """If that is enough for every combination of the words, each is tried once."""
+    keep: float = 0.5
+    """The chance that a word or a cell stays."""
+    mask: Literal["text", "image"] | None = None
+    """By default the image, if the case has one."""
+    grid: int = 7
+    """Cells along each side of an image's masks."""
+    fill: regions.Fill = "black"
+    steps: int = 10
+    """Of the deletion and insertion curves. 0 leaves them out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("n_masks", 2), ("grid", 1), ("steps", 0)):
+            check_minimum(name, getattr(self, name), least)
+        if not 0 < self.keep < 1:
+            raise MechdxError(f"`keep` is a chance between 0 and 1; got {self.keep}.")
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        if self._on_image(prepared):
+            return 1 + self.n_masks + 2 * self.steps
+        if not (n := len(pieces.words(prepared.asked))):
+            raise CaseError("The prompt has no words to mask.")
+        return 1 + (2**n if self._enumerates(n) else self.n_masks + 2 * min(self.steps, n))
+
+    def _on_image(self, case: Case) -> bool:
+        if self.mask == "image" and case.image is None:
+            raise CaseError("The case has no image.")
+        return self.mask != "text" and case.image is not None
+
+    def _enumerates(self, words: int) -> bool:
+        return bool(2**words <= self.n_masks) and self.keep == 0.5
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        scoring = yield from self.scorer(inquiry)
+        yield from (self._pixels if self._on_image(inquiry.case) else self._words)(inquiry, scoring)
+
+    def _words(self, inquiry: Inquiry, scoring: Scorer) -> Asks[None]:
+        text = inquiry.case.asked
+        known: dict[tuple[bool, ...], float] = {}
+        words = pieces.words(text)
+
+        def scored(masks: np.ndarray) -> Asks[np.ndarray]:
+            new = list(dict.fromkeys(key for key in map(tuple, masks.tolist()) if key not in known))
+            cases = (reworded(inquiry.case, pieces.hidden(text, words, kept, _masking.FILLER)) for kept in new)
+            known.update(zip(new, (yield from scoring.scores(cases)), strict=True))
+            return np.array([known[key] for key in map(tuple, masks.tolist())])
+
+        exact, draws = self._enumerates(len(words)), np.random.default_rng(inquiry.seed("masks"))
+        masks = all_coalitions(len(words)) if exact else draws.random((self.n_masks, len(words))) < self.keep
+        contrast = yield from self._rank(inquiry, (yield from scored(masks)), masks, exact, scored)
+        inquiry.data.arrays["word"] = [text[start:stop] for start, stop in words]
+        if contrast is not None:
+            inquiry.texts["top"] = inquiry.data.arrays["word"][int(np.nanargmax(contrast))]
+            inquiry.data.drawn["text"] = pieces.passage(text, words, contrast)
+
+    def _pixels(self, inquiry: Inquiry, scoring: Scorer) -> Asks[None]:
+        image, put = _masking.first_item(inquiry, "image")
+        shown, hidden = np.asarray(image, np.float32), regions.backdrop(image, self.fill)
+        draws = np.random.default_rng(inquiry.seed("masks"))
+        drawn = [(draws.random((self.grid + 2,) * 2) < self.keep, draws.random(2)) for _ in range(self.n_masks)]
+        cells = regions.cells(image, (min(_SIDE, image.height), min(_SIDE, image.width)), self.fill)
+
+        def blended(mask: np.ndarray) -> Case:
+            share = mask.astype(np.float32)[..., None]
+            return put(inquiry.case, regions.like(image, (hidden + share * (shown - hidden)).round()))
+
+        def scored(masks: np.ndarray) -> Asks[np.ndarray]:
+            distinct, places = np.unique(masks, axis=0, return_inverse=True)
+            return (yield from scoring.scores(put(inquiry.case, cells.keeping(kept)) for kept in distinct))[places]
+
+        assert cells.shape
+        scores = yield from scoring.scores(blended(smooth_mask(*one, shown.shape[:2])) for one in drawn)
+        masks = np.stack([smooth_mask(*one, cells.shape).ravel() for one in drawn])
+        if (contrast := (yield from self._rank(inquiry, scores, masks, False, scored))) is not None:
+            found = cells.map(np.nan_to_num(contrast))
+            inquiry.texts["top"] = f"the {_masking.place_of(found)} of the image"
+            _masking.note_support(inquiry, found)
+            _masking.draw_later(inquiry, [found])
+
+    def _rank(
+        self,
+        inquiry: Inquiry,
+        scores: np.ndarray,
+        masks: np.ndarray,
+        exact: bool,
+        scored: Callable[[np.ndarray], Asks[np.ndarray]],
+    ) -> Asks[np.ndarray | None]:
+        """Each place's contrast, unless the masks tell nothing."""
+        masks = masks.astype(float)
+        importance, contrast = weighed(scores, masks)
+        with np.errstate(invalid="ignore"):
+            error = np.sqrt(np.square(masks * (scores[:, None] - importance)).sum(0)) / masks.sum(0)
+        inquiry.data.arrays |= {"importance": importance, "error": error * (not exact), "contrast": contrast}
+        inquiry.signals["uninformative"] = flat = not np.ptp(scores) or np.isnan(contrast).all()
+        if flat:
+            inquiry.caveat(_masking.UNMOVED)
+            return None
+        draws, top = np.random.default_rng(inquiry.seed("shuffles")), np.nanmax(contrast)
+        by_chance = np.nanmax(weighed(draws.permuted(np.tile(scores, (_SHUFFLES, 1)), axis=1), masks)[1], 1)
+        inquiry.signals |= {"top_contrast": top, "p": (1 + (by_chance >= top).sum()) / (1 + _SHUFFLES) * (not exact)}
+        if self.steps:
+            ranks = np.argsort(np.argsort(-np.nan_to_num(contrast), kind="stable"))
+            best = ranks < np.linspace(0, len(ranks), self.steps + 1).round()[:, None]
+            curves = (yield from scored(np.concatenate([~best, best]))).reshape(2, -1)
+            inquiry.data.arrays["curves"] = {"hiding them": curves[0], "showing only them": curves[1]}
+            for name, curve in zip(("deletion_auc", "insertion_auc"), curves, strict=True):
+                inquiry.signals[name] = np.trapezoid(curve, dx=1 / self.steps)
+        return contrast
+
+    def sum_up(self, report: Report) -> Conclusion:
+        unit = self.unit(report)
+        for name in ("word", "importance", "error", "contrast"):
+            report.keep(name, "place")
+        label, note = "kept minus hidden", f"the score is the {unit}"
+        report.text("text", "Which words keep the answer alive", label, note=note)
+        _maps.draw_overlay(report, "Which parts of the image keep the answer alive", label, scale="signed", note=note)
+        report.axis("share", "share", np.linspace(0, 1, self.steps + 1).round(2))
+        if report.add("curves", "share", "test"):
+            title, titles = "The score as the most important parts go, or come, first", {"share": "share of the parts"}
+            report.view("curves", "curve", title, "curves_mean", unit, ["share", "test"], axis_titles=titles)
+        _maps.draw_mean_maps(report, "the support")
+
+        ranked = [one for one in report.measured if "p" in one.signals]
+        clear = [one for one in ranked if one.signals["p"] <= 0.05 and one.signals["top_contrast"] > 0]  # type: ignore[operator]
+        total, flat = count(len(report.measured), "case"), len(report.measured) - len(ranked)
+        if not ranked:
+            return report.conclusion(f"Uninformative: in all of {total}, no mask moves the {unit}.", n_clear=0)
+        finding = f"In {len(clear)} of {total}, some part of the input stands out from the masks' noise"
+        finding += f"; in {flat}, no mask moves the score." if flat else "."
+        if clear:
+            best = max(clear, key=lambda one: one.signals["top_contrast"] or 0)
+            top = repr(best.texts["top"]) if "word" in best.data.arrays else best.texts["top"]
+            finding += (
+                f" {_masking.in_case(report, best)} rests most on {top}: keeping it raises the {unit} by "
+                f"{best.signals['top_contrast']:.2f}."
+            )
+        else:
+            finding += " Do not read the colours as a ranking; more `n_masks` may show one."
+        tops = Counter(one.texts["top"] for one in clear if "word" in one.data.arrays).most_common(3)
+        if recurring := [f"{word!r} ({n})" for word, n in tops if n > 1]:
+            finding += f" Words that lead in several cases: {listed(recurring)}."
+        return report.conclusion(finding + _maps.about_box(report), n_clear=len(clear), score=unit)

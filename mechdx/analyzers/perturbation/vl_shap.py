@@ -1,0 +1,109 @@
+"""Which image regions support the answer?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers import _maps
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.perturbation import _masking
+from mechdx.asking import regions
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.media import opened
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.model import Capability
+from mechdx.core.words import over, percent
+from mechdx.stats.shapley import most_coalitions
+
+MOST_REGIONS = 400
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class VlShap(_masking.Sharing):
+    """Shapley values of an image's regions, for the answer's score."""
+
+    key: ClassVar[str] = "vl_shap"
+    question: ClassVar[str] = "Which image regions support the answer?"
+    paper: ClassVar[str] = "Lundberg & Lee 2017; Parcalabescu & Frank 2022"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGPROBS})
+    requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "total_effect", "The score with the image, minus that with all of it hidden.", "low", cause="unused image"
+        ),
+        Signal("top_value", "The largest value of a region."),
+        Signal("against_share", "The share of all absolute values that speaks against the answer."),
+        *_maps.MAP_SIGNALS,
+    )
+
+    grid: int | Sequence[int] = 4
+    """Cells along each side, or rows and columns."""
+    segments: Any = None
+    """In place of the grid: a whole number for each pixel, or a function from a PIL image to that. A case's own
+    `meta["segments"]` comes first."""
+    fill: regions.Fill = "mean"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.shape) != 2 or min(self.shape) < 1 or np.prod(self.shape) > MOST_REGIONS:
+            raise MechdxError(f"`grid` is a side, or rows and columns, of 1 to {MOST_REGIONS} cells; got {self.grid}.")
+
+    @property
+    def shape(self) -> Any:
+        return (self.grid,) * 2 if np.ndim(self.grid) == 0 else tuple(np.asarray(self.grid).tolist())
+
+    def _regions(self, case: Case, image: Any) -> regions.Regions:
+        if (given := case.meta.get("segments", self.segments)) is None:
+            return regions.cells(image, self.shape, self.fill)
+        found = regions.segments(image, given(image) if callable(given) else given, self.fill)
+        if found.n > MOST_REGIONS:
+            raise CaseError(f"The image has {found.n:,} segments, and the limit is {MOST_REGIONS}. Merge some.")
+        return found
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        gridded = prepared.meta.get("segments", self.segments) is None
+        n = int(np.prod(self.shape)) if gridded else self._regions(prepared, opened(model, prepared)["image"][0]).n
+        return 1 + most_coalitions(n, self.permutations)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        image, put = _masking.first_item(inquiry, "image")
+        parts, scoring = self._regions(inquiry.case, image), (yield from self.scorer(inquiry))
+        values = yield from self.shared(inquiry, scoring, parts.n, lambda kept: put(inquiry.case, parts.keeping(kept)))
+        inquiry.signals |= {"total_effect": values.sum(), "top_value": values.max()}
+        found = parts.map(values)
+        if values.any():
+            inquiry.signals["against_share"] = -values.clip(max=0).sum() / np.abs(values).sum()
+            inquiry.texts["top"] = _masking.place_of(found)
+            _masking.note_support(inquiry, found)
+        _masking.draw_later(inquiry, [found])
+
+    def sum_up(self, report: Report) -> Conclusion:
+        unit = self.unit(report)
+        for name in ("value", "error"):
+            report.keep(name, "region")
+        title, note = "Which regions support the answer, and which speak against it", f"the score is the {unit}"
+        _maps.draw_overlay(report, title, "Shapley value", scale="signed", note=note)
+        _maps.draw_mean_maps(report, "the support")
+
+        effect, best = report.mean("total_effect"), report.measured[int(report.signal("top_value").argmax())]
+        finding = f"{over(len(report.measured))}, showing the image {_masking.moves(unit, effect)}."
+        values, errors = best.data.arrays["value"], best.data.arrays["error"]
+        if values.max() > 0:
+            error = errors[values.argmax()]
+            finding += (
+                f" {_masking.in_case(report, best)} rests most on the {best.texts['top']}: one region there is worth "
+                f"{values.max():.2f}{f' ± {1.96 * error:.2f}' * bool(error > 1e-9)}, "
+                f"{percent(values.max() / values.clip(0).sum())} of all support."
+            )
+        else:
+            finding += " No region supports the answer."
+        return report.conclusion(finding + _maps.about_box(report), total_effect=effect, score=unit)
