@@ -11,7 +11,7 @@ from tests import oracle, tiny
 from tests.conftest import analyze, token
 from tests.contract import assert_same_result
 from tests.test_attribution import NOISED, UNEQUAL
-from tests.test_lens import uneven
+from tests.tiny import uneven
 from tests.test_models import Packed
 
 

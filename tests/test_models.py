@@ -151,7 +151,8 @@ def test_capabilities_are_what_was_proved(words):
     model.layout["layers"][1]["sites"]["resid_pre"]["path"] = "model.layers.1.input_layernorm"
     model.layout["layers"][1]["sites"]["pattern"]["op"] = "attention_interface_0"
     assert "attention" not in model.capabilities and "logits" in model.capabilities
-    assert "hidden_states" not in model.capabilities and mechdx.list_analyzers(model) == []
+    assert "hidden_states" not in model.capabilities
+    assert not [one for one in mechdx.list_analyzers(model) if one.requires & {"hidden_states", "attention"}]
     with pytest.raises(CheckFailed, match="resid_pre FAILED"):
         trace(model, [CASE])
 

@@ -27,9 +27,10 @@ SMOLVLM, SMOLVLM2 = TESTED_MODELS[2:]
 @pytest.fixture(scope="module")
 def smolvlm():
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-    twin = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    remember_pictures(twin)
-    return mechdx.load(SMOLVLM, tokenizer=processor, device="cpu"), twin, processor
+    ours, twin = (tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32) for _ in range(2))
+    for module in (ours, twin):
+        remember_pictures(module)
+    return mechdx.load(ours, tokenizer=processor), twin, processor
 
 
 @pytest.mark.parametrize("component", COMPONENTS)

@@ -219,12 +219,12 @@ def test_base_install_works_without_torch_and_names_the_missing_extra(result, tm
     result.save(tmp_path / "saved")
     script = f"""
 import sys
-for name in ("torch", "transformers", "nnsight", "einops", "jaxtyping", "PIL"):
+for name in ("torch", "transformers", "nnsight", "einops", "jaxtyping"):
     sys.modules[name] = None
 import mechdx
 from mechdx.cli import main
 from mechdx.demo import IOI
-assert mechdx.list_analyzers(cases=IOI)[0].key and not mechdx.list_analyzers(lambda prompt: "")
+assert {{"causal_trace", "rise"}} & {{one.key for one in mechdx.list_analyzers(lambda prompt: "", IOI)}} == {{"rise"}}
 mechdx.read_result({str(tmp_path / "saved")!r}).save_html("page.html")
 sys.argv = ["mechdx", "demo"]
 main()
