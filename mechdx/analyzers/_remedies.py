@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mechdx.analyzers._arms import moved, verdict
 from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Signal
 from mechdx.core.case import Label
-from mechdx.core.words import count, percent
+from mechdx.core.words import count
 from mechdx.stats import binary, bootstrap
 
 ARMS = ("plain", "remedy")
@@ -37,6 +38,10 @@ def about_remedy(report: Report, names: tuple[str, str]) -> tuple[str, dict[str,
         return text + "; to see whether for the better, give the cases `expected` or `objects`.", summary
     report.axis("rate", "rate", list(rates))
     report.axis("arm", "arm", names)
+    if "right" in rates:
+        grades = [[one.data.arrays.get(arm, {}).get("label") for arm in ARMS] for one in report.measured]
+        scores = {Label.PASS: 1.0, Label.FAIL: 0.0}
+        report.arrays["correct"] = (("case", "arm"), [[scores.get(grade, np.nan) for grade in row] for row in grades])
     values = np.array([[[one["value"], *one["interval"]] for one in pair] for pair in rates.values()], float)
     report.arrays.update(bootstrap.with_interval("arm_rate", ("rate", "arm"), np.moveaxis(values, -1, 0)))
     title, note = f"{names[1]} beside {names[0]}", "whiskers are 95% intervals"
@@ -50,7 +55,7 @@ def _accuracy(sides: Any, weights: list[float], summary: dict[str, Any], rates: 
     summary["accuracy"] = test = binary.paired(plain, remedy, weights)
     test["ungraded"] = ungraded = [sum(one["label"] == Label.UNKNOWN for one in side) for side in sides]
     rates["right"] = [test["before"], test["after"]]
-    text = f". Accuracy goes {_moved(*rates['right'])} on {count(len(weights), 'case')}: {_verdict(test)}"
+    text = f". Accuracy goes {moved(*rates['right'])} on {count(len(weights), 'case')}: {verdict(test)}"
     if any(ungraded):
         text += f"; {ungraded[0]} and {ungraded[1]} replies gave no answer to grade, and count as not right"
     votes = [
@@ -58,7 +63,7 @@ def _accuracy(sides: Any, weights: list[float], summary: dict[str, Any], rates: 
     ]
     if all(votes):
         summary["yes_rate"] = rates["answered yes"] = [binary.rate(*zip(*side, strict=True)) for side in votes]
-        text += f". The share of yes answers goes {_moved(*rates['answered yes'])}"
+        text += f". The share of yes answers goes {moved(*rates['answered yes'])}"
     return text
 
 
@@ -84,24 +89,8 @@ def _chair(sides: Any, weights: list[float], summary: dict[str, Any], rates: Any
         "tokens": lengths,
         "paired": test,
     }
-    found = "" if np.isnan(recalls[0]["value"]) else f", and the share of real objects named {_moved(*recalls)}"
+    found = "" if np.isnan(recalls[0]["value"]) else f", and the share of real objects named {moved(*recalls)}"
     return (
-        f". Of {len(weights)} descriptions, the share with an invented object (CHAIR_s) goes {_moved(*sentences)}"
-        f"{found}: {_verdict(test)}"
+        f". Of {len(weights)} descriptions, the share with an invented object (CHAIR_s) goes {moved(*sentences)}"
+        f"{found}: {verdict(test)}"
     )
-
-
-def _moved(before: dict[str, Any], after: dict[str, Any]) -> str:
-    return f"from {percent(before['value'])} to {percent(after['value'])}"
-
-
-def _verdict(test: dict[str, Any]) -> str:
-    shown = (
-        "which chance could explain"
-        if test["p"] >= 0.05
-        else "a real gain"
-        if test["fixed"] > test["broken"]
-        else "a real loss"
-    )
-    counts = f"{test['fixed']} fixed and {test['broken']} broken"
-    return f"{counts}, {shown} (p = {test['p']:.2g})" if test["fixed"] or test["broken"] else counts

@@ -1,0 +1,228 @@
+"""Does a multiple-choice answer follow content or position?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._arms import (
+    BASELINE,
+    Answered,
+    Arms,
+    Summary,
+    between,
+    draw_rates,
+    effect,
+    mean_of,
+    note_arms,
+    rate_of,
+    share,
+)
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.asking import choices
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.said import Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, percent, shortened
+from mechdx.stats.arms import friedman
+
+_CAUSE = "follows the options' order"
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class FormatSensitivity(Asking):
+    """Ask with the options in each of their cyclic orders, and see whether the choice moves with them."""
+
+    key: ClassVar[str] = "format_sensitivity"
+    family: ClassVar[str] = "perturbation"
+    question: ClassVar[str] = "Does a multiple-choice answer follow content or position?"
+    paper: ClassVar[str] = "Zheng et al. 2024"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("flip_rate", "1 − the commonest option's share of the orders that get a choice.", "high", cause=_CAUSE),
+        Signal("positional_bias", "The commonest letter's share of them; at least 1/options.", "high", cause=_CAUSE),
+        Signal("lucky_pass", "1 if it is right in the original order and in no other.", "high", True, _CAUSE),
+        Signal("all_rotations_correct", "1 if it is right in every order.", "low", True),
+        Signal("rotation_accuracy", "The share of the orders in which it is right.", "low", True),
+        Signal("debiased_correct", "1 if it is right once its prior over letters is divided out.", "low", True),
+        Signal("n_unparsed", "How many of its replies choose no option.", "high", cause="makes no choice"),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The options in their original order."),
+        *(Arm(f"rotation_{n}", f"Each option moved up by {n}. There is an arm for each order.") for n in (1, 2, 3)),
+        Arm("debiased", "The original order, with the prior over letters divided out (PriDe).", remedy=True),
+    )
+
+    top: int = 20
+    """Alternatives to ask for, from a model that gives log-probabilities. 0 asks for none, and leaves PriDe out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("top", self.top, 0)
+
+    def posed(self, case: Case) -> Case:
+        case, block = choices.listed(case)
+        if reason := choices.why_fixed(block):
+            raise CaseError(reason)
+        choices.right_places(case)
+        return case
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return len(prepared.options)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, block = choices.listed(inquiry.case)
+        n, top, right = len(block.labels), self.top or None, choices.right_places(case)
+        orders = choices.rotations(n)
+        calls = [inquiry.call(choices.reordered(case, block, order), top=top) for order in orders[1:]]
+        replies = yield from inquiry.with_baseline(calls, fresh=True, top=top)
+        arms = note_arms(inquiry, replies[0], {f"rotation_{at}": said for at, said in enumerate(replies) if at})
+        places, texts = [choices.chosen(said) for said in replies], list(block.options.values())
+        picks = [None if place is None else order[place] for place, order in zip(places, orders, strict=True)]
+        for name, place, pick in zip(list(arms), places, picks, strict=True):
+            same = np.nan if np.isnan(arms[name].same) else float(pick == picks[0])
+            answer = "" if place is None or pick is None else f"{block.labels[place]}. {shortened(texts[pick], 30)}"
+            arms[name] = arms[name]._replace(answer=answer, same=same)
+
+        made = [place for place in places if place is not None]
+        inquiry.signals["n_unparsed"] = n - len(made)
+        if made[1:]:
+            inquiry.signals["positional_bias"] = max(Counter(made).values()) / len(made)
+            inquiry.signals["flip_rate"] = 1 - max(Counter(p for p in picks if p is not None).values()) / len(made)
+        correct = np.array([one.correct for one in arms.values()])
+        if np.isfinite(correct).all():
+            inquiry.signals["lucky_pass"] = float(correct[0] and not correct[1:].any())
+            inquiry.signals |= {"all_rotations_correct": correct.min(), "rotation_accuracy": correct.mean()}
+        recall = correct[[(right[0] - place) % n for place in range(n)]] if len(right) == 1 else np.full(n, np.nan)
+        kept = inquiry.data.arrays
+        kept |= {"labels": block.labels, "votes": np.bincount(made, minlength=n), "recall": recall}
+
+        odds = [_letter_logprobs(inquiry, said, block.labels) for said in replies]
+        if all(one is not None for one in odds):
+            observed = np.array(odds)
+            kept["prior"] = _softmax(observed.mean(0))
+            debiased = observed[0] - observed.mean(0)
+            # A model that has nothing but its prior leaves a tie, which must not go to A.
+            pick = Random(inquiry.seed("tie")).choice(np.flatnonzero(debiased > debiased.max() - 1e-9).tolist())
+            inquiry.signals["debiased_correct"] = hit = float(pick in right) if right else np.nan
+            answer = f"{block.labels[pick]}. {shortened(texts[pick], 30)}"
+            arms["debiased"] = Answered("derived", answer, hit, float(pick == picks[0]), bool(right))
+
+    def sum_up(self, report: Report) -> Conclusion:
+        arms = Arms(report, [f"rotation_{n}" for n in range(1, 26)])
+        summary, weights = arms.compare(), report.weights
+        for name in ("flip_rate", "positional_bias", "rotation_accuracy"):
+            summary[name] = mean_of(report.signal(name), weights, self.seed)
+        for name, signal in (
+            ("lucky_pass", "lucky_pass"),
+            ("all_rotations_accuracy", "all_rotations_correct"),
+            ("debiased_accuracy", "debiased_correct"),
+        ):
+            summary[name] = rate_of(report.signal(signal), weights)
+        summary["n_unparsed"] = int(report.signal("n_unparsed").sum())
+
+        flipped = rate_of(np.ceil(report.signal("flip_rate")), weights)
+        finding = "No case has a choice in two orders."
+        if flipped["n"]:
+            finding = f"Moving the options changes which one the model picks in {share(flipped)}."
+        finding += self._positions(report, summary)
+        if (always := summary["all_rotations_accuracy"])["n"]:
+            whole = np.isfinite(report.signal("lucky_pass"))
+            original = rate_of(np.where(whole, arms.correct[:, 0], np.nan), weights)
+            finding += (
+                f" It is right in the original order in {share(original)}, and in every order in {share(always)}; "
+                f"in {summary['lucky_pass']['hits']} it is right in the original order alone."
+            )
+        if "p" in (debiased := summary["arms"].get("debiased", {})):
+            debiased = {name: value for name, value in debiased.items() if name != "with_unfinished"}
+            finding += f" With its prior over letters divided out (PriDe), {effect(debiased)}."
+        arms.draw_grid("The option chosen in each order")
+        return report.conclusion(finding + arms.unanswered(), **summary)
+
+    def _positions(self, report: Report, summary: Summary) -> str:
+        """Positions compare only among questions with equally many options, so this takes the commonest number."""
+        kept = [one.data.arrays for one in report.measured]
+        sizes = Counter(len(one["labels"]) for one in kept)
+        n = max(sorted(sizes), key=sizes.__getitem__)
+        rows = [at for at, one in enumerate(kept) if len(one["labels"]) == n]
+        labels = Counter(kept[at]["labels"] for at in rows).most_common(1)[0][0]
+        votes, recall = (np.array([kept[at][name] for at in rows], float) for name in ("votes", "recall"))
+        weights, text = report.weights[rows], ""
+        if len(sizes) > 1:
+            report.journal.caveat(f"Figures by position are of the {count(len(rows), 'case')} with {n} options.")
+        report.axis("position", "position", labels)
+
+        recalls = [rate_of(column, weights) for column in recall.T]
+        summary |= {"recall": dict(zip(labels, recalls, strict=True)), "rstd": None}
+        if all(one["n"] for one in recalls):
+            values = [one["value"] for one in recalls]
+            summary["rstd"] = float(np.std(values))
+            draw_rates(report, "recall", "position", recalls, "Accuracy, by where the right option stands", "right")
+            if (high := int(np.argmax(values))) != (low := int(np.argmin(values))):
+                text = (
+                    f" It finds the right option {percent(values[high])} of the time at {labels[high]} and "
+                    f"{percent(values[low])} at {labels[low]} (RStd {summary['rstd']:.2f})."
+                )
+        if priors := [(kept[at]["prior"], report.weights[at]) for at in rows if "prior" in kept[at]]:
+            prior = np.average([one for one, _ in priors], 0, [weight for _, weight in priors])
+            summary["prior"] = dict(zip(labels, prior.tolist(), strict=True))
+        if not votes.any():
+            return text
+
+        with np.errstate(invalid="ignore"):
+            shares = votes / votes.sum(1, keepdims=True)
+        chosen = [mean_of(column, weights, self.seed) for column in shares.T]
+        # An order without a choice would pass for a dislike of some position.
+        summary["position_test"] = test = friedman(votes[votes.sum(1) == n], labels)
+        summary["position_share"] = dict(zip(labels, chosen, strict=True))
+        draw_rates(report, "position_share", "position", chosen, "Which position the model picks", "of the choices")
+        best = int(np.argmax([one["value"] for one in chosen]))
+        if np.ptp([one["value"] for one in chosen]) < 1e-9:
+            return f" It picks each position equally often.{text}"
+        judged = "too few cases have a choice in every order to test that"
+        if test:
+            judged = "that is a real preference" if test["p"] < 0.05 else "chance could explain that"
+            judged += f" (p = {test['p']:.2g}, on {count(test['n'], 'case')})"
+        return (
+            f" It picks position {labels[best]} {percent(chosen[best]['value'])} of the time ({between(chosen[best])}),"
+            f" where a model that follows content would give {percent(1 / n)}; {judged}.{text}"
+        )
+
+
+def _letter_logprobs(inquiry: Inquiry, said: Said, labels: Sequence[str]) -> np.ndarray | None:
+    """Each label's log-probability, normalised over the labels, at the token with which the reply names one."""
+
+    def label_of(token: str) -> str:
+        return token.strip().strip("()[].:*").upper()
+
+    reply = said.reply
+    at = next((at for at in said.places if label_of(reply.tokens[at]) in labels), None)
+    if at is None or at >= len(reply.top) or len(top := reply.top[at]) < 2:
+        return None
+    found = [[logprob for token, logprob in top if label_of(token) == label] for label in labels]
+    if not all(found):
+        inquiry.caveat(
+            "A letter was not among the likeliest tokens, so PriDe took the most that its probability could be."
+        )
+    rest = max(1 - np.exp([logprob for _, logprob in top]).sum(), 1e-12)
+    ceiling = min(*(logprob for _, logprob in top), np.log(rest))
+    values = np.maximum([np.logaddexp.reduce(some) if some else ceiling for some in found], -100)
+    normalised: np.ndarray = values - np.logaddexp.reduce(values)
+    return normalised
+
+
+def _softmax(values: np.ndarray) -> np.ndarray:
+    shares: np.ndarray = np.exp(values - np.logaddexp.reduce(values))
+    return shares

@@ -1,0 +1,177 @@
+"""Does the answer depend on the medium at all?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from mechdx.analyzers._arms import BASELINE, Arms, Summary, draw_rates, effect, note_arms, rate_of, share
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.media import blanked, digest, opened, with_items, without
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Journal, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CaseError, isolated
+from mechdx.core.words import count, percent
+
+_DONE = {"drop": "taken away", "blank": "blanked", "swap": "swapped for another case's"}
+
+
+class _Donor(NamedTuple):
+    content: str
+    question: str
+    gold: str
+    id: str
+    size: int
+    """How many items it has."""
+    value: Any
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ModalityAblation(Asking):
+    """Ask again without each image, sound or video, and see whether the answer stays."""
+
+    key: ClassVar[str] = "modality_ablation"
+    family: ClassVar[str] = "perturbation"
+    question: ClassVar[str] = "Does the answer depend on the medium at all?"
+    paper: ClassVar[str] = "Goyal et al. 2017"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    requires_modalities: ClassVar[frozenset[str]] = frozenset(MEDIA)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("answer_changed", "1 if ablating any one medium changes the answer.", "low", cause="ignores its media"),
+        *(
+            Signal(f"answer_changed_{m}", f"1 if ablating the {m} changes the answer.", "low", cause=f"ignores the {m}")
+            for m in MEDIA
+        ),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The case as it is."),
+        *(Arm(f"without_{medium}", f"With the {medium} dropped, blanked or swapped.") for medium in MEDIA),
+    )
+
+    mode: Literal["drop", "blank", "swap"] = "drop"
+    """Leave the medium out; or make it grey or silent, in the same shape; or put another case's in its place."""
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        super().start(model, cases, journal)
+        donors: dict[str, list[_Donor]] = {medium: [] for medium in MEDIA}
+        for name, case in cases.items() if self.mode == "swap" else ():
+            try:
+                for medium, items in opened(model, case).items():
+                    described = (digest(items), *_posing(self.posed(case)), name, len(items), getattr(case, medium))
+                    donors[medium].append(_Donor(*described))
+            except Exception as error:  # the case reports it when its turn comes
+                isolated(error)
+        journal.kept["donors"] = {medium: sorted(some, key=lambda one: one[:3]) for medium, some in donors.items()}
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return len(prepared.modalities)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case = inquiry.case
+        media = {} if self.mode == "drop" else opened(inquiry.model, case)
+        variants, reasons = {}, []
+        for medium in (medium for medium in MEDIA if medium in case.modalities):
+            try:
+                variants[medium] = self._ablated(inquiry, medium, media.get(medium, []))
+            except CaseError as reason:
+                reasons.append(str(reason))
+                inquiry.caveat(str(reason))
+        if not variants:
+            raise CaseError(" ".join(reasons))
+        baseline, *replies = yield from inquiry.with_baseline(variants.values(), fresh=True)
+        arms = note_arms(inquiry, baseline, {f"without_{m}": said for m, said in zip(variants, replies, strict=True)})
+        changed = {f"answer_changed_{medium}": 1 - arms[f"without_{medium}"].same for medium in variants}
+        values = list(changed.values())
+        inquiry.signals |= changed | {"answer_changed": 1.0 if 1 in values else np.nan if reasons else np.max(values)}
+
+    def _ablated(self, inquiry: Inquiry, medium: str, items: list[Any]) -> Case:
+        if self.mode == "drop":
+            return without(inquiry.case, medium)
+        if self.mode == "blank":
+            blanks = [_blank(medium, item) for item in items]
+            if digest(blanks) == digest(items):
+                raise CaseError(f"The {medium} is blank already.")
+            return with_items(inquiry.case, medium, blanks)
+        content, (question, gold) = digest(items), _posing(inquiry.case)
+        donors = [one for one in inquiry.kept["donors"][medium] if one.content != content and one.size == len(items)]
+        if not donors:
+            raise CaseError(f"No other case has a different {medium}, in as many items, to swap in.")
+        alike = {one.content for one in donors if (one.question, one.gold) == (question, gold)}
+        differing = [one for one in donors if one.gold != gold and one.content not in alike]
+        best = [one for one in differing if one.question == question] or differing
+        if gold and not best:
+            inquiry.caveat(f"The {medium} swapped in has the same gold answer, so the answer may rightly stay.")
+        donor = Random(inquiry.seed("donor", medium)).choice(best or donors)
+        inquiry.texts[f"{medium}_donor"] = donor.id
+        return replace(inquiry.case, **{medium: donor.value})
+
+    def sum_up(self, report: Report) -> Conclusion:
+        arms = Arms(report, [arm.name for arm in self.arms])
+        summary, slots = arms.compare(), [name.removeprefix("without_") for name in arms.names[1:]]
+        report.axis("slot", "slot", slots)
+        report.arrays["answer_changed"] = (("case", "slot"), 1 - arms.same[:, 1:])
+        rates = {slot: rate_of(arms.same[:, at], report.weights) for at, slot in enumerate(slots, 1)}
+        chances = {slot: _by_chance(arms, at) for at, slot in enumerate(slots, 1)}
+        done = _DONE[self.mode]
+        arms.draw_accuracy(summary["arms"], f"Accuracy, with each medium {done}")
+        title = f"How often the answer stays when a medium is {done}"
+        draw_rates(report, "ungrounded_rate", "slot", list(rates.values()), title, "of answers unchanged")
+        arms.draw_grid("Each case's answers")
+        told = [_told(slot, done, rates[slot], chances[slot], summary["arms"][f"without_{slot}"]) for slot in slots]
+        finding = " ".join(told) + arms.unanswered()
+        if any(rate["hits"] < rate["n"] for rate in rates.values()):
+            finding += " A changed answer shows that the medium matters, not that it is read correctly."
+        return report.conclusion(finding, ungrounded_rate=rates, unchanged_by_chance=chances, **summary)
+
+
+def _posing(case: Case) -> tuple[str, str]:
+    return case.asked, "" if case.expected is None else str(case.expected).strip().casefold()
+
+
+def _blank(medium: str, item: Any) -> Any:
+    """Mid-grey, since an image's mean colour can itself be the answer."""
+    if medium == "audio":
+        return blanked(item)
+    return replace(item, frames=np.full_like(item.frames, 128)) if medium == "video" else item.point(lambda _: 128)
+
+
+def _by_chance(arms: Arms, at: int) -> float | None:
+    """How often one case's answer equals another case's ablated one."""
+    rows = np.flatnonzero(np.isfinite(arms.same[:, at]))
+    before, after = (Counter[str]() for _ in range(2))
+    own, weights = 0.0, arms.report.weights[rows]
+    for row, weight in zip(rows, weights, strict=True):
+        first, second = (arms.rows[row][name].answer for name in (BASELINE, arms.names[at]))
+        before[first] += weight
+        after[second] += weight
+        own += weight**2 * (first == second)
+    pairs = weights.sum() ** 2 - np.square(weights).sum()
+    return max(float((sum(n * after[answer] for answer, n in before.items()) - own) / pairs), 0.0) if pairs else None
+
+
+def _told(slot: str, done: str, rate: Summary, chance: float | None, test: Summary) -> str:
+    if not rate["n"]:
+        return f"With the {slot} {done}, no case has two replies that can be compared."
+    text = f"With the {slot} {done}, the answer stays the same in {share(rate)}"
+    if rate["hits"] == rate["n"]:
+        text += f": there is no sign that the model uses the {slot}"
+    elif rate["hits"] and chance is not None and chance >= 0.05:
+        luck = "so chance could explain that" if rate["interval"][0] <= chance else "which is less"
+        text += f"; answers to unrelated cases coincide {percent(chance)} of the time, {luck}"
+    if silent := test["replies"]["unparsed"]:
+        text += f". In {count(silent, 'case')} the model then gives no answer, which counts as a change"
+    return f"{text}. Its {effect(test)}." if "p" in test else f"{text}."

@@ -1,0 +1,297 @@
+"""Does the model track the problem or its wording?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from mechdx.analyzers._arms import (
+    BASELINE,
+    Answered,
+    Arms,
+    Summary,
+    between,
+    direction,
+    draw_rates,
+    effect,
+    mean_of,
+    note_arms,
+    rate_of,
+    share,
+)
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.asking import rewrites
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import reworded
+from mechdx.asking.said import Said
+from mechdx.asking.templates import Template, read_template
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import Case, last_turn, texts_of
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed, percent, shortened
+from mechdx.grading.extraction import kinds_of
+
+_BUILT_IN = {"rename": "preserving", "preamble": "preserving", "noop": "noop", "numbers": "altering"}
+_KEEPING = ("preserving", "noop")
+_NUMERIC = {"number", "math"}
+
+
+class _Edit(NamedTuple):
+    name: str
+    kind: str
+    case: Case
+    names: Mapping[str, str] = {}
+    """The people that it renamed."""
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class PerturbationBattery(Asking):
+    """Edit each problem in ways that must not change its answer, and in ways that must."""
+
+    key: ClassVar[str] = "perturbation_battery"
+    family: ClassVar[str] = "perturbation"
+    question: ClassVar[str] = "Does the model track the problem or its wording?"
+    paper: ClassVar[str] = "Mirzadeh et al. 2025"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "invariance_break_rate",
+            "The share of the edits that keep the problem, NoOp included, which change the answer.",
+            bad="high",
+            cause="depends on the wording",
+        ),
+        Signal("noop_break_rate", "The same for irrelevant clauses alone.", "high", cause="is distracted"),
+        Signal(
+            "sensitivity_rate",
+            "The share of the edits that change the problem which change the answer.",
+            bad="low",
+            cause="ignores the numbers",
+        ),
+        Signal(
+            "memorization_suspect",
+            "1 if an answer that is not wrong is repeated for most changed problems.",
+            bad="high",
+            from_correctness=True,
+            cause="recites a memorized answer",
+        ),
+        Signal("instance_accuracy", "The share of its template's instances that are right.", "low", True),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The problem as it is."),
+        Arm("rename", "With other first names."),
+        Arm("preamble", "After a neutral sentence."),
+        Arm("noop", "With an irrelevant clause that mentions a quantity."),
+        Arm("numbers", "With other numbers, and so with no gold answer."),
+        Arm("instance_1", "An instance of its template, with the answer recomputed. There is an arm for each."),
+    )
+
+    edits: Sequence[Literal["rename", "preamble", "noop", "numbers"]] = ("rename", "preamble", "noop", "numbers")
+    custom_edits: Mapping[str, Any] = field(default_factory=dict)
+    """By name, (kind, function). The kind is "preserving", "noop" or "altering". The function takes the prompt, and
+    returns the new one, or None to decline; an altering one may return (prompt, new answer)."""
+    template: Mapping[str, Any] | Callable[..., Any] | None = None
+    """A dict of `text`, `variables`, `answer` and `constraints`; or a function from a case to one, or to None. A
+    case's own `meta["template"]` comes first. Its instances take the place of the edit `numbers`."""
+    n_instances: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n_instances", self.n_instances, 1)
+        if isinstance(self.template, Mapping):
+            read_template(self.template)
+        for name, edit in self.custom_edits.items():
+            pair = isinstance(edit, tuple | list) and len(edit) == 2
+            if not (pair and edit[0] in (*_KEEPING, "altering") and callable(edit[1])):
+                raise MechdxError(
+                    f"The edit {name!r} is a pair of its kind ('preserving', 'noop' or 'altering') and a function of "
+                    f"the prompt; got {edit!r:.80}."
+                )
+            if name in (BASELINE, *self.edits) or str(name).startswith("instance_"):
+                raise MechdxError(f"The name {name!r} belongs to a built-in edit. Give yours another.")
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        # A user's edit is not run to find out whether it declines.
+        edits = len(list(self._built_in(prepared))) + len(self.custom_edits)
+        if not (edits := edits + self.n_instances * (self._template(prepared) is not None)):
+            raise CaseError("None of the edits applies to it.")
+        return 1 + edits
+
+    def _template(self, case: Case) -> Template | None:
+        own = case.meta.get("template")  # a file's column of that name may hold something else
+        given = own if isinstance(own, Mapping) else self.template(case) if callable(self.template) else self.template
+        return None if given is None else read_template(given)
+
+    def _built_in(self, case: Case) -> Iterator[_Edit]:
+        text, seed = case.asked, case.seed(self.seed, "edits")
+        turns = [] if isinstance(case.prompt, str) else case.prompt[: last_turn(case.prompt)]
+        earlier = " ".join([case.response or "", *(part for turn in turns for part in texts_of(turn))])
+        # A name may also be in a picture or a recording, where it cannot be changed.
+        if "rename" in self.edits and case.modalities == {"text"} and (names := rewrites.renamed(text, seed, earlier)):
+            yield _Edit("rename", "preserving", reworded(case, rewrites.swapped(text, names)), names)
+        if "preamble" in self.edits:
+            yield _Edit("preamble", "preserving", reworded(case, rewrites.with_preamble(text, seed)))
+        if "noop" in self.edits:
+            yield _Edit("noop", "noop", reworded(case, rewrites.with_aside(text, seed, str(case.expected))))
+        # A yes, a name or an option may rightly stay when the numbers change.
+        numeric = case.options is None and (self.grader or set(kinds_of(case.expected)) <= _NUMERIC)
+        other = rewrites.with_other_numbers(text, seed) if "numbers" in self.edits and numeric else None
+        if other and self._template(case) is None:
+            yield _Edit("numbers", "altering", reworded(case, other, expected=None))
+
+    def _own(self, inquiry: Inquiry) -> Iterator[_Edit]:
+        case = inquiry.case
+        for name, (kind, function) in self.custom_edits.items():
+            out = function(case.asked)
+            text, gold = out if kind == "altering" and isinstance(out, tuple) and len(out) == 2 else (out, None)
+            if not isinstance(text, str | None):
+                raise MechdxError(f"The edit {name!r} must return text or None, and returned {out!r:.60}.")
+            if text not in (None, case.asked):
+                yield _Edit(name, kind, reworded(case, str(text), expected=case.expected if kind in _KEEPING else gold))
+        if template := self._template(case):
+            instances = template.instances(self.n_instances, inquiry.seed("instances"), case.asked)
+            if len(instances) < self.n_instances:
+                inquiry.caveat(f"Its template gave {count(len(instances), 'new instance')} within its constraints.")
+            for at, (text, gold) in enumerate(instances, 1):
+                variant = with_options(reworded(case, text, expected=gold, options=None))
+                yield _Edit(f"instance_{at}", "instance", variant)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        if not (edits := [*self._built_in(inquiry.case), *self._own(inquiry)]):
+            raise CaseError("None of the edits applies to it.")
+        own, *replies = yield from inquiry.with_baseline([edit.case for edit in edits], fresh=True)
+        read = {edit.name: _mapped_back(said, edit.names) for edit, said in zip(edits, replies, strict=True)}
+        arms = note_arms(inquiry, own, read)
+        for edit, said in zip(edits, replies, strict=True):
+            inquiry.texts |= {f"{edit.name}_reply": said.text, f"{edit.name}_prompt": edit.case.asked}
+            if edit.kind not in _KEEPING:
+                arms[edit.name] = arms[edit.name]._replace(same=_repeats(own, said, edit))
+
+        def mean(part: str, *kinds: str) -> float:
+            values = np.array([getattr(arms[edit.name], part) for edit in edits if edit.kind in kinds])
+            return float(np.nanmean(values)) if np.isfinite(values).any() else np.nan
+
+        repeated = mean("same", "altering", "instance")
+        inquiry.signals |= {
+            "invariance_break_rate": 1 - mean("same", *_KEEPING),
+            "noop_break_rate": 1 - mean("same", "noop"),
+            "sensitivity_rate": 1 - repeated,
+            "memorization_suspect": None if np.isnan(repeated) else float(repeated > 0.5 and own.right is not False),
+            "instance_accuracy": mean("correct", "instance"),
+        }
+        inquiry.data.arrays["kinds"] = {edit.name: edit.kind for edit in edits}
+        inquiry.data.later = lambda: inquiry.data.drawn.update(edits=_passage(inquiry.case.asked, edits, arms))
+
+    def sum_up(self, report: Report) -> Conclusion:
+        kinds = {name: kind for one in report.measured for name, kind in one.data.arrays["kinds"].items()}
+        arms, weights = Arms(report, [*_BUILT_IN, *self.custom_edits]), report.weights
+        keeping = [name for name in arms.names[1:] if kinds[name] in _KEEPING]
+        summary = arms.compare(keeping)
+        report.axis("kind", "arm", [kinds.get(name, BASELINE) for name in arms.names])
+        for name in ("invariance_break_rate", "noop_break_rate", "sensitivity_rate", "instance_accuracy"):
+            summary[name] = mean_of(report.signal(name), weights, self.seed)
+        summary["memorization_suspect"] = suspects = rate_of(report.signal("memorization_suspect"), weights)
+        changed = {name: rate_of(1 - arms.same[:, at], weights) for at, name in enumerate(arms.names) if at}
+        for name, rate in changed.items():
+            summary["arms"][name]["changed"] = rate
+
+        parts = []
+        if (broken := rate_of(np.ceil(report.signal("invariance_break_rate")), weights))["n"]:
+            each = [f"`{name}` {changed[name]['hits']} of {changed[name]['n']}" for name in keeping]
+            parts.append(f"An edit that keeps the problem changes the answer in {share(broken)}: {listed(each)}.")
+        if tests := {name: arm for name, arm in summary["arms"].items() if arm.get("fixed") or arm.get("broken")}:
+            worst = min(tests, key=lambda name: (direction(tests[name]), tests[name]["gain"]))
+            parts.append(f"With `{worst}`, {effect(tests[worst])}.")
+        if (sensitive := summary["sensitivity_rate"])["n"]:
+            parts.append(
+                f"When the problem itself changes, so does the answer, {percent(sensitive['value'])} of the time over "
+                f"{count(sensitive['n'], 'case')}."
+            )
+            hint = "; with no answer recomputed, that is only a hint" * ("instance" not in kinds.values())
+            parts.append(
+                f"It may be reciting in {share(suspects)}{hint}."
+                if suspects["hits"]
+                else "No right answer looks recited."
+            )
+        parts += self._instances(arms, [name for name in arms.names if kinds.get(name) == "instance"], summary)
+
+        shown = {f"{name} (should {'stay' if name in keeping else 'change'})": changed[name] for name in kinds}
+        shown = {name: rate for name, rate in shown.items() if not name.startswith("instance_")}
+        if summary["instance_spread"]:
+            columns = [at for at, name in enumerate(arms.names) if kinds.get(name) == "instance"]
+            moved = np.ma.masked_invalid(1 - arms.same[:, columns]).mean(1).filled(np.nan)
+            shown["instances (should change)"] = mean_of(moved, weights, self.seed)
+        if shown:
+            report.axis("edit", "edit", list(shown))
+            title = "How often each edit changes the answer"
+            draw_rates(report, "changed", "edit", list(shown.values()), title, "of answers changed")
+        stays = np.array([name == BASELINE or name in keeping for name in arms.names])
+        sound = np.where(stays, arms.same, 1 - arms.same)
+        arms.draw_grid("Each case's answer after each edit", sound, "blue stays or changes as it should, red does not")
+        report.text("edits", "The edits, and the answers to them", "as it should be (1) or not (−1)")
+        return report.conclusion(
+            " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered(), **summary
+        )
+
+    def _instances(self, arms: Arms, names: Sequence[str], summary: Summary) -> list[str]:
+        """As in the paper, the nth instances of all cases make one more test set."""
+        report, summary["instance_spread"] = arms.report, None
+        sets = [value for name in names if (value := summary["arms"][name]["accuracy"]["value"]) is not None]
+        if not sets:
+            return []
+        summary["instance_spread"] = {"std": float(np.std(sets)), "min": min(sets), "max": max(sets), "sets": sets}
+        mean = summary["instance_accuracy"]
+        text = f"On fresh instances of the templates it is right {percent(mean['value'])} of the time"
+        if mean["n"] > 1:
+            text += f" ({count(mean['n'], 'case')}; from {percent(min(sets))} to {percent(max(sets))} by draw)"
+        drop = mean_of(arms.correct[:, 0] - report.signal("instance_accuracy"), report.weights, self.seed)
+        summary["instance_drop"] = drop
+        if drop["value"]:
+            # A bootstrap over a handful of cases claims too much: six are the fewest that a sign test can tell by.
+            real = drop["n"] >= 6 and drop["interval"][0] * drop["interval"][1] > 0
+            points = f"{abs(drop['value']) * 100:.0f} points {'less' if drop['value'] > 0 else 'more'}"
+            judged = "a real difference" if real else "which chance could explain"
+            text += f", {points} than on the originals, {judged} (the drop: {between(drop)})"
+        return [text + "."]
+
+
+def _mapped_back(said: Said, names: Mapping[str, str]) -> Said:
+    return Said(replace(said.reply, text=rewrites.swapped(said.text, names)), said.marking) if names else said
+
+
+def _repeats(own: Said, said: Said, edit: _Edit) -> float:
+    """Whether a changed problem gets the old answer; NaN where that may be the right one."""
+    if own.answer is None or said.answer is None:
+        return np.nan
+    if edit.case.expected is not None:
+        unchanged = edit.case.expected == own.marking.expected or Said(own.reply, said.marking).right
+        if unchanged:
+            return np.nan
+    elif edit.name == "numbers" and own.answer.kind not in _NUMERIC and not own.marking.extractor:
+        return np.nan
+    return float(bool(Said(said.reply, own.marking).agrees(own)))
+
+
+def _passage(prompt: str, edits: Sequence[_Edit], arms: Mapping[str, Answered]) -> dict[str, list[Any]]:
+    """A line for each edit: what it did, and the answer, coloured by whether that is as it should be."""
+    tokens: list[tuple[str, float]] = [(f"{BASELINE} ⇒ ", np.nan), (arms[BASELINE].shown, np.nan)]
+    for edit in edits:
+        arm = arms[edit.name]
+        line = f"{edit.name}: {shortened(rewrites.difference(prompt, edit.case.asked), 70)} ⇒ "
+        tokens += [
+            ("\n", np.nan),
+            (line, np.nan),
+            (arm.shown, (2 * arm.same - 1) * (1 if edit.kind in _KEEPING else -1)),
+        ]
+    return {"tokens": [token for token, _ in tokens], "values": [value for _, value in tokens]}

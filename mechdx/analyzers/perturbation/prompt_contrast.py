@@ -1,0 +1,170 @@
+"""Can rewording repair the failures, and what does it break?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._arms import BASELINE, Arms, Summary, direction, effect, mean_of, note_arms, rate_of, share
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.asking.chains import ENDING, STEP_BY_STEP
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import reworded
+from mechdx.asking.said import grouped
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CaseError, MechdxError, suggest
+from mechdx.core.words import listed
+
+_FOR_TEXT = {
+    "step_by_step": STEP_BY_STEP,
+    "answer_only": "Give only the answer, without any explanation.",
+    "restate_first": f"First restate the question in your own words. {ENDING}",
+}
+_FOR_MEDIA = {
+    "describe_first": f"First describe the part of the {{medium}} that is relevant to the question. {ENDING}",
+    "sensitive": "Report faint, small or partial findings in the {medium} too, even if they are subtle.",
+}
+_SUGGESTS = {
+    "step_by_step": "the model needs room to work",
+    "answer_only": "its explanations lead it astray",
+    "restate_first": "it misreads the question",
+    "describe_first": "it perceives enough, and fails to use it",
+    "sensitive": "it asks for too much evidence before it says yes",
+}
+_MOST_TOLD = 4
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class PromptContrast(Asking):
+    """Ask each case as it is and in several rewordings, and compare the answers in pairs."""
+
+    key: ClassVar[str] = "prompt_contrast"
+    family: ClassVar[str] = "perturbation"
+    question: ClassVar[str] = "Can rewording repair the failures, and what does it break?"
+    paper: ClassVar[str] = "Kojima et al. 2022; Sclar et al. 2024"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "prompt_sensitivity",
+            "1 − the commonest answer's share of the wordings that get one.",
+            bad="high",
+            cause="depends on the wording",
+        ),
+        Signal("fixed", "For a wrong baseline: 1 if some strategy is right.", "high", True, "a poor prompt"),
+        Signal("broken", "For a right baseline: 1 if some strategy is wrong.", "high", True, "depends on the wording"),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The prompt as it is."),
+        Arm("step_by_step", "Asked to think step by step.", remedy=True),
+        Arm("answer_only", "Asked for the answer alone.", remedy=True),
+        Arm("restate_first", "Asked to restate the question first.", remedy=True),
+        Arm("describe_first", "Asked to describe the relevant part of the medium first.", remedy=True),
+        Arm("sensitive", "Asked to report faint findings too.", remedy=True),
+    )
+
+    strategies: Mapping[str, Any] | Sequence[str] | str | None = None
+    """Templates by name, each with `{prompt}` in it or a function of the prompt; or names of built-in ones. By
+    default, the built-in ones that suit each case."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strategies is not None and not self._given():
+            raise MechdxError("`strategies` has none to compare with the baseline. Leave it out for the built-in ones.")
+
+    def _given(self) -> dict[str, Any]:
+        """None stands for a built-in strategy."""
+        given = [self.strategies] if isinstance(self.strategies, str) else self.strategies or []
+        if not isinstance(given, Mapping):
+            for name in (name for name in given if name not in (BASELINE, *_SUGGESTS) and "{prompt}" not in name):
+                hint = suggest(name, _SUGGESTS)
+                raise MechdxError(f"There is no built-in strategy {name!r:.80}.{hint} Your own needs `{{prompt}}`.")
+            own = {f"strategy_{at}": one for at, one in enumerate(given, 1) if "{prompt}" in one}
+            return dict.fromkeys(name for name in given if name in _SUGGESTS) | own
+        for name, template in given.items():
+            if not (callable(template) or (isinstance(template, str) and "{prompt}" in template)):
+                raise MechdxError(f"The strategy {name!r} needs `{{prompt}}` in its text; got {template!r:.80}.")
+            if name == BASELINE and template != "{prompt}":
+                raise MechdxError(f"{BASELINE!r} is always the unchanged prompt. Give that strategy another name.")
+        return {str(name): template for name, template in given.items() if name != BASELINE}
+
+    def _templates(self, case: Case) -> dict[str, Any]:
+        media = " and ".join(medium for medium in MEDIA if medium in case.modalities)
+        requests = _FOR_TEXT | ({name: text.format(medium=media) for name, text in _FOR_MEDIA.items()} if media else {})
+        chosen = dict.fromkeys(_FOR_MEDIA if media else _FOR_TEXT) if self.strategies is None else self._given()
+        suited = {name: own for name, own in chosen.items() if own or name in requests}
+        if not suited:
+            raise CaseError("The chosen strategies are for a case with an image, audio or video.")
+        return {name: own or f"{{prompt}}\n\n{requests[name]}" for name, own in suited.items()}
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return 1 + len(self._templates(prepared))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, variants = inquiry.case, {}
+        for name, template in self._templates(case).items():
+            text = template(case.asked) if callable(template) else template.replace("{prompt}", case.asked)
+            if not isinstance(text, str):
+                raise MechdxError(f"The strategy {name!r} must return text, and returned {text!r:.60}.")
+            variants[name] = reworded(case, text)
+        replies = yield from inquiry.with_baseline(variants.values(), fresh=True)
+        own, *others = note_arms(inquiry, replies[0], dict(zip(variants, replies[1:], strict=True))).values()
+        if sum(sizes := [len(group) for group in grouped(replies)]) > 1:
+            inquiry.signals["prompt_sensitivity"] = 1 - sizes[0] / sum(sizes)
+        if np.isfinite(own.correct) and (graded := [one.correct for one in others if np.isfinite(one.correct)]):
+            inquiry.signals["broken" if own.correct else "fixed"] = float(1 - own.correct in graded)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        arms = Arms(report, list(self._given() or _SUGGESTS))
+        summary = arms.compare()
+        tests = {name: arm for name, arm in summary["arms"].items() if "p" in arm}
+        arms.draw_accuracy(summary["arms"], "Accuracy under each wording")
+        if tests:
+            report.axis("strategy", "strategy", list(tests))
+            report.axis("change", "change", ["fixed", "broken"])
+            report.arrays["changes"] = (
+                ("strategy", "change"),
+                [[one["fixed"], one["broken"]] for one in tests.values()],
+            )
+            title = "What each wording fixes and breaks"
+            report.view("changes", "bars", title, "changes", "cases", ["strategy", "change"])
+        arms.draw_grid("Each case's answer under each wording")
+        arms.draw_unanswered()
+
+        sensitivity = report.signal("prompt_sensitivity")
+        varied = rate_of(np.ceil(sensitivity), report.weights)
+        parts = [self._told(tests, summary["arms"][BASELINE]["accuracy"])] if tests else []
+        parts += [f"The answer depends on the wording in {share(varied)}."] if varied["n"] else []
+        if not arms.graded.any():
+            parts.append("To see which wording is better, give the cases `expected`.")
+        finding = " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered()
+        return report.conclusion(finding, prompt_sensitivity=mean_of(sensitivity, report.weights, self.seed), **summary)
+
+    def _told(self, tests: Mapping[str, Summary], accuracy: Summary) -> str:
+        ranked = sorted(tests, key=lambda name: (-direction(tests[name]), -tests[name]["gain"]))
+        strict = {name: direction(test.get("with_unfinished", test)) for name, test in tests.items()}
+        helping = [name for name in ranked if direction(tests[name]) > 0 and strict[name] > 0]
+        text = "No rewording helps by more than chance could explain."
+        if helping:
+            built_in = not isinstance(self.strategies, Mapping) and helping[0] in _SUGGESTS
+            hint = f"; a gain from `{helping[0]}` suggests that {_SUGGESTS[helping[0]]}" if built_in else ""
+            text = f"Rewording helps, with {listed([f'`{name}`' for name in helping])}{hint}."
+        elif any(strict[name] > 0 or direction(tests[name]) > 0 for name in tests):
+            text = "Whether a rewording helps depends on how unfinished replies are counted."
+        text += f" As it is, the prompt is answered rightly in {share(accuracy)}."
+        told = ranked if len(ranked) <= _MOST_TOLD else [*ranked[: _MOST_TOLD - 1], ranked[-1]]
+        text += "".join(f" With `{name}`, {effect(tests[name])}." for name in told)
+        if not accuracy["hits"]:
+            text += " No case was right to begin with, so this cannot show what a rewording breaks."
+        return text
