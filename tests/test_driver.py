@@ -124,6 +124,7 @@ def test_unanswered_is_not_wrong():
     result = Twice(n=0).run(lambda prompt: replies[prompt], cases)
     assert result.table["label"].tolist() == ["pass", "fail", *["unknown"] * 6, "fail"]
     assert result.summary["replies"] == {"complete": 2, "truncated": 4, "refused": 1, "filtered": 1, "empty": 1}
+    assert Said(Reply('The sign says "', "length"), Marking(expected="stop")).label == "unknown"
     assert stored("x", "FinishReason.MAX_TOKENS").outcome == "truncated"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -70,7 +71,9 @@ class Said:
         text, marking = self.answering, self.marking
         found = self._own(text) if marking.extractor else extract(text, self._kind, marking.options)
         if found and self.outcome == "truncated":
-            return found if found.source in (*MARKED, "opening") and text[found.stop :].strip(" ") else None
+            after = text[found.stop :]
+            ended = re.search(r"[.!?}\n]", after) if found.kind == "text" else after.strip(" ")
+            return found if found.source in (*MARKED, "opening") and ended else None
         return found
 
     @cached_property

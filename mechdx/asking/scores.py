@@ -12,10 +12,12 @@ import numpy as np
 
 from mechdx.asking.driver import Asks
 from mechdx.asking.inquiry import Inquiry
-from mechdx.asking.said import Said
+from mechdx.asking.pieces import sentences, words
+from mechdx.asking.said import MARKED, Said
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.reply import Reply
+from mechdx.core.words import shortened
 from mechdx.engine.answers import about_opener
 from mechdx.grading import golds
 
@@ -112,6 +114,11 @@ def scorer(
     if not gold and not score_fn and (not answer.strip() or said.outcome in ("refused", "filtered")):
         raise CaseError(f"The unmasked reply was {said.outcome}, so there is no answer to follow.")
 
+    if not gold and forced and model.writes_on and said.answer and said.answer.source not in MARKED:
+        answer = answer[: sentences(answer)[0][1]]
+    if not gold and said.outcome == "truncated" and said.answer is None:
+        inquiry.caveat("The reply that is followed was cut off, perhaps before its answer. Raise `max_new_tokens`.")
+
     wordy = said.answer is None or (
         said.answer.kind == "text" and not said.right and len(said.answer.text.split()) > _LONGEST_ANSWER
     )
@@ -122,7 +129,7 @@ def scorer(
     if chosen == "agreement" and not gold and said.answer is None:
         raise CaseError("The unmasked reply gives no answer for the others to agree with. Try score='similarity'.")
     inquiry.texts |= {"scored": answer.strip(), "score": chosen}
-    inquiry.data.gold = gold
+    inquiry.data.gold, inquiry.data.asked = gold, f"{case.asked} → {shortened(answer, 28)}"
     return Scorer(inquiry, chosen, answer, said, gold, score_fn)
 
 
@@ -148,8 +155,6 @@ def _leads_with_answer(said: Said) -> bool:
 def _similarity(original: str, other: str) -> float:
     """TF-IDF cosine, over words and pairs of words, so that "is" and "is not" differ."""
     from sklearn.feature_extraction.text import TfidfVectorizer
-
-    from mechdx.asking.pieces import words
 
     def tokens(text: str) -> list[str]:
         return [text[start:stop] for start, stop in words(text)] or [text]

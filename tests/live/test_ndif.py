@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import nnsight
+import pandas as pd
 import pytest
 import torch
 from nnsight.schema.request import RequestModel
@@ -85,6 +86,14 @@ def test_same_numbers(models, name, component):
 def test_contract(models, analyzer, tmp_path):
     remote, local = models(HYBRID)
     assert_same_on(remote, local, analyzer, tiny.WIDE, tmp_path)
+
+
+@pytest.mark.parametrize("key", ["rise", "logprob_entropy"])
+def test_black_box_analyzers(models, key):
+    options = {"max_new_tokens": 3, **({"n_masks": 8, "steps": 0, "target": "gold"} if key == "rise" else {})}
+    ours, reference = (analyze(key, model, tiny.WIDE, **options).table for model in models(HYBRID))
+    assert set(ours["status"]) == {"ok"}
+    pd.testing.assert_frame_equal(ours, reference, atol=1e-3)
 
 
 @MEDIA_ANALYZERS
