@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from mechdx.core.case import MEDIA, Case, last_turn, texts_of
 from mechdx.core.model import Model
+from mechdx.grading.cleaning import plain
 from mechdx.grading.golds import decoded, is_missing, read_options
 from mechdx.readers.media import items_of
 
@@ -54,8 +56,8 @@ def posed(case: Case) -> Case:
     """The case, with its `options` listed after the question unless the question already shows them."""
     options = read_options(case.options) or {}
     text = case.asked
-    shown = all(option in text for option in options.values()) and (
-        all(label in text for label in options) or " or " in text
+    shown = all(option in plain(text) for option in options.values()) and (
+        all(label in text or re.search(rf"\b{label.lower()}[.):\]]", text) for label in options) or " or " in text
     )
     if shown:
         return case
