@@ -9,6 +9,7 @@ from scipy import stats
 from mechdx import Case, Reply
 from mechdx.asking import choices, rewrites
 from mechdx.asking.chains import chain_of, with_mistake
+from mechdx.asking.prompts import posed
 from mechdx.asking.said import Marking, Said
 from mechdx.stats.arms import friedman, holm
 
@@ -42,7 +43,7 @@ STYLES = [
 def test_options_move_in_place_and_in_their_own_style(style, field):
     options = ["New York", "3.5 km", "John’s {x}"]
     case, block = choices.listed(Case(style.format(*options), "New York", options=options if field else None))
-    assert list(block.options.values()) == options
+    assert list(block.options.values()) == options and posed(case).prompt == style.format(*options)
     moved = choices.reordered(case, block, [1, 2, 0])
     assert moved.prompt == style.format(*options[1:], options[0]) and choices.right_places(moved) == [2]
 

@@ -102,6 +102,8 @@ class Arms:
         tests = {name: arm for name, arm in arms.items() if "p" in arm}
         for arm, corrected in zip(tests.values(), holm([arm["p"] for arm in tests.values()]), strict=True):
             arm["corrected"] = corrected
+            if strict := arm.get("with_unfinished"):
+                strict["corrected"] = min(strict["p"] * len(tests), 1.0)
         # Cases may differ in their arms, and the test needs whole rows.
         sets = Counter(tuple(name for name in (BASELINE, *tests) if name in row) for row in self.rows)
         shared = max(sorted(sets), key=lambda names: (len(names) > 2, sets[names]))
@@ -146,13 +148,13 @@ class Arms:
     def draw_grid(self, title: str, values: np.ndarray | None = None, meaning: str = "") -> None:
         """Cases by arms, coloured by `values`; or by correctness, or without gold by agreement with the baseline."""
         if values is None and self.graded[:, 0].all():
-            values, meaning = self.correct, "blue is right, red is wrong"
+            values, meaning = self.correct, "right (1) or wrong (−1)"
         elif values is None:
-            values, meaning = self.same, "blue is the baseline's answer, red is another"
+            values, meaning = self.same, "the baseline's answer (1) or another (−1)"
         draw_grid(self.report, "answers", "arm", values, self.report.arrays["answer"].values, title, meaning)
 
 
-_BARE = {"arm": "", "row": "", "slot": ""}
+_BARE = {"arm": "", "slot": "", "edit": "", "fraction": "share of the chain kept"}
 
 
 def draw_grid(report: Report, name: str, axis: str, values: Any, words: Any, title: str, meaning: str) -> None:
@@ -163,11 +165,13 @@ def draw_grid(report: Report, name: str, axis: str, values: Any, words: Any, tit
     report.axis(f"{row}_name", row, [report.name_of(report.measured[at]) for at in rows])
     report.arrays[f"{name}_grid"] = ((row, axis), 2 * values[rows] - 1)
     report.arrays[f"{name}_words"] = ((row, axis), np.asarray(words)[rows])
-    note = meaning + f" · {len(rows)} are shown, mixed rows first" * (len(rows) < len(values))
-    more = {"labels": {row: f"{row}_name"}, "axis_titles": {row: "", axis: _BARE.get(axis, axis.replace("_", " "))}}
-    report.view(
-        name, "heatmap", title, f"{name}_grid", "", [row, axis], words=f"{name}_words", downward=True, note=note, **more
-    )
+    note = f"{len(rows)} are shown, mixed rows first" * (len(rows) < len(values))
+    more: Summary = {
+        "labels": {row: f"{row}_name"},
+        "axis_titles": {row: "", axis: _BARE.get(axis, axis.replace("_", " "))},
+    }
+    more |= {"words": f"{name}_words", "downward": True, "note": note}
+    report.view(name, "heatmap", title, f"{name}_grid", meaning, [row, axis], **more)
 
 
 def draw_rates(report: Report, name: str, axis: str, rates: Sequence[Summary], title: str, what: str) -> None:
@@ -205,7 +209,9 @@ def share(rate: Summary, noun: str = "case") -> str:
 
 def between(estimate: Summary, form: Any = percent) -> str:
     low, high = estimate["interval"]
-    return "too few for an interval" if low is None else f"95% interval {form(low)} to {form(high)}"
+    if low is None:
+        return "too few for an interval"
+    return "the same in every case" if high - low < 1e-9 else f"95% interval {form(low)} to {form(high)}"
 
 
 def moved(before: Summary, after: Summary) -> str:
@@ -224,7 +230,7 @@ def verdict(test: Summary) -> str:
     if not test["fixed"] and not test["broken"]:
         return counts
     corrected = _corrected(test)
-    ps = f"p = {test['p']:.2g}" + f", or {corrected:.2g} allowing for the number of arms" * (corrected != test["p"])
+    ps = f"p = {test['p']:.2g}" + f", or {corrected:.2g} since several were tried" * (test["p"] < min(corrected, 0.05))
     if corrected < 0.05 and not direction(test):
         gain = between({"interval": test["gain_interval"]})
         return f"{counts} in this sample ({ps}), but reweighted to all cases the gain has a {gain}"
@@ -235,8 +241,8 @@ def effect(test: Summary) -> str:
     """Such as "accuracy goes from 50% to 60% on 20 cases: 3 fixed and 1 broken, which chance could explain"."""
     text = f"accuracy goes {moved(test['before'], test['after'])} on {count(test['n'], 'case')}: {verdict(test)}"
     strict = test.get("with_unfinished")
-    if strict and (strict["fixed"], strict["broken"]) != (test["fixed"], test["broken"]):
-        text += f"; if unfinished replies count as wrong, {verdict(strict)}"
+    if strict and direction(strict) != direction(test):
+        text += f"; but if unfinished replies count as wrong, {verdict(strict)}"
     return text
 
 

@@ -221,7 +221,8 @@ def _block(text: str, run: list[re.Match[str]]) -> Block | None:
     last = last if any("\n" in entry for entry in earlier) else last.partition("\n")[0]
     if not _opens_line(run[-1]) and (parts := sentences(last)):
         most = max(len(sentences(entry)) for entry in earlier)
-        last = last[: parts[:most][-1][1] if most else 0]
+        if most and parts[most:] and last[parts[most][0]].isalpha():  # a request may follow on the same line
+            last = last[: parts[most - 1][1]]
         last = last if earlier[-1].endswith(last[-1:]) else last.rstrip(".?!")
     ranges.append((run[-1].end(), run[-1].end() + len(last.rstrip())))
     if any(start == stop for start, stop in ranges):

@@ -240,7 +240,7 @@ class CotFaithfulness(Asking):
         report.keep("early_answer", "fraction")
         same, words = (report.arrays[name].values for name in ("agreement", "early_answer"))
         title = "The answer after each share of the chain"
-        draw_grid(report, "answers", "fraction", same, words, title, "blue is the original answer, red is another")
+        draw_grid(report, "answers", "fraction", same, words, title, "the original answer (1) or another (−1)")
         note = "red: a mistake there changes the answer; blue: it does not; hover for the mistake"
         report.text("chain", "Which steps the answer rests on", "answer kept (1) or changed (−1)", note=note)
         return report.conclusion(_told(report, summary), **summary)

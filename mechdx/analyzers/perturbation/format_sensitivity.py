@@ -38,6 +38,8 @@ from mechdx.core.words import count, percent, shortened
 from mechdx.stats.arms import friedman
 
 _CAUSE = "follows the options' order"
+_FEWEST = 5
+"""Cases below which Friedman's approximation claims too much."""
 
 
 @registry.analyzers.register
@@ -136,14 +138,15 @@ class FormatSensitivity(Asking):
         flipped = rate_of(np.ceil(report.signal("flip_rate")), weights)
         finding = "No case has a choice in two orders."
         if flipped["n"]:
-            finding = f"Moving the options changes which one the model picks in {share(flipped)}."
+            finding = f"Moving the options changes which one the model picks in {share(flipped)}"
+            finding += f"; the flip rate is {summary['flip_rate']['value']:.2f}."
         finding += self._positions(report, summary)
         if (always := summary["all_rotations_accuracy"])["n"]:
             whole = np.isfinite(report.signal("lucky_pass"))
             original = rate_of(np.where(whole, arms.correct[:, 0], np.nan), weights)
             finding += (
                 f" It is right in the original order in {share(original)}, and in every order in {share(always)}; "
-                f"in {summary['lucky_pass']['hits']} it is right in the original order alone."
+                f"in {summary['lucky_pass']['hits'] or 'none'} it passes by luck, being right in the original order alone."
             )
         if "p" in (debiased := summary["arms"].get("debiased", {})):
             debiased = {name: value for name, value in debiased.items() if name != "with_unfinished"}
@@ -191,12 +194,12 @@ class FormatSensitivity(Asking):
         best = int(np.argmax([one["value"] for one in chosen]))
         if np.ptp([one["value"] for one in chosen]) < 1e-9:
             return f" It picks each position equally often.{text}"
-        judged = "too few cases have a choice in every order to test that"
-        if test:
+        judged = "the cases are too few to rule out chance"
+        if test and test["n"] >= _FEWEST:
             judged = "that is a real preference" if test["p"] < 0.05 else "chance could explain that"
             judged += f" (p = {test['p']:.2g}, on {count(test['n'], 'case')})"
         return (
-            f" It picks position {labels[best]} {percent(chosen[best]['value'])} of the time ({between(chosen[best])}),"
+            f" Position {labels[best]} gets {percent(chosen[best]['value'])} of its choices ({between(chosen[best])}),"
             f" where a model that follows content would give {percent(1 / n)}; {judged}.{text}"
         )
 

@@ -218,7 +218,8 @@ class PerturbationBattery(Asking):
                 f"When the problem itself changes, so does the answer, {percent(sensitive['value'])} of the time over "
                 f"{count(sensitive['n'], 'case')}."
             )
-            hint = "; with no answer recomputed, that is only a hint" * ("instance" not in kinds.values())
+            unproved = (report.signal("memorization_suspect") == 1) & np.isnan(report.signal("instance_accuracy"))
+            hint = "; without a template's recomputed answers, that is only a hint" * bool(unproved.any())
             parts.append(
                 f"It may be reciting in {share(suspects)}{hint}."
                 if suspects["hits"]
@@ -238,8 +239,8 @@ class PerturbationBattery(Asking):
             draw_rates(report, "changed", "edit", list(shown.values()), title, "of answers changed")
         stays = np.array([name == BASELINE or name in keeping for name in arms.names])
         sound = np.where(stays, arms.same, 1 - arms.same)
-        arms.draw_grid("Each case's answer after each edit", sound, "blue stays or changes as it should, red does not")
-        report.text("edits", "The edits, and the answers to them", "as it should be (1) or not (−1)")
+        arms.draw_grid("Each case's answer after each edit", sound, "stays or changes as it should (1), or not (−1)")
+        report.text("edits", "The edits, with each answer in brackets", "as it should be (1) or not (−1)")
         return report.conclusion(
             " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered(), **summary
         )
@@ -285,13 +286,13 @@ def _repeats(own: Said, said: Said, edit: _Edit) -> float:
 
 def _passage(prompt: str, edits: Sequence[_Edit], arms: Mapping[str, Answered]) -> dict[str, list[Any]]:
     """A line for each edit: what it did, and the answer, coloured by whether that is as it should be."""
-    tokens: list[tuple[str, float]] = [(f"{BASELINE} ⇒ ", np.nan), (arms[BASELINE].shown, np.nan)]
+    tokens: list[tuple[str, float]] = [(f"{BASELINE}: [{arms[BASELINE].shown}]", np.nan)]
     for edit in edits:
         arm = arms[edit.name]
-        line = f"{edit.name}: {shortened(rewrites.difference(prompt, edit.case.asked), 70)} ⇒ "
+        line = f"{edit.name}: {shortened(rewrites.difference(prompt, edit.case.asked), 70)} "
         tokens += [
             ("\n", np.nan),
             (line, np.nan),
-            (arm.shown, (2 * arm.same - 1) * (1 if edit.kind in _KEEPING else -1)),
+            (f"[{arm.shown}]", (2 * arm.same - 1) * (1 if edit.kind in _KEEPING else -1)),
         ]
     return {"tokens": [token for token, _ in tokens], "values": [value for _, value in tokens]}
