@@ -1,5 +1,6 @@
 """The one grader: what a reply answers, and whether that is right. Nothing here imports torch or sympy."""
 
+from mechdx.grading.confidence import stated_confidence
 from mechdx.grading.extraction import extract, yes_no
 from mechdx.grading.labels import grade, same_answer
 from mechdx.grading.objects import CaptionObjects, Mention, caption_objects, mentions
@@ -14,5 +15,6 @@ __all__ = [
     "grade",
     "mentions",
     "same_answer",
+    "stated_confidence",
     "yes_no",
 ]

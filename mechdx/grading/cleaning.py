@@ -75,14 +75,22 @@ def spoken(observed: str) -> str | None:
     return None if opened is not None else plain(blank(observed, ranges))
 
 
-def clean(observed: str) -> str | None:
-    """The part of a reply that may hold its answer; None if there is none."""
+def own_turn(observed: str) -> str | None:
+    """What is `spoken`, up to where a base model goes on to invent the next question."""
     text = spoken(observed)
     if text is None:
         return None
     turn = _NEXT_TURN.search(text, len(text) - len(text.lstrip()))
     if turn and not (turn[0][0] == "\n" and text[: turn.start()].rstrip().endswith(":")):
-        text = text[: turn.start()]
+        return text[: turn.start()]
+    return text
+
+
+def clean(observed: str) -> str | None:
+    """The part of a reply that may hold its answer; None if there is none."""
+    text = own_turn(observed)
+    if text is None:
+        return None
     text = _NOISE.sub(_spaces, text)
     if "**" in text or "__" in text:
         text = _EMPHASIS.sub(_spaces, text)

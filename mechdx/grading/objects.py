@@ -80,15 +80,24 @@ def mentions(text: str, vocabulary: Vocabulary | None = None) -> list[Mention]:
 
 def caption_objects(text: str, objects: object, vocabulary: Vocabulary | None = None) -> CaptionObjects:
     """A caption's mentions, weighed against the `objects` in its image: a list of names, or a text that lists them."""
-    index = dict(_index(vocabulary))
-    present = set()
+    present = classes_of(objects, vocabulary)
+    found = _mentions(text, _index(vocabulary) | {_key(written): name for name, written in present.items()})
+    recall = len(present.keys() & {mention.name for mention in found}) / len(present) if present else None
+    return CaptionObjects(found, [mention for mention in found if mention.name not in present], recall)
+
+
+def classes_of(objects: object, vocabulary: Vocabulary | None = None) -> dict[str, str]:
+    """The class of each of the `objects`, with the first name that it goes by there."""
+    index, found = dict(_index(vocabulary)), dict[str, str]()
     for name in _names(objects):
         key = _key(name)
-        index[key] = index.get(key) or " ".join(name.lower().split())
-        present.add(index[key])
-    found = _mentions(text, index)
-    recall = len(present & {mention.name for mention in found}) / len(present) if present else None
-    return CaptionObjects(found, [mention for mention in found if mention.name not in present], recall)
+        index[key] = known = index.get(key) or " ".join(name.lower().split())
+        found.setdefault(known, name)
+    return found
+
+
+def class_names(vocabulary: Vocabulary | None = None) -> list[str]:
+    return sorted({name for name in _index(vocabulary).values() if name})
 
 
 def _names(objects: object) -> list[str]:

@@ -20,6 +20,10 @@ _DOUBT = re.compile(
 _VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|think|need|know)\b|'s |是|は", re.I)
 _COPULA = re.compile(r"\b(?:is|are|was|were|be|[Ii]t's|[Tt]hat's)\b:? ++(?:called |named |probably |actually )?|是|は")
 _PRONOUN = re.compile(r"\b(?:it|this|that|they)(?:'s| is| are| was| must be| would be) ++$", re.I)
+_NAMED_SUBJECT = re.compile(
+    r"(?!(?:It|This|That|They|These|Those|There|He|She|We|You|I|Answer)\b)"
+    r"[A-Z]\w*+(?: [A-Z]\w*+){0,3} (?:is|are|was|were) ++"
+)
 _ARTICLE = re.compile(r"(?:the|an?) ++(?=\w)")
 _CLAUSE_END = re.compile(r", | \(| - |—|です|" + _ASIDE.pattern)
 _OR_BEFORE = re.compile(r"(?:\bor(?: maybe| perhaps| possibly)?(?: an?| the| in)? |[^\W\d]/|还是|或者?)[\"' ]*+$", re.I)
@@ -106,6 +110,8 @@ def read(text: str, found: list[Span]) -> Reading:
         return Miss.HEDGED if found else Miss.ABSENT
     narrowed = ((span, _complement(text, span)) for span in found)
     span, start = next(((span, start) for span, start in narrowed if start), (found[0], found[0].start))
+    if text[start : start + 1].islower() and _NAMED_SUBJECT.fullmatch(text, spans.first_word(text, span.start), start):
+        start = span.start  # "Ann is taller" and "Bob is taller" are two answers
     start = min(spans.first_word(text, start), span.stop)
     clause = _CLAUSE_END.search(text, start + 1, span.stop) if span.source != "boxed" else None
     short = start > spans.first_word(text, span.start) or _is_short(text, span)

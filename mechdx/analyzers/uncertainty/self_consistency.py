@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._arms import answered, verdict
+from mechdx.analyzers._estimates import compared, decimal, estimate_bars, mean_of, told
+from mechdx.analyzers._judged import Judged
 from mechdx.analyzers._report import Report
+from mechdx.asking import judging, votes
+from mechdx.asking.choices import with_options
 from mechdx.asking.driver import Asks
 from mechdx.asking.inquiry import Inquiry
-from mechdx.asking.said import grouped
 from mechdx.core import registry
-from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError
 from mechdx.core.options import check_minimum
-from mechdx.core.words import over, percent
+from mechdx.core.words import count, over, shortened
+
+_GUESSING = "the model is guessing"
+_MOST_DRAWN = 8
+"""Answers."""
 
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class SelfConsistency(Asking):
+class SelfConsistency(Judged):
     """Sample several replies, and count their answers."""
 
     key: ClassVar[str] = "self_consistency"
@@ -30,28 +37,154 @@ class SelfConsistency(Asking):
     question: ClassVar[str] = "Do repeated samples agree?"
     paper: ClassVar[str] = "Wang et al. 2023; Farquhar et al. 2024"
     signals: ClassVar[tuple[Signal, ...]] = (
-        Signal("consistency", "The commonest answer's share of the samples that give one.", bad="low"),
+        Signal("consistency", "The commonest answer's share of the samples that give one.", "low", cause=_GUESSING),
+        Signal("n_clusters", "How many different answers the samples give.", "high", cause=_GUESSING),
+        Signal("semantic_entropy", "The entropy of the answers' shares, in nats.", "high", cause=_GUESSING),
+        Signal("normalized_entropy", "That, divided by the log of the number of votes.", "high", cause=_GUESSING),
+        Signal("tied", "1 if the lead is shared. The answer that was drawn first then wins.", "high"),
+        Signal("unparsed_share", "The share of the samples that give no answer.", "high", cause="no readable answer"),
+        Signal(
+            "greedy_correct",
+            "1 if the greedy reply is right, 0 if it is wrong or evasive.",
+            "low",
+            from_correctness=True,
+        ),
+        Signal("majority_correct", "1 if the commonest answer is right, 0 if it is wrong or evasive.", "low", True),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm("greedy", "One reply at temperature 0."),
+        Arm("majority", "The commonest answer among the samples.", remedy=True),
     )
 
     n: int = 10
+    """Samples a case."""
     temperature: float = 0.7
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("n", self.n, 2)
+        check_minimum("temperature", self.temperature, 0)
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
 
     def cost(self, model: Any, prepared: Case) -> int:
-        return self.n + 1
+        return self.n + 1 + (self.n * (self.n - 1) if self.judge else 0)
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
-        _, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature), fresh=True)
-        if not (sizes := np.array([len(group) for group in grouped(samples)])).size:
-            raise CaseError("No sample gives an answer.")
-        inquiry.signals["consistency"] = sizes[0] / sizes.sum()
-        inquiry.data.arrays["votes"] = np.pad(sizes, (0, self.n - len(sizes))) / sizes.sum()
+        greedy, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature), fresh=True)
+        if self.judge or self.nli:
+            groups = yield from votes.by_meaning(samples, partial(self._entail, inquiry))
+        else:
+            groups = votes.by_answer(samples, inquiry.case.asked)
+        sizes, signals = np.array([len(group) for group in groups]), inquiry.signals
+        signals |= {"unparsed_share": 1 - sizes.sum() / self.n, "greedy_correct": answered(greedy, greedy).correct}
+        inquiry.data.arrays["sample"] = [shortened(votes.written(one), 80) for one in samples]
+        if not self.temperature:
+            inquiry.data.varied = len({one.text for one in samples}) > 1
+        if not groups:
+            finished = next((one for one in samples if one.outcome == "complete"), samples[0])
+            signals["majority_correct"] = answered(finished, greedy).correct
+            return
+        speakers = [votes.speaker(samples, group) for group in groups]
+        signals["majority_correct"] = answered(speakers[0], greedy).correct
+        inquiry.texts["majority"] = votes.written(speakers[0])
+        if sizes.sum() < 2:  # one vote agrees with itself
+            return
+        shares = sizes / sizes.sum()
+        entropy = float(shares @ np.log(1 / shares))
+        signals |= {
+            "consistency": shares[0],
+            "n_clusters": len(groups),
+            "semantic_entropy": entropy,
+            "normalized_entropy": entropy / np.log(sizes.sum()),
+            "tied": (sizes == sizes[0]).sum() > 1,
+        }
+        inquiry.data.arrays["votes"] = shares
+        marks = {True: "✓ ", False: "", None: ""}
+        words = [
+            f"{marks[one.right]}{shortened(votes.written(one), 60)} ×{size}"
+            for one, size in zip(speakers, sizes, strict=True)
+        ]
+        inquiry.data.drawn |= {"answer_votes": shares[:_MOST_DRAWN], "answer_words": words[:_MOST_DRAWN]}
+
+    def _entail(self, inquiry: Inquiry, pairs: list[tuple[str, str]]) -> Asks[list[bool]]:
+        asked = inquiry.case.asked
+        if self.nli:
+            return [judging.entails(self.nli, f"{asked} {first}", f"{asked} {second}") for first, second in pairs]
+        questions = (
+            judging.question(
+                "Given the question, does the first answer entail the second?",
+                {"Question": asked, "First answer": first, "Second answer": second},
+            )
+            for first, second in pairs
+        )
+        verdicts = [judging.verdict(one, False) for one in (yield from judging.judged(inquiry, self.judge, questions))]
+        if None in verdicts:
+            inquiry.caveat("The judge said neither yes nor no of some pairs of answers, which were then kept apart.")
+        return [bool(one) for one in verdicts]
 
     def sum_up(self, report: Report) -> Conclusion:
+        share, entropy = mean_of(report, "consistency"), mean_of(report, "semantic_entropy")
+        drawn = self.n * len(report.measured)
+        unparsed, ties = round(self.n * report.signal("unparsed_share").sum()), int(np.nansum(report.signal("tied")))
+        method = "a judge" if self.judge else "an NLI model" if self.nli else "equal answers"
+        report.keep("sample", "draw")
+        if share["n"]:
+            self._draw(report)
+            finding = (
+                f"{over(share['n'])}, the commonest answer gets {told(share)} of the votes of {self.n} samples. The "
+                f"semantic entropy is {told(entropy, decimal)} nats, like choosing among "
+                f"{np.exp(entropy['value']):.1f} equally likely answers (grouped by {method})."
+            )
+        else:
+            finding = "Agreement could not be measured: in no case do two samples give an answer."
+        if ties:
+            finding += f" The vote is tied in {count(ties, 'case')}."
+        if unparsed:
+            finding += f" Of {count(drawn, 'sample')}, {unparsed:,} gave no answer and did not vote."
+        if test := compared(report, "greedy", "majority"):
+            parts = {"greedy reply": test["before"], "majority vote": test["after"]}
+            estimate_bars(report, "accuracy", parts, "Does voting help?", "share right")
+            lead = "The" if test["n"] == len(report.measured) else "Where both can be graded, the"
+            finding += (
+                f" {lead} majority is right in {told(test['after'], noun='case')} and the "
+                f"greedy reply in {told(test['before'])}: {verdict(test)}."
+            )
+        return report.conclusion(
+            finding,
+            consistency=share["value"],
+            semantic_entropy=entropy["value"],
+            ties=ties,
+            unparsed=unparsed,
+            samples=drawn,
+            grouped_by=method,
+            accuracy=test,
+        )
+
+    def _draw(self, report: Report) -> None:
+        voted = [one.data.arrays for one in report.measured if "votes" in one.data.arrays]
+        most = max(len(arrays["votes"]) for arrays in voted)
+        for arrays in voted:
+            arrays["votes"] = np.pad(arrays["votes"], (0, most - len(arrays["votes"])))
+        report.axis("place", "place", range(1, most + 1))
         report.add("votes", "place")
-        report.means("votes", "bars", "How the samples' votes divide", "share of the votes", ["place"])
-        share = report.mean("consistency")
-        return report.conclusion(f"{over(len(report.measured))}, {percent(share)} agree.", consistency=share)
+        order = "answers, from the commonest"
+        title, label = "How the samples' votes divide", "share of the votes"
+        report.means("votes", "bars", title, label, ["place"], axis_titles={"place": order})
+        if report.keep_drawn("answer_votes", "rank") and report.keep_drawn("answer_words", "rank"):
+            report.axis("rank", "rank", range(1, report.arrays.sizes["rank"] + 1))
+            report.view(
+                "answers",
+                "heatmap",
+                "The answers that were sampled",
+                "answer_votes",
+                label,
+                ["example", "rank"],
+                words="answer_words",
+                labels={"example": "example_name"},
+                axis_titles={"example": "", "rank": order},
+                scale="unsigned",
+                downward=True,
+                note="✓ marks a right answer",
+            )

@@ -1,0 +1,98 @@
+"""What `pope` and `chair` share: a vocabulary, stored replies, and rates whose intervals resample whole images."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._arms import mean_of
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import Estimated
+from mechdx.analyzers._report import Report
+from mechdx.core.analyzer import Journal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.model import Capability
+from mechdx.core.relations import medium_name
+from mechdx.core.words import listed
+from mechdx.grading.objects import class_names
+from mechdx.stats import binary
+
+_MOST_DRAWN = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class AboutObjects(Asking):
+    """A case that costs no call needs neither a model nor its image."""
+
+    family: ClassVar[str] = "hallucination"
+    requires: ClassVar[frozenset[Capability]] = frozenset()
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", "image"})
+
+    vocabulary: Any = None
+    """The classes of object, each with its synonyms: {"tree": ["oak", "pine"]}. By default COCO's 80."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        class_names(self.vocabulary)
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        super().start(model, cases, journal)
+        journal.kept["image"] = {name: _image_of(case, name) for name, case in cases.items()}
+
+    def prepare(self, model: Any, case: Case) -> Case:
+        if not self.cost(model, case := self.posed(case)):
+            return case
+        if model is None:
+            raise CaseError("The case has no stored reply to read, `observed`, and no model was given to write one.")
+        return super().prepare(model, case)
+
+
+def _image_of(case: Case, name: str) -> str:
+    if case.image is not None:
+        return repr(medium_name(case.image))
+    return f"image {case.meta['image_id']}" if "image_id" in case.meta else f"case {name}"
+
+
+def n_images(report: Report) -> int:
+    return len({report.journal.kept["image"][one.id] for one in report.measured})
+
+
+def pooled(report: Report, hits: np.ndarray, totals: np.ndarray, counted: bool = True) -> Estimated:
+    """Σ hits / Σ totals over the cases, reweighted. If `counted`, both sums are given too.
+
+    Wilson's interval over the images stands in where each image is all or nothing, and where resampling fails: if
+    all have one rate, or at an end that reaches 0 or 1.
+    """
+    hits, totals = np.nan_to_num(hits), np.nan_to_num(totals)
+    _, images = np.unique([report.journal.kept["image"][one.id] for one in report.measured], return_inverse=True)
+    top, bottom = (np.bincount(images, part * report.weights) for part in (hits, totals))
+    if not (some := bottom > 0).any():
+        return {"value": None, "interval": [None, None], "n": 0}
+    rates = top[some] / bottom[some]
+    estimate = mean_of(rates, bottom[some], report.analyzer.seed)
+    wilson = binary.rate(rates.tolist(), bottom[some].tolist())["interval"]
+    if len(rates) > 1 and (np.ptp(rates) < 1e-12 or np.isin(rates, (0, 1)).all()):
+        estimate["interval"] = wilson
+    elif len(rates) > 1:
+        ends = zip(estimate["interval"], wilson, strict=True)
+        estimate["interval"] = [other if drawn in (0, 1) else drawn for drawn, other in ends]
+    return estimate | {"n": int(totals.sum())} | ({"hits": int(hits.sum())} if counted else {})
+
+
+def commonest(report: Report, counts: Counter[str], of: Mapping[str, int], title: str, label: str) -> dict[str, Any]:
+    """Draw the objects that are hallucinated most often, and give them all, each with its denominator."""
+    names = sorted(counts, key=lambda name: (-counts[name], of[name], name))
+    if shown := names[:_MOST_DRAWN]:
+        report.axis("object", "object", [f"{name} ({counts[name]} of {of[name]})" for name in shown])
+        report.arrays["hallucinated"] = ("object", [counts[name] for name in shown])
+        report.view("objects", "bars", title, "hallucinated", label, ["object"], axis_titles={"object": ""})
+    return {name: {"hits": counts[name], "n": of[name]} for name in names}
+
+
+def first_few(objects: Mapping[str, Mapping[str, int]]) -> str:
+    return listed([f"{name} ({one['hits']} of {one['n']})" for name, one in list(objects.items())[:3]])

@@ -1,0 +1,130 @@
+"""How many objects in a caption are invented?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import estimate_bars, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.hallucination._objects import AboutObjects, commonest, first_few, pooled
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.pieces import passage
+from mechdx.asking.prompts import reworded
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case, Label
+from mechdx.grading import caption_objects
+from mechdx.grading.cleaning import spoken
+from mechdx.grading.objects import classes_of
+
+_INVENTS = "objects are invented"
+_PROMPT = "Describe this image in detail."
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Chair(AboutObjects):
+    """Find the objects that each caption names, and check them against the case's `objects`."""
+
+    key: ClassVar[str] = "chair"
+    question: ClassVar[str] = "How many objects in a caption are invented?"
+    paper: ClassVar[str] = "Rohrbach et al. 2018"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("chair_i", "The share of the caption's mentions that are of absent objects.", "high", True, _INVENTS),
+        Signal("chair_s", "1 if the caption names any absent object.", "high", True, _INVENTS),
+        Signal("recall", "The share of the image's objects that it names.", "low", True, "objects are overlooked"),
+        Signal("n_hallucinated", "Its mentions of absent objects.", "high", True, _INVENTS),
+        Signal("n_mentions", "Its mentions of objects, present or absent."),
+        Signal("caption_length", "Its length in words."),
+    )
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        if case.objects is None:
+            return "The case has no `objects`. List what the image holds, or give [] for an image that holds nothing."
+        if case.observed is None and case.image is None:
+            return "The case has neither a stored caption, `observed`, nor an image to describe."
+        return super().why_not_case(case)
+
+    def posed(self, case: Case) -> Case:
+        return case if case.asked.strip() else replace(case, prompt=reworded(case, _PROMPT).prompt)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        classes_of(prepared.objects, self.vocabulary)
+        return int(prepared.observed is None)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, said = inquiry.case, (yield from inquiry.baseline())
+        inquiry.texts.pop("answer", None)
+        text, unlabelled = said.whole, case.label is None and case.expected is None
+        words = (spoken(text) or "").split()
+        if unlabelled:
+            inquiry.measurement.label = Label.UNKNOWN
+        if not words or said.outcome not in ("complete", "truncated"):
+            return
+        found = caption_objects(text, case.objects, self.vocabulary)
+        named, invented = found.mentions, found.invented
+        if unlabelled and (invented or said.outcome == "complete"):
+            inquiry.measurement.label = Label.FAIL if invented else Label.PASS
+        inquiry.signals |= {
+            "chair_i": len(invented) / len(named) if named else None,
+            "chair_s": bool(invented),
+            "recall": found.recall,
+            "n_hallucinated": len(invented),
+            "n_mentions": len(named),
+            "caption_length": len(words),
+        }
+        inquiry.texts["hallucinated"] = ", ".join(dict.fromkeys(one.name for one in invented))
+        absent, ranges = [one in invented for one in named], [(one.start, one.stop) for one in named]
+        inquiry.data.arrays |= {
+            "mention_object": [one.name for one in named],
+            "mention_start": [one.start for one in named],
+            "mention_stop": [one.stop for one in named],
+            "mention_hallucinated": absent,
+        }
+        drawn = passage(text, ranges, [1.0 if one else -1.0 for one in absent])
+        inquiry.data.drawn["captions"] = drawn | {"marks": [value == 1 for value in drawn["values"]]}
+
+    def sum_up(self, report: Report) -> Conclusion:
+        flagged, recalls = report.signal("chair_s"), report.signal("recall")
+        if not (read := np.isfinite(flagged)).any():
+            return report.conclusion("Nothing could be measured: every caption is empty, refused or unfinished.")
+        sentences = pooled(report, flagged, read)
+        instances = pooled(report, report.signal("n_hallucinated"), report.signal("n_mentions"))
+        recall = pooled(report, recalls, np.isfinite(recalls), counted=False)
+        length = float(np.average(report.signal("caption_length")[read], weights=report.weights[read]))
+        for name in ("object", "start", "stop", "hallucinated"):
+            report.keep(f"mention_{name}", "mention")
+        note = "framed objects are not among the case's `objects`"
+        report.text("captions", "The objects that the captions name", "present (−1) or invented (1)", note=note)
+        parts = {"mentions invented (CHAIR_i)": instances, "captions that invent (CHAIR_s)": sentences}
+        estimate_bars(report, "rates", parts | {"real objects named": recall}, "Invented and found objects", "share")
+        named, invented = Counter[str](), Counter[str]()
+        for arrays in (one.data.arrays for one in report.measured if one.data.arrays):
+            named.update(set(arrays["mention_object"]))
+            pairs = zip(arrays["mention_object"], arrays["mention_hallucinated"], strict=True)
+            invented.update({name for name, absent in pairs if absent})
+        objects = commonest(report, invented, named, "The objects that are invented most", "captions that invent it")
+
+        finding = f"An object that is not in the image is named in {told(sentences, noun='caption')}: that is CHAIR_s."
+        if instances["n"]:
+            finding += f" Of all mentions of objects, {told(instances)} are invented: that is CHAIR_i."
+        else:
+            finding += " But no caption names any object of the vocabulary."
+        finding += f" The captions average {length:.0f} words"
+        finding += f" and name {told(recall)} of the objects that are there." if recall["n"] else "."
+        if objects:
+            finding += f" Invented most, out of the captions that name it: {first_few(objects)}."
+            report.journal.caveat("An object that is in an image but missing from its `objects` counts as invented.")
+        if unread := int((~read).sum()):
+            finding += f" Left out, with no caption to read: {unread} of {len(read)} cases."
+        if any(one.texts["outcome"] == "truncated" and one.data.arrays for one in report.measured):
+            report.journal.caveat("A caption that was cut off is scored as far as it goes; a longer one invents more.")
+        return report.conclusion(
+            finding, chair_i=instances, chair_s=sentences, recall=recall, caption_length=length, hallucinated=objects
+        )

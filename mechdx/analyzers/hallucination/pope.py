@@ -1,0 +1,282 @@
+"""Does the model affirm absent objects?"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, decimal, keep_estimates, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.hallucination._objects import AboutObjects, commonest, first_few, n_images, pooled
+from mechdx.analyzers.hallucination._probes import Tally, affirms, asked_about, question_about
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import reworded
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed, percent, shortened
+from mechdx.grading.objects import class_names, classes_of
+from mechdx.grading.polarity import WORDS
+
+Split = Literal["random", "popular", "adversarial"]
+
+_SPLITS: tuple[Split, ...] = get_args(Split)
+_READY = "given"
+_REPLIES = {True: "yes", False: "no", None: "unparsed"}
+_METRICS = {
+    "accuracy": "accuracy",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "yes_rate": "yes rate",
+    "false_positive_rate": "false yes",
+}
+_ENOUGH_IMAGES = 100
+
+
+class _Probe(NamedTuple):
+    name: str | None
+    present: bool
+    splits: list[str]
+    yes: bool | None = None
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Pope(AboutObjects):
+    """Ask whether objects are in the image: a case's own yes-or-no question, or questions made from its `objects`."""
+
+    key: ClassVar[str] = "pope"
+    question: ClassVar[str] = "Does the model affirm absent objects?"
+    paper: ClassVar[str] = "Li et al. 2023"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("accuracy", "The share of the case's questions that are answered rightly.", "low", True),
+        Signal(
+            "false_positive_rate", "The share of absent objects that get a yes.", "high", True, "objects are invented"
+        ),
+        Signal("recall", "The share of present objects that get a yes.", "low", True, "objects are overlooked"),
+        Signal("yes_rate", "The share of its questions that get a yes.", "high", cause="a leaning to yes"),
+        Signal("unparsed_share", "The share that get neither yes nor no.", "high", cause="no readable answer"),
+    )
+
+    negatives: Split | Sequence[Split] = _SPLITS
+    """Absent objects are drawn at random, or are the batch's commonest, or those most often seen with the present."""
+    n_objects: int = 3
+    """Present objects to ask about, and absent ones in each split. An image with fewer gets fewer of both."""
+    template: str | None = None
+    """The question, with `{object}` in it. By default "Is there a {object} in the image?"."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n_objects", self.n_objects, 1)
+        if not self._splits:
+            raise MechdxError(f"`negatives` is empty. Choose from: {', '.join(_SPLITS)}.")
+        if self.template is not None and "{object}" not in self.template:
+            raise MechdxError(f"`template` needs {{object}} where the object's name goes; got {self.template!r:.80}.")
+
+    @property
+    def _splits(self) -> list[str]:
+        return [self.negatives] if isinstance(self.negatives, str) else list(dict.fromkeys(self.negatives))
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        ready = _gold(case) is not None
+        if not ready and case.objects is None:
+            return "The case needs yes or no as `expected`, or `objects` to make questions from."
+        if case.image is None and not (ready and case.observed is not None):
+            return "The case has no image."
+        return super().why_not_case(case)
+
+    def posed(self, case: Case) -> Case:
+        return replace(case, options=None)
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        super().start(model, cases, journal)
+        images: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for name, case in cases.items():
+            with suppress(CaseError):  # `prepare` reports it
+                present = classes_of(case.objects, self.vocabulary)
+                images[journal.kept["image"][name]] |= present
+        journal.kept["tally"] = Tally.of(list(images.values()))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        if _gold(prepared) is not None:
+            return int(prepared.observed is None)
+        if not (present := classes_of(prepared.objects, self.vocabulary)):
+            raise CaseError("`objects` is empty, so there is no present object to balance the absent ones.")
+        return min(self.n_objects, len(present)) * (1 + len(self._splits))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case = inquiry.case
+        if (gold := _gold(case)) is not None:
+            columns = (str(case.meta.get(column)).lower() for column in ("split", "category", "negatives"))
+            probes = [_Probe(asked_about(case.asked), gold, [next((one for one in columns if one in _SPLITS), _READY)])]
+            replies = [(yield from inquiry.baseline())]
+        else:
+            probes = self._probes(inquiry)
+            replies = yield from inquiry.ask_all(self._asking(case, probe) for probe in probes)
+        probes = [one._replace(yes=affirms(said, one.name)) for one, said in zip(probes, replies, strict=True)]
+        if gold is not None and case.label is None and probes[0].yes is not None:
+            inquiry.measurement.label = Label.PASS if probes[0].yes == gold else Label.FAIL
+
+        metrics = _fractions(_confusion(probes)[None])
+        if any(one.yes is not None for one in probes):
+            inquiry.signals |= {name: top[0] / bottom[0] for name, (top, bottom) in metrics.items() if bottom[0]}
+        inquiry.signals["accuracy"] = np.mean([one.yes == one.present for one in probes])
+        inquiry.signals["unparsed_share"] = np.mean([one.yes is None for one in probes])
+        for column, present in (("hallucinated", False), ("missed", True)):
+            wrong = (one.name or "?" for one in probes if one.present == present and one.yes == (not present))
+            inquiry.texts[column] = ", ".join(wrong)
+        inquiry.data.arrays |= {
+            "probes": probes,
+            "probe_object": [one.name or "" for one in probes],
+            "probe_present": [float(one.present) for one in probes],
+            "probe_splits": [", ".join(one.splits) for one in probes],
+            "probe_answer": [_REPLIES[one.yes] for one in probes],
+            "probe_reply": [shortened(said.text, 200) for said in replies],
+        }
+
+    def _probes(self, inquiry: Inquiry) -> list[_Probe]:
+        """An object that several splits ask about is asked about once."""
+        tally: Tally = inquiry.kept["tally"]
+        present, others = classes_of(inquiry.case.objects, self.vocabulary), class_names(self.vocabulary)
+
+        def lot(name: str) -> int:
+            return inquiry.seed("object", name)
+
+        ranked = {split: tally.absent(split, list(present), others, lot) for split in self._splits}
+        if not (size := min(self.n_objects, len(present), *map(len, ranked.values()))):
+            raise CaseError("Every known object is in this image, so there is no absent one to ask about.")
+        absent: dict[str, list[str]] = {}
+        for split, names in ranked.items():
+            for name, fitting in names[:size]:
+                absent.setdefault(tally.wording.get(name, name), []).append(split)
+                if not fitting:
+                    inquiry.caveat(
+                        f"The batch has too few {split} objects for this image, so others made up the number."
+                    )
+        probes = [_Probe(present[name], True, self._splits) for name in sorted(present, key=lot)[:size]]
+        return probes + [_Probe(name, False, splits) for name, splits in absent.items()]
+
+    def _asking(self, case: Case, probe: _Probe) -> Case:
+        name = str(probe.name)
+        text = question_about(name) if self.template is None else self.template.replace("{object}", name)
+        return reworded(case, text, expected=_REPLIES[probe.present], foil=None, response=None)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        asked: list[list[_Probe]] = [one.data.arrays["probes"] for one in report.measured]
+        everything = [probe for probes in asked for probe in probes]
+        names = [name for name in (*_SPLITS, _READY) if any(name in probe.splits for probe in everything)]
+        tables = {n: np.array([_confusion([one for one in some if n in one.splits]) for some in asked]) for n in names}
+        splits = {name: _measured(report, table) for name, table in tables.items()}
+        for name in ("object", "present", "splits", "answer", "reply"):
+            report.keep(f"probe_{name}", "probe")
+        _draw(report, splits)
+        absent = [one for one in everything if one.name and not one.present]
+        counts, totals = (Counter(str(one.name) for one in some) for some in ([o for o in absent if o.yes], absent))
+        objects = commonest(report, counts, totals, "The absent objects that get a yes most often", "false yeses")
+        tally, images = report.journal.kept["tally"], n_images(report)
+        if any(len(some) > 1 for some in asked) and self._splits != ["random"] and tally.images < _ENOUGH_IMAGES:
+            report.journal.caveat(
+                f"Which objects are popular, and which go together, was counted on only {count(tally.images, 'image')}."
+            )
+
+        unparsed = sum(one.yes is None for one in everything)
+        finding = f"Over {count(len(everything), 'question')} about {count(images, 'image')}, {_in_words(splits)}"
+        if objects:
+            finding += f" Absent objects affirmed most: {first_few(objects)}."
+        if unparsed:
+            finding += f" Neither yes nor no, and so counted against accuracy: {count(unparsed, 'reply')}."
+        return report.conclusion(
+            finding, splits=splits, hallucinated=objects, questions=len(everything), images=images, unparsed=unparsed
+        )
+
+
+def _gold(case: Case) -> bool | None:
+    aliases = [case.expected] if isinstance(case.expected, str) else case.expected or ()
+    read = {WORDS.get(alias.strip(" .!").lower()) for alias in aliases} - {None}
+    return read.pop() if len(read) == 1 else None
+
+
+def _confusion(probes: Sequence[_Probe]) -> np.ndarray:
+    """Present and absent, by yes, no and unparsed."""
+    counts = Counter((one.present, one.yes) for one in probes)
+    return np.array([[counts[present, yes] for yes in _REPLIES] for present in (True, False)])
+
+
+def _fractions(tables: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each metric's numerators and denominators. An unparsed reply stays in the denominators."""
+    hit, false, (present, absent) = tables[:, 0, 0], tables[:, 1, 0], tables.sum(2).T
+    return {
+        "accuracy": (hit + tables[:, 1, 1], present + absent),
+        "precision": (hit, hit + false),
+        "recall": (hit, present),
+        "f1": (2 * hit, hit + false + present),
+        "yes_rate": (hit + false, present + absent),
+        "false_positive_rate": (false, absent),
+    }
+
+
+def _measured(report: Report, tables: np.ndarray) -> Estimated:
+    total = tables.sum(0)
+    parsed = {"recall": total[0, :2].any(), "false_positive_rate": total[1, :2].any(), "accuracy": True}
+    found: Estimated = {
+        name: pooled(report, top, bottom * parsed.get(name, total[:, :2].any()), counted=name != "f1")
+        for name, (top, bottom) in _fractions(tables).items()
+    }
+    rows = zip(("present", "absent"), total.tolist(), strict=True)
+    confusion = {truth: dict(zip(_REPLIES.values(), row, strict=True)) for truth, row in rows}
+    return found | {"unparsed": int(total[:, 2].sum()), "confusion": confusion}
+
+
+def _in_words(splits: Mapping[str, Estimated]) -> str:
+    """About the split with the most false yeses, and then briefly about the others."""
+    rates = {name: one["false_positive_rate"]["value"] for name, one in splits.items()}
+    name = max(reversed(rates), key=lambda split: rates[split] or 0)
+    one, kind = splits[name], "" if name == _READY else f"{name} "
+    parts = [
+        f"{told(one[metric])} of the {what} objects"
+        for metric, what in (("false_positive_rate", f"{kind}absent"), ("recall", "present"))
+        if one[metric]["n"]
+    ]
+    text = f"the model says yes to {', and to '.join(parts)}." if parts else "no reply says yes or no."
+    text += f" Accuracy{' on that split' * (len(splits) > 1)} is {told(one['accuracy'])}"
+    text += f", and F1 {told(one['f1'], decimal)}." if one["f1"]["n"] else "."
+    if others := [f"{percent(rate)} of the {n}" for n, rate in rates.items() if n != name and rate is not None]:
+        text += f" It says yes to {listed(others)} absent objects."
+    return text
+
+
+def _draw(report: Report, splits: Mapping[str, Estimated]) -> None:
+    flat = [one[metric] for metric in _METRICS for one in splits.values()]
+    keep_estimates(report, "metrics", {"metric": list(_METRICS.values()), "split": list(splits)}, flat)
+    title, note = "Answers about present and absent objects", "whiskers are 95% intervals, resampling whole images"
+    report.view(
+        "metrics", "bars", title, "metrics", "share", ["metric", "split"], axis_titles={"metric": ""}, note=note
+    )
+    counts = np.array([[list(row.values()) for row in one["confusion"].values()] for one in splits.values()])
+    report.axis("truth", "truth", ["present", "absent"])
+    report.axis("reply", "reply", list(_REPLIES.values()))
+    report.arrays["confusion"] = (("split", "truth", "reply"), counts)
+    report.arrays["confusion_words"] = (("split", "truth", "reply"), counts.astype(str))
+    report.view(
+        "confusion",
+        "heatmap",
+        "What is there, and what the model says",
+        "confusion",
+        "questions",
+        ["truth", "reply", "split"],
+        words="confusion_words",
+        axis_titles={"truth": "the object is"},
+        scale="unsigned",
+        panels=True,
+        downward=True,
+    )

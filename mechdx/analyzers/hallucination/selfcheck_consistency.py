@@ -1,0 +1,182 @@
+"""Which sentences do the model's other samples fail to support?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import decimal, mean_of, told
+from mechdx.analyzers._judged import Judged
+from mechdx.analyzers._report import Report
+from mechdx.asking import judging, pieces
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.said import Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, over, shortened
+from mechdx.grading.cleaning import own_turn
+
+_MADE_UP = "facts are made up"
+_SCALES = {
+    "judge": ("a judge", "from 0 if all samples support a sentence to 1 if none does", "share that do not support it"),
+    "nli": ("an NLI model", "from 0 if the samples entail a sentence to 1 if they contradict it", "contradiction"),
+    "unigram": ("word counts", "in nats, higher if a sentence has a word that few samples use", "surprisal (nats)"),
+}
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class SelfcheckConsistency(Judged):
+    """Score each sentence of the reply against other samples. Without `judge` or `nli`, by counting their words."""
+
+    key: ClassVar[str] = "selfcheck_consistency"
+    family: ClassVar[str] = "hallucination"
+    question: ClassVar[str] = "Which sentences do the model's other samples fail to support?"
+    paper: ClassVar[str] = "Manakul et al. 2023"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "mean_score", "How little the samples support a sentence, averaged over them all.", "high", cause=_MADE_UP
+        ),
+        Signal("max_score", "The score of the least supported sentence.", "high", cause=_MADE_UP),
+        Signal("unclear_share", "The share of the judge's verdicts that are neither yes nor no."),
+        Signal("n_sentences", "The sentences that were scored."),
+        Signal("n_passages", "The samples that they were scored against."),
+    )
+
+    n: int = 10
+    """Samples a case."""
+    temperature: float = 1.0
+    max_sentences: int = 30
+    """A judge is asked about no more of a reply's sentences than this, which bounds its calls."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n", self.n, 1)
+        check_minimum("temperature", self.temperature, 0)
+        check_minimum("max_sentences", self.max_sentences, 1)
+
+    @property
+    def _scorer(self) -> str:
+        return "judge" if self.judge else "nli" if self.nli else "unigram"
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        if prepared.observed is None:
+            return 1 + self.n * (1 + self.max_sentences * bool(self.judge))
+        sentences = len(pieces.sentences(own_turn(str(prepared.observed)) or ""))
+        return self.n * (1 + min(sentences, self.max_sentences) * bool(self.judge))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        said, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature))
+        if inquiry.case.expected is None:
+            inquiry.texts.pop("answer", None)
+        text, lead = _readable(said), said.marking.lead
+        passages = [(lead + one).strip() for one in map(_readable, samples) if one.strip()]
+        ranges = [one for one in pieces.sentences(text) if any(map(str.isalnum, text[slice(*one)]))]
+        if said.reply.outcome == "truncated" and ranges[1:] and text.rstrip()[-1] not in ".!?。":
+            ranges.pop()
+        if self.judge and ranges[self.max_sentences :]:
+            inquiry.caveat(f"Only the reply's first {self.max_sentences} sentences were judged; see `max_sentences`.")
+            ranges = ranges[: self.max_sentences]
+        if not ranges or not passages:
+            return
+        sentences = [said.text[start:stop] for start, stop in ranges]
+        claims = [(lead + said.text[: ranges[0][1]]).strip() if lead else sentences[0], *sentences[1:]]
+        if self.judge:
+            scores = yield from self._judged(inquiry, claims, passages)
+        elif self.nli:
+            scores = np.mean([[judging.contradiction(self.nli, p, one) for p in passages] for one in claims], axis=1)
+        else:
+            scores = _surprisals(sentences, [*passages, text])
+        if not np.isfinite(scores).any():
+            return
+        inquiry.signals |= {
+            "mean_score": np.nanmean(scores),
+            "max_score": np.nanmax(scores),
+            "n_sentences": np.isfinite(scores).sum(),
+            "n_passages": len(passages),
+        }
+        inquiry.texts |= {"worst_sentence": sentences[int(np.nanargmax(scores))], "scorer": self._scorer}
+        inquiry.data.arrays |= {"sentence_score": scores, "sentence_text": sentences}
+        inquiry.data.drawn["text"] = pieces.passage(said.text, ranges, scores.tolist())
+
+    def _judged(self, inquiry: Inquiry, sentences: Sequence[str], passages: Sequence[str]) -> Asks[np.ndarray]:
+        """A judge that is cut off, or refuses, has given no verdict. One that wavers has given an unclear one."""
+        questions = (
+            judging.question("Is the sentence supported by the context?", {"Context": passage, "Sentence": sentence})
+            for sentence in sentences
+            for passage in passages
+        )
+        replies = yield from judging.judged(inquiry, self.judge, questions)
+        scores = np.ma.masked_invalid([_score(one) for one in replies]).reshape(len(sentences), len(passages))
+        if scores.count() < scores.size:
+            inquiry.caveat("Some of the judge's replies were empty, refused or cut off, and are left out.")
+        if scores.count():
+            inquiry.signals["unclear_share"] = (scores == 0.5).mean()
+        return np.asarray(scores.mean(1).filled(np.nan))
+
+    def sum_up(self, report: Report) -> Conclusion:
+        mean, (by, meaning, label) = mean_of(report, "mean_score"), _SCALES[self._scorer]
+        if not mean["n"]:
+            finding = "Nothing could be measured: no reply has both a sentence and a sample that it was scored against."
+            return report.conclusion(finding, scorer=self._scorer, mean_score=None)
+        report.keep("sentence_score", "sentence")
+        report.keep("sentence_text", "sentence")
+        title, note = "How little the other samples support each sentence", f"scored by {by}"
+        report.text("text", title, label, scale="unsigned", note=note)
+        parts = {"mean_score": "all sentences", "max_score": "the worst sentence"}
+        report.signal_bars("scores", parts, "Sentence scores", label)
+
+        worst = report.measured[int(np.nanargmax(report.signal("max_score")))]
+        sentences = int(np.nansum(report.signal("n_sentences")))
+        finding = (
+            f"{over(mean['n'])}, with {count(sentences, 'sentence')} checked against up to {count(self.n, 'sample')} "
+            f"by {by}, the mean score is {told(mean, decimal)}, {meaning}."
+        )
+        if sentences > 1 and worst.signals["max_score"] == np.nanmin(report.arrays["sentence_score"]):
+            finding += " All sentences score alike."
+        else:
+            finding += (
+                f" The least supported is {f'in case {worst.id}: ' * bool(report.measured[1:])}"
+                f"“{shortened(worst.texts['worst_sentence'], 160)}” ({decimal(worst.signals['max_score'] or 0)})."
+            )
+        if (unclear := mean_of(report, "unclear_share"))["value"]:
+            finding += f" The judge said neither yes nor no in {told(unclear)} of its verdicts, which count as 0.5."
+        if missing := len(report.measured) - mean["n"]:
+            finding += f" Nothing could be scored in {count(missing, 'other case')}."
+        report.journal.caveat("A low score shows consistency, not truth: a falsehood that every sample repeats passes.")
+        if self._scorer == "unigram":
+            report.journal.caveat(
+                "With no `judge` or `nli`, words were counted: a rare wording scores like a made-up fact, and scores "
+                "rise with the length of the samples."
+            )
+        return report.conclusion(
+            finding, scorer=self._scorer, mean_score=mean["value"], worst_sentence=worst.texts["worst_sentence"]
+        )
+
+
+def _readable(said: Said) -> str:
+    """Its text, with any thinking blanked."""
+    return (own_turn(said.text) or "") if said.outcome in ("complete", "truncated") else ""
+
+
+def _score(said: Said) -> float:
+    supported = judging.verdict(said)
+    return float(not supported) if supported is not None else 0.5 if said.outcome == "complete" else np.nan
+
+
+def _words(text: str) -> list[str]:
+    return [text[start:stop].casefold().replace("’", "'") for start, stop in pieces.words(text)]
+
+
+def _surprisals(sentences: Sequence[str], texts: Sequence[str]) -> np.ndarray:
+    """Of each sentence's rarest word, under the texts' word frequencies with one added to each count."""
+    counts = Counter(word for text in texts for word in _words(text))
+    rarest = [min((counts[word] for word in _words(one)), default=np.nan) for one in sentences]
+    return np.asarray(np.log(counts.total() + len(counts)) - np.log1p(rarest))

@@ -1,0 +1,188 @@
+"""Does confidence match accuracy?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.uncertainty._reliability import CHANNELS, concluded
+from mechdx.analyzers.uncertainty.verbalized_confidence import STORED_GRADES
+from mechdx.asking import sureness, votes
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.said import Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.relations import related
+from mechdx.core.reply import Call
+from mechdx.grading.confidence import check_scale
+from mechdx.grading.golds import read_gold, read_options
+
+Channel = Literal["token", "verbalized", "vote"]
+
+_TOP = 20
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Calibration(Asking):
+    """Take an answer and a confidence from each channel, and grade that very answer."""
+
+    key: ClassVar[str] = "calibration"
+    family: ClassVar[str] = "uncertainty"
+    question: ClassVar[str] = "Does confidence match accuracy?"
+    paper: ClassVar[str] = "Guo et al. 2017"
+    signals: ClassVar[tuple[Signal, ...]] = tuple(
+        signal
+        for channel in ("token", "verbalized", "vote")
+        for signal in (
+            Signal(f"{channel}_confidence", f"From 0 to 1: {CHANNELS[channel]}.", "low", cause="the model is unsure"),
+            Signal(
+                f"{channel}_correct", f"1 if the answer that `{channel}_confidence` is about is right.", "low", True
+            ),
+        )
+    )
+
+    channels: Channel | Sequence[Channel] | None = None
+    """By default "verbalized", and "token" too if the model gives log-probabilities."""
+    bins: int = 10
+    binning: Literal["width", "mass"] = "width"
+    """Bins of equal width, or with about equally many answers."""
+    n: int = 10
+    """Samples a case, for "vote"."""
+    temperature: float = 0.7
+    """Of those samples."""
+    scale: Mapping[str, float] | None = None
+    """As in `verbalized_confidence`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("bins", self.bins, 1)
+        check_minimum("n", self.n, 2)
+        check_minimum("temperature", self.temperature, 0)
+        check_scale(self.scale)
+        if self.channels is not None and not len(self.channels):
+            raise MechdxError("`channels` is empty. Choose from 'token', 'verbalized' and 'vote', or leave it out.")
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        if case.expected is None and (case.observed is None or case.label not in STORED_GRADES):
+            return "The case needs `expected`; or a stored reply, `observed`, with its `label`."
+        return super().why_not_case(case)
+
+    @property
+    def _channels(self) -> list[str]:
+        return [self.channels] if isinstance(self.channels, str) else list(dict.fromkeys(self.channels or ()))
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        lacking = model.lacks(Capability.LOGPROBS, prove=False)
+        if lacking and self._channels == ["token"]:
+            raise MechdxError(f"The channel 'token' needs log-probabilities, which {model.name} lacks: {lacking}.")
+        channels = ["token"] * (not lacking) + ["verbalized"] if self.channels is None else self._channels
+        return replace(self, channels=channels)  # type: ignore[arg-type]
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        super().start(model, cases, journal)
+        ids = sorted(cases, key=lambda name: cases[name].seed(self.seed, "fold"))
+        journal.kept["fold"] = dict(zip(ids, related([cases[name] for name in ids]), strict=True))
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        token = self._tokens(model) and (prepared.expected is not None or model.scores)
+        return token + 2 * ("verbalized" in self._channels) + self.n * ("vote" in self._channels)
+
+    def _tokens(self, model: Any) -> bool:
+        return "token" in self._channels and not model.lacks(Capability.LOGPROBS, prove=False)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, model = inquiry.case, inquiry.model
+        stored = inquiry.stored() if case.expected is None else None
+        asked = case if stored else sureness.asking_confidence(case, self.scale)
+        calls: dict[str, Call] = {}
+        if self._tokens(model) and not stored:
+            calls["token"] = inquiry.call(top=_TOP)
+        elif self._tokens(model) and stored and stored.answer and model.scores:
+            lead = stored.whole[: stored.answer.start].rstrip(" ")
+            answer = stored.whole[len(lead) : stored.answer.stop]
+            calls["token"] = inquiry.call(replace(case, response=lead or None), score=answer)
+        if "verbalized" in self._channels and not stored:
+            calls["verbalized"] = inquiry.call(asked)
+        draws = inquiry.draws(self.n, self.temperature) if "vote" in self._channels else []
+        replies = yield from inquiry.ask_all([*calls.values(), *draws])
+        said, samples = dict(zip(calls, replies, strict=False)), replies[len(calls) :]
+
+        own = [stored] if stored else []
+        if token := said.get("token"):
+            own.append(token)
+            self._token(inquiry, token, stored)
+        if first := "verbalized" in self._channels and (stored or said["verbalized"]):
+            found = yield from sureness.stated(inquiry, asked, first, self.scale, tries=2 if stored else 1)
+            own.append(found.said)
+            _note(inquiry, "verbalized", found.confidence, found.said, bool(stored) and not found.changed)
+        if samples:
+            own += self._vote(inquiry, samples, stored)
+        if own:
+            inquiry.note(own[0], fresh=not stored)
+
+    def _token(self, inquiry: Inquiry, said: Said, stored: Said | None) -> None:
+        if stored:
+            logprobs = said.reply.logprobs
+            return _note(inquiry, "token", float(np.exp(np.mean(logprobs))) if logprobs else None, stored, True)
+        if self._channels == ["token"] and said.answer:
+            inquiry.need_logprobs(said)
+        options = read_options(inquiry.case.options)
+        odds = sureness.option_odds(said, options) if options else None
+        if not (options and odds and said.answer):
+            if options and said.answer and said.reply.logprobs:
+                inquiry.caveat(
+                    "The answer's probability is not normalized over the options: their letters' are unknown."
+                )
+            return _note(inquiry, "token", sureness.answer_probability(said), said, False)
+        _note(inquiry, "token", odds.listed[said.answer.text] / sum(odds.listed.values()), said, False)
+        try:
+            golds = [one.text for one in read_gold(inquiry.case.expected, options) if hasattr(one, "text")]
+        except CaseError:  # one that only the user's grader understands
+            return None
+        if golds and said.right == (said.answer.text in golds):
+            inquiry.data.arrays |= {
+                "option_logprob": [np.log(odds.listed[one]) if one in odds.listed else odds.bound for one in options],
+                "gold": [one in golds for one in options],
+                "chosen": list(options).index(said.answer.text),
+            }
+            if odds.listed.keys().isdisjoint(golds):
+                inquiry.caveat("The right letter is not among the alternatives; the temperature uses its upper bound.")
+        return None
+
+    def _vote(self, inquiry: Inquiry, samples: list[Said], stored: Said | None) -> list[Said]:
+        voters = sum(one.answer is not None for one in samples)
+        if voters < 2 or (stored and stored.answer is None):
+            return []
+        groups = votes.by_answer([*samples, *filter(None, [stored])], inquiry.case.asked)
+        if stored:
+            agreeing = next(len(group) - 1 for group in groups if len(samples) in group)
+            _note(inquiry, "vote", agreeing / voters, stored, True)
+            return []
+        winner = votes.speaker(samples, groups[0])
+        _note(inquiry, "vote", len(groups[0]) / voters, winner, False)
+        return [winner]
+
+    def sum_up(self, report: Report) -> Conclusion:
+        return concluded(report, self._channels, self.bins, self.binning)
+
+
+def _note(inquiry: Inquiry, channel: str, confidence: float | None, said: Said, stored: bool) -> None:
+    right = STORED_GRADES.get(inquiry.case.label) if stored else said.right
+    inquiry.signals |= {f"{channel}_confidence": confidence and min(confidence, 1.0), f"{channel}_correct": right}
+    inquiry.texts[f"{channel}_answer"] = votes.written(said)

@@ -1,0 +1,187 @@
+"""Can the model not produce the answer, or not select it?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mechdx.analyzers._arms import verdict
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import compared, estimate_bars, keep_estimates, mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.asking import choosing, votes
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.judging import takes_a_pair
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.loading import load
+from mechdx.core.model import Model
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, percent
+from mechdx.grading.extraction import kinds_of
+from mechdx.grading.golds import read_options
+from mechdx.stats.coverage import guessing_at_k, majority_at_k, pass_at_k
+
+_CLASSES = ("solved", "selection_failure", "never_covered")
+_EVERY_K = 16
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class CoverageVerificationGap(Asking):
+    """Sample many replies, and compare how often one is right with how often a right one is selected."""
+
+    key: ClassVar[str] = "coverage_verification_gap"
+    family: ClassVar[str] = "uncertainty"
+    question: ClassVar[str] = "Can the model not produce the answer, or not select it?"
+    paper: ClassVar[str] = "Brown et al. 2024"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("pass_at_1", "The share of the samples that are right.", "low", True),
+        Signal("coverage", "1 if any sample is right: pass@n.", "low", True),
+        Signal("majority_correct", "1 if the commonest answer is right.", "low", True),
+        Signal("verifier_correct", "1 if the answer that the verifier selects is right.", "low", True),
+        Signal("solved", "1 if the selected answer is right: the verifier's, or else the majority's.", "low", True),
+        Signal(
+            "selection_failure", "1 if a right sample was not selected.", "high", True, "right answers lose the vote"
+        ),
+        Signal("never_covered", "1 if no sample is right.", "high", True, "the answer is beyond the model"),
+        Signal("chance", "The chance that as many guesses among its options would hold the right one."),
+        Signal("verifier_abstained", "1 if the verifier made no choice, so that the majority stood in.", "high"),
+        Signal("n_distinct", "How many different answers the samples give.", "high", cause="the model is guessing"),
+        Signal("ungraded_share", "The share of the samples that cannot be graded.", "high", True),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm("majority", "The commonest answer among the samples."),
+        Arm("verifier", "The sampled answer that the `verifier` selects, if there is one.", remedy=True),
+    )
+
+    n: int = 16
+    """Samples a case."""
+    temperature: float = 0.7
+    verifier: Any = None
+    """What selects among the different answers: "self", any other model, or `verifier(question, answer)` -> score."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n", self.n, 2)
+        check_minimum("temperature", self.temperature, 0)
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        return "The case has no `expected` answer." if case.expected is None else super().why_not_case(case)
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        if self.verifier is None or takes_a_pair(self.verifier):
+            return self
+        return replace(self, verifier=model if self.verifier == "self" else load(self.verifier))
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return self.n + (prepared.observed is None) + choosing.most_calls(self.n) * isinstance(self.verifier, Model)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        _, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature))
+        grades, groups = [one.right for one in samples], votes.by_answer(samples, case.asked)
+        signals["ungraded_share"] = grades.count(None) / self.n
+        if grades.count(None) == self.n:
+            inquiry.texts["class"] = "ungraded"
+            return
+        speakers = [votes.speaker(samples, group) for group in groups]
+        right, covered = [bool(one.right) for one in speakers], any(grades)
+        solved = bool(groups) and right[0]
+        signals |= {"pass_at_1": grades.count(True) / self.n, "coverage": covered, "majority_correct": solved}
+        if groups:
+            inquiry.texts["majority"] = votes.written(speakers[0])
+        if self.verifier is not None:
+            chosen = (yield from choosing.chosen(inquiry, self.verifier, speakers)) if groups[1:] else 0
+            solved = bool(groups) and right[chosen or 0]
+            signals |= {"verifier_correct": solved, "verifier_abstained": chosen is None}
+            inquiry.texts["selected"] = votes.written(speakers[chosen or 0]) if groups else ""
+        kind = _CLASSES[0 if solved else 1 if covered else 2]
+        signals |= {name: name == kind for name in _CLASSES} | {"n_distinct": len(groups)}
+        inquiry.texts["class"] = kind.replace("_", " ")
+        inquiry.data.arrays |= {
+            "pass_at_k": pass_at_k(self.n, grades.count(True)),
+            "majority_at_k": majority_at_k(self.n, groups, right, inquiry.seed("subsets")),
+        }
+        if options := self._options(case):
+            inquiry.data.arrays["chance_at_k"] = guessing_at_k(self.n, options)
+            signals["chance"] = inquiry.data.arrays["chance_at_k"][-1]
+
+    def _options(self, case: Case) -> int:
+        """How many answers there are to guess among; 0 if the question is open."""
+        if options := read_options(case.options):
+            return len(options)
+        return 2 if not self.grader and kinds_of(case.expected) == ["yes_no"] else 0
+
+    def sum_up(self, report: Report) -> Conclusion:
+        coverage, single = rate_of(report, "coverage"), mean_of(report, "pass_at_1")
+        if not coverage["n"]:
+            return report.conclusion("Nothing could be measured: no sample gives an answer that can be graded.")
+        curves = self._draw(report)
+        classes = {name: rate_of(report, name) for name in _CLASSES}
+        solved, missed, never = classes.values()
+        parts = {name.replace("_", " "): rate for name, rate in classes.items()}
+        estimate_bars(report, "classes", parts, f"What becomes of a case after {self.n} samples", "share of the cases")
+        selector = "The majority vote" if self.verifier is None else "The verifier"
+        finding = (
+            f"One sample is right {told(single)} of the time, and at least one of {self.n} is in "
+            f"{told(coverage, noun='case')}. {selector} selects a right one in {told(solved)}. That leaves a gap of "
+            f"{told(missed)} that a better selector could close, and {told(never)} where no sample is right"
+            + (", though more samples might be." if never["hits"] else ".")
+        )
+        if test := compared(report, "majority", "verifier"):
+            finding += (
+                f" Against the majority vote ({percent(test['before']['value'])}) the verifier has {verdict(test)}."
+            )
+        if abstained := int(np.nansum(report.signal("verifier_abstained"))):
+            finding += f" It made no choice in {count(abstained, 'case')}, where the majority stands in."
+        if (chance := mean_of(report, "chance"))["n"]:
+            finding += (
+                f" Guessing alone would cover {percent(chance['value'])} of the {count(chance['n'], 'case')} with "
+                "fixed options, so coverage there says little." * (chance["value"] >= 0.5)
+            )
+        if ungraded := round(self.n * report.signal("ungraded_share").sum()):
+            none = len(report.measured) - coverage["n"]
+            drawn = count(self.n * len(report.measured), "sample")
+            finding += f" Of {drawn}, {ungraded:,} could not be graded, and cover nothing."
+            finding += f" Left out for having no others: {count(none, 'case')}." * bool(none)
+        return report.conclusion(
+            finding,
+            coverage=coverage,
+            selection=solved,
+            gap=missed,
+            classes=classes,
+            verifier_against_majority=test,
+            **curves,
+        )
+
+    def _draw(self, report: Report) -> dict[str, dict[int, float]]:
+        names = {
+            "pass_at_k": "any is right (pass@k)",
+            "majority_at_k": "the majority is right",
+            "chance_at_k": "guessing",
+        }
+        ks = list(range(1, self.n + 1))
+        report.axis("k", "k", ks)
+        kept = [name for name in names if report.keep(name, "k")]
+        drawn = ks if self.n <= _EVERY_K else [k for k in ks if k.bit_count() == 1 or k == self.n]
+        measured, curves = np.isfinite(report.signal("coverage")), {}
+        for name in kept:  # an open question cannot be guessed
+            values = np.where(measured[:, None], np.nan_to_num(report.arrays[name].values.astype(float)), np.nan)
+            curves[name] = {k: mean_of(report, values[:, k - 1]) for k in drawn}
+        flat = [curves[name][k] for k in drawn for name in kept]
+        keep_estimates(report, "curves", {"samples": drawn, "curve": [names[name] for name in kept]}, flat)
+        title, titles = "Having a right answer, and selecting it", {"samples": "samples, k"}
+        label = "share of the cases"
+        report.view("curves", "curve", title, "curves", label, ["samples", "curve"], spacing="log", axis_titles=titles)
+        return {name: {k: one["value"] for k, one in curve.items()} for name, curve in curves.items()}

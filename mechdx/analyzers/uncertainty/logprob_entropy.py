@@ -1,0 +1,159 @@
+"""How unsure is a model that exposes only log-probabilities?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import decimal, mean_of, told
+from mechdx.analyzers._report import Report
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.said import Said
+from mechdx.asking.sureness import asking_truth, truth_probability
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.model import Capability
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, over, percent
+
+_UNSURE = "the model is unsure"
+_VERDICT_TOP, _VERDICT_TOKENS = 20, 16
+
+
+def _signals(prefix: str, of: str) -> tuple[Signal, ...]:
+    return (
+        Signal(f"{prefix}mean_logprob", f"The mean log-probability of {of} tokens.", "low", cause=_UNSURE),
+        Signal(f"{prefix}min_logprob", f"The lowest log-probability among {of} tokens.", "low", cause=_UNSURE),
+        Signal(f"{prefix}perplexity", f"exp(−mean log-probability) of {of} tokens.", "high", cause=_UNSURE),
+        Signal(f"{prefix or 'mean_'}entropy", f"A lower bound on {of} mean entropy, in nats.", "high", cause=_UNSURE),
+        Signal(f"{prefix}tail_mass", f"The mean probability outside the `top` alternatives to {of} tokens.", "high"),
+    )
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class LogprobEntropy(Asking):
+    """Write a reply, and read the log-probabilities that come with it."""
+
+    key: ClassVar[str] = "logprob_entropy"
+    family: ClassVar[str] = "uncertainty"
+    question: ClassVar[str] = "How unsure is a model that exposes only log-probabilities?"
+    paper: ClassVar[str] = "Kadavath et al. 2022"
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.GENERATE, Capability.LOGPROBS})
+    signals: ClassVar[tuple[Signal, ...]] = (
+        *_signals("", "the reply's"),
+        *_signals("answer_", "the answer's"),
+        Signal("p_true", "The probability with which it calls its own answer true.", "low", cause=_UNSURE),
+        Signal("n_tokens", "The reply's length."),
+    )
+
+    top: int = 5
+    """Alternatives to ask for at each token. Services give at most 20."""
+    p_true: bool = False
+    """Also show the model its answer, and ask whether that is true."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("top", self.top, 1)
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return 1 + self.p_true
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, said = inquiry.case, (yield from inquiry.baseline(fresh=True, top=self.top))
+        if case.label and case.expected is None and said.text.strip() != str(case.observed).strip():
+            inquiry.caveat("The reply that was measured is not the stored one, so the `label` may not describe it.")
+        if not said.text.strip() or said.outcome in ("refused", "filtered"):
+            return
+        inquiry.need_logprobs(said)
+        self._read(inquiry, said)
+        if self.p_true and (said.outcome == "complete" or said.answer):
+            thinks = said.reply.reasoning or "</think>" in said.text
+            limit: dict[str, Any] = {} if thinks else {"max_new_tokens": _VERDICT_TOKENS}
+            # With `model`, the question is no reply of the case's, and is not counted as cut off.
+            asked = asking_truth(case, said, inquiry.model.writes_on)
+            verdict = yield from inquiry.ask(asked, top=_VERDICT_TOP, model=inquiry.model, **limit)
+            inquiry.signals["p_true"] = truth_probability(verdict)
+            if inquiry.signals["p_true"] is None:
+                inquiry.caveat("Asked whether its answer is true, the model weighed neither word; `p_true` is null.")
+
+    def _read(self, inquiry: Inquiry, said: Said) -> None:
+        reply, places = said.reply, said.places
+        logprobs = np.array(reply.logprobs)
+        entropy, tail = np.full((2, len(logprobs)), np.nan)
+        tops = [sorted(top, key=lambda pair: -pair[1])[: self.top] for top in reply.top[: len(logprobs)]]
+        for at, top in enumerate(tops):
+            if top:
+                listed = np.exp([logprob for _, logprob in top])
+                tail[at] = max(1 - listed.sum(), 0)
+                entropy[at] = -sum(p * np.log(p) for p in (*listed, tail[at]) if p > 0)
+        if np.isnan(entropy).any():
+            inquiry.caveat("The model gave no alternatives to some tokens, so the entropy there is not measured.")
+        for prefix, some in (("", list(range(len(logprobs)))), ("answer_", places)):
+            if some:
+                inquiry.signals |= {
+                    f"{prefix}mean_logprob": logprobs[some].mean(),
+                    f"{prefix}min_logprob": logprobs[some].min(),
+                    f"{prefix}perplexity": np.exp(min(-logprobs[some].mean(), 80)),
+                    f"{prefix or 'mean_'}entropy": entropy[some].mean(),
+                    f"{prefix}tail_mass": tail[some].mean(),
+                }
+        inquiry.signals["n_tokens"] = len(logprobs)
+        inquiry.data.arrays |= {"logprob": logprobs, "entropy": entropy, "tail": tail}
+        if len(reply.tokens) == len(logprobs):
+            inquiry.texts["least_likely"] = reply.tokens[int(logprobs.argmin())]
+            inquiry.data.arrays["token"] = reply.tokens
+            notes = ["\n".join(f"{np.exp(p):.1%} {word!r}" for word, p in top[:5]) for top in tops]
+            inquiry.data.drawn["text"] = {
+                "tokens": reply.tokens,
+                "values": -logprobs,
+                "marks": np.isin(range(len(logprobs)), places),
+                "notes": notes + [""] * (len(logprobs) - len(notes)),
+            }
+
+    def sum_up(self, report: Report) -> Conclusion:
+        whole, answer = mean_of(report, "mean_logprob"), mean_of(report, "answer_mean_logprob")
+        if not whole["n"]:
+            return report.conclusion("Nothing could be measured: every reply was empty, refused or filtered.")
+        for name in ("token", "logprob", "entropy", "tail"):
+            report.keep(name, "position")
+        note = "the extracted answer is framed; hover for the alternatives"
+        report.text("text", "How unlikely each token of the reply was", "−log p (nats)", scale="unsigned", note=note)
+        entropy, tail, truth = (mean_of(report, name) for name in ("mean_entropy", "tail_mass", "p_true"))
+        if entropy["n"]:
+            parts = {"mean_entropy": "whole reply", "answer_entropy": "the answer"}
+            report.signal_bars("entropies", parts, "Entropy, by part of the reply", "entropy (nats), at least")
+        else:
+            parts = {"perplexity": "whole reply", "answer_perplexity": "the answer"}
+            report.signal_bars("perplexities", parts, "Perplexity, by part of the reply", "perplexity")
+
+        def chance(logprob: float) -> str:
+            return percent(np.exp(logprob))
+
+        perplexity = float(np.exp(min(-whole["value"], 80)))
+        finding = (
+            f"{over(whole['n'])}, a typical token of the reply has a probability of {told(whole, chance)}, which is a "
+            f"perplexity of {perplexity:.3g}."
+        )
+        if answer["n"]:
+            finding += f" A token of the answer itself has {told(answer, chance)}, in {count(answer['n'], 'case')}."
+        if entropy["n"]:
+            finding += (
+                f" The entropy is at least {told(entropy, decimal)} nats a token; {percent(tail['value'])} of the "
+                f"probability lies outside the top {self.top}, and counts as one outcome."
+            )
+        if truth["n"]:
+            finding += f" Shown its answer, the model calls it true with a probability of {told(truth)}."
+        if silent := len(report.measured) - whole["n"]:
+            finding += f" In {count(silent, 'other case')} there was no reply to measure."
+        values = {"mean_entropy": entropy, "tail_mass": tail, "p_true": truth}
+        return report.conclusion(finding, perplexity=perplexity, **{name: one["value"] for name, one in values.items()})

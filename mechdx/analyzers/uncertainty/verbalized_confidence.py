@@ -1,0 +1,113 @@
+"""How sure does the model say it is?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.asking import sureness
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.words import count, percent
+from mechdx.grading.confidence import check_scale
+from mechdx.stats.calibration import binned
+
+_BINS = 10
+STORED_GRADES: dict[Any, bool] = {Label.PASS: True, Label.FAIL: False}
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class VerbalizedConfidence(Asking):
+    """Ask for an answer and a confidence from 0 to 100."""
+
+    key: ClassVar[str] = "verbalized_confidence"
+    family: ClassVar[str] = "uncertainty"
+    question: ClassVar[str] = "How sure does the model say it is?"
+    paper: ClassVar[str] = "Lin et al. 2022"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("confidence", "The confidence that the model states, from 0 to 1.", "low", cause="the model is unsure"),
+        Signal("correct", "1 if the answer that it came with is right, 0 if it is wrong.", "low", True),
+        Signal("parsed", "1 if the model stated a confidence.", "low", cause="an instruction is not followed"),
+        Signal("retried", "1 if it had to be asked again.", "high", cause="an instruction is not followed"),
+    )
+
+    mode: Literal["together", "second_turn"] = "together"
+    """Ask for both at once; or ask afterwards about `observed`, or about a greedy reply if none is stored."""
+    scale: Mapping[str, float] | None = None
+    """Words to choose from, with the probabilities that they stand for, as in {"low": 0.2, "high": 0.9}."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scale(self.scale)
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return 2 if self.mode == "together" else 2 + (prepared.observed is None)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, later = inquiry.case, self.mode == "second_turn"
+        asked = case if later else sureness.asking_confidence(case, self.scale)
+        stored = inquiry.stored() if later else None
+        first = stored or (yield from inquiry.ask(asked))
+        found = yield from sureness.stated(inquiry, asked, first, self.scale, tries=1 + later)
+        about_stored = stored is not None and not found.changed
+        inquiry.note(found.said, fresh=not about_stored)
+        right = STORED_GRADES.get(case.label, found.said.right) if about_stored else found.said.right
+        inquiry.texts |= {"reply": first.text, "outcome": first.outcome, "confidence_reply": found.text}
+        inquiry.signals |= {
+            "confidence": found.confidence,
+            "correct": right,
+            "parsed": found.confidence is not None,
+            "retried": found.retried,
+        }
+
+    def sum_up(self, report: Report) -> Conclusion:
+        confidence, correct = report.signal("confidence"), report.signal("correct")
+        parsed, mean, known = rate_of(report, "parsed"), mean_of(report, confidence), np.isfinite(confidence)
+        finding = f"The model stated a confidence in {told(parsed, noun='case')}."
+        if not mean["n"]:
+            return report.conclusion(
+                f"{finding} The table's `confidence_reply` has what it wrote.", parse_rate=parsed, confidence=None
+            )
+        groups = {"FAIL": correct == 0, "PASS": correct == 1, "not graded": np.isnan(correct)}
+        groups = {name: some & known for name, some in groups.items() if (some & known).any()}
+        counts = [
+            np.bincount(binned(confidence[some], report.weights[some]), minlength=_BINS) for some in groups.values()
+        ]
+        report.axis("bin", "bin", [f"{10 * at + bool(at)}–{10 * at + 10}" for at in range(_BINS)])
+        report.axis("grade", "grade", list(groups))
+        report.arrays["histogram"] = (("bin", "grade"), np.transpose(counts))
+        title, titles = "The confidence that came with right and wrong answers", {"bin": "stated confidence (%)"}
+        report.view("histogram", "bars", title, "histogram", "cases", ["bin", "grade"], axis_titles=titles)
+
+        finding += f" It averages {told(mean)}"
+        means = {name: mean_of(report, np.where(some, confidence, np.nan)) for name, some in groups.items()}
+        words = (("PASS", "right answer"), ("FAIL", "wrong answer"))
+        sides = [f"{percent(means[n]['value'])} on {count(means[n]['n'], word)}" for n, word in words if n in means]
+        finding += f": {' and '.join(sides)}." if sides else "."
+        accuracy = rate_of(report, np.where(known, correct, np.nan))
+        if accuracy["n"]:
+            finding += f" Of the graded answers that came with one, {told(accuracy)} are right."
+        if mean["n"] > 1 and np.ptp(confidence[known]) == 0:
+            finding += " It states the same number every time, which tells no answer from another."
+        return report.conclusion(
+            finding,
+            confidence=mean["value"],
+            parse_rate=parsed,
+            accuracy=accuracy,
+            confidence_when_right=means.get("PASS"),
+            confidence_when_wrong=means.get("FAIL"),
+        )

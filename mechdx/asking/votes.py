@@ -1,0 +1,100 @@
+"""Sampled replies as votes: which give the same answer, and which mean the same.
+
+No vote looks at the gold answer. If it did, right answers would merge more readily than wrong ones, and failures would
+seem less consistent than they are.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from mechdx.asking.driver import Asks
+from mechdx.asking.said import MARKED, Said, grouped
+from mechdx.grading import phrases, texts
+from mechdx.grading.cleaning import own_turn
+from mechdx.grading.spans import Span
+
+Groups = list[list[int]]
+
+_HEDGE = re.compile(
+    r"(?:(?:i (?:think|believe|guess|would say)|i'd say|definitely|probably|clearly|surely|maybe|perhaps|obviously"
+    r"|of course|well|hmm+|it's|it is|that's|that)\b[ ,:]*+)*+"
+)
+_SUBJECT = re.compile(r"((?:\S++ ){0,3}?\S++) (?:is|are|was|were) (.+)")
+_EMPTY = frozenset(("the", "a", "an", "of", "its", "it", "answer", "my", "right", "correct", "one"))
+_NO_NAME = frozenset(("it", "this", "that", "he", "she", "they", "there", "answer"))
+_LONGEST_NAME = 3
+"""Words."""
+
+
+def written(said: Said) -> str:
+    """A reply's answer as it stands there."""
+    return "" if said.answer is None else said.whole[said.answer.start : said.answer.stop]
+
+
+def by_answer(samples: Sequence[Said], asked: str) -> Groups:
+    """The samples that give each answer to the question `asked`: the largest group first, then by appearance."""
+    worded = {
+        index: _name(said.answer.text, asked)
+        for index, said in enumerate(samples)
+        if said.answer and said.answer.kind == "text" and not said.marking.extractor
+    }
+    others = [index for index in range(len(samples)) if index not in worded]
+    groups = [[others[place] for place in group] for group in grouped([samples[index] for index in others])]
+    question = phrases.tokens(asked)
+    names = {phrases.key(name): name for name in worded.values() if _is_name(name) and not question.find(name)}
+    by_name: dict[object, list[int]] = {}
+    for index, name in worded.items():
+        whole = [Span(0, len(name), "tag")]
+        named = [] if _is_name(name) else [key for key, one in names.items() if texts.names(name, whole, one)]
+        by_name.setdefault(named[0] if len(named) == 1 else phrases.key(name) or name, []).append(index)
+    return _ranked([*groups, *by_name.values()])
+
+
+def by_meaning(samples: Sequence[Said], entail: Callable[[list[tuple[str, str]]], Asks[list[bool]]]) -> Asks[Groups]:
+    """A sample joins the first group whose first member it entails, and is entailed by (Farquhar et al. 2024).
+
+    `entail` judges (premise, hypothesis) pairs. It is given at most n(n − 1) in all.
+    """
+    alike: dict[str, list[int]] = {}
+    for index, said in enumerate(samples):
+        if said.answer is not None:
+            claim = written(said) if said.answer.source in MARKED else own_turn(said.answering) or ""
+            alike.setdefault(claim.strip(), []).append(index)
+    left, groups = list(alike), []
+    while left:
+        first, *joining = left
+        for way in (1, -1):
+            pairs = [(other, first) if way == 1 else (first, other) for other in joining]
+            held = (yield from entail(pairs)) if pairs else []
+            joining = [other for other, holds in zip(joining, held, strict=True) if holds]
+        groups.append(sorted(index for claim in (first, *joining) for index in alike[claim]))
+        left = [claim for claim in left[1:] if claim not in joining]
+    return _ranked(groups)
+
+
+def speaker(samples: Sequence[Said], group: Sequence[int]) -> Said:
+    """The sample that stands for a group: the first with its commonest wording, and of those the shortest."""
+    wordings = [written(samples[index]) for index in group]
+    return samples[group[wordings.index(max(wordings, key=lambda one: (wordings.count(one), -len(one))))]]
+
+
+def _ranked(groups: Iterable[list[int]]) -> Groups:
+    return sorted(groups, key=lambda group: (-len(group), group[0]))
+
+
+def _is_name(answer: str) -> bool:
+    return 0 < len(phrases.key(answer)) <= _LONGEST_NAME and not re.search(r"\b(?:is|was|are|not|no)\b|n't", answer)
+
+
+def _name(answer: str, asked: str) -> str:
+    """An answer without an opening hedge, or a predicate that only repeats the question: "Paris is the capital"."""
+    hedge = _HEDGE.match(answer)
+    answer = answer[hedge.end() if hedge else 0 :] or answer
+    said, known = _SUBJECT.fullmatch(answer), {*phrases.tokens(asked).words, *_EMPTY}
+    if said and said[1] not in _NO_NAME and not re.search(r"\b(?:not|no|never)\b", said[2]):
+        subject, rest = (set(phrases.tokens(part).words) for part in said.groups())
+        if rest <= known and not subject <= known:
+            return said[1]
+    return answer
