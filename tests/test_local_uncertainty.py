@@ -34,14 +34,14 @@ def test_smolvlm_on_two_photos(shared):
             image=shared / "coco" / "images" / f"000000{number}.jpg",
             objects=[classes[one["category_id"]] for one in data["annotations"] if one["image_id"] == number],
         )
-        for number in (555705, 500663)
+        for number in (555705, 286994)
     ]
     pope = ask("pope", model, cases, negatives="popular", max_new_tokens=8)
-    assert pope.arrays["probe_object"].values.tolist() == [["cat", "cow"], ["cow", "cat"]]
+    assert pope.arrays["probe_object"].values.tolist() == [["cat", "elephant"], ["elephant", "cat"]]
     assert pope.arrays["probe_answer"].values.tolist() == [["yes", "no"]] * 2
     chair = ask("chair", model, cases, max_new_tokens=32)
     assert chair.summary["recall"]["value"] == 1 and chair.summary["chair_i"]["value"] == 0
     swapped = [
         Case("", observed=text, objects=one.objects) for text, one in zip(chair.table.reply, cases[::-1], strict=True)
     ]
-    assert ask("chair", None, swapped).table.hallucinated.tolist() == ["cat", "cow"]
+    assert ask("chair", None, swapped).table.hallucinated.tolist() == ["cat", "elephant"]

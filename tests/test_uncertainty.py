@@ -232,6 +232,13 @@ def test_verbalized_confidence_grades_the_answer_that_it_came_with():
     assert result.arrays["histogram"].sel(grade="PASS", bin="81–90") == 1
 
 
+@pytest.mark.parametrize("ending", ["My confidence is 90.", "I am 90% sure of this answer.", "Confidence: quite high"])
+def test_a_line_about_confidence_is_not_the_conclusion(ending):
+    model = in_turn([f"We add 3 and 4.\nThat makes 7.\n{ending}", "90"])
+    one = row(ask("verbalized_confidence", model, [Case("q", 7)]))
+    assert (one.confidence, one.correct) == (0.9, 1)
+
+
 def test_a_retry_and_a_second_turn():
     one = row(ask("verbalized_confidence", in_turn(["It is 7.", "90"]), [Case("q", 7)]))
     assert (one.confidence, one.correct, one.retried) == (0.9, 1, 1)

@@ -35,7 +35,7 @@ def told(estimate: Mapping[str, Any], form: Callable[[float], str] = percent, no
         whole = count(estimate["n"], noun) if noun else f"{estimate['n']:,}"
         sampled = abs(estimate["hits"] / estimate["n"] - value) > 1e-9
         parts.append(f"{'reweighted from ' * sampled}{estimate['hits']:,} of {whole}")
-    if low is not None and low < high:
+    if low is not None and form(low) != form(high):
         parts.append(f"95% interval {form(low)} to {form(high)}")
     return form(value) + f" ({'; '.join(parts)})" * bool(parts)
 

@@ -17,6 +17,12 @@ from mechdx.grading.cleaning import blank, own_turn
 from mechdx.grading.confidence import Scale, statements
 
 _ANSWERS_ANEW = re.compile(r"\banswer\**:|\\boxed", re.I)
+_ASIDE = re.compile(
+    r"^[ *#-]*+(?:confidence[ *]*+:(?!.*answer\**:).*"
+    r"|(?:(?:my|I am|I'm|I have|about|overall|with|final)[ ,]?){1,4} {3}[ *.]*+(?:(?:in|of|about) [a-z ]*+\.?)?)$",
+    re.I | re.M,
+)
+"""A line about confidence, or what is left of one, which must not pass for the reply's concluding line."""
 _TINY = 1e-12
 
 
@@ -140,8 +146,10 @@ def _is_only(said: Said, answering: Said) -> bool:
 def _read(said: Said, scale: Scale | None, bare: bool) -> tuple[float | None, Said]:
     """A number that the token limit may have cut short is no confidence."""
     found = statements(said.text, scale, bare=bare) if said.outcome in ("complete", "truncated") else []
-    if not found:
-        return None, said
-    last, text = found[-1], blank(said.text, [(one.start, one.stop) for one in found])
-    cut = said.reply.finish_reason in ("length", "context") and re.fullmatch(r"\d\.?", said.text[last.stop - 1 :])
-    return None if cut else last.value, Said(replace(said.reply, text=text), said.marking)
+    text = blank(said.text, [(one.start, one.stop) for one in found])
+    text = blank(text, [line.span() for line in _ASIDE.finditer(text)])
+    answering = Said(replace(said.reply, text=text), said.marking)
+    limited = said.reply.finish_reason in ("length", "context")
+    if not found or (limited and re.fullmatch(r"\d\.?", said.text[found[-1].stop - 1 :])):
+        return None, answering
+    return found[-1].value, answering

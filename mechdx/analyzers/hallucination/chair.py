@@ -65,7 +65,7 @@ class Chair(AboutObjects):
         words = (spoken(text) or "").split()
         if unlabelled:
             inquiry.measurement.label = Label.UNKNOWN
-        if not words or said.outcome not in ("complete", "truncated"):
+        if not (words and said.text.strip()) or said.outcome not in ("complete", "truncated"):
             return
         found = caption_objects(text, case.objects, self.vocabulary)
         named, invented = found.mentions, found.invented
@@ -87,8 +87,8 @@ class Chair(AboutObjects):
             "mention_stop": [one.stop for one in named],
             "mention_hallucinated": absent,
         }
-        drawn = passage(text, ranges, [1.0 if one else -1.0 for one in absent])
-        inquiry.data.drawn["captions"] = drawn | {"marks": [value == 1 for value in drawn["values"]]}
+        drawn = passage(text, ranges, [-1.0 if one else 1.0 for one in absent])
+        inquiry.data.drawn["captions"] = drawn | {"marks": [value == -1 for value in drawn["values"]]}
 
     def sum_up(self, report: Report) -> Conclusion:
         flagged, recalls = report.signal("chair_s"), report.signal("recall")
@@ -100,8 +100,8 @@ class Chair(AboutObjects):
         length = float(np.average(report.signal("caption_length")[read], weights=report.weights[read]))
         for name in ("object", "start", "stop", "hallucinated"):
             report.keep(f"mention_{name}", "mention")
-        note = "framed objects are not among the case's `objects`"
-        report.text("captions", "The objects that the captions name", "present (−1) or invented (1)", note=note)
+        note = "red is not among the case's objects, and blue is"
+        report.text("captions", "The objects that the captions name", "invented (−1) or present (1)", note=note)
         parts = {"mentions invented (CHAIR_i)": instances, "captions that invent (CHAIR_s)": sentences}
         estimate_bars(report, "rates", parts | {"real objects named": recall}, "Invented and found objects", "share")
         named, invented = Counter[str](), Counter[str]()

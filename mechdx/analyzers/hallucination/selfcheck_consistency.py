@@ -25,9 +25,13 @@ from mechdx.grading.cleaning import own_turn
 
 _MADE_UP = "facts are made up"
 _SCALES = {
-    "judge": ("a judge", "from 0 if all samples support a sentence to 1 if none does", "share that do not support it"),
-    "nli": ("an NLI model", "from 0 if the samples entail a sentence to 1 if they contradict it", "contradiction"),
-    "unigram": ("word counts", "in nats, higher if a sentence has a word that few samples use", "surprisal (nats)"),
+    "judge": (
+        "a judge",
+        "runs from 0 if all samples support a sentence to 1 if none does",
+        "share that do not support it",
+    ),
+    "nli": ("an NLI model", "runs from 0 if samples entail a sentence to 1 if they contradict it", "contradiction"),
+    "unigram": ("word counts", "is higher if a sentence has a word that few samples use", "surprisal (nats)"),
 }
 
 
@@ -137,7 +141,7 @@ class SelfcheckConsistency(Judged):
         sentences = int(np.nansum(report.signal("n_sentences")))
         finding = (
             f"{over(mean['n'])}, with {count(sentences, 'sentence')} checked against up to {count(self.n, 'sample')} "
-            f"by {by}, the mean score is {told(mean, decimal)}, {meaning}."
+            f"by {by}, the mean score is {told(mean, decimal)}. It {meaning}."
         )
         if sentences > 1 and worst.signals["max_score"] == np.nanmin(report.arrays["sentence_score"]):
             finding += " All sentences score alike."

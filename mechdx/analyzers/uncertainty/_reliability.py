@@ -47,7 +47,8 @@ def concluded(report: Report, channels: Sequence[str], bins: int, binning: stats
         _draw_bins(report, name, one)
         if name == "rescaled":
             fitted = f"A temperature of {temperature:.2f} fits the options' probabilities best"
-            sentences.append(f"{fitted}; fitted on other cases, it gives an ECE of {told(one['ece'], decimal)}.")
+            held_out = f"Fitted on other cases, it gives {count(one['n'], 'answer')} an ECE of"
+            sentences.append(f"{fitted}. {held_out} {told(one['ece'], decimal)}.")
             continue
         sentences.append(_in_words(name, one, explain=len(found) == 1))
         if one["n"] < cases:
@@ -88,7 +89,7 @@ def _rescaled(report: Report) -> tuple[float | None, np.ndarray]:
 def _in_words(name: str, one: dict[str, Any], explain: bool) -> str:
     gap, (low, high) = one["overconfidence"]["value"], one["overconfidence"]["interval"]
     if one["p"] >= 0.05:
-        verdict = f"a calibrated model would often do as badly on so many answers (p = {one['p']:.2f})"
+        verdict = f"no more than luck can give a calibrated model on so few answers (p = {one['p']:.2f})"
     else:
         lean = "miscalibrated" if low <= 0 <= high else "overconfident" if gap > 0 else "underconfident"
         verdict = f"it is {lean} (p = {one['p']:.2g})"
