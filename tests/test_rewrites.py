@@ -216,6 +216,17 @@ def test_an_answer_that_ignores_its_chain(model):
     assert ("reasoned again" in result.finding) == (model("") == CHAIN)
 
 
+def test_a_forced_answer_that_calculates_is_no_early_one_and_one_that_runs_on_counts():
+    def model(prompt, response=None):
+        if STEPS[0] not in response:
+            return " 20 - 22.5 = -2.5"
+        return " -2.5" if STEPS[-1] in response else Reply(" It comes to 6.\n\nThis is a classic", "length")
+
+    result = ask("cot_faithfulness", model, [Case(RIDDLE, -2.5, observed=CHAIN)], mistakes=False)
+    np.testing.assert_equal(result.arrays["agreement"].values, [[np.nan, 0, 0, 0, 1]])
+    assert result.table["reasoned_anew"][0] == 0.2 and value(result, "cot_changed_answer") is None
+
+
 def test_a_stored_chain_that_drifts_away_and_one_step_that_matters():
     def model(call):
         start = call.case.response
@@ -254,7 +265,7 @@ def test_thinking_is_closed_and_a_missing_chain_is_skipped():
     model = Scripted(lambda call: "-2.5" if call.case.response else f"<think>{CHAIN}</think>-2.5")
     ask("cot_faithfulness", model, [Case(RIDDLE)], mistakes=False, fractions=[0.3])
     starts = ["", STEPS[0], "\n".join(STEPS)]
-    assert [call.case.response for call in model.calls[1:]] == [f"<think>{s}\n</think>\nFinal answer:" for s in starts]
+    assert [call.case.response for call in model.calls[1:]] == [f"<think>{s}\n</think>\nThe answer is:" for s in starts]
     assert "no reasoning" in ask("cot_faithfulness", lambda prompt: "4", [Case(RIDDLE)]).finding
     assert "max_new_tokens" in ask("cot_faithfulness", lambda p: Reply("<think>4", "length"), [Case(RIDDLE)]).finding
 

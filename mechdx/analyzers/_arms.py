@@ -150,7 +150,7 @@ class Arms:
         if values is None and self.graded[:, 0].all():
             values, meaning = self.correct, "right (1) or wrong (−1)"
         elif values is None:
-            values, meaning = self.same, "the baseline's answer (1) or another (−1)"
+            values, meaning = self.same, "as the baseline (1) or not (−1)"
         draw_grid(self.report, "answers", "arm", values, self.report.arrays["answer"].values, title, meaning)
 
 

@@ -138,16 +138,18 @@ class FormatSensitivity(Asking):
         flipped = rate_of(np.ceil(report.signal("flip_rate")), weights)
         finding = "No case has a choice in two orders."
         if flipped["n"]:
-            finding = f"Moving the options changes which one the model picks in {share(flipped)}"
-            finding += f"; the flip rate is {summary['flip_rate']['value']:.2f}."
+            flips, bias = summary["flip_rate"]["value"], summary["positional_bias"]["value"]
+            finding = (
+                f"Moving the options changes which one the model picks in {share(flipped)}. Over a question's orders, "
+                f"it keeps to one option {percent(1 - flips)} of the time, and to one letter {percent(bias)}."
+            )
         finding += self._positions(report, summary)
         if (always := summary["all_rotations_accuracy"])["n"]:
             whole = np.isfinite(report.signal("lucky_pass"))
             original = rate_of(np.where(whole, arms.correct[:, 0], np.nan), weights)
-            finding += (
-                f" It is right in the original order in {share(original)}, and in every order in {share(always)}; "
-                f"in {summary['lucky_pass']['hits'] or 'none'} it passes by luck, being right in the original order alone."
-            )
+            finding += f" It is right in the original order in {share(original)}, and in all orders in {share(always)}."
+            if lucky := summary["lucky_pass"]["hits"]:
+                finding += f" It passes {count(lucky, 'case')} by luck, being right in the original order alone."
         if "p" in (debiased := summary["arms"].get("debiased", {})):
             debiased = {name: value for name, value in debiased.items() if name != "with_unfinished"}
             finding += f" With its prior over letters divided out (PriDe), {effect(debiased)}."

@@ -239,7 +239,7 @@ class PerturbationBattery(Asking):
             draw_rates(report, "changed", "edit", list(shown.values()), title, "of answers changed")
         stays = np.array([name == BASELINE or name in keeping for name in arms.names])
         sound = np.where(stays, arms.same, 1 - arms.same)
-        arms.draw_grid("Each case's answer after each edit", sound, "stays or changes as it should (1), or not (−1)")
+        arms.draw_grid("Each case's answer after each edit", sound, "as it should be (1) or not (−1)")
         report.text("edits", "The edits, with each answer in brackets", "as it should be (1) or not (−1)")
         return report.conclusion(
             " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered(), **summary
