@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
-.PHONY: demo test test-quick test-live lint bench census pins
+.PHONY: demo test test-quick test-live test-llama lint bench census pins
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
@@ -19,8 +19,12 @@ test-quick: lint .venv/lens3
 	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
 
 # A real NDIF server. Needs Linux, with micromamba, unshare, ip and curl.
-test-live: .venv/.dev .venv/ndif/bin/ndif
+test-live: test-llama .venv/.dev .venv/ndif/bin/ndif
 	tests/live/run .venv/ndif $(BIN)/pytest tests/live/test_ndif.py
+
+# A real llama.cpp server. Needs micromamba.
+test-llama: .venv/.dev .venv/llama/bin/llama-server
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/live/test_llama.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,6 +36,7 @@ bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
+	$(BIN)/python -m benchmarks.throughput
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census
@@ -53,6 +58,9 @@ $(BIN)/python:
 # TransformerLens 3, beside the 4 that is installed.
 .venv/lens3: | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==3.9.0 better-abc==0.0.3
+
+.venv/llama/bin/llama-server:
+	micromamba create --quiet --yes --prefix ./.venv/llama --channel conda-forge 'llama.cpp=*=cpu*'
 
 .venv/ndif/bin/ndif:
 	micromamba create --quiet --yes --prefix ./.venv/ndif --channel conda-forge \

@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from mechdx.core.errors import MechdxError, require_extra
-from mechdx.core.loading import LoadOptions
+from mechdx.core.loading import LoadOptions, service_of
 from mechdx.core.model import Model
 from mechdx.core.specs import ModelSpec, find_spec
 
 
 def accepts(model: Any) -> bool:
     live = bool(ancestors(model) & {"torch.Module", "nnsight.Envoy"}) and not is_lens(model)
-    return live or isinstance(model, str | os.PathLike)
+    return live or (isinstance(model, str | os.PathLike) and not service_of(model))
 
 
 def ancestors(model: Any) -> set[str]:
@@ -37,18 +37,7 @@ def load(model: Any, options: LoadOptions) -> Model:
 
 def runnable_spec(model: Any, options: LoadOptions) -> ModelSpec | None:
     """The spec of a registry key, once it is clear that the model can be run with what is installed."""
-    if isinstance(model, str) and model.startswith(("openai:", "gemini:")):
-        raise MechdxError(f"This version of mechdx has no backend for API models such as {model!r}.")
     spec = find_spec(model)
-    if spec is not None and spec.runs == "api":
-        raise MechdxError(
-            f"{spec.key} is served only through an API, and this version of mechdx has no backend for that."
-        )
-    if spec is not None and spec.runs == "endpoint":
-        raise MechdxError(
-            f"{spec.key} is meant to be served behind an endpoint, which gives black-box analyzers only. "
-            f"For its internals, load {spec.key.removesuffix('-fp8')!r}."
-        )
     if spec is not None and spec.runs == "remote code" and not options.trust_remote_code:
         raise MechdxError(f"{spec.key} runs code from {spec.repo}. If you trust it, pass trust_remote_code=True.")
     require_extra("local", "Running a model locally", "torch", "transformers", "nnsight", "einops", "jaxtyping")

@@ -21,7 +21,7 @@ def prefers(model: Any, options: LoadOptions) -> bool:
     A model that is handed in live stays itself.
     """
     special = options.remote or options.adapter or options.layout or options.trust_remote_code
-    if special or not isinstance(model, str | os.PathLike):
+    if special or not isinstance(model, str | os.PathLike) or not backend.accepts(model):
         return False
     try:
         if int(version("transformer_lens").partition(".")[0]) >= 4:

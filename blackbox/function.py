@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,25 +11,34 @@ from typing import Any
 
 import numpy as np
 
-from mechdx.core.analyzer import Journal
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CallFailed, CaseError
 from mechdx.core.loading import LoadOptions
 from mechdx.core.model import Capability, Model
+from mechdx.core.options import check_option
 from mechdx.core.reply import Call, Reply
+
+from .fingerprint import fingerprint
+from .remembering import SEEDS, Remembering
 
 _PARAMETERS = {Capability.LOGPROBS: "logprobs", Capability.TOOL_CALLS: "tools"}
 
 
-class FunctionModel(Model):
+class FunctionModel(Remembering):
     """`f(prompt)` returns text or a `Reply`. It is given `image`, `audio`, `video`, `temperature`, `seed`,
     `max_new_tokens`, `response`, `logprobs` and `tools` only if it names them.
     """
 
     backend = "function"
 
-    def __init__(self, function: Callable[..., str | Reply]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., str | Reply], concurrency: int | None = None, cache: bool | str | None = None
+    ) -> None:
+        check_option("cache", cache, bool | str | None)
+        super().__init__(concurrency, bool(cache))
+        if cache is True:
+            fingerprint(function)
+        self._function, self._version = function, cache
         self._named = set(list(inspect.signature(function).parameters)[1:])
         self.name = getattr(function, "__name__", type(function).__name__)
         self.modalities = frozenset({"text", *self._named.intersection(MEDIA)})
@@ -44,21 +53,45 @@ class FunctionModel(Model):
     def reply(self, case: Case, temperature: float = 0.0, seed: int = 0) -> str:
         return self._run(Call(case, temperature=temperature, seed=seed)).text
 
-    def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
-        return [self._run(replace(call, seed=call.seed % 2**31)) for call in calls]
+    def request(self, call: Call) -> Any:
+        case = call.case
+        version = fingerprint(self._function) if self._version is True else self._version
+        media = {medium: _identity(medium, getattr(case, medium)) for medium in sorted(case.modalities - {"text"})}
+        return [self.name, version, case.prompt, media, float(call.temperature), self._offered(call)]
+
+    def fetch(self, call: Call) -> Reply:
+        return self._run(replace(call, seed=call.seed % SEEDS))
+
+    def _offered(self, call: Call) -> dict[str, Any]:
+        offered = {name: getattr(call, name) for name in ("temperature", "seed", "max_new_tokens")}
+        offered |= {"response": call.case.response, "logprobs": call.top, "tools": list(call.tools)}
+        return {name: value for name, value in offered.items() if name in self._named}
 
     def _run(self, call: Call) -> Reply:
         case = call.case
         if unseen := case.modalities - self.modalities:
             raise CaseError(f"{self.name} has no parameter named {' or '.join(sorted(unseen))}.")
-        offered = {name: getattr(call, name) for name in ("temperature", "seed", "max_new_tokens")}
-        offered |= {"response": case.response, "logprobs": call.top, "tools": list(call.tools)}
         with ExitStack() as files:
-            offered |= {slot: _as_given(getattr(case, slot), files) for slot in MEDIA}
-            reply = self._function(case.prompt, **{name: offered[name] for name in offered.keys() & self._named})
+            media = {slot: _as_given(getattr(case, slot), files) for slot in self._named.intersection(MEDIA)}
+            reply = self._function(case.prompt, **self._offered(call), **media)
         if not isinstance(reply, str | Reply):
             raise CallFailed(f"{self.name} must return text or a `mechdx.Reply`, and returned {reply!r:.60}.")
         return Reply(reply) if isinstance(reply, str) else reply
+
+
+def _identity(medium: str, value: Any) -> list[Any]:
+    """A function sees the form of its media as well as their content, and may read a file's name."""
+    from mechdx.readers.images import local_file
+    from mechdx.readers.media import Altered, items_of
+
+    from .messages import attached, file_hash
+
+    return [
+        [os.fspath(item), file_hash(local_file(item, medium))]
+        if isinstance(item, str | os.PathLike)
+        else [type(item.given if isinstance(item, Altered) else item).__name__, attached(medium, item).digest]
+        for item in items_of(medium, value)
+    ]
 
 
 def _as_given(value: Any, files: ExitStack) -> Any:
@@ -94,5 +127,5 @@ def accepts(model: Any) -> bool:
 
 
 def load(model: Any, options: LoadOptions) -> Model:
-    options.refuse_others("a function")
-    return FunctionModel(model)
+    options.refuse_others("a function", "concurrency", "cache")
+    return FunctionModel(model, options.concurrency, options.cache)

@@ -14,6 +14,7 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir(
 if TYPE_CHECKING:
     from mechdx import analyzers
     from mechdx.api import activations, estimate, list_analyzers, patch, run
+    from mechdx.asking.cache import cache_info, clear_cache
     from mechdx.core import registry
     from mechdx.core.case import Case, Label
     from mechdx.core.edits import Ablate, Add, Project, Scale, read_edits, save_edits
@@ -37,6 +38,8 @@ _HOMES = {
     "Model": "core.model",
     "Result": "core.result",
     "Reply": "core.reply",
+    "cache_info": "asking.cache",
+    "clear_cache": "asking.cache",
     "estimate": "api",
     "grade": "grading",
     "list_analyzers": "api",
@@ -66,6 +69,8 @@ __all__ = [
     "Scale",
     "activations",
     "analyzers",
+    "cache_info",
+    "clear_cache",
     "estimate",
     "grade",
     "list_analyzers",

@@ -108,7 +108,7 @@ def run(
     if out is not None:
         check_destination(out)
     if model is None and analyzer.requires:
-        raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder.")
+        raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder, openai:NAME or gemini:NAME.")
     loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
     if dry_run:
         estimate = analyzer.estimate(loaded, read)
@@ -138,6 +138,15 @@ def check(
     if as_json:
         return _print_json(found)
     typer.echo(_printable(inspection_text(found)))
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Forget every stored reply.")] = False, as_json: AsJson = False
+) -> None:
+    """Show where the replies of endpoints are kept, and how many there are."""
+    info = mechdx.clear_cache() if clear else mechdx.cache_info()
+    return _print_json(vars(info)) if as_json else _say(f"Cleared {info}" if clear else str(info))
 
 
 @listing.command("analyzers")

@@ -249,8 +249,9 @@ def test_registry(tmp_path, monkeypatch):
     assert len(specs) == 58
     covered = {*FAMILIES, "gemini", "step", "kimi_vl"}  # the last three have no class in transformers
     assert {spec.family for spec in specs.values()} <= covered
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     for key, options, message in [
-        ("gemini-2.5-pro", {}, "only through an API"),
+        ("gemini-2.5-pro", {"backend": "transformers"}, "never loads"),
         ("nemotron-3-nano-4b-fp8", {}, "load 'nemotron-3-nano-4b'"),
         ("kimi-vl-a3b-thinking", {}, "trust_remote_code=True"),
         ("gemma-4-e2b-it", {"backend": "jax"}, "JAX backend is not built"),

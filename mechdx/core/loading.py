@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib.metadata import entry_points
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.model import Model
+from mechdx.core.specs import find_spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +26,13 @@ class LoadOptions:
     adapter: str | None = None
     trust_remote_code: bool = False
     remote: bool | str = False
-    base_url: str | None = None
+    base_url: str | None = field(default=None, repr=False)
     layout: Any = None
     api_key: str | None = field(default=None, repr=False)
     concurrency: int | None = None
     timeout: float | None = None
-    cache: bool | None = None
+    cache: bool | str | None = None
+    extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def refuse_others(self, what: str, *supported: str) -> None:
         """Raise if an option outside `supported` was given, so that none is ignored in silence."""
@@ -39,6 +42,16 @@ class LoadOptions:
 
 
 LOAD_OPTIONS = ("backend", *(option.name for option in fields(LoadOptions)))
+
+
+def service_of(model: Any) -> str | None:
+    """The API through which a name is reached, "openai" or "gemini"; None for any other model."""
+    if isinstance(model, str) and model.startswith(("openai:", "gemini:")):
+        return model.partition(":")[0]
+    spec = find_spec(model)
+    if spec is None or spec.runs not in ("api", "endpoint"):
+        return None
+    return "gemini" if spec.family == "gemini" else "openai"
 
 
 class Backend(Protocol):
@@ -82,7 +95,8 @@ def load(
     api_key: str | None = None,
     concurrency: int | None = None,
     timeout: float | None = None,
-    cache: bool | None = None,
+    cache: bool | str | None = None,
+    extra_body: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
     """Load a registry key, hub id or folder, a live transformers, nnsight or TransformerLens model, or a function.
@@ -92,6 +106,10 @@ def load(
     unless `chat=False`. A model that is handed in live is left as it was found. `adapter` is a PEFT
     adapter, and `layout` places by hand what discovery does not find. `backend="transformer_lens"` converts the
     model, and `remote=True` runs it on NDIF, at `base_url` or else where nnsight's settings say.
+
+    "openai:NAME" and "gemini:NAME" are reached through their APIs, at `base_url` if it is given, with up to
+    `concurrency` calls at once, each waiting `timeout` seconds. Their replies are kept unless `cache=False`, and
+    `extra_body` is added to every request. A function takes `concurrency` and `cache` too.
     """
     for name in unknown:
         raise MechdxError(f"`load` has no option {name!r}.{suggest(name, LOAD_OPTIONS)}")
@@ -111,6 +129,7 @@ def load(
         concurrency=concurrency,
         timeout=timeout,
         cache=cache,
+        extra_body=extra_body,
     )
     if isinstance(model, Model):
         options.refuse_others("a model that is already loaded; give it to `load` along with the model's name")
@@ -130,5 +149,6 @@ def load(
             return candidate.load(model, options)
     raise MechdxError(
         f"{'No backend' if backend == 'auto' else f'The {backend} backend never'} loads {model!r:.80}. "
-        "Pass a hub id, a folder, a live transformers or nnsight model, or a function from prompt to reply."
+        "Pass a hub id, a folder, a live transformers or nnsight model, openai:NAME, gemini:NAME, or a function from "
+        "prompt to reply."
     )

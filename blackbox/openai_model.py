@@ -1,0 +1,109 @@
+"""Chat completions, from OpenAI or a compatible server."""
+
+from base64 import b64encode
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import openai
+
+from mechdx.core.loading import LoadOptions
+from mechdx.core.reply import Reply, ToolCall, stored
+from mechdx.core.specs import ModelSpec
+
+from .address import Address
+from .endpoint import RETRIES, Concession, Endpoint, usage_of
+from .faults import UNSUPPORTED
+from .messages import Attachment, encoded, parsed, with_parts
+from .tokens import Step, with_steps
+
+
+class OpenAIModel(Endpoint):
+    backend = "openai"
+    key_variable = "OPENAI_API_KEY"
+    files = ("image/jpeg", "audio/wav", "audio/mp3", "video/mp4", "video/webm")
+    concessions = (
+        Concession(  # Ollama ignores the newer name, so the older one is tried first
+            "max_tokens",
+            ("max_tokens", UNSUPPORTED),
+            "takes its limit as `max_completion_tokens`, which its hidden reasoning spends too.",
+            lambda limit: {"max_completion_tokens": limit},
+        ),
+        *Endpoint.concessions,
+        Concession("thinking", ("reasoning.effort|chat_template_kwargs",), "refuses `thinking`; it was left out."),
+    )
+
+    def __init__(self, name: str, address: Address, options: LoadOptions, spec: ModelSpec | None) -> None:
+        super().__init__(name, address, options, spec)
+        self._official = address.host == "api.openai.com"
+        self.may_ignore_media = not self._official
+        self.thinking = spec.thinking if spec and options.thinking is None else options.thinking
+        self._client = openai.OpenAI(
+            api_key=address.key or "none",
+            base_url=address.url,
+            default_query=address.query,
+            default_headers=address.headers,
+            timeout=openai.Timeout(self.timeout, connect=min(self.timeout, 5.0)),
+            max_retries=RETRIES,
+            http_client=self.wire,
+        )
+
+    def post(self, messages: list[dict[str, Any]], settings: dict[str, Any]) -> Callable[[], object]:
+        body: dict[str, Any] = {"model": self.name, "messages": with_parts(messages, _part), **settings}
+        if (top := body.pop("top", None)) is not None:
+            body |= {"logprobs": True, "top_logprobs": max(top, 1)}
+        if "tools" in body:
+            body["tools"] = [{"type": "function", "function": tool} for tool in body["tools"]]
+        if (thinking := body.pop("thinking", None)) is not None:
+            effort = {"reasoning_effort": "medium" if thinking else "none"}
+            body |= effort if self._official else {"chat_template_kwargs": {"enable_thinking": thinking}}
+        return partial(self._client.post, "/chat/completions", body=body | self.extra_body, cast_to=str)
+
+    def read(self, body: dict[str, Any], top: int | None) -> Reply:
+        choice = body["choices"][0]
+        message, usage, finish = choice["message"], body.get("usage") or {}, choice.get("finish_reason")
+        if finish in ("error", "abort"):
+            raise ValueError(f"it broke off, with finish_reason {finish!r}")
+        text = message.get("content") or message.get("refusal") or ""
+        text = text if isinstance(text, str) else "".join(part.get("text", "") for part in text)
+        calls = [
+            ToolCall(one["function"]["name"], parsed(one["function"].get("arguments", "")), one.get("id"))
+            for one in message.get("tool_calls") or ()
+        ]
+        reason = stored(text, "refusal" if message.get("refusal") else finish).finish_reason
+        reasoning = str(message.get("reasoning") or message.get("reasoning_content") or "")
+        reply = Reply(
+            text,
+            "tool_calls" if calls and reason == "stop" else reason,
+            tool_calls=calls,
+            reasoning=reasoning,
+            usage=usage_of(usage.get("prompt_tokens"), usage.get("completion_tokens")),
+            notes=self._notes(str(body.get("model") or self.name), bool(reasoning) or "<think>" in text),
+        )
+        steps = [
+            Step(
+                one["token"],
+                one.get("bytes"),
+                one["logprob"],
+                [(other["token"], other["logprob"]) for other in one.get("top_logprobs") or ()],
+            )
+            for one in (choice.get("logprobs") or {}).get("content") or ()
+        ]
+        return reply if top is None else with_steps(reply, steps, top)
+
+    def _notes(self, served: str, thought: bool) -> list[str]:
+        notes = [f"{self.name} thought before it answered, despite thinking=False."] * (
+            thought and self.thinking is False
+        )
+        if self.name.lower() not in served.lower() and served.lower() not in self.name.lower():
+            notes.append(f"The server was asked for {self.name!r}, and answered as {served!r:.100}.")
+        return notes
+
+
+def _part(attachment: Attachment) -> dict[str, Any]:
+    data, kind = encoded(attachment)
+    text = b64encode(data).decode()
+    if attachment.medium == "audio":
+        return {"type": "input_audio", "input_audio": {"data": text, "format": kind.removeprefix("audio/")}}
+    name = f"{attachment.medium}_url"
+    return {"type": name, name: {"url": f"data:{kind};base64,{text}"}}
