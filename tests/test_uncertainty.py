@@ -133,6 +133,8 @@ def test_ties_unparsed_samples_and_voting_against_greedy():
     assert "tied in 10 cases" in result.finding and "30 gave no answer" in result.finding
     lone = ask("self_consistency", sampling(["7", ""]), [Case("q", 7)], n=2)
     assert np.isnan(row(lone).consistency) and "could not be measured" in lone.finding
+    prose = sampling(["You must boil the water first.", "Boil your water before all else."])
+    assert cautions(ask("self_consistency", prose, ["How?"], n=2), "whole sentences")
     assert cautions(ask("self_consistency", lambda prompt: "7", ["q"]), "identical")
 
 

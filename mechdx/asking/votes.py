@@ -17,6 +17,8 @@ from mechdx.grading.spans import Span
 
 Groups = list[list[int]]
 
+WORDY = "Some answers are whole sentences, so another wording of one counts as another answer."
+
 _HEDGE = re.compile(
     r"(?:(?:i (?:think|believe|guess|would say)|i'd say|definitely|probably|clearly|surely|maybe|perhaps|obviously"
     r"|of course|well|hmm+|it's|it is|that's|that)\b[ ,:]*+)*+"
@@ -78,6 +80,12 @@ def speaker(samples: Sequence[Said], group: Sequence[int]) -> Said:
     """The sample that stands for a group: the first with its commonest wording, and of those the shortest."""
     wordings = [written(samples[index]) for index in group]
     return samples[group[wordings.index(max(wordings, key=lambda one: (wordings.count(one), -len(one))))]]
+
+
+def wordy(speakers: Sequence[Said]) -> bool:
+    """Whether groups may differ only in their wording."""
+    sentences = (one.answer.text for one in speakers if one.answer and one.answer.kind == "text")
+    return len(speakers) > 1 and any(len(one.split()) > _LONGEST_NAME + 1 for one in sentences)
 
 
 def _ranked(groups: Iterable[list[int]]) -> Groups:

@@ -108,7 +108,8 @@ class SelfcheckConsistency(Judged):
         }
         inquiry.texts |= {"worst_sentence": sentences[int(np.nanargmax(scores))], "scorer": self._scorer}
         inquiry.data.arrays |= {"sentence_score": scores, "sentence_text": sentences}
-        inquiry.data.drawn["text"] = pieces.passage(said.text, ranges, scores.tolist())
+        floor = np.nanmin(scores) if self._scorer == "unigram" else 0  # even the commonest word is several nats
+        inquiry.data.drawn["text"] = pieces.passage(said.text, ranges, (scores - floor).tolist())
 
     def _judged(self, inquiry: Inquiry, sentences: Sequence[str], passages: Sequence[str]) -> Asks[np.ndarray]:
         """A judge that is cut off, or refuses, has given no verdict. One that wavers has given an unclear one."""
@@ -133,7 +134,8 @@ class SelfcheckConsistency(Judged):
         report.keep("sentence_score", "sentence")
         report.keep("sentence_text", "sentence")
         title, note = "How little the other samples support each sentence", f"scored by {by}"
-        report.text("text", title, label, scale="unsigned", note=note)
+        above = "nats above the reply's lowest" if self._scorer == "unigram" else label
+        report.text("text", title, above, scale="unsigned", note=note)
         parts = {"mean_score": "all sentences", "max_score": "the worst sentence"}
         report.signal_bars("scores", parts, "Sentence scores", label)
 
@@ -150,6 +152,8 @@ class SelfcheckConsistency(Judged):
                 f" The least supported is {f'in case {worst.id}: ' * bool(report.measured[1:])}"
                 f"“{shortened(worst.texts['worst_sentence'], 160)}” ({decimal(worst.signals['max_score'] or 0)})."
             )
+            if alike := int((worst.data.arrays["sentence_score"] == worst.signals["max_score"]).sum()) - 1:
+                finding += f" That reply has {count(alike, 'other sentence')} with the same score."
         if (unclear := mean_of(report, "unclear_share"))["value"]:
             finding += f" The judge said neither yes nor no in {told(unclear)} of its verdicts, which count as 0.5."
         if missing := len(report.measured) - mean["n"]:

@@ -50,7 +50,7 @@ def concluded(report: Report, channels: Sequence[str], bins: int, binning: stats
             held_out = f"Fitted on other cases, it gives {count(one['n'], 'answer')} an ECE of"
             sentences.append(f"{fitted}. {held_out} {told(one['ece'], decimal)}.")
             continue
-        sentences.append(_in_words(name, one, explain=len(found) == 1))
+        sentences.append(_in_words(name, one, explain=len(found) == 1, constant=one["n"] > 1 and not np.ptp(given[0])))
         if one["n"] < cases:
             caveat(f"The channel '{name}' leaves out {cases - one['n']} of {cases} cases: no confidence, or no grade.")
     if found:
@@ -86,16 +86,17 @@ def _rescaled(report: Report) -> tuple[float | None, np.ndarray]:
     return temperature, confidence
 
 
-def _in_words(name: str, one: dict[str, Any], explain: bool) -> str:
-    gap, (low, high) = one["overconfidence"]["value"], one["overconfidence"]["interval"]
+def _in_words(name: str, one: dict[str, Any], explain: bool, constant: bool) -> str:
+    gap, error = one["overconfidence"]["value"], one["ece"]["value"]
     if one["p"] >= 0.05:
         verdict = f"no more than luck can give a calibrated model on so few answers (p = {one['p']:.2f})"
     else:
-        lean = "miscalibrated" if low <= 0 <= high else "overconfident" if gap > 0 else "underconfident"
+        lean = "miscalibrated" if abs(gap) < error / 2 else "overconfident" if gap > 0 else "underconfident"
         verdict = f"it is {lean} (p = {one['p']:.2g})"
     ece = "The calibration error (ECE), the typical gap between the two," if explain else "The ECE"
     area = one["auroc"]["value"]
     ranks = f" A right answer is the more confident in {percent(area)} of right-wrong pairs." if area == area else ""
+    ranks = " Its confidence is the same every time." if constant else ranks
     return (
         f"By {CHANNELS[name]}, it is {percent(one['confidence'])} sure on average and right in "
         f"{told(one['accuracy'], noun='case')}. {ece} is {told(one['ece'], decimal)}: {verdict}.{ranks}"
@@ -107,7 +108,7 @@ def _draw_bins(report: Report, name: str, one: dict[str, Any]) -> None:
     names = [f"{100 * b['range'][0]:.3g}–{100 * b['range'][1]:.3g}% (n = {b['accuracy']['n']:,})" for b in one["bins"]]
     flat = [part for b in one["bins"] for part in ({"value": b["confidence"], "interval": [None] * 2}, b["accuracy"])]
     keep_estimates(report, array, {axis: names, "measure": ["mean confidence", "share right"]}, flat)
-    note = f"ECE {decimal(one['ece']['value'])}; a calibrated model's bars match; whiskers are 95% intervals"
+    note = f"ECE {decimal(one['ece']['value'])}; calibrated bars would match; 95% intervals"
     title = f"Confidence beside accuracy, by {CHANNELS[name]}"
     report.view(array, "bars", title, array, "share", [axis, "measure"], axis_titles={axis: "confidence"}, note=note)
 

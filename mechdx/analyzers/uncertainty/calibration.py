@@ -130,6 +130,7 @@ class Calibration(Asking):
         if first := "verbalized" in self._channels and (stored or said["verbalized"]):
             found = yield from sureness.stated(inquiry, asked, first, self.scale, tries=2 if stored else 1)
             own.append(found.said)
+            inquiry.texts["confidence_reply"] = found.text
             _note(inquiry, "verbalized", found.confidence, found.said, bool(stored) and not found.changed)
         if samples:
             own += self._vote(inquiry, samples, stored)

@@ -98,6 +98,8 @@ class CoverageVerificationGap(Asking):
         speakers = [votes.speaker(samples, group) for group in groups]
         right, covered = [bool(one.right) for one in speakers], any(grades)
         solved = bool(groups) and right[0]
+        if votes.wordy(speakers):
+            inquiry.caveat(f"{votes.WORDY} Ask for a short answer, or give an `extractor`.")
         signals |= {"pass_at_1": grades.count(True) / self.n, "coverage": covered, "majority_correct": solved}
         if groups:
             inquiry.texts["majority"] = votes.written(speakers[0])

@@ -87,6 +87,8 @@ class SelfConsistency(Judged):
             signals["majority_correct"] = answered(finished, greedy).correct
             return
         speakers = [votes.speaker(samples, group) for group in groups]
+        if not (self.judge or self.nli) and votes.wordy(speakers):
+            inquiry.caveat(f"{votes.WORDY} Ask for a short answer, or give a `judge`.")
         signals["majority_correct"] = answered(speakers[0], greedy).correct
         inquiry.texts["majority"] = votes.written(speakers[0])
         if sizes.sum() < 2:  # one vote agrees with itself
@@ -103,7 +105,7 @@ class SelfConsistency(Judged):
         inquiry.data.arrays["votes"] = shares
         marks = {True: "✓ ", False: "", None: ""}
         words = [
-            f"{marks[one.right]}{shortened(votes.written(one), 60)} ×{size}"
+            f"{marks[one.right]}{size}× {shortened(votes.written(one), 60)}"
             for one, size in zip(speakers, sizes, strict=True)
         ]
         inquiry.data.drawn |= {"answer_votes": shares[:_MOST_DRAWN], "answer_words": words[:_MOST_DRAWN]}
