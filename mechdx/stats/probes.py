@@ -105,7 +105,7 @@ def logistic(train: Floats, targets: Flags, test: Floats, strength: float) -> Fl
         current, ahead = following, following + (following - current) * (age / (age + 3))
         if np.abs(gradient).max() < _CONVERGED * min(1, 100 * strength):
             break
-    return (held @ current).astype(float)
+    return (held @ current).astype(float).round(4)  # so that a tie is a tie, and not settled by rounding errors
 
 
 def against_the_best(probes: Sequence[Probe]) -> tuple[Floats, float]:
