@@ -6,8 +6,10 @@ import multiprocessing
 import os
 import platform
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,7 +26,11 @@ LATENCY, AT_ONCE = 0.2, 32
 LIMIT = AT_ONCE / LATENCY
 
 
+arrivals: list[float] = []
+
+
 def script(request: Request) -> Any:
+    arrivals.append(time.perf_counter())
     media = sum(len(part["image_url"]["url"]) for part in request.parts if "image_url" in part)
     reply = asked.guesser(request.text, media, request.body.get("temperature"), request.body.get("seed"), None)
     body = completion(reply.text, steps=list(zip(reply.tokens, reply.logprobs, strict=True)) * request.odds)
@@ -33,12 +39,13 @@ def script(request: Request) -> Any:
 
 
 def serve(pipe: Connection) -> None:
-    """Gives its address; then, whenever it is asked, how many requests have come since."""
+    """Gives its address; then, whenever it is asked, how many requests have come since, and over how long."""
     with StandIn(script, LATENCY, AT_ONCE) as server:
         pipe.send(server.url)
         while pipe.recv():
-            pipe.send(len(server.requests))
+            pipe.send((len(server.requests), max(arrivals, default=0) - min(arrivals, default=0) + LATENCY))
             server.requests.clear()
+            arrivals.clear()
 
 
 def cases_for(analyzer: Any, n: int, side: int) -> list[mechdx.Case]:
@@ -52,56 +59,58 @@ def cases_for(analyzer: Any, n: int, side: int) -> list[mechdx.Case]:
     return cases
 
 
-def plain_loop(url: str, calls: int) -> float:
-    client = openai.OpenAI(base_url=url, api_key="none")
-
+def plain_loop(client: openai.OpenAI, calls: int) -> int:
     def call(index: int) -> object:
         return client.chat.completions.create(model="toy", messages=[{"role": "user", "content": f"Day {index}?"}])
 
-    call(-1)
-    began = time.perf_counter()
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(call, range(calls)))
-    return time.perf_counter() - began
+        return len(list(pool.map(call, range(calls))))
+
+
+def analyzed(analyzer: Any, model: mechdx.Model, cases: list[mechdx.Case]) -> int:
+    result = analyzer.run(model, cases, progress=False)
+    assert result.summary["n_ok"] == len(cases), result.caveats
+    return int(result.about["calls"]["made"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("keys", nargs="*", help="analyzers; by default all that only ask")
-    parser.add_argument("--calls", type=int, default=2400, help="each analyzer gets cases for about this many")
+    parser.add_argument("--calls", type=int, default=2400, help="each analyzer gets cases that could take this many")
     parser.add_argument("--side", type=int, default=224, help="of the images, in pixels")
     args = parser.parse_args()
     pipe, far = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=serve, args=[far], daemon=True).start()
     url = pipe.recv()
 
-    def received() -> int:
+    def received() -> Any:
         pipe.send(True)
-        return int(pipe.recv())
+        return pipe.recv()
 
-    def row(name: str, cases: object, calls: int, seconds: float, cpu: float) -> None:
-        cells = [name, cases, calls, f"{seconds:.1f}", f"{calls / seconds / LIMIT:.0%}", f"{1000 * cpu / calls:.1f}"]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    def row(name: str, work: Callable[[], int]) -> None:
+        received()
+        began, cpu = time.perf_counter(), time.process_time()
+        calls = work()
+        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+        requests, calling = received()
+        assert requests == calls, "some requests were turned away and sent again"
+        shares = " | ".join(f"{calls / span / LIMIT:.0%}" for span in (seconds, calling))
+        print(f"| {name} | {calls:,} | {seconds:.1f} | {shares} | {1000 * cpu / calls:.1f} |", flush=True)
 
     print(f"{platform.machine()}, {os.cpu_count()} cores, openai {openai.__version__}; limit {LIMIT:g} calls a second")
-    print("\n| | Cases | Calls | Seconds | Of the limit | CPU ms a call |\n|---|---|---|---|---|---|")
-    cpu = time.process_time()
-    row(f"The SDK in {AT_ONCE} threads", "", args.calls, plain_loop(url, args.calls), time.process_time() - cpu)
+    print("\n| | Calls | Seconds | Of the limit, whole run | From first call to last | CPU ms a call |")
+    print("|---" * 6 + "|")
+    plain_loop(client := openai.OpenAI(base_url=url, api_key="none"), 1)
+    row(f"The SDK in {AT_ONCE} threads", partial(plain_loop, client, args.calls))
     for analyzer in [mechdx.registry.analyzers.get(key) for key in args.keys] or asked.ANALYZERS:
         with TemporaryDirectory() as folder:
             os.environ["MECHDX_CACHE"] = folder
             model = mechdx.load("openai:toy", base_url=url, api_key="none", concurrency=AT_ONCE)
-            # A short run loads what the analyzer imports, and shows how many calls a case takes.
-            warm = analyzer().run(model, cases_for(analyzer, 2, args.side), progress=False)
+            few = cases_for(analyzer, 4, args.side)
+            n = math.ceil(len(few) * args.calls / analyzer().estimate(model, few).calls)
+            analyzed(analyzer(**asked.quick(analyzer)), model, few)  # loads what it imports
             mechdx.clear_cache()
-            cases = cases_for(analyzer, math.ceil(2 * args.calls / warm.about["calls"]["made"]), args.side)
-            received()
-            began, cpu = time.perf_counter(), time.process_time()
-            result = analyzer().run(model, cases, progress=False)
-            seconds, cpu, made = time.perf_counter() - began, time.process_time() - cpu, result.about["calls"]["made"]
-            assert result.summary["n_ok"] == len(cases), result.caveats
-            assert received() == made, "some requests were turned away and sent again"
-            row(f"`{analyzer.key}`", len(cases), made, seconds, cpu)
+            row(f"`{analyzer.key}`", partial(analyzed, analyzer(), model, cases_for(analyzer, n, args.side)))
 
 
 if __name__ == "__main__":

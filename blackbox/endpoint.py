@@ -83,6 +83,7 @@ class Endpoint(Remembering):
         )
         self.name, self.address, self.extra_body = name, address, dict(options.extra_body or {})
         self.modalities = frozenset(spec.modalities if spec else ("text", *MEDIA))
+        self.ahead = self.concurrency // 2
         self.wire = Wire(self.timeout, self.concurrency)
         self._conceded: set[Concession] = set()
         self._lacking: dict[Capability, str | None] = {Capability.GENERATE: None}
@@ -166,7 +167,9 @@ class Endpoint(Remembering):
                 if one in conceded and (wanted := settings.pop(one.setting, None)) is not None:
                     settings |= one.instead(wanted)
                     made += [one] if settings.get(one.setting) != wanted else []
-            body = self.wire.exchange(self.post(messages, settings), retry)
+            request = self.post(messages, settings)
+            with self.room:
+                body = self.wire.exchange(request, retry)
             if not isinstance(body, Fault):
                 break
             if body.kind == "filtered":

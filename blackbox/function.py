@@ -60,7 +60,8 @@ class FunctionModel(Remembering):
         return [self.name, version, case.prompt, media, float(call.temperature), self._offered(call)]
 
     def fetch(self, call: Call) -> Reply:
-        return self._run(replace(call, seed=call.seed % SEEDS))
+        with self.room:
+            return self._run(replace(call, seed=call.seed % SEEDS))
 
     def _offered(self, call: Call) -> dict[str, Any]:
         offered = {name: getattr(call, name) for name in ("temperature", "seed", "max_new_tokens")}

@@ -18,13 +18,13 @@ SEEDS = 2**31
 
 
 class Remembering(Model):
-    """A subclass writes `request` and `fetch`."""
+    """A subclass writes `request` and `fetch`, and holds `room` while a call is under way."""
 
     def __init__(self, concurrency: int | None, remembers: bool) -> None:
         check_option("concurrency", concurrency, int | None)
         check_minimum("concurrency", concurrency, 1)
         self.concurrency, self.remembers = concurrency or 0, remembers
-        self._room: AbstractContextManager[Any] = threading.Semaphore(concurrency) if concurrency else nullcontext()
+        self.room: AbstractContextManager[Any] = threading.Semaphore(concurrency) if concurrency else nullcontext()
 
     def request(self, call: Call) -> Any:
         """All that the reply depends on, as JSON data, and nothing that has been learnt since loading."""
@@ -49,15 +49,11 @@ class Remembering(Model):
                 "Use a model with open weights, or compare the replies that it writes."
             )
         if not self.remembers:
-            with self._room:
-                return self.fetch(call)
+            return self.fetch(call)
         cache, key = call_cache(), self._key(call)
         with cache.claimed(key):
-            if (reply := cache.get(key)) is not None:
-                reply = replace(reply, cached=True)
-            else:
-                with self._room:
-                    reply = cache.put(key, self.fetch(call))
+            held = cache.get(key)
+            reply = cache.put(key, self.fetch(call)) if held is None else replace(held, cached=True)
         return replace(reply, notes=reply.notes + cache.caveats)
 
     def recall(self, call: Call) -> Reply | None:

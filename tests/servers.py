@@ -6,10 +6,11 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 
+from mechdx import Case
 from tests import asked
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT_ANALYZERS = [one for one in asked.ANALYZERS if asked.cases_for(one)[0].image is None and one.key != "pope"]
+TEXT_ANALYZERS = [one for one in asked.ANALYZERS if asked.cases_for(one)[0].image is None]
 
 
 @contextmanager
@@ -39,6 +40,8 @@ def assert_runs(analyzer, model, n_cases, max_new_tokens):
     """No case fails, and a second run is the same and free. So small a model may leave a case without an answer."""
     made = analyzer(**asked.quick(analyzer), max_new_tokens=max_new_tokens)
     cases = asked.cases_for(analyzer)[:n_cases]
+    if analyzer.key == "pope":  # without an image, it takes questions that are already written
+        cases = [Case("Is there a dog in the image?", "yes"), Case("Is there a cup in the image?", "no")]
     result, again = (made.run(model, cases, progress=False) for _ in range(2))
     calls = result.about["calls"]
     assert result.summary["n_error"] == 0, result.caveats

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -83,7 +84,10 @@ def test_a_killed_run_resumes_and_repeats_no_finished_call(server, arguments):
     server.script = half
     with started(arguments) as run:
         try:
-            assert all(stuck.acquire(timeout=120) for _ in range(4))  # all four threads wait, so the rest have ended
+            assert all(stuck.acquire(timeout=120) for _ in range(4))
+            deadline = time.monotonic() + 10  # the last reply may be on its way
+            while mechdx.cache_info().replies < 21 and time.monotonic() < deadline:
+                time.sleep(0.01)
         finally:
             run.kill()
     assert run.returncode != 0

@@ -26,7 +26,9 @@ def load(url, **options):
 
 @pytest.fixture(scope="module")
 def sampling(url):
-    return load(url, extra_body={"generation_config": '{"do_sample": true}'})
+    model = load(url, extra_body={"generation_config": '{"do_sample": true}'})
+    assert model.lacks(Capability.LOGPROBS)
+    return model
 
 
 def test_replies(url):

@@ -132,7 +132,7 @@ class _Driver:
     def _fill(self) -> None:
         while (item := self.held or self._next_call()) is not None:
             model, ticket = item
-            room = model.concurrency or (_BATCH if model.batches else 1)
+            room = (model.concurrency + model.ahead) or (_BATCH if model.batches else 1)
             if self.weights[model] >= room:
                 self.held = item
                 return

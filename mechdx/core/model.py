@@ -41,6 +41,8 @@ class Model:
     """How many text cases an analyzer is given at once."""
     concurrency = 0
     """If not 0, `answer` is given one call at a time, from up to this many threads."""
+    ahead = 0
+    """How many further threads may make their calls ready. The model itself keeps to its `concurrency`."""
     batches = False
     """Whether `answer` gains from many calls at once. It then moves the journal's progress on by one a call."""
     prefills = False
