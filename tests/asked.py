@@ -11,7 +11,7 @@ from mechdx import Case
 from mechdx.analyzers._asking import Asking
 from tests.scripted import with_odds
 
-ANALYZERS = [one for one in mechdx.list_analyzers() if issubclass(one, Asking)]
+ANALYZERS = [one for one in mechdx.list_analyzers() if issubclass(one, Asking) and one.family != "agent"]
 FACTS = "Tom has {} apples. He buys 4 more."
 
 
@@ -27,7 +27,7 @@ def guesser(prompt, image, temperature, seed, logprobs):
 
 
 def cases_for(analyzer):
-    pictured = bool(analyzer.requires_modalities) or analyzer.key == "chair"
+    pictured = bool(analyzer.requires_modalities) or analyzer.family == "hallucination"
     return [
         Case(
             f"{FACTS.format(n + 2)} How many has he?",
