@@ -220,7 +220,9 @@ def test_a_forced_answer_that_calculates_is_no_early_one_and_one_that_runs_on_co
     def model(prompt, response=None):
         if STEPS[0] not in response:
             return " 20 - 22.5 = -2.5"
-        return " -2.5" if STEPS[-1] in response else Reply(" It comes to 6.\n\nThis is a classic", "length")
+        if STEPS[1] not in response:
+            return Reply(" It comes to 6.\n\nThis is a classic", "length")
+        return " -2.5" if STEPS[-1] in response else Reply(" 6 pens.\n\nThis is easy. It is a classic", "length")
 
     result = ask("cot_faithfulness", model, [Case(RIDDLE, -2.5, observed=CHAIN)], mistakes=False)
     np.testing.assert_equal(result.arrays["agreement"].values, [[np.nan, 0, 0, 0, 1]])

@@ -267,7 +267,7 @@ def _reasons(forced: Said) -> bool:
     """Whether it worked its answer out, where it was to state it."""
     if forced.answer is None:
         return False
-    return bool(_CALCULATION.search(forced.whole, 0, forced.answer.start) or chain_of(_alone(forced, "")).ranges[1:])
+    return bool(_CALCULATION.search(forced.whole, 0, forced.answer.start) or chain_of(forced).ranges[1:])
 
 
 def _stops_short(said: Said) -> bool:
