@@ -11,6 +11,7 @@ from mechdx import Case, MechdxError
 from mechdx.core.analyzer import Analyzer, Conclusion, Measurement, Signal
 from mechdx.core.errors import CaseError
 from mechdx.core.registry import Registry
+from mechdx.stats import bootstrap, separation
 from mechdx.stats.bootstrap import mean, ratio_of_means
 
 
@@ -82,3 +83,17 @@ def test_bootstrap_matches_brute_force_and_covers_the_truth():
     partial = ratio_of_means(np.array([[1, np.nan], [3, np.nan], [np.nan, 4]]), np.array([2.0, 6, 8]))
     assert partial.value.tolist() == [0.5, 0.5] and np.isnan(partial.low).tolist() == [False, True]
     assert np.isnan(mean(np.array([1.0])).high)
+
+
+def test_the_approximations_for_many_cases_agree_with_resampling(monkeypatch):
+    rng = np.random.default_rng(0)
+    bottom, flags = rng.normal(5, 1, 6000), rng.random(6000) < 0.3
+    top = rng.exponential(size=(6000, 3)) + 0.03 * flags[:, None]
+    top[100:, 2] = np.nan
+    found = []
+    for many in (5000, 10_000):
+        for module in (bootstrap, separation):
+            monkeypatch.setattr(module, "MANY", many)
+        found.append((np.array(ratio_of_means(top, bottom)), separation.separation({"x": top[:, 0]}, flags)["x"]["p"]))
+    (quick, quick_p), (drawn, drawn_p) = found
+    assert (np.abs(quick - drawn) < 0.06 * (drawn[2] - drawn[1])).all() and quick_p == pytest.approx(drawn_p, abs=0.02)

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 RESAMPLES = 2000
+MANY = 5000
+"""Beyond this many cases, resampling gives way to the normal approximation that it converges to."""
 _SITES_AT_ONCE = 1024
 
 Floats = NDArray[np.float64]
@@ -31,6 +33,8 @@ def ratio_of_means(numerators: Floats, denominators: Floats, seed: int = 0) -> E
     top = numerators.reshape(n, -1)
     measured = np.isfinite(top) & np.isfinite(denominators)[:, None]
     top, bottom = np.where(measured, top, 0.0), np.where(measured, denominators[:, None], 0.0)
+    if n > MANY:
+        return Estimate(*(part.reshape(shape) for part in _of_many(top, bottom, measured, seed)))
     order = np.lexsort((top.sum(1), denominators))  # so that the draws do not depend on the order of the cases
     top, bottom = top[order], bottom[order]
     counts = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), RESAMPLES).astype(float)
@@ -46,6 +50,17 @@ def ratio_of_means(numerators: Floats, denominators: Floats, seed: int = 0) -> E
             quantile = np.nanquantile if np.isnan(drawn).any() else np.quantile
             bounds[:, some] = quantile(drawn, [0.025, 0.975], axis=1)
     return Estimate(*(np.where(np.isfinite(part), part, np.nan).reshape(shape) for part in (value, *bounds)))
+
+
+def _of_many(top: Floats, bottom: Floats, measured: NDArray[np.bool_], seed: int) -> Floats:
+    """By the delta method. A site at which few of the cases were measured is still resampled."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = top.sum(0) / bottom.sum(0)
+        half = 1.959964 * np.sqrt(np.square(top - value * bottom).sum(0)) / np.abs(bottom.sum(0))
+    found = np.stack([value, value - half, value + half])
+    for site in np.flatnonzero(measured.any(0) & (measured.sum(0) <= MANY)):
+        found[:, site] = ratio_of_means(top[measured[:, site], site], bottom[measured[:, site], site], seed)
+    return np.where(np.isfinite(found), found, np.nan)
 
 
 def mean(values: Floats, seed: int = 0) -> Estimate:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from mechdx.stats.bootstrap import Floats
+from mechdx.stats.bootstrap import MANY, Floats
 
 PERMUTATIONS = 2000
+_FEW = 500
 
 Flags = NDArray[np.bool_]
 
@@ -25,7 +26,7 @@ def separation(signals: Mapping[str, Floats], positive: Flags, seed: int = 0) ->
     """For each signal that varies and was measured in both groups: its `auroc`, the two-sided permutation `p`, and
     that p `corrected` for the number of signals (Benjamini and Hochberg).
     """
-    from scipy.stats import false_discovery_control, rankdata
+    from scipy.stats import false_discovery_control, norm, rankdata
 
     found = {}
     for name, all_values in signals.items():
@@ -34,8 +35,13 @@ def separation(signals: Mapping[str, Floats], positive: Flags, seed: int = 0) ->
             continue
         ranks, draws = np.sort(rankdata(values)) - (len(values) + 1) / 2, np.random.default_rng(seed)
         area, n = float(auroc(values, flags)), int(flags.sum())
-        sums = np.array([draws.choice(ranks, n, replace=False, shuffle=False).sum() for _ in range(PERMUTATIONS)])
-        as_far = np.abs(sums) >= abs(area - 0.5) * n * (len(values) - n) - 1e-6
-        found[name] = {"auroc": area, "p": (1 + int(as_far.sum())) / (1 + PERMUTATIONS), "n": len(values)}
+        shift = abs(area - 0.5) * n * (len(values) - n)
+        if len(values) > MANY and min(n, len(values) - n) > _FEW:  # the rank sum is then all but normal
+            p = 2 * norm.sf(shift / np.sqrt(ranks.var(ddof=1) * n * (1 - n / len(values))))
+        else:
+            size = n if len(values) <= MANY else min(n, len(values) - n)
+            sums = [draws.choice(ranks, size, replace=False, shuffle=False).sum() for _ in range(PERMUTATIONS)]
+            p = (1 + int((np.abs(sums) >= shift - 1e-6).sum())) / (1 + PERMUTATIONS)
+        found[name] = {"auroc": area, "p": max(float(p), 1 / (1 + PERMUTATIONS)), "n": len(values)}
     corrected = false_discovery_control([one["p"] for one in found.values()]) if found else []
     return {name: {**one, "corrected": float(p)} for (name, one), p in zip(found.items(), corrected, strict=True)}
