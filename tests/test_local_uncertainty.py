@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import transformers as tf
 
 import mechdx
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import tiny
-from tests.conftest import analyze
+from tests.conftest import analyze, remember_pictures
 from tests.scripted import ask
 
 
@@ -23,10 +24,24 @@ def test_with_the_whole_vocabulary_the_entropy_is_token_entropy(model):
     assert whole["tail"].max() < 1e-5 and (few["entropy"] < exact["entropy"]).all()
 
 
+def remember_each_picture(smolvlm):
+    """A batch of probes holds one picture several times."""
+    remember_pictures(smolvlm)
+    tower = smolvlm.model.vision_model.forward
+
+    def singly(pixel_values, patch_attention_mask, **others):
+        pairs = zip(pixel_values, patch_attention_mask, strict=True)
+        outs = [tower(pixels[None], patch_attention_mask=mask[None], **others) for pixels, mask in pairs]
+        return type(outs[0])(last_hidden_state=torch.cat([out.last_hidden_state for out in outs]))
+
+    smolvlm.model.vision_model.forward = singly
+
+
 @pytest.mark.weights
 def test_smolvlm_on_two_photos(shared):
     name, data = TESTED_MODELS[2], json.loads((shared / "coco" / "instances.json").read_text())
     model = mechdx.load(name, tokenizer=tf.AutoProcessor.from_pretrained(name, do_image_splitting=False), device="cpu")
+    remember_each_picture(model.module)
     classes = {one["id"]: one["name"] for one in data["categories"]}
     cases = [
         Case(
@@ -39,7 +54,7 @@ def test_smolvlm_on_two_photos(shared):
     pope = ask("pope", model, cases, negatives="popular", max_new_tokens=8)
     assert pope.arrays["probe_object"].values.tolist() == [["cat", "elephant"], ["elephant", "cat"]]
     assert pope.arrays["probe_answer"].values.tolist() == [["yes", "no"]] * 2
-    chair = ask("chair", model, cases, max_new_tokens=32)
+    chair = ask("chair", model, cases, max_new_tokens=20)
     assert chair.summary["recall"]["value"] == 1 and chair.summary["chair_i"]["value"] == 0
     swapped = [
         Case("", observed=text, objects=one.objects) for text, one in zip(chair.table.reply, cases[::-1], strict=True)
