@@ -5,12 +5,12 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
-from mechdx import Case
 from tests import asked
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT_ANALYZERS = [one for one in asked.ANALYZERS if asked.cases_for(one)[0].image is None]
+TEXT_ANALYZERS = [one for one in asked.ANALYZERS if not one.why_not_case(replace(asked.cases_for(one)[0], image=None))]
 
 
 @contextmanager
@@ -39,9 +39,9 @@ def _healthy(port):
 def assert_runs(analyzer, model, n_cases, max_new_tokens):
     """No case fails, and a second run is the same and free. So small a model may leave a case without an answer."""
     made = analyzer(**asked.quick(analyzer), max_new_tokens=max_new_tokens)
-    cases = asked.cases_for(analyzer)[:n_cases]
-    if analyzer.key == "pope":  # without an image, it takes questions that are already written
-        cases = [Case("Is there a dog in the image?", "yes"), Case("Is there a cup in the image?", "no")]
+    cases = [replace(case, image=None) for case in asked.cases_for(analyzer)[:n_cases]]
+    if analyzer.key == "cot_faithfulness":  # a few tokens hold no chain
+        cases = [replace(case, observed="Tom has 2 apples.\nThen 2 + 4 = 6.\nAnswer: A") for case in cases]
     result, again = (made.run(model, cases, progress=False) for _ in range(2))
     calls = result.about["calls"]
     assert result.summary["n_error"] == 0, result.caveats
