@@ -28,13 +28,16 @@ def quick(analyzer):
 
 
 def enough(analyzer, cases):
-    """The cases; or, for an analyzer that needs classes of them, ten labelled variants with media of their own."""
+    """The cases; or, for an analyzer that needs classes of them, ten labelled variants with media of their own.
+
+    They differ at the end: a recurrent layer forgets an early difference, and ranks of equal states are rounding noise.
+    """
     variants = []
     for index in range(10):
         case = cases[index % len(cases)]
         media = {name: _dimmed(getattr(case, name), 1 - index / 20) for name in case.modalities - {"text"}}
         variants.append(
-            dataclasses.replace(case, prompt=f"{index} {case.prompt}", corrupted=None, label=index < 5, **media)
+            dataclasses.replace(case, prompt=f"{case.prompt} {index}", corrupted=None, label=index < 5, **media)
         )
     return variants if analyzer.why_not(None, cases) and not analyzer.why_not(None, variants) else cases
 

@@ -150,5 +150,10 @@ def test_options_are_listed_once_and_a_forced_start_falls_back_to_a_request():
 def test_votes_and_the_tokens_of_an_answer():
     texts = ["It is 0.5", "no idea", "3", "Answer: 1/2", "It is not 3, it is 50%"]
     assert grouped([Said(Reply(text), Marking(expected="1")) for text in texts])[0][:2] == [0, 3]
+    for gold in ("Paris", "Rome"):  # agreement does not depend on who is right
+        one, *others = (
+            Said(Reply(text), Marking(expected=gold)) for text in ("Rome", "We went to Rome by train.", "Paris")
+        )
+        assert [one.agrees(other) for other in others] == [True, False]
     reply = Reply("So é 12.", tokens=["<think>12</think>", "So", " ", "", "é", " 1", "2", "."])
     assert Said(reply, Marking(expected="1")).places == [5, 6] and reply.places(3, 4) == [3, 4]

@@ -11,6 +11,7 @@ from typing import Any
 from mechdx.core.case import Case, Label
 from mechdx.core.reply import Outcome, Reply
 from mechdx.grading import Extracted, extract, grade, same_answer
+from mechdx.grading.names import same_thing
 
 MARKED = ("boxed", "tag")
 
@@ -21,6 +22,7 @@ class Marking:
 
     expected: Any = None
     options: Any = None
+    asked: str = ""
     lead: str = ""
     """The forced start of the reply."""
     writes_on: bool = False
@@ -29,7 +31,7 @@ class Marking:
     grader: Callable[..., Any] | None = None
 
     def of(self, case: Case) -> Marking:
-        return replace(self, expected=case.expected, options=case.options, lead=case.response or "")
+        return replace(self, expected=case.expected, options=case.options, asked=case.asked, lead=case.response or "")
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,8 @@ class Said:
             return True
         if self.marking.extractor:
             return same_answer(self.answer.text, other.answer.text)
-        if self.answer.kind == other.answer.kind == "text" and self.right and other.right:
-            return True  # two sentences that both name the expected answer
+        if self.answer.kind == other.answer.kind == "text":
+            return same_thing(self.answer.text, other.answer.text, self.marking.asked)
         return same_answer(self.answering, other.answering, self._kind, self.marking.options)
 
     def _bare(self, other: Said) -> bool:

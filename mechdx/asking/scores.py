@@ -20,6 +20,7 @@ from mechdx.core.reply import Reply
 from mechdx.core.words import shortened
 from mechdx.engine.answers import about_opener
 from mechdx.grading import golds
+from mechdx.grading.names import core_of, is_name
 
 Method = Literal["logprob", "first_token", "agreement", "similarity"]
 
@@ -31,8 +32,6 @@ UNITS = {
     "score_fn": "`score_fn`",
 }
 _TOP = 20
-_LONGEST_ANSWER = 3
-"""Words. Beyond that, two replies are compared by their wording."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,7 @@ def scorer(
     if not gold and said.outcome == "truncated" and said.answer is None:
         inquiry.caveat("The reply that is followed was cut off, perhaps before its answer. Raise `max_new_tokens`.")
 
-    wordy = said.answer is None or (
-        said.answer.kind == "text" and not said.right and len(said.answer.text.split()) > _LONGEST_ANSWER
-    )
+    wordy = said.answer is None or (said.answer.kind == "text" and not is_name(core_of(said.answer.text, case.asked)))
     by_words: Method = "similarity" if wordy and not gold else "agreement"
     chosen = "score_fn" if score_fn else method or ("logprob" if forced else by_words)
     if listing and not method and said.reply.tokens and _leads_with_answer(said):

@@ -6,28 +6,17 @@ seem less consistent than they are.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 from mechdx.asking.driver import Asks
 from mechdx.asking.said import MARKED, Said, grouped
-from mechdx.grading import phrases, texts
+from mechdx.grading import phrases
 from mechdx.grading.cleaning import own_turn
-from mechdx.grading.spans import Span
+from mechdx.grading.names import LONGEST_NAME, core_of, is_name, points_to
 
 Groups = list[list[int]]
 
 WORDY = "Some answers are whole sentences, so another wording of one counts as another answer."
-
-_HEDGE = re.compile(
-    r"(?:(?:i (?:think|believe|guess|would say)|i'd say|definitely|probably|clearly|surely|maybe|perhaps|obviously"
-    r"|of course|well|hmm+|it's|it is|that's|that)\b[ ,:]*+)*+"
-)
-_SUBJECT = re.compile(r"((?:\S++ ){0,3}?\S++) (?:is|are|was|were) (.+)")
-_EMPTY = frozenset(("the", "a", "an", "of", "its", "it", "answer", "my", "right", "correct", "one"))
-_NO_NAME = frozenset(("it", "this", "that", "he", "she", "they", "there", "answer"))
-_LONGEST_NAME = 3
-"""Words."""
 
 
 def written(said: Said) -> str:
@@ -38,18 +27,17 @@ def written(said: Said) -> str:
 def by_answer(samples: Sequence[Said], asked: str) -> Groups:
     """The samples that give each answer to the question `asked`: the largest group first, then by appearance."""
     worded = {
-        index: _name(said.answer.text, asked)
+        index: core_of(said.answer.text, asked)
         for index, said in enumerate(samples)
         if said.answer and said.answer.kind == "text" and not said.marking.extractor
     }
     others = [index for index in range(len(samples)) if index not in worded]
     groups = [[others[place] for place in group] for group in grouped([samples[index] for index in others])]
     question = phrases.tokens(asked)
-    names = {phrases.key(name): name for name in worded.values() if _is_name(name) and not question.find(name)}
+    names = {phrases.key(name): name for name in worded.values() if is_name(name) and not question.find(name)}
     by_name: dict[object, list[int]] = {}
     for index, name in worded.items():
-        whole = [Span(0, len(name), "tag")]
-        named = [] if _is_name(name) else [key for key, one in names.items() if texts.names(name, whole, one)]
+        named = [] if is_name(name) else [key for key, one in names.items() if points_to(name, one)]
         by_name.setdefault(named[0] if len(named) == 1 else phrases.key(name) or name, []).append(index)
     return _ranked([*groups, *by_name.values()])
 
@@ -85,24 +73,8 @@ def speaker(samples: Sequence[Said], group: Sequence[int]) -> Said:
 def wordy(speakers: Sequence[Said]) -> bool:
     """Whether groups may differ only in their wording."""
     sentences = (one.answer.text for one in speakers if one.answer and one.answer.kind == "text")
-    return len(speakers) > 1 and any(len(one.split()) > _LONGEST_NAME + 1 for one in sentences)
+    return len(speakers) > 1 and any(len(one.split()) > LONGEST_NAME + 1 for one in sentences)
 
 
 def _ranked(groups: Iterable[list[int]]) -> Groups:
     return sorted(groups, key=lambda group: (-len(group), group[0]))
-
-
-def _is_name(answer: str) -> bool:
-    return 0 < len(phrases.key(answer)) <= _LONGEST_NAME and not re.search(r"\b(?:is|was|are|not|no)\b|n't", answer)
-
-
-def _name(answer: str, asked: str) -> str:
-    """An answer without an opening hedge, or a predicate that only repeats the question: "Paris is the capital"."""
-    hedge = _HEDGE.match(answer)
-    answer = answer[hedge.end() if hedge else 0 :] or answer
-    said, known = _SUBJECT.fullmatch(answer), {*phrases.tokens(asked).words, *_EMPTY}
-    if said and said[1] not in _NO_NAME and not re.search(r"\b(?:not|no|never)\b", said[2]):
-        subject, rest = (set(phrases.tokens(part).words) for part in said.groups())
-        if rest <= known and not subject <= known:
-            return said[1]
-    return answer
