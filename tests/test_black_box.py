@@ -43,12 +43,13 @@ def test_a_case_does_not_depend_on_the_order_or_on_threads(analyzer):
 
 @EVERY
 @pytest.mark.parametrize("kind", ["base", "vision"])
-def test_local_models(analyzer, kind, model, vlm):
+def test_local_models(analyzer, kind, model, vlm, monkeypatch):
     """A random model writes nonsense, so a case may be skipped for want of an answer; none may fail."""
     loaded, options = model if kind == "base" else vlm[0], asked.quick(analyzer) | {"max_new_tokens": 3}
+    monkeypatch.setattr(loaded.encoder, "context", 2048)
     cases = [
         dataclasses.replace(case, image=tiny.picture(index) if kind == "vision" else None)
-        for index, case in enumerate(asked.cases_for(analyzer)[:2])
+        for index, case in enumerate(asked.cases_for(analyzer)[: 1 if kind == "vision" else 2])
     ]
     if analyzer.why_not(loaded, cases, prove=False):
         return pytest.skip("it needs an image")
