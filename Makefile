@@ -37,6 +37,8 @@ bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.stored
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census

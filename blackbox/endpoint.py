@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CallFailed, CaseError, MechdxError, RemoteFailure, first_line
@@ -71,6 +72,7 @@ class Endpoint(Remembering):
     thinking: Any = None
     """What is sent about it."""
     may_ignore_media = False
+    learns = True
 
     def __init__(self, name: str, address: Address, options: LoadOptions, spec: ModelSpec | None) -> None:
         for option, hint in (("timeout", float), ("cache", bool), ("thinking", bool), ("extra_body", Mapping)):
@@ -87,6 +89,7 @@ class Endpoint(Remembering):
         self.wire = Wire(self.timeout, self.concurrency)
         self._conceded: set[Concession] = set()
         self._lacking: dict[Capability, str | None] = {Capability.GENERATE: None}
+        self._messages: WeakKeyDictionary[Call, list[dict[str, Any]]] = WeakKeyDictionary()
         self._ignored: dict[str, bool] = {}
         self._answered, self._failures = False, 0
         self._judging, self._probing = threading.Lock(), threading.Lock()
@@ -117,7 +120,7 @@ class Endpoint(Remembering):
         return self._lacking.get(capability, None if capability in _PROBES else "an endpoint gives only its replies")
 
     def request(self, call: Call) -> Any:
-        messages = with_parts(messages_of(call.case, self.files), lambda part: [part.medium, part.digest])
+        messages = with_parts(self._messages_of(call), lambda part: [part.medium, part.digest])
         return [self.address.shown, self.address.settings, self.name, messages, self._settings(call), self.extra_body]
 
     def ask(self, call: Call) -> Reply:
@@ -147,6 +150,12 @@ class Endpoint(Remembering):
         self._answered, self._failures = True, 0
         return reply
 
+    def _messages_of(self, call: Call) -> list[dict[str, Any]]:
+        """Its media are opened and hashed once, for both the cache's key and the request."""
+        if (messages := self._messages.get(call)) is None:
+            messages = self._messages[call] = messages_of(call.case, self.files)
+        return messages
+
     def _settings(self, call: Call) -> dict[str, Any]:
         settings = {
             "temperature": float(call.temperature),
@@ -160,7 +169,7 @@ class Endpoint(Remembering):
 
     def _attempt(self, call: Call, retry: bool = True) -> Reply | Fault:
         """Concessions are remembered only once they have led to a reply."""
-        messages, conceded = messages_of(call.case, self.files), set(self._conceded)
+        messages, conceded = self._messages_of(call), set(self._conceded)
         while True:
             settings, made = self._settings(call), []
             for one in self.concessions:

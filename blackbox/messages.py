@@ -44,7 +44,19 @@ class Attachment:
 
 def attached(medium: str, item: Any, kinds: Collection[str] = ()) -> Attachment:
     """An unaltered file of one of these media types is sent as it is."""
-    path = local_file(item, medium) if isinstance(item, str | os.PathLike) else None
+    if not isinstance(item, str | os.PathLike):
+        return _attached(medium, item, None, kinds)
+    path = local_file(item, medium).absolute()
+    found = path.stat()
+    return _attached_file(medium, path, tuple(kinds), (found.st_ino, found.st_size, found.st_ctime_ns))
+
+
+@lru_cache(maxsize=16)
+def _attached_file(medium: str, path: Path, kinds: tuple[str, ...], version: object) -> Attachment:
+    return _attached(medium, path, path, kinds)
+
+
+def _attached(medium: str, item: Any, path: Path | None, kinds: Collection[str]) -> Attachment:
     if path and medium != "image" and (kind := _clip_kind(medium, path)) in kinds:
         _check_size(medium, path.stat().st_size)
         return Attachment(medium, file_hash(path), path, kind)

@@ -456,3 +456,11 @@ def test_retry_after_is_honoured(server):
     server.script = in_turn(Raw({}, 429, {"Retry-After": 0.3}), "Hello")
     model, began = server.load(), time.monotonic()
     assert ask(model).text == "Hello" and time.monotonic() - began >= 0.3
+
+
+def test_a_run_does_not_depend_on_when_a_lack_is_found_out():
+    with StandIn(lambda request: completion("Answer: 1\nConfidence: 80")) as server:
+        model = mechdx.load("openai:toy", base_url=server.url, concurrency=2)
+        first, again = (mechdx.run("calibration", model, CASES, progress=False) for _ in range(2))
+    assert first.table.equals(again.table) and first.table["token_confidence"].isna().all()
+    assert first.about["calls"]["made"] == again.about["calls"]["cache_hits"] == 2 * len(CASES)

@@ -49,6 +49,8 @@ class Model:
     """Whether it can begin its reply with a case's `response`."""
     scores = False
     """Whether it can give the log-probabilities of a given text."""
+    learns = False
+    """Whether what it `lacks` is found out from its replies. No call of a run may then depend on that."""
     remembers = False
     """Whether it has a cache of calls."""
 

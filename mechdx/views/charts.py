@@ -161,6 +161,10 @@ def _positions(view: View, arrays: xr.Dataset) -> list[float]:
 def _framed(view: View, arrays: xr.Dataset, series: list[_Series], data: list[Spec]) -> Spec:
     x, places = view.axes[0], _positions(view, arrays)
     ticks = ticks_of(names_of(view, arrays, x).tolist(), most_ticks(view, x))
+    if view.spacing == "log" and len(places) > 10:  # the last ones would crowd together
+        steps = np.floor(8 * (np.array(places) - places[0]) / (places[-1] - places[0]) + 1e-9)
+        shown, names = np.unique(steps, return_index=True)[1].tolist(), labels_of(view, arrays, x)
+        ticks = {"tickvals": shown, "ticktext": [names[index] for index in shown]}
     ticks["tickvals"] = [places[index] for index in ticks["tickvals"]]
     band = [read(arrays, name, [x]).astype(float) for name in view.band]
     if band:

@@ -85,7 +85,7 @@ class Calibration(Asking):
         return [self.channels] if isinstance(self.channels, str) else list(dict.fromkeys(self.channels or ()))
 
     def settle(self, model: Any, cases: Sequence[Case]) -> Self:
-        lacking = model.lacks(Capability.LOGPROBS, prove=False)
+        lacking = None if model.learns else model.lacks(Capability.LOGPROBS, prove=False)
         if lacking and self._channels == ["token"]:
             raise MechdxError(f"The channel 'token' needs log-probabilities, which {model.name} lacks: {lacking}.")
         channels = ["token"] * (not lacking) + ["verbalized"] if self.channels is None else self._channels
@@ -104,7 +104,7 @@ class Calibration(Asking):
         return token + 2 * ("verbalized" in self._channels) + self.n * ("vote" in self._channels)
 
     def _tokens(self, model: Any) -> bool:
-        return "token" in self._channels and not model.lacks(Capability.LOGPROBS, prove=False)
+        return "token" in self._channels and (model.learns or not model.lacks(Capability.LOGPROBS, prove=False))
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
         case, model = inquiry.case, inquiry.model
