@@ -44,10 +44,12 @@ def step_texts(trajectory: Trajectory, most: int | None) -> tuple[list[str], int
         quoted = step.role == "tool" and bool(results)
         instructs = any(action.arguments == {"instruction": step.content} for action in step.actions)
         parts = [("", step.content)] if step.content.strip() and not (quoted or instructs) else []
-        parts += [("calls ", call_text(action)) for action in step.actions]
+        for action in step.actions:
+            written = action.tool == "execute_code" and "```" in step.content
+            parts.append(("calls ", f"{action.tool} on the code above" if written else call_text(action)))
         for action in results:
             if quoted or action.observation != step.content or action.error:
-                lead = f"{action.tool} {'failed' if action.error else 'returned'}: "
+                lead = f"{action.tool} returned{' an error' * bool(action.error)}: "
                 parts.append((lead, action.observation or "(nothing)"))
         cut += sum(most is not None and len(text) > most for _, text in parts)
         body = "\n".join(lead + clipped(text.strip(), most) for lead, text in parts)

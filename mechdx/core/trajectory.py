@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+ANSWERING = ("final_answer", "final_output", "submit", "finish")
+"""Tools through which an agent hands in its answer."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Action:

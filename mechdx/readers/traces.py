@@ -74,7 +74,8 @@ def _raw_spans(given: Any) -> Iterator[Mapping[str, Any]]:
         for one in given:
             yield from _raw_spans(one)
     elif isinstance(given, Mapping):
-        if "attributes" in given and given.keys() & {"context", "spanId", "span_id"}:
+        ids = given["context"] if isinstance(given.get("context"), Mapping) else given
+        if isinstance(given.get("attributes"), Mapping | list) and ids.keys() & {"spanId", "span_id"}:
             yield given
         inner = first(given, "resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans")
         if isinstance(inner, list):

@@ -172,7 +172,8 @@ def _is_run(record: Any) -> bool:
     """A conversation without tool calls is a run only if it says so: otherwise it is a chat prompt."""
     if not isinstance(record, Mapping):
         return _is_transcript(record)
-    if _ROW_OF_CASES & record.keys() or not (steps := _steps(record)):
+    row = record.keys() & {"prompt", "input", "observed"} or record.keys() >= {"question", "trajectory"}
+    if row or not (steps := _steps(record)):
         return False
     try:
         read: Sequence[Step] = from_messages(steps).steps

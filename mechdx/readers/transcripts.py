@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mechdx.core.errors import CaseError
-from mechdx.core.trajectory import Action, Step, Trajectory
+from mechdx.core.trajectory import ANSWERING, Action, Step, Trajectory
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -26,7 +26,6 @@ _WRAPPED = {
     **dict.fromkeys(("functionCall", "function_call", "toolUse"), "tool_call"),
     **dict.fromkeys(("functionResponse", "function_response", "toolResult"), "tool_result"),
 }
-_ANSWERING = ("final_answer", "final_output", "submit", "finish")
 
 
 @dataclass
@@ -57,13 +56,18 @@ class Transcript:
         self.steps: list[Step] = []
         self._waiting: list[tuple[int, int, Action]] = []
         self._unpaired = 0
+        self._filled: set[int | None] = set()
+        """Steps whose results came with their calls, as in a `Trajectory` that was written out."""
 
     def add(self, message: Message) -> None:
         here = len(self.steps)
+        if message.role == "tool" and message.calls:
+            message = self._from_tool(message)
         calls = [one if one.observation is None else _answered_in(one, here) for one in message.calls]
         self.steps.append(Step(role=message.role, agent=message.agent, content=message.content, actions=tuple(calls)))
         self._waiting += [(here, place, one) for place, one in enumerate(calls) if one.observation is None]
-        for result in message.results:
+        self._filled |= {one.answered_at for one in calls if one.answered_at != here}
+        for result in () if here in self._filled else message.results:
             if (found := self._awaiting(result)) is None:
                 self._unpaired += 1
                 continue
@@ -71,6 +75,14 @@ class Transcript:
             actions = list(self.steps[at].actions)
             actions[place] = replace(call, observation=result.text, error=result.error, answered_at=here)
             self.steps[at] = replace(self.steps[at], actions=tuple(actions))
+
+    def _from_tool(self, message: Message) -> Message:
+        """A tool's step that names its call: the result of one that waits, or else the call and its result in one."""
+        call = message.calls[0]
+        result = Returned(call.observation, call.id, call.tool, call.error, call.arguments)
+        if (waiting := self.call_of(result)) and waiting.tool == call.tool:
+            return Message("tool", message.agent, call.observation or "", results=[result])
+        return replace(message, role="assistant")
 
     def call_of(self, result: Returned) -> Action | None:
         """The waiting call that a result would go to."""
@@ -157,7 +169,7 @@ def message_of(given: Any) -> Message | None:
         return None
 
     role = _ROLES.get(str(speaker or kind).lower())
-    calls, outcome = _calls(given, role), first(given, *_RESULT)
+    calls, outcome = _calls(given), first(given, *_RESULT)
     if not calls and (role == "tool" or (role is None and speaker is None and outcome is not None)):
         parts = _read_parts(given, Message("tool"))
         results = parts.results or [_result(given)]
@@ -171,8 +183,8 @@ def message_of(given: Any) -> Message | None:
             message.calls = [replace(message.calls[0], observation=result.text, error=result.error)]
     elif not message.calls and outcome is not None:
         message.results.append(_result(given))
-    if role == "tool":
-        message.role, message.content = "assistant", message.content * (outcome is not None)
+    if role == "tool" and outcome is None:
+        message.content = ""
     if message.results and not message.content.strip() and not message.calls:
         message.role, message.content = "tool", "\n".join(one.text or "" for one in message.results)
     return message
@@ -255,7 +267,7 @@ def _is_result(kind: str) -> bool:
     return kind.endswith(("_call_output", "tool_result", "tool-result", "tool_call_response"))
 
 
-def _calls(given: Mapping[str, Any], role: str | None) -> list[Action]:
+def _calls(given: Mapping[str, Any]) -> list[Action]:
     listed = parsed(plain(next((given[name] for name in _CALLS if _filled(given.get(name))), None)))
     if listed is None and isinstance(given.get("action") or given.get("tool"), Mapping):
         listed = given.get("action") or given.get("tool")
@@ -263,7 +275,7 @@ def _calls(given: Mapping[str, Any], role: str | None) -> list[Action]:
         calls = [listed] if isinstance(listed, Mapping) else listed
         return [_call(call) for call in [*calls, *(given.get("invalid_tool_calls") or ())]]
     tool, arguments = listed or first(given, *_TOOL, "action"), first(given, *_ARGUMENTS)
-    if not tool or (role == "tool" and arguments is None):
+    if not tool:
         return []
     if arguments is None and "action" in given and len(words := str(tool).split(None, 1)) == 2:
         tool, arguments = words
@@ -319,7 +331,7 @@ def _final_answer(steps: Sequence[Step]) -> str | None:
     for step in reversed(steps):
         if step.actions:
             last = step.actions[-1]
-            if last.tool.lower() not in _ANSWERING or not last.arguments:
+            if last.tool.lower() not in ANSWERING or not last.arguments:
                 return None
             lone = isinstance(last.arguments, Mapping) and len(last.arguments) == 1
             return text_of(next(iter(last.arguments.values())) if lone else last.arguments)

@@ -61,6 +61,8 @@ def _answer_code(steps: list[Step], content: str) -> None:
 def _final_answer(steps: list[Step]) -> str | None:
     if steps and (stated := _FINAL.findall(steps[-1].content)):
         return str(stated[-1]).strip()
+    if any(action.answered_at == len(steps) - 1 for step in steps for action in step.actions):
+        return None
     for step in reversed(steps[1:]):
         if step.actions or any(language in _RUNNABLE for language, _ in _CODE.findall(step.content)):
             return None  # the run was stopped in mid-work

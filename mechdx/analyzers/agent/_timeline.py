@@ -23,7 +23,7 @@ def timeline(
     notes: Mapping[int, str] | None = None,
     marks: Collection[int] = (),
 ) -> dict[str, list[Any]]:
-    """For `inquiry.data.drawn["timeline"]`. By step: `values` colour it, `notes` are written on it, `marks` frame it."""
+    """For `inquiry.data.drawn["timeline"]`. By step: `values` colour it, `notes` label it, and `marks` frame it."""
     notes, steps = notes or {}, trajectory.steps
     shown = _shown(len(steps), values, {*marks, *notes})
     rows: list[tuple[str, float, bool, str]] = []

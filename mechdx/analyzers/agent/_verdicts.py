@@ -1,0 +1,98 @@
+"""Reading a judge's reply. Many forms are understood, and anything else is None."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from mechdx.asking.agents import json_objects
+from mechdx.asking.said import Said
+from mechdx.grading.cleaning import spoken
+
+_STEP_KEYS = ("step", "step_number", "mistake_step", "error_step", "first_error_step", "step_index", "decisive_step")
+_YES_KEYS = ("error", "is_error", "has_error", "mistake", "is_mistake", "contradicts", "contradicted", "contradiction")
+_ANSWER_KEYS = ("answer", "verdict")
+_NUMBER = r"(?:step ?)?#?(-?\d{1,9})(?!\d|\.\d| ?(?:-|–|to|or|and|,) ?(?:step )?\d)"
+_STEP_FIELD = re.compile(rf"(?:\bstep(?:[ _](?:number|index))?|^answer)[\"']? ?[:=] ?[\"']?{_NUMBER}", re.I | re.M)
+_BLAME = re.compile(r"\b(?:mistakes?|errors?|wrong|faulty?|incorrect(?:ly)?|decisive)\b", re.I)
+_DOUBT = re.compile(r"\b(?:no|not|none|never|unsure|unclear|cannot|whether|maybe)\b|n't\b|\?", re.I)
+_NO_MISTAKE = re.compile(r"(?:none|no (?:\w+ )?(?:mistakes?|errors?)(?: (?:was |were )?(?:found|made))?)\W*", re.I)
+_YES_NO = re.compile(r"(?:1\. ?|(?:answer|verdict): ?)?(yes|no|true|false)(?= *(?:$|[\n.,:;!(—–-]))", re.I)
+_HALVES = {"first": 0, "upper": 0, "earlier": 0, "left": 0, "second": 1, "lower": 1, "later": 1, "right": 1}
+
+
+class Verdict:
+    """A reply that was cut off counts only as far as it finished a line or a JSON object."""
+
+    def __init__(self, said: Said) -> None:
+        text = (spoken(said.text) or "") if said.outcome in ("complete", "truncated") else ""
+        self.raw, self.objects = said.text, list(json_objects(text))
+        self.whole = said.outcome == "complete"
+        self.text = re.sub(r"[*`]", "", text if self.whole else text.rpartition("\n")[0]).strip()
+
+    def field(self, *names: str) -> Any:
+        return next((one[name] for one in reversed(self.objects) for name in names if name in one), None)
+
+    def line(self, label: str) -> str | None:
+        found = re.search(rf"(?:^|\W){label}: *([^\n]+)", self.text, re.I)
+        return found[1].strip() if found else None
+
+    @property
+    def step(self) -> int | None:
+        if self._has(*_STEP_KEYS):
+            return whole_number(self.field(*_STEP_KEYS))
+        if stated := set(_STEP_FIELD.findall(self.text)):
+            return int(stated.pop()) if len(stated) == 1 else None
+        if not self.whole or self.objects or re.search(r"^Step \d+ \(.*\):", self.text, re.M):  # an echo of the log
+            return None
+        if (bare := whole_number(self.text.rstrip("."))) is not None:
+            return bare
+        sentence = re.split(r"(?<=[.!])\s|\n", self.text)[0]
+        named = re.findall(rf"\b(?=step){_NUMBER}", sentence, re.I)
+        lone = len(set(re.findall(r"\bsteps? ?#?(\d+)", self.text, re.I))) == 1
+        return int(named[0]) if named and lone and _BLAME.search(sentence) and not _DOUBT.search(sentence) else None
+
+    @property
+    def finds_nothing(self) -> bool:
+        """Whether it says that no step is at fault."""
+        stated = self.field(*_STEP_KEYS) if self._has(*_STEP_KEYS) else self.line("step number") or self.text
+        return isinstance(stated, str) and bool(_NO_MISTAKE.fullmatch(stated))
+
+    @property
+    def yes(self) -> bool | None:
+        given = self.field(*_YES_KEYS, *_ANSWER_KEYS)
+        if isinstance(given, bool):
+            return given
+        text = given if isinstance(given, str) else self.text
+        if found := _YES_NO.match(text) or re.search(r"^(?:answer|verdict): ?(yes|no)\W*$", text, re.I | re.M):
+            return found[1].lower() in ("yes", "true")
+        return False if _NO_MISTAKE.fullmatch(text) else None
+
+    @property
+    def half(self) -> int | None:
+        """0 for the earlier half, which Who&When calls the upper one, and 1 for the later."""
+        given = self.field("half", *_ANSWER_KEYS)
+        text = (given if isinstance(given, str) else self.line("answer") or self.text).lower().strip(" .'\"")
+        if text in _HALVES:
+            return _HALVES[text]
+        named = {_HALVES[word] for word in re.findall(r"\b(\w+)[ _]half\b", text) if word in _HALVES}
+        before = re.split(r"[ _]half\b", text)[0]
+        return named.pop() if len(named) == 1 and not _DOUBT.search(before) else None
+
+    @property
+    def agent(self) -> str | None:
+        given = self.field("agent", "agent_name", "mistake_agent") or self.line("agent(?: name)?")
+        return given if isinstance(given, str) else None
+
+    @property
+    def reason(self) -> str:
+        given = self.field("reason", "reason_for_mistake", "mistake_reason", "explanation")
+        return str(given or self.line("reason(?: for mistake)?") or "")
+
+    def _has(self, *names: str) -> bool:
+        return any(name in one for one in self.objects for name in names)
+
+
+def whole_number(given: Any) -> int | None:
+    found = re.fullmatch(r"(?:step ?)?#?(-?\d{1,9})(?:\.0)?", str(given).strip(), re.I)
+    return int(found[1]) if found else None

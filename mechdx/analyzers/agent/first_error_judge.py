@@ -1,0 +1,225 @@
+"""Which agent made the decisive mistake, and when?"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+
+from mechdx.analyzers._estimates import estimate_bars, mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.agent._stored import WithJudge, annotation, briefing
+from mechdx.analyzers.agent._timeline import draw_timeline, timeline
+from mechdx.analyzers.agent._verdicts import Verdict, whole_number
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.trajectory import Trajectory
+from mechdx.core.words import count, listed, percent, some_of
+
+_SOUGHT = "The task was not solved. The decisive mistake is the earliest step whose correction would have solved it."
+_ALL_AT_ONCE = """Which agent made the decisive mistake, and at which step? Use the log's own step numbers.
+Reply in three lines:
+Agent Name: <the agent>
+Step Number: <the number>
+Reason for Mistake: <one sentence>"""
+_STEP_BY_STEP = """The log is shown up to step {}. Is that last step the decisive mistake?
+Answer Yes or No on the first line, and give a one-sentence reason on the second, after "Reason:"."""
+_BINARY_SEARCH = """Is the decisive mistake in the first half (steps {} to {}) or the second half (steps {} to {})?
+Reply with only "first half" or "second half"."""
+_ACCURACIES = {"step_exact": "the exact step", "step_within_one": "within one step", "agent_correct": "the agent"}
+_STATES = {"none": "no mistake found", "unparsable": "unreadable", "out of range": "a step that does not exist"}
+
+
+class Vote(NamedTuple):
+    state: str
+    """"found", or one of `_STATES`."""
+    reply: Verdict | None = None
+    step: int | None = None
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class FirstErrorJudge(WithJudge):
+    """Have a judge name the earliest step of a failed run whose correction would have made it succeed."""
+
+    key: ClassVar[str] = "first_error_judge"
+    question: ClassVar[str] = "Which agent made the decisive mistake, and when?"
+    paper: ClassVar[str] = "Zhang et al. 2025"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("step", "The step that the judge blames, counted from 0.", None, True),
+        Signal("position", "Where that is in the run, from 0 at its first step to 1 at its last.", None, True),
+        Signal("agreement", "The share of the judge's repeats that name that step.", None, True),
+        Signal("step_exact", "1 if it is the annotated `mistake_step`.", None, True),
+        Signal("step_within_one", "1 if it is at most one step from it.", None, True),
+        Signal("agent_correct", "1 if the agent is the annotated `mistake_agent`.", None, True),
+    )
+
+    protocol: Literal["all_at_once", "step_by_step", "binary_search"] = "all_at_once"
+    """Show the whole log once; or ever longer beginnings, until one ends in the mistake; or halve it repeatedly."""
+    n_repeats: int = 1
+    """With more than one, the judge is sampled that often and the commonest verdict wins; of equals, the earliest."""
+    temperature: float = 0.7
+    """Of those samples. A lone verdict is greedy."""
+    use_gold: bool = True
+    """Show the judge the case's `expected`, if it has one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n_repeats", self.n_repeats, 1)
+        check_minimum("temperature", self.temperature, 0)
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        self.need_judge(model)
+        return super().settle(model, cases)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        if prepared.label == Label.PASS:
+            raise CaseError("The run succeeded, so it has no decisive mistake.")
+        n = len(_suspects(prepared.trajectory))
+        calls = {"all_at_once": 1, "step_by_step": n, "binary_search": (n - 1).bit_length()}
+        return self.n_repeats * calls[self.protocol]
+
+    def examine(self, inquiry: Inquiry) -> Asks[None]:
+        case, steps = inquiry.case, self.shown_steps(inquiry)
+        if case.label != Label.FAIL:
+            inquiry.caveat("The run's outcome is unknown, and the judge was told that it failed.")
+        votes = []
+        for draw in range(self.n_repeats):
+            votes.append((yield from self._vote(inquiry, steps, draw)))
+        if self.n_repeats > 1 and self.protocol == "all_at_once":
+            inquiry.data.varied = len({vote.reply and vote.reply.text for vote in votes}) > 1
+
+        tally = Counter(vote.step for vote in votes if vote.step is not None)
+        step = min(tally, key=lambda step: (-tally[step], step), default=None)
+        if step is None or tally[step] < sum(vote.state == "none" for vote in votes):
+            state = Counter(vote.state for vote in votes if vote.step is None).most_common(1)[0][0]
+            chosen = next(vote for vote in votes if vote.state == state)
+        else:
+            chosen = next(vote for vote in votes if vote.step == step)
+            inquiry.signals["agreement"] = tally[step] / len(votes) if votes[1:] else None
+        self._note(inquiry, chosen)
+
+        marked = inquiry.data.arrays.get("annotated_step")
+        notes = {} if marked is None else {marked: "annotated"}
+        if chosen.step is not None:
+            notes[chosen.step] = "judge, annotated" if chosen.step == marked else "judge"
+        framed = [] if chosen.step is None else [chosen.step]
+        shares = {step: n / len(votes) for step, n in tally.items()}
+        inquiry.data.drawn["timeline"] = timeline(case.trajectory, shares, notes, framed)
+
+    def _vote(self, inquiry: Inquiry, steps: Sequence[str], draw: int) -> Asks[Vote]:
+        case, suspects, reply = inquiry.case, _suspects(inquiry.case.trajectory), None
+        expected = [case.expected] if isinstance(case.expected, str) else case.expected or ()
+        gold = " or ".join(expected) if self.use_gold else None
+
+        def ask(asked: str, shown: int) -> Asks[Verdict]:
+            prompt = briefing(case, steps[:shown], f"{_SOUGHT}\n{asked}", gold, whole=shown >= len(steps))
+            sampling = {"temperature": self.temperature, "draw": draw} if self.n_repeats > 1 else {}
+            (said,) = yield from self.consult(inquiry, [prompt], **sampling)
+            return Verdict(said)
+
+        def unusable(reply: Verdict) -> Vote:
+            return Vote(
+                "none" if reply.finds_nothing else "unparsable" if reply.step is None else "out of range", reply
+            )
+
+        if self.protocol == "all_at_once":
+            reply = yield from ask(_ALL_AT_ONCE, len(steps))
+            return Vote("found", reply, reply.step) if reply.step in range(len(steps)) else unusable(reply)
+        if self.protocol == "step_by_step":
+            for at in suspects:
+                reply = yield from ask(_STEP_BY_STEP.format(at), at + 1)
+                if reply.yes or (reply.yes is None and reply.step == at):
+                    return Vote("found", reply, at)
+                if reply.yes is None and reply.step not in suspects and not reply.finds_nothing:
+                    return unusable(reply)
+            return Vote("none", reply)
+        while len(suspects) > 1:
+            halves = suspects[: (len(suspects) + 1) // 2], suspects[(len(suspects) + 1) // 2 :]
+            ends = [end for half in halves for end in (half[0], half[-1])]
+            reply = yield from ask(_BINARY_SEARCH.format(*ends), len(steps))
+            if reply.half is None and reply.step not in suspects:
+                return unusable(reply)
+            suspects = halves[int(reply.step in halves[1]) if reply.half is None else reply.half]
+        return Vote("found", reply, suspects[0])
+
+    def _note(self, inquiry: Inquiry, vote: Vote) -> None:
+        case, steps = inquiry.case, inquiry.case.trajectory.steps
+        marked, blamed = whole_number(annotation(case, "mistake_step")), annotation(case, "mistake_agent")
+        if marked is not None and marked not in range(len(steps)):
+            inquiry.caveat("Its `mistake_step` is no step of the trajectory, counted from 0, and was not used.")
+            marked = None
+        if marked is not None:
+            inquiry.data.arrays |= {"annotated_step": marked, "chance": 1 / len(_suspects(case.trajectory))}
+        inquiry.texts |= {"verdict": vote.state, "judge_reply": vote.reply.raw if vote.reply else ""}
+        if vote.step is None:
+            return
+        agent = steps[vote.step].agent or steps[vote.step].role
+        named = _plain(vote.reply.agent or "") if vote.reply and self.protocol == "all_at_once" else ""
+        if (other := {_plain(step.agent): step.agent for step in steps if step.agent}.get(named, agent)) != agent:
+            inquiry.caveat("The judge names one agent and another's step. Both are kept as it gave them.")
+        if vote.step not in _suspects(case.trajectory):
+            inquiry.caveat("The step that the judge blames is not an agent's, but a user's, the system's or a tool's.")
+        inquiry.texts |= {"agent": other, "mistake_reason": vote.reply.reason if vote.reply else ""}
+        inquiry.signals |= {"step": vote.step, "position": vote.step / max(len(steps) - 1, 1)}
+        if marked is not None:
+            inquiry.signals |= {"step_exact": vote.step == marked, "step_within_one": abs(vote.step - marked) <= 1}
+        if blamed is not None:
+            inquiry.signals["agent_correct"] = _plain(other) == _plain(str(blamed))
+
+    def sum_up(self, report: Report) -> Conclusion:
+        states = Counter(one.texts["verdict"] for one in report.measured)
+        agents = Counter(one.texts["agent"] for one in report.measured if "agent" in one.texts)
+        note = "the frame is the judge's verdict"
+        draw_timeline(report, "The decisive mistake", "share of the judge's votes", note=note)
+        finding = f"The judge names a decisive step in {states['found']:,} of {count(states.total(), 'run')}"
+        others = [f"{words} in {states[state]:,}" for state, words in _STATES.items() if states[state]]
+        finding += f"; its verdict is {listed(others)}." if others else "."
+        if agents:
+            finding += (
+                f" It blames {some_of([f'{agent} ({n})' for agent, n in agents.most_common()], 3)}, on average "
+                f"{percent(mean_of(report, 'position')['value'])} of the way through a run."
+            )
+        if agents and self.n_repeats > 1:
+            finding += f" Of its {self.n_repeats} repeats, {percent(report.mean('agreement'))} agree with the verdict."
+
+        rates = {name: rate_of(report, name) for name in _ACCURACIES if np.isfinite(report.signal(name)).any()}
+        chances = [one.data.arrays["chance"] for one in report.measured if "chance" in one.data.arrays]
+        if rates:
+            parts = {_ACCURACIES[name]: rate for name, rate in rates.items()}
+            estimate_bars(report, "accuracy", parts, "Agreement with the annotations", "share of verdicts")
+            said = listed([f"{words} in {told(rate)}" for words, rate in parts.items()])
+            finding += f" Against the annotations, its verdicts get {said}."
+        if exact := rates.get("step_exact"):
+            finding += f" Picking one of the agents' steps at random would be exact in {percent(np.mean(chances))}."
+            if exact["n"] < len(chances):
+                finding += f" With no verdict counted as a miss, {exact['hits']:,} of {len(chances):,} are exact."
+        report.journal.caveat(
+            "A verdict is a lead, to be tested with `counterfactual`. The best judges of Zhang et al. found the agent "
+            "in 53.5% of runs and the step in 14.2%."
+        )
+        if self.protocol == "binary_search":
+            report.journal.caveat("Bisection always ends at some step, whether or not the judge sees a mistake there.")
+        return report.conclusion(finding, verdicts=dict(states), agents=dict(agents), n_annotated=len(chances), **rates)
+
+
+def _suspects(trajectory: Trajectory) -> list[int]:
+    """The steps that an agent took."""
+    return [
+        at
+        for at, step in enumerate(trajectory.steps)
+        if step.role == "assistant" or step.actions or (step.agent and step.role == "tool")
+    ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\(.*|[\W_]", "", name).lower()

@@ -1,0 +1,188 @@
+"""Is the agent repeating itself?"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from mechdx.analyzers._estimates import estimate_bars, mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.agent._stored import OnTrajectories
+from mechdx.analyzers.agent._timeline import draw_timeline, timeline
+from mechdx.analyzers.agent._turns import VOLATILE, Called, canonical, turns_of
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Measurement, Signal
+from mechdx.core.case import Case
+from mechdx.core.options import check_minimum
+from mechdx.core.trajectory import Trajectory
+from mechdx.core.words import count
+
+_LOOPS = "the agent is stuck in a loop"
+_PROTOCOL = re.compile(r"(?:Next speaker \S+|TERMINATE)?")
+
+
+class Cycle(NamedTuple):
+    start: int
+    period: int
+    repeats: int
+
+    @property
+    def wasted(self) -> range:
+        return range(self.start + self.period, self.start + self.period * self.repeats)
+
+
+def cycles(items: Sequence[Hashable], max_period: int, min_repeats: int) -> list[Cycle]:
+    """Every stretch in which a block follows itself, with its whole repeats. The most wasteful comes first."""
+    found = []
+    for period in range(1, min(max_period, len(items) // 2) + 1):
+        at = 0
+        for same, run in groupby(one == other for one, other in zip(items, items[period:], strict=False)):
+            length = len(list(run))
+            if same and length // period + 1 >= min_repeats:
+                found.append(Cycle(at, period, length // period + 1))
+            at += length
+    return sorted(found, key=lambda cycle: (-len(cycle.wasted), cycle.start, cycle.period))
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class LoopDetect(OnTrajectories):
+    """Find cycles of tool calls whose results do not change. Calls made in parallel are one turn of a cycle."""
+
+    key: ClassVar[str] = "loop_detect"
+    question: ClassVar[str] = "Is the agent repeating itself?"
+    paper: ClassVar[str] = "Cemri et al. 2025"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("has_loop", "1 if a cycle of tool calls repeats with unchanged results.", "high", False, _LOOPS),
+        Signal("start", "The step at which its most wasteful loop begins."),
+        Signal("period", "The turns in one round of that loop."),
+        Signal("repeats", "The rounds of that loop, the first included."),
+        Signal("wasted_share", "The share of tool calls that are later rounds of a loop.", "high", False, _LOOPS),
+        Signal("n_duplicates", "Calls outside loops that repeat an earlier call and its result.", "high"),
+        Signal("repeated_messages", "Messages that their agent had already sent, word for word.", "high"),
+        Signal("n_calls", "Its tool calls."),
+    )
+
+    min_repeats: int = 2
+    """The rounds that make a loop, the first included."""
+    max_period: int = 4
+    """The most turns in a round."""
+    volatile: str | Sequence[str] = VOLATILE
+    """Fields of arguments and of JSON results that are ignored, at any depth."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("min_repeats", self.min_repeats, 2)
+        check_minimum("max_period", self.max_period, 1)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return 0
+
+    def examine(self, inquiry: Inquiry) -> Asks[None]:
+        trajectory: Trajectory = inquiry.case.trajectory
+        turns = turns_of(trajectory, self.volatile)
+        signatures = [[self._signature(call) for call in turn] for turn in turns]
+        loops = cycles([frozenset(Counter(turn).items()) for turn in signatures], self.max_period, self.min_repeats)
+        wasted = {at for loop in loops for at in loop.wasted}
+
+        notes = {at: f"as step {earlier}" for at, earlier in _repeated_messages(trajectory)}
+        messages, duplicates, seen = len(notes), 0, dict[Hashable, int]()
+        for at, turn in enumerate(turns):
+            for call, signature in zip(turn, signatures[at], strict=True):
+                if signature in seen and at not in wasted:
+                    duplicates += 1
+                    notes[call.step] = f"as step {seen[signature]}"
+                seen.setdefault(signature, call.step)
+        values = dict.fromkeys(notes, 0.4)
+        for loop in reversed(loops):
+            for place in range(loop.period * loop.repeats):
+                for call in turns[loop.start + place]:
+                    values[call.step] = 1.0 if loop.start + place in wasted else 0.1
+                    notes[call.step] = f"loop, round {place // loop.period + 1}"
+
+        n_calls, lost = len(trajectory.actions), [call for at in sorted(wasted) for call in turns[at]]
+        inquiry.signals |= {
+            "has_loop": bool(loops),
+            "wasted_share": len(lost) / n_calls if n_calls else None,
+            "n_duplicates": duplicates,
+            "repeated_messages": messages,
+            "n_calls": n_calls,
+        }
+        if loops:
+            start, period, repeats = loops[0]
+            inquiry.signals |= {"start": turns[start][0].step, "period": period, "repeats": repeats}
+            tools = (" + ".join(call.action.tool for call in turn) for turn in turns[start : start + period])
+            inquiry.texts["loop"] = " → ".join(tools)
+            inquiry.data.arrays["wasted_step"] = [call.step for call in lost]
+            within = trajectory.steps[turns[start][0].step : turns[start + period * repeats - 1][0].step]
+            if any(step.role == "user" for step in within):
+                inquiry.caveat("A user speaks between the rounds of the loop, and may have prompted the repeat.")
+        if any(call.action.observation is None for call in lost):
+            inquiry.caveat("The log has no results for the calls of a loop, so it may be polling that made progress.")
+        inquiry.data.drawn["timeline"] = timeline(trajectory, values, notes, {call.step for call in lost})
+        yield from ()
+
+    def _signature(self, call: Called) -> Hashable:
+        seen = call.action.observation
+        return call.agent, call.request, seen and canonical(seen, self.volatile), bool(call.action.error)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        looping, calls = report.signal("has_loop") == 1, report.signal("n_calls")
+        loops = rate_of(report, "has_loop")
+        duplicates, messages = (
+            rate_of(report, 1.0 * (report.signal(name) > 0)) for name in ("n_duplicates", "repeated_messages")
+        )
+        note = "frames are wasted calls"
+        draw_timeline(report, "Where the agent repeats itself", "loop (1), lone repeat (0.4)", note=note)
+        parts = {"a loop": loops, "a scattered duplicate": duplicates, "a repeated message": messages}
+        estimate_bars(report, "rates", parts, "Runs with each kind of repetition", "share of runs")
+        report.keep("wasted_step", "wasted")
+
+        wasted = round(float(np.nansum(report.signal("wasted_share") * calls)))
+        finding = f"A loop, the same tool calls with the same results, is in {told(loops, noun='run')}."
+        if looping.any():
+            worst = max((one for one in report.measured if one.signals["has_loop"]), key=_waste)
+            finding += (
+                f" Loops waste {wasted:,} of those runs' {count(int(calls[looping].sum()), 'tool call')}. "
+                f"The worst is in case {worst.id}: {worst.texts['loop']}, {worst.signals['repeats']} times from step "
+                f"{worst.signals['start']}."
+            )
+        finding += (
+            f" Apart from loops, a call and its result recur in {duplicates['hits']:,} of "
+            f"{count(len(calls), 'run')}, and a message in {messages['hits']:,}."
+        )
+        if idle := int((calls == 0).sum()):
+            finding += f" {count(idle, 'run')} called no tool."
+        report.journal.caveat("Only exact repeats are found. An agent that rewords the same request is not flagged.")
+        return report.conclusion(
+            finding,
+            has_loop=loops,
+            wasted_share=mean_of(report, "wasted_share"),
+            wasted_calls=wasted,
+            duplicates=duplicates,
+            repeated_messages=messages,
+        )
+
+
+def _waste(one: Measurement) -> float:
+    return ((one.signals["repeats"] or 1) - 1) * (one.signals["period"] or 0)
+
+
+def _repeated_messages(trajectory: Trajectory) -> Iterator[tuple[int, int]]:
+    """Each with the step that first said it."""
+    results = {action.answered_at for _, action in trajectory.actions}
+    said: dict[tuple[str | None, str], int] = {}
+    for at, step in enumerate(trajectory.steps):
+        text = " ".join(step.content.split())
+        if step.role != "assistant" or step.actions or at in results or _PROTOCOL.fullmatch(text):
+            continue
+        if (earlier := said.setdefault((step.agent, text), at)) != at:
+            yield at, earlier

@@ -1,0 +1,291 @@
+"""Reading agents' logs."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+
+import mechdx
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.readers.trajectories import agent_cases, read_trajectory
+from mechdx.readers.transcripts import as_messages, from_inspect
+
+OSLO, LIMA = {"city": "Oslo"}, {"city": "Lima"}
+ASK, DONE = {"role": "user", "content": "Weather?"}, {"role": "assistant", "content": "Cold and warm."}
+PAIRED = [("weather", OSLO, "cold"), ("weather", LIMA, "warm")]
+
+
+def openai_call(key, arguments):
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return {"id": key, "type": "function", "function": {"name": "weather", "arguments": text}}
+
+
+def openai_result(key, text):
+    return {"role": "tool", "tool_call_id": key, "content": text}
+
+
+def calling(*calls):
+    return {"role": "assistant", "content": None, "tool_calls": list(calls)}
+
+
+DIALECTS = {
+    "openai": [
+        calling(openai_call("a", OSLO), openai_call("b", LIMA)),
+        openai_result("b", "warm"),
+        openai_result("a", [{"type": "text", "text": "cold"}]),
+    ],
+    "one id for all": [
+        calling(openai_call("a", OSLO), openai_call("a", LIMA)),
+        openai_result("a", "cold"),
+        openai_result("a", "warm"),
+    ],
+    "anthropic": [
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Two cities."},
+                {"type": "tool_use", "id": "a", "name": "weather", "input": OSLO},
+                {"type": "tool_use", "id": "b", "name": "weather", "input": LIMA},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {"type": "tool_result", "tool_use_id": "b", "content": [{"type": "text", "text": "warm"}]},
+                {"type": "tool_result", "tool_use_id": "a", "content": "cold"},
+            ],
+        },
+    ],
+    "legacy": [
+        {"role": "assistant", "content": None, "function_call": {"name": "weather", "arguments": json.dumps(OSLO)}},
+        {"role": "function", "name": "weather", "content": "cold"},
+        {"role": "assistant", "content": None, "function_call": {"name": "weather", "arguments": json.dumps(LIMA)}},
+        {"role": "function", "name": "weather", "content": "warm"},
+    ],
+    "responses": [
+        {"type": "reasoning", "id": "r", "summary": []},
+        {"type": "function_call", "id": "fc1", "call_id": "a", "name": "weather", "arguments": json.dumps(OSLO)},
+        {"type": "function_call", "id": "fc2", "call_id": "b", "name": "weather", "arguments": json.dumps(LIMA)},
+        {"type": "function_call_output", "call_id": "b", "output": "warm"},
+        {"type": "function_call_output", "call_id": "a", "output": "cold"},
+    ],
+    "gemini": [
+        {"role": "model", "parts": [{"functionCall": {"name": "weather", "args": city}} for city in (OSLO, LIMA)]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "weather", "response": r}} for r in ("cold", "warm")]},
+    ],
+    "inspect": [
+        calling(
+            {"id": "a", "function": "weather", "arguments": OSLO, "type": "function"},
+            {"id": "b", "function": "weather", "arguments": LIMA},
+        ),
+        openai_result("b", "warm") | {"function": "weather", "id": "m1"},
+        openai_result("a", "cold") | {"function": "weather", "id": "m2"},
+    ],
+    "plain": [
+        {"tool": "weather", "arguments": OSLO, "observation": "cold"},
+        {"role": "assistant", "tool_call": {"name": "weather", "args": LIMA}, "observation": "warm", "error": None},
+    ],
+    "plain, results apart": [
+        {"tool": "weather", "arguments": OSLO},
+        {"role": "tool", "tool": "weather", "arguments": OSLO, "content": "cold"},
+        {"tool": "weather", "arguments": LIMA},
+        {"observation": "warm"},
+    ],
+    "plain, as the tool's steps": [
+        {"role": "tool", "tool": "weather", "arguments": OSLO, "content": "cold"},
+        {"role": "tool", "tool": "weather", "arguments": LIMA, "observation": "warm"},
+    ],
+}
+
+
+def calls_of(trajectory):
+    return [(one.tool, one.arguments, one.observation) for _, one in trajectory.actions]
+
+
+def logs(folder):
+    for path in sorted(folder.rglob("*.json")):
+        document = json.loads(path.read_text())
+        yield document, agent_cases([document], str(path))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_dialect_gives_the_same_calls(dialect):
+    messages = [ASK, *DIALECTS[dialect], DONE]
+    read = read_trajectory(messages)
+    assert calls_of(read) == PAIRED and len(read.steps) == len(messages)
+    assert (read.goal, read.final_answer, read.success) == ("Weather?", "Cold and warm.", None)
+    assert read_trajectory(json.dumps(messages)) == read
+    assert read_trajectory(json.dumps(asdict(read))) == read
+    again = read_trajectory(as_messages(read))
+    assert calls_of(again) == PAIRED and again.final_answer == read.final_answer
+    for documents in ([messages], messages, [{"messages": messages}]):
+        (case,) = agent_cases(documents, "run.json")
+        assert (case.prompt, case.observed, calls_of(case.trajectory)) == ("Weather?", "Cold and warm.", PAIRED)
+
+
+def test_a_recurring_id_goes_to_the_latest_call_and_malformed_arguments_stay_text():
+    read = read_trajectory(
+        [calling(openai_call("a", '{"city": ')), ASK, calling(openai_call("a", LIMA)), openai_result("a", "")]
+    )
+    assert calls_of(read) == [("weather", '{"city": ', None), ("weather", LIMA, "")]
+    assert read.actions[1][1].answered_at == 3 and read.final_answer is None
+
+
+def test_error_flags_are_kept():
+    call = calling({"id": "a", "function": "bash", "arguments": {}})
+    ((_, action),) = from_inspect(
+        [call, openai_result("a", "") | {"error": {"type": "timeout", "message": "slow"}}]
+    ).actions
+    assert (action.error, action.observation) == (True, "timeout: slow")
+    block = {"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}
+    assert read_trajectory([call, {"role": "user", "content": [block]}]).actions[0][1].error is True
+
+
+@pytest.mark.parametrize(("outcome", "success"), [("failure", False), (True, True), (0, False), (0.5, None)])
+def test_a_dict_gives_goal_answer_and_outcome(outcome, success):
+    read = read_trajectory({"goal": "G", "steps": DIALECTS["plain"], "final_answer": 7, "outcome": outcome})
+    assert (read.goal, read.final_answer, read.success) == ("G", "7", success)
+
+
+@pytest.mark.parametrize("given", ["some words", 3, {"goal": "G"}, ["a", "b"], [{"x": 1}]])
+def test_what_is_no_trajectory_is_refused(given):
+    with pytest.raises(CaseError, match="trajectory"):
+        read_trajectory(given)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "2+2?", "expected": "4", "trajectory": DIALECTS["plain"]},
+        {"messages": [ASK], "expected": "cold"},
+        {"messages": [ASK, DONE]},
+        {"question": "Q", "steps": ["add", "carry"], "answer": "4"},
+        {"text": "Is it?", "role": "nurse", "label": "yes"},
+        {"prompt": "P", "context": "C", "attributes": ["red"], "spans": {"subject": "P"}},
+    ],
+)
+def test_rows_of_cases_are_left_alone(row):
+    assert agent_cases([row, row], "rows.jsonl") is None and agent_cases([[row]], "rows.json") is None
+
+
+def test_a_bad_run_is_named():
+    with pytest.raises(MechdxError, match=r"runs\.json, run 2"):
+        agent_cases([[{"task_id": 0, "traj": [ASK, DONE], "reward": 1}, {"task_id": 1}]], "runs.json")
+
+
+def otlp_value(value):
+    if isinstance(value, list):
+        return {"arrayValue": {"values": [otlp_value(one) for one in value]}}
+    if isinstance(value, dict):
+        return {"kvlistValue": {"values": [{"key": key, "value": otlp_value(one)} for key, one in value.items()]}}
+    return {"stringValue": value}
+
+
+def otlp(spans, trace="t1"):
+    written = [
+        {
+            "traceId": trace,
+            "spanId": f"s{at}",
+            "startTimeUnixNano": str(8 + at),
+            "attributes": [{"key": f"gen_ai.{key}", "value": otlp_value(value)} for key, value in fields.items()],
+        }
+        for at, fields in enumerate(spans)
+    ]
+    return {"resourceSpans": [{"scopeSpans": [{"spans": written[::-1]}]}]}
+
+
+@pytest.mark.parametrize("tool_spans", ["with content", "bare", "absent"])
+@pytest.mark.parametrize("encode", [json.dumps, list])
+def test_otlp(encode, tool_spans):
+    asked = {"role": "user", "parts": [{"type": "text", "content": "Weather?"}]}
+    cities = {"a": (OSLO, "cold"), "b": (LIMA, "warm")}
+    parts = [{"type": "tool_call", "id": k, "name": "weather", "arguments": city} for k, (city, _) in cities.items()]
+    called = {"role": "assistant", "parts": parts}
+    results = [
+        {"role": "tool", "parts": [{"type": "tool_call_response", "id": k, "response": r}]}
+        for k, (_, r) in cities.items()
+    ]
+    done = {"role": "assistant", "parts": [{"type": "text", "content": "Cold and warm."}]}
+    tools = [
+        {"operation.name": "execute_tool", "tool.name": "weather", "tool.call.id": key}
+        | ({"tool.call.result": cities[key][1]} if tool_spans == "with content" else {})
+        for key in ("" if tool_spans == "absent" else "ba")
+    ]
+    spans = [
+        {"operation.name": "chat", "input.messages": encode([asked]), "output.messages": encode([called])},
+        *tools,
+        {
+            "operation.name": "chat",
+            "input.messages": encode([asked, called, *results]),
+            "output.messages": encode([done]),
+        },
+    ]
+    cases = agent_cases([otlp(spans), otlp(spans, "t2")], "traces.jsonl")
+    assert [case.id for case in cases] == ["t1", "t2"]
+    for case in cases:
+        assert (case.prompt, case.observed, case.label) == ("Weather?", "Cold and warm.", None)
+        assert calls_of(case.trajectory) == PAIRED and len(case.trajectory.steps) == 5
+
+
+def test_otlp_with_numbered_attributes():
+    first = {"prompt.0.role": "user", "prompt.0.content": "Weather?", "completion.0.role": "assistant"}
+    first |= {
+        "completion.0.tool_calls.0." + k: v
+        for k, v in (("id", "a"), ("name", "weather"), ("arguments", json.dumps(OSLO)))
+    }
+    second = {"prompt.0.role": "user", "prompt.0.content": "Weather?", "prompt.1.role": "assistant"}
+    second |= {
+        "prompt.2.role": "tool",
+        "prompt.2.tool_call_id": "a",
+        "prompt.2.content": "cold",
+        "completion.0.content": "Cold.",
+    }
+    read = read_trajectory(otlp([first, second]))
+    assert (calls_of(read), read.final_answer) == (PAIRED[:1], "Cold.")
+
+
+def test_a_trace_without_content_is_not_mistaken_for_a_loop():
+    cases = agent_cases([otlp([{"operation.name": "execute_tool", "tool.name": "weather"}] * 3)], "trace.json")
+    assert "content capture" in mechdx.run("loop_detect", None, cases, progress=False).finding
+
+
+def test_tau_bench(shared):
+    ((runs, cases),) = logs(shared / "tau_bench")
+    assert (
+        Counter(str(case.label) for case in cases) == {"pass": 8, "fail": 8} and len({case.id for case in cases}) == 16
+    )
+    for run, case in zip(runs, cases, strict=True):
+        assert (case.label == "pass", case.meta["score"], case.meta["epoch"]) == (
+            run["reward"] == 1,
+            run["reward"],
+            run["trial"],
+        )
+        assert [step.role for step in case.trajectory.steps] == [message["role"] for message in run["traj"]]
+        results = [(at - 1, one["name"], one["content"]) for at, one in enumerate(run["traj"]) if one["role"] == "tool"]
+        assert [(at, one.tool, one.observation) for at, one in case.trajectory.actions] == results
+
+
+def test_who_and_when(shared):
+    read = list(logs(shared / "who_and_when"))
+    assert len({case.id for _, (case,) in read}) == 20
+    for log, (case,) in read:
+        steps, history = case.trajectory.steps, log["history"]
+        assert (case.label, case.prompt, case.expected) == ("fail", log["question"], log["ground_truth"])
+        assert [step.content for step in steps] == [one["content"] for one in history]
+        assert case.meta["mistake_step"] == int(log["mistake_step"])
+        assert steps[case.meta["mistake_step"]].agent == case.meta["mistake_agent"] == log["mistake_agent"]
+        acts = [one["content"].startswith("exitcode") or "->" in one["role"] for one in history]
+        assert len(case.trajectory.actions) == sum(acts)
+
+
+def test_opentelemetry(shared):
+    read = list(logs(shared / "otel"))
+    assert len(read) == 2
+    for trace, (case,) in read:
+        tools = [span["attributes"] for span in trace["spans"] if span["name"].startswith("execute_tool")]
+        expected = [
+            (one["gen_ai.tool.name"], json.loads(one["gen_ai.tool.args"]), one["gen_ai.output"]) for one in tools
+        ]
+        assert calls_of(case.trajectory) == expected and json.loads(case.observed) == trace["final_output"]
+        assert "Find what year it is" in case.prompt and case.label is None
