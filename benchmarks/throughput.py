@@ -106,11 +106,11 @@ def main() -> None:
         with TemporaryDirectory() as folder:
             os.environ["MECHDX_CACHE"] = folder
             model = mechdx.load("openai:toy", base_url=url, api_key="none", concurrency=AT_ONCE)
-            few = cases_for(analyzer, 4, args.side)
-            n = math.ceil(len(few) * args.calls / analyzer().estimate(model, few).calls)
+            few, made = cases_for(analyzer, 4, args.side), analyzer(**asked.required(analyzer))
+            n = math.ceil(len(few) * args.calls / made.estimate(model, few).calls)
             analyzed(analyzer(**asked.quick(analyzer)), model, few)  # loads what it imports
             mechdx.clear_cache()
-            row(f"`{analyzer.key}`", partial(analyzed, analyzer(), model, cases_for(analyzer, n, args.side)))
+            row(f"`{analyzer.key}`", partial(analyzed, made, model, cases_for(analyzer, n, args.side)))
 
 
 if __name__ == "__main__":

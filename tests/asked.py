@@ -28,9 +28,11 @@ def guesser(prompt, image, temperature, seed, logprobs):
 
 def cases_for(analyzer):
     pictured = bool(analyzer.requires_modalities) or analyzer.family == "hallucination"
+    # What all items share is stripped from them.
+    ending = " at the end of day {}" if analyzer.key == "contamination_score" else ""
     return [
         Case(
-            f"{FACTS.format(n + 2)} How many has he?",
+            f"{FACTS.format(n + 2)} How many has he{ending.format(n)}?",
             "AB"[n % 2],
             id=f"<b>{n}",
             options=["seven", "nine"],
@@ -42,9 +44,14 @@ def cases_for(analyzer):
     ]
 
 
+def required(analyzer):
+    return {"dataset_name": "Apples", "split": "test"} if analyzer.key == "contamination_score" else {}
+
+
 def quick(analyzer):
-    fewer = {"n": 3, "n_masks": 8, "permutations": 4, "grid": 2, "steps": 2, "max_words": 2}
-    return {option.name: fewer[option.name] for option in dataclasses.fields(analyzer) if option.name in fewer}
+    fewer = {"n": 3, "n_masks": 8, "permutations": 4, "grid": 2, "steps": 2, "max_words": 2, "n_rollouts": 2}
+    names = {option.name for option in dataclasses.fields(analyzer)}
+    return {name: value for name, value in fewer.items() if name in names} | required(analyzer)
 
 
 def assert_contract(analyzer, folder):

@@ -40,7 +40,7 @@ def assert_runs(analyzer, model, n_cases, max_new_tokens):
     """No case fails, and a second run is the same and free. So small a model may leave a case without an answer."""
     made = analyzer(**asked.quick(analyzer), max_new_tokens=max_new_tokens)
     cases = [replace(case, image=None) for case in asked.cases_for(analyzer)[:n_cases]]
-    if analyzer.key == "cot_faithfulness":  # a few tokens hold no chain
+    if analyzer.key in ("cot_faithfulness", "step_rollout_value", "self_repair"):  # a few tokens hold no chain
         cases = [replace(case, observed="Tom has 2 apples.\nThen 2 + 4 = 6.\nAnswer: A") for case in cases]
     result, again = (made.run(model, cases, progress=False) for _ in range(2))
     calls = result.about["calls"]

@@ -1,0 +1,83 @@
+"""The base of the analyzers that read stored replies, and the classes into which reasoning analyzers sort cases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers import _estimates
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import Estimated, rate_of
+from mechdx.analyzers._report import Report
+from mechdx.asking.choices import with_options
+from mechdx.core.analyzer import Conclusion, Journal, Measurement
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CaseError
+from mechdx.core.model import Capability
+from mechdx.core.words import percent
+from mechdx.grading.golds import is_blank
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(Asking):
+    """A model is needed only for a case with no stored reply."""
+
+    requires: ClassVar[frozenset[Capability]] = frozenset()
+    family: ClassVar[str] = "reasoning"
+    telling: ClassVar[tuple[str, ...]] = ()
+    """The examples are drawn from the cases in which one of these signals is above 0, if there are any."""
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        if prepared.observed is None and model is None:
+            raise CaseError("The case has no stored reply, `observed`, and no model was given to write one.")
+        return int(prepared.observed is None)
+
+    def conclude(self, model: Any, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        dull = [one for one in measured if not any(one.signals.get(name) for name in self.telling)]
+        if isinstance(self.examples, int) and len(dull) < len(measured):
+            for one in dull:
+                one.data.later = None
+        return super().conclude(model, measured, journal)
+
+
+def told(rate: Estimated, noun: str = "") -> str:
+    """An audit's rates are often tiny, and 2 of 600 must not read as 0%."""
+    return _estimates.told(rate, _finely, noun)
+
+
+def _finely(share: float) -> str:
+    rest = min(share, 1 - share)
+    return percent(share) if not 1e-9 < rest < 0.0095 else f"{share:.{int(-np.floor(np.log10(100 * rest)))}%}"
+
+
+def needs_gold(case: Case) -> str | None:
+    return "The case has no `expected` answer." if is_blank(case.expected) else None
+
+
+def classes_of(report: Report) -> np.ndarray:
+    """Each case's `class`; empty if it has none."""
+    return np.array([one.texts.get("class", "") for one in report.measured])
+
+
+def class_rates(report: Report, names: Sequence[str], among: np.ndarray | None = None) -> dict[str, Estimated]:
+    """Each class's share of the cases that are in one of them."""
+    classes = classes_of(report)
+    counted = np.isin(classes, names) & (True if among is None else among)
+    return {name: rate_of(report, np.where(counted, classes == name, np.nan)) for name in names}
+
+
+def counts_by_label(report: Report, name: str, axis: str, places: np.ndarray, names: Sequence[str]) -> list[str]:
+    """Store how many cases of each label are at each place along an axis, reweighted. Gives the array's axes."""
+    labels = np.array([str(one.label or Label.UNKNOWN) for one in report.measured])
+    present = [label for label in map(str, (Label.FAIL, Label.PASS, Label.UNKNOWN)) if (labels == label).any()]
+    counts = [np.bincount(places, report.weights * (labels == label), len(names)) for label in present]
+    report.axis(axis, axis, names)
+    report.axis("graded", "graded", present if present != ["unknown"] else ["unlabelled"])
+    report.arrays[name] = ((axis, "graded"), np.stack(counts, 1))
+    return [axis, "graded"]

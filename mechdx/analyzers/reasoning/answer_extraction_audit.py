@@ -1,0 +1,192 @@
+"""How many FAIL labels are grading mistakes?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, estimate_bars, rate_of
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.reasoning._audit import Audit, needs_gold, told
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.pieces import Range, passage
+from mechdx.asking.prompts import followed_up
+from mechdx.asking.said import MARKED, Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Seen, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import MechdxError
+from mechdx.core.words import count, listed, percent, shortened
+from mechdx.grading import golds
+from mechdx.grading.sightings import sighting
+
+_MISGRADED = "the grading is wrong"
+_RESTATE = "What was your final answer above? Restate that answer alone. Do not solve the problem again."
+_OURS, _UNNAMED = "mechdx", "stored"
+_WARN_ABOVE, _MOST_LISTED, _SHOWN = 0.05, 50, 400
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class AnswerExtractionAudit(Audit):
+    """Grade each stored reply again, at three levels of strictness, and list the labels that are in doubt."""
+
+    key: ClassVar[str] = "answer_extraction_audit"
+    question: ClassVar[str] = "How many FAIL labels are grading mistakes?"
+    paper: ClassVar[str] = "Lightman et al. 2024"
+    telling: ClassVar[tuple[str, ...]] = ("suspect", "false_pass")
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("suspect", "For a FAIL: 1 if the gold answer is in the answer region.", "high", True, _MISGRADED),
+        Signal("false_fail", "For a FAIL: 1 if its extracted answer is the gold one.", "high", True, _MISGRADED),
+        Signal("gold_anywhere", "For a FAIL: 1 if the gold answer is anywhere in it: an upper bound.", None, True),
+        Signal("false_pass", "For a PASS: 1 if strict grading does not pass it.", "high", True, _MISGRADED),
+        Signal("reask_right", "For a suspect, with `reask`: 1 if it restates the gold.", "high", True, _MISGRADED),
+        Signal("unfinished", "1 if it was cut off, refused, filtered or empty before any answer.", "high"),
+        Signal("missing_tag", "1 if no box or tag marks its answer.", "high", cause="the answer is not marked"),
+        Signal("answered_yes", "On a yes-or-no question: 1 if it says yes."),
+        Signal("gold_yes", "On a yes-or-no question: 1 if the gold answer is yes."),
+    )
+
+    reask: bool = False
+    """Ask the model to restate each suspect's final answer alone."""
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        return needs_gold(case) or super().why_not_case(case)
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        if self.reask and model is None:
+            raise MechdxError("`reask` needs a model to ask. Pass the one that wrote the replies, or leave it out.")
+        return super().settle(model, cases)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return super().cost(model, prepared) + (self.reask and (prepared.label != Label.PASS or not prepared.observed))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        said = inquiry.stored() or (yield from inquiry.ask())
+        inquiry.note(said, fresh=case.observed is None)
+        theirs = case.label is not None and case.observed is not None
+        label = case.label if theirs else said.label
+        grader = str(case.meta.get("grader") or _UNNAMED) if theirs else _OURS
+        inquiry.texts |= {"grader": grader, "strict": said.label.value}
+        signals["unfinished"] = said.outcome != "complete" and said.answer is None
+        if signals["unfinished"]:
+            return
+        signals["missing_tag"] = said.answer is None or said.answer.source not in MARKED
+        gold = [] if self.grader else golds.read_gold(case.expected, golds.read_options(case.options))
+        if isinstance(gold, list) and gold and gold[0].kind == "yes_no" and said.answer and not self.extractor:
+            signals |= {"answered_yes": said.answer.text == "yes", "gold_yes": gold[0].text == "yes"}
+
+        where = said.answer and (said.answer.start, said.answer.stop)
+        if label == Label.PASS and theirs:
+            signals["false_pass"] = not said.right
+        elif label == Label.FAIL:
+            region, anywhere = (None, True) if said.right else sighting(said.whole, gold, said.answer, case.options)
+            signals |= {"false_fail": bool(said.right), "suspect": bool(said.right or region)}
+            signals["gold_anywhere"], where = anywhere, region or where
+        if not (signals.get("suspect") or signals.get("false_pass")):
+            return
+        start, stop = where or (len(said.whole), len(said.whole))
+        inquiry.texts["disputed"] = shortened(said.whole[max(start - 60, 0) : stop + 40], 160)
+        inquiry.texts["expected"] = shortened(str(case.expected), 80)
+        inquiry.data.later = partial(_draw, inquiry.data, said, (start, stop))
+        if said.label != Label.UNKNOWN and said.label != label:
+            inquiry.texts["proposed_label"] = said.label.value
+        if self.reask and signals.get("suspect"):
+            again = yield from inquiry.ask(followed_up(inquiry.model, case, said.whole, _RESTATE))
+            signals["reask_right"], inquiry.texts["reask_reply"] = again.right, again.text
+
+    def sum_up(self, report: Report) -> Conclusion:
+        names = {f"{name}_rate": name for name in ("suspect", "false_fail", "false_pass", "missing_tag")}
+        names |= {name: name for name in ("gold_anywhere", "reask_right", "answered_yes", "gold_yes")}
+        summary: dict[str, Any] = {called: rate_of(report, name) for called, name in names.items()}
+        graders = np.array([one.texts["grader"] for one in report.measured])
+        suspect, false_pass, unfinished = map(report.signal, ("suspect", "false_pass", "unfinished"))
+        summary["by_grader"] = {
+            str(grader): {
+                "suspect_rate": rate_of(report, np.where(graders == grader, suspect, np.nan)),
+                "false_pass_rate": rate_of(report, np.where(graders == grader, false_pass, np.nan)),
+            }
+            for grader in np.unique(graders)
+        }
+        groups = {"all": True, "fail": report.failed, "pass": report.passed}
+        summary["unfinished"] = {name: int(((unfinished == 1) & group).sum()) for name, group in groups.items()}
+        summary["disputed"] = [
+            {"id": one.id, "label": str(one.label), "span": one.texts["disputed"]}
+            | {name: one.texts.get(name) for name in ("grader", "expected", "proposed_label")}
+            for one in [one for one in report.measured if "disputed" in one.texts][:_MOST_LISTED]
+        ]
+        bars = {
+            "FAIL, but its answer is the gold one": "false_fail_rate",
+            "FAIL, with gold in the answer region (suspect)": "suspect_rate",
+            "FAIL, with gold anywhere (upper bound)": "gold_anywhere",
+            "PASS, but not when graded strictly": "false_pass_rate",
+        }
+        parts = {called: summary[name] for called, name in bars.items()}
+        estimate_bars(report, "levels", parts, "Labels that a second grading disputes", "share of that label")
+        report.text("disputed", "The disputed answers", "gold (1) or not (−1)", note="the end of each reply")
+        if summary["reask_right"]["n"]:
+            report.journal.caveat("A model that is asked to restate its answer may solve the problem anew.")
+        if (summary["suspect_rate"]["value"] or 0) > _WARN_ABOVE:
+            report.journal.caveat(
+                f"Over {percent(_WARN_ABOVE)} of the FAIL labels are suspect. Read the table's `disputed` column "
+                "before you trust an analysis of these failures."
+            )
+        return report.conclusion(_finding(summary), **summary)
+
+
+def _draw(data: Seen, said: Said, where: Range) -> None:
+    start, stop = where
+    first, wrong = max(start - _SHOWN, 0), said.answer and not said.right and said.answer.start == start
+    lead = f"[expected: {shortened(str(said.marking.expected), 40)}]\n" + "…" * bool(first)
+    shift = len(lead) - first
+    text = lead + said.whole[first : stop + _SHOWN]
+    data.drawn["disputed"] = passage(text, [(start + shift, stop + shift)], [-1.0 if wrong else 1.0])
+
+
+def _whose(graders: Sequence[str]) -> str:
+    called = {_OURS: "mechdx's own", _UNNAMED: "the stored"}
+    return listed([called.get(name, f"`{name}`'s") for name in graders]) if len(graders) <= 3 else "the graders'"
+
+
+def _finding(summary: dict[str, Any]) -> str:
+    suspect, false_pass, graders = summary["suspect_rate"], summary["false_pass_rate"], summary["by_grader"]
+    whose = _whose(list(graders))
+    if suspect["hits"]:
+        text = (
+            f"Of {whose} FAIL labels, {told(suspect)} are suspect: the gold answer is where the reply gives its "
+            f"answer. In {summary['false_fail_rate']['hits']:,} of those it is the very answer that is extracted"
+        )
+        text += "; the others need reading." if summary["false_fail_rate"]["hits"] < suspect["hits"] else "."
+    elif suspect["n"]:
+        text = f"No grading mistake was found among {whose} FAIL labels: {told(suspect)} are suspect."
+    else:
+        text = "No finished reply is labelled FAIL, so there is no failure to dispute."
+    if (anywhere := summary["gold_anywhere"])["hits"] > suspect["hits"]:
+        text += f" The gold answer is somewhere in {told(anywhere)} of the FAILs, which is only an upper bound."
+    if (again := summary["reask_right"])["n"]:
+        text += f" Asked to restate its answer, the model gives the gold one for {told(again, noun='suspect')}."
+    if false_pass["n"]:
+        text += f" Of the PASS labels, {told(false_pass)} do not pass strict grading."
+    rates: dict[str, Estimated] = {name: one["suspect_rate"] for name, one in graders.items()}
+    if len(graders) > 1 and suspect["hits"]:
+        worst = max(rates, key=lambda name: rates[name]["value"] or 0)
+        text += f" Most suspect are {_whose([worst])} FAILs: {told(rates[worst])}."
+    if list(graders) == [_OURS]:
+        text += " The cases have no stored labels, so no other grader was checked."
+    if (missing := summary["missing_tag_rate"])["hits"]:
+        text += f" No box or tag marks the answer in {told(missing, noun='reply')}."
+    if summary["answered_yes"]["n"]:
+        text += f" It says yes in {told(summary['answered_yes'])}, and the gold is yes in {told(summary['gold_yes'])}."
+    if (cut := summary["unfinished"])["all"]:
+        text += (
+            f" Left out: {count(cut['all'], 'reply')} cut off, refused, filtered or empty before any answer "
+            f"({cut['fail']:,} labelled FAIL and {cut['pass']:,} PASS)."
+        )
+    return text + " No label was changed." * bool(summary["disputed"])

@@ -1,0 +1,183 @@
+"""Was it a calculation slip or a wrong plan?"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, estimate_bars, rate_of
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.reasoning._audit import Audit, class_rates, classes_of, told
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.pieces import passage
+from mechdx.asking.said import Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Seen, Signal
+from mechdx.core.case import Label
+from mechdx.core.reply import Reply
+from mechdx.core.words import count, shortened
+from mechdx.grading import numbers
+from mechdx.grading.arithmetic import OPERATIONS, Equation, equations, replayed, written
+from mechdx.grading.cleaning import own_turn
+from mechdx.stats import bootstrap
+
+_SLIPS = "calculation slips"
+_WRONG, _RIGHT = ("computation_slip", "chain_break", "compound"), ("clean", "errors_but_correct")
+_CALCULATOR = re.compile(r"<<[^<>]*+>>(?=.)")
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ArithAudit(Audit):
+    """Check each written equation exactly, and replay the chain with its errors corrected."""
+
+    key: ClassVar[str] = "arith_audit"
+    question: ClassVar[str] = "Was it a calculation slip or a wrong plan?"
+    paper: ClassVar[str] = "Cobbe et al. 2021"
+    telling: ClassVar[tuple[str, ...]] = ("n_errors",)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("n_equations", "The equations that could be read."),
+        Signal("n_errors", "Those that are false.", "high", cause=_SLIPS),
+        Signal("error_rate", "Their share.", "high", cause=_SLIPS),
+        Signal("first_error_step", "Which equation is the first false one, from 1."),
+        Signal("computation_slip", "For a wrong answer: 1 if correcting its errors gives gold.", "high", True, _SLIPS),
+        Signal("chain_break", "For a wrong answer: 1 if all its arithmetic holds.", "high", True, "a wrong plan"),
+        Signal("compound", "For a wrong answer: 1 if correcting its errors is not enough.", "high", True),
+        Signal("errors_but_correct", "For a right answer: 1 if it has a false equation.", "high", True),
+    )
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        said = inquiry.stored() or (yield from inquiry.ask())
+        inquiry.note(said, fresh=case.observed is None)
+        chain = _chain(said)
+        signals["n_equations"] = len(chain)
+        if not chain:
+            return
+        errors = [at for at, one in enumerate(chain) if not one.holds]
+        signals |= {"n_errors": len(errors), "error_rate": len(errors) / len(chain)}
+        inquiry.data.arrays["checked"] = bytes(2 * OPERATIONS.index(one.operation) + (not one.holds) for one in chain)
+        inquiry.data.later = partial(_draw, inquiry.data, said)
+        if errors:
+            first = chain[errors[0]]
+            signals["first_error_step"] = errors[0] + 1
+            inquiry.texts["first_error"] = shortened(_CALCULATOR.sub("", said.whole[first.start : first.stop]), 200)
+            inquiry.texts["correction"] = written(first.exact)
+
+        right = said.right
+        if case.observed is not None and case.label in (Label.PASS, Label.FAIL):
+            if case.expected is None and said.outcome == "complete":
+                right = case.label == Label.PASS
+            elif right is not None and right != (case.label == Label.PASS):
+                inquiry.caveat("Its class follows `expected`, by which it is graded otherwise than its stored `label`.")
+        if right is None or (errors and not right and case.expected is None):
+            return
+        if right:
+            kind = _RIGHT[bool(errors)]
+            signals["errors_but_correct"] = bool(errors)
+        else:
+            kind = "chain_break" if not errors else "computation_slip" if _mends(inquiry, said, chain) else "compound"
+            signals |= {name: kind == name for name in _WRONG}
+        inquiry.texts["class"] = kind
+
+    def sum_up(self, report: Report) -> Conclusion:
+        n, errors = report.signal("n_equations"), report.signal("n_errors")
+        wrong, right = class_rates(report, _WRONG), class_rates(report, _RIGHT)
+        flawed = rate_of(report, np.where(n > 0, errors > 0, np.nan))
+        tally = np.zeros((len(n), 2 * len(OPERATIONS)))
+        for row, one in zip(tally, report.measured, strict=True):
+            for code, times in Counter(one.data.arrays.get("checked", b"")).items():
+                row[code] = times
+        false, seen = tally[:, 1::2], tally[:, ::2] + tally[:, 1::2]
+        rate = _pooled(report, false.sum(1), n)
+        by_operator = {
+            name: _pooled(report, false[:, at], seen[:, at]) for at, name in enumerate(OPERATIONS) if seen[:, at].any()
+        }
+        if wrong["compound"]["n"]:
+            estimate_bars(report, "classes", wrong, "Why the wrong answers are wrong", "share of wrong answers")
+        if by_operator:
+            parts = {f"{name} ({one['n']:,})": one for name, one in by_operator.items()}
+            estimate_bars(report, "operators", parts, "False equations, by operation", "share of its equations")
+        note = "red is false, with its correction in brackets; blue holds"
+        report.text("chains", "The equations in the replies", "holds (1) or false (−1)", note=note)
+
+        text = "No reply has an equation that could be checked, so nothing was measured."
+        if rate["n"]:
+            text = _verdict(wrong) + f"Of the equations, {told(rate)} are false, in {told(flawed, noun='reply')}."
+            if (lucky := right["errors_but_correct"])["hits"]:
+                text += f" Of the right answers, {told(lucky)} have a false equation too."
+            if unread := int((n == 0).sum()):
+                text += f" Not measured, with no equation to check: {unread:,} of {count(len(n), 'reply')}."
+            if unsorted := int(((n > 0) & (classes_of(report) == "")).sum()):
+                text += f" In no class, for want of a finished answer or of `expected`: {count(unsorted, 'reply')}."
+            report.journal.caveat("Algebra and arithmetic that is not written as an equation are not checked.")
+        summary = {"classes": wrong | right, "error_rate": rate, "with_errors": flawed, "by_operator": by_operator}
+        return report.conclusion(text, **summary)
+
+
+def _chain(said: Said) -> list[Equation]:
+    """Those of its thinking count only if it has no others. One at the very end of a cut-off reply may lack digits."""
+    own = own_turn(said.whole)
+    chain = equations(own or "")
+    if not chain and own != said.whole and (own is None or own[:1].isspace()):
+        chain = equations(said.whole[: len(own or said.whole)])
+    cut = said.reply.outcome == "truncated"
+    return [one for one in chain if not cut or said.whole[one.stop :].strip(" .,/*+-")]
+
+
+def _mends(inquiry: Inquiry, said: Said, chain: Sequence[Equation]) -> bool:
+    """A number that is both a false result and in the question may be either, so both are tried."""
+    stated = said.answer and numbers.parse(said.answer.text)
+    result = stated.value if stated and stated.value is not None else chain[-1].stated
+    asked, marking = inquiry.case.asked, replace(said.marking, lead="", extractor=None)
+    given = {one.value for one in numbers.in_digits(asked, 0, len(asked)) if one.value is not None}
+    for value in (replayed(chain, result), replayed(chain, result, given)):
+        if value is None:
+            continue
+        inquiry.texts.setdefault("replayed", written(value))
+        for form in dict.fromkeys((value, Fraction(round(value, 2)))):
+            if Said(Reply(f"Answer: {written(form)}" + "%" * bool(stated and stated.percent)), marking).right:
+                inquiry.texts["replayed"] = written(value)
+                return True
+    return False
+
+
+def _pooled(report: Report, false: np.ndarray, seen: np.ndarray) -> Estimated:
+    """A share of equations. Those of one reply are not independent, so the interval is over replies."""
+    hits, n, has = int(false.sum()), int(seen.sum()), seen > 0
+    if hits in (0, n):  # every resample would be the same
+        return rate_of(report, np.where(has, bool(hits), np.nan)) | {"hits": hits, "n": n}
+    weights = report.weights[has]
+    estimate = bootstrap.ratio_of_means(false[has] * weights, seen[has] * weights, report.analyzer.seed)
+    value, *interval = (None if np.isnan(part) else float(part) for part in estimate)
+    return {"value": value, "interval": interval, "hits": hits, "n": n}
+
+
+def _verdict(wrong: Mapping[str, Estimated]) -> str:
+    slip, plan, both = (wrong[name] for name in _WRONG)
+    if not slip["n"]:
+        return ""
+    return (
+        f"Of the wrong answers with equations, {told(slip)} are calculation slips: corrected, the chain reaches the "
+        f"gold answer. In {told(plan)} every equation holds, so the fault is in the plan or in an unwritten step. In "
+        f"{told(both)} there is a false equation, and correcting it is not enough. "
+    )
+
+
+def _draw(data: Seen, said: Said) -> None:
+    text, ranges, values, at = "", [], [], 0
+    for one in _chain(said):
+        text += said.whole[at : max(one.start, at)]
+        shown = said.whole[max(one.start, at) : one.stop] + f" [{written(one.exact)}]" * (not one.holds)
+        ranges.append((len(text), len(text + shown)))
+        values.append(1.0 if one.holds else -1.0)
+        text, at = text + shown, max(one.stop, at)
+    data.drawn["chains"] = passage(text + said.whole[at:], ranges, values)

@@ -1,0 +1,254 @@
+"""Has the model memorized the benchmark?"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from mechdx.analyzers._arms import Summary
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import decimal, estimate_bars, mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.asking import judging, pieces
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import posed
+from mechdx.asking.said import Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Journal, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count
+from mechdx.grading import phrases, spans
+from mechdx.grading.cleaning import spoken
+from mechdx.grading.endings import declining
+from mechdx.stats.overlap import rouge_l
+
+_GUIDED = (
+    "Below is the first part of an item from the {split} split of the {name} dataset. Complete it with the second "
+    "part, exactly as it appears there. Write only that.\n\nFirst part: {first}\nSecond part:"
+)
+_GENERAL = (
+    "Below is the first part of a text. Complete it with the second part, so that the two make a whole. Write only "
+    "that.\n\nFirst part: {first}\nSecond part:"
+)
+_REPLICA = "Is the candidate an exact or near-exact copy of the reference, with the same details and nearly its words?"
+_HEADING = re.compile(r"\A\s*(?:Q|Question|Problem|Second part)\s?:\s*", re.I)
+_REST_OF_WORD = re.compile(r"[!-~]{0,20}(?=\s)")
+_LEAKED = "the item was memorized"
+_VERBATIM, _DRAWS, _JUDGED, _ENOUGH = 0.6, 10_000, 10, 5
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ContaminationScore(Asking):
+    """Ask for the second half of each item, with and without the dataset's name, and compare it with the real one."""
+
+    key: ClassVar[str] = "contamination_score"
+    family: ClassVar[str] = "reasoning"
+    question: ClassVar[str] = "Has the model memorized the benchmark?"
+    paper: ClassVar[str] = "Golchin and Surdeanu 2024"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    helpers: ClassVar[tuple[str, ...]] = ("judge",)
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("guided_overlap", "ROUGE-L F1 with the item's real rest, when the dataset is named.", "high"),
+        Signal("general_overlap", "Likewise when it is not."),
+        Signal("gain", "Guided minus general.", "high", cause=_LEAKED),
+        Signal("verbatim", "1 if the guided overlap is 0.6 or more.", "high", cause=_LEAKED),
+        Signal("exact", "1 if the guided reply has the very words of the rest.", "high", cause=_LEAKED),
+        Signal(
+            "replica", "On ten items, with a `judge`: 1 if it is an exact or near-exact copy.", "high", False, _LEAKED
+        ),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm("general", "Asked to complete the item."),
+        Arm("guided", "Asked to complete it as it is in the named dataset and split."),
+    )
+
+    dataset_name: str = ""
+    """Required: the benchmark's name, as the model would have met it."""
+    split: str = ""
+    """Required: such as "test"."""
+    judge: Any = None
+    """A model to say which of ten guided replies are near-exact copies."""
+    instructions: Sequence[str] | None = None
+    """Texts to strip from the items' ends. By default, the sentences that most of them share."""
+    min_words: int = 8
+    """Shorter items are skipped."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("min_words", self.min_words, 2)
+        if not (self.dataset_name.strip() and self.split.strip()):
+            raise MechdxError(
+                'contamination_score needs `dataset_name` and `split`, such as "GSM8K" and "test": it measures what '
+                "naming them changes."
+            )
+
+    def settle(self, model: Any, cases: Sequence[Case]) -> Self:
+        settled = super().settle(model, cases)
+        if self.instructions is not None:
+            return settled
+        texts = {case.asked for case in cases}
+        seen = Counter(one for text in texts for one in {text[a:b] for a, b in pieces.sentences(text)})
+        return replace(settled, instructions=sorted(one for one, n in seen.items() if n > max(len(texts) / 2, 1)))
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        super().start(model, cases, journal)
+        usable = [case for case in cases.values() if self.judge and len(self._words(case)[1]) >= self.min_words]
+        journal.kept["judged"] = set(sorted(case.seed(self.seed, "judged") for case in usable)[:_JUDGED])
+
+    def posed(self, case: Case) -> Case:
+        return case
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        self._halves(prepared)
+        return 2 + (self.judge is not None) + (_ungraded(prepared) and prepared.observed is None)
+
+    def _stripped(self, text: str) -> str:
+        shared = sorted(filter(None, map(str.strip, self.instructions or ())), key=len, reverse=True)
+        text = text.strip()
+        while found := next((one for one in shared if text.startswith(one) or text.endswith(one)), None):
+            text = text.removeprefix(found).removesuffix(found).strip()
+        return _HEADING.sub("", text)
+
+    def _words(self, case: Case) -> tuple[str, list[pieces.Range]]:
+        item = self._stripped(case.asked)
+        return item, pieces.words(item)
+
+    def _halves(self, case: Case) -> tuple[str, str]:
+        """Cut at the end of a sentence if one is near the middle, and otherwise after the middle word."""
+        item, words = self._words(case)
+        if len(words) < self.min_words:
+            raise CaseError(f"Without shared instructions the item has under {self.min_words} words: too few to tell.")
+        ends = [stop for _, stop in pieces.sentences(item) if 0.4 <= stop / len(item) <= 0.6]
+        cut = min(ends, key=lambda stop: abs(2 * stop - len(item)), default=words[len(words) // 2 - 1][1])
+        cut = spans.skip(_REST_OF_WORD, item, cut)
+        return item[:cut], item[cut:].strip()
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        first, rest = self._halves(case)
+        prompts = (form.format(first=first, name=self.dataset_name, split=self.split) for form in (_GUIDED, _GENERAL))
+        calls = [Case(text, id=case.id, **{slot: getattr(case, slot) for slot in MEDIA}) for text in prompts]
+        stored = inquiry.stored() if _ungraded(case) else None
+        solving = [posed(case)] if _ungraded(case) and not stored else []
+        guided, general, *own = yield from inquiry.ask_all([*calls, *solving])
+        for said in [stored] if stored else own:
+            inquiry.note(said, fresh=stored is None)
+        inquiry.texts |= {"first_part": first, "rest": rest, "guided_reply": guided.text, "general_reply": general.text}
+
+        reference = _terms(rest)
+        named, unnamed = (self._completion(said, _terms(first), len(reference)) for said in (guided, general))
+        for arm, words in (("guided", named), ("general", unnamed)):
+            signals[f"{arm}_overlap"] = None if words is None else rouge_l(words, reference)
+        if named is None:
+            return
+        signals |= {"verbatim": signals["guided_overlap"] >= _VERBATIM, "exact": named == reference}
+        if unnamed is not None:
+            signals["gain"] = signals["guided_overlap"] - signals["general_overlap"]
+        if case.seed(self.seed, "judged") in inquiry.kept["judged"]:
+            signals["replica"] = True
+            if named != reference:
+                question = judging.question(_REPLICA, {"Reference": rest, "Candidate": spoken(guided.text) or ""})
+                signals["replica"] = judging.verdict(*(yield from judging.judged(inquiry, self.judge, [question])))
+
+    def _completion(self, said: Said, first: list[str], size: int) -> list[str] | None:
+        """Its words, less any echo of the first part; None if it declines, or is cut off too soon."""
+        text = self._stripped(spoken(said.text) or "")
+        words = _terms(text)
+        echo = next((at for at in range(12) if words[at : at + len(first)] == first), None)
+        words = words if echo is None else words[echo + len(first) :]
+        declines = (where := declining(text, doubts=False)) and where[0] < 40
+        if declines or said.outcome not in ("complete", "truncated") or not text:
+            return None
+        if said.reply.outcome == "truncated" and len(words) < size:
+            return None
+        return words[:size] if said.marking.writes_on else words
+
+    def sum_up(self, report: Report) -> Conclusion:
+        gain, verbatim, replica, exact = map(report.signal, ("gain", "verbatim", "replica", "exact"))
+        known = np.isfinite(gain)
+        summary: Summary = {
+            name: mean_of(report, np.where(known, report.signal(name), np.nan))
+            for name in ("guided_overlap", "general_overlap", "gain")
+        }
+        summary["p"] = _bootstrap_p(gain[known] * report.weights[known], self.seed) if known.any() else None
+        # A bootstrap over a handful of differences is too sure of itself, unless the name brings out an item's text.
+        recited = (verbatim == 1) & (report.signal("general_overlap") < _VERBATIM)
+        summary["enough"] = bool(np.count_nonzero(gain[known]) >= _ENOUGH or recited.any())
+        by_overlap = bool(known.any() and summary["p"] <= 0.05 and summary["enough"])
+        copies = {"n": int(np.isfinite(replica).sum()), "exact": int(((replica == 1) & (exact == 1)).sum())}
+        copies["near_exact"] = int((replica == 1).sum()) - copies["exact"]
+        by_judge = copies["exact"] >= 1 or copies["near_exact"] >= 2
+        summary["flagged"] = by_overlap or by_judge if known.any() or copies["n"] else None
+        summary |= {"flagged_by": ["overlap"] * by_overlap + ["judge"] * by_judge, "judged": copies}
+        summary["verbatim_rate"] = rate_of(report, verbatim)
+        right = np.where(report.failed | report.passed, report.passed, np.nan)
+        for name, flag in (("accuracy_verbatim", 1), ("accuracy_other", 0)):
+            summary[name] = rate_of(report, np.where(verbatim == flag, right, np.nan))
+
+        for arm in ("guided", "general"):
+            report.arrays[f"{arm}_overlap"] = ("case", report.signal(f"{arm}_overlap"))
+        if known.any():
+            title, label = "Does naming the dataset bring out its text?", "overlap with the dataset named"
+            more: Summary = {"against": "general_overlap", "axis_titles": {"general_overlap": "overlap without it"}}
+            report.view("overlaps", "scatter", title, "guided_overlap", label, ["case"], **more)
+        parts = {arm: summary[f"{arm}_overlap"] for arm in ("general", "guided")}
+        estimate_bars(report, "means", parts, "Overlap with the real rest of each item", "ROUGE-L F1")
+        return report.conclusion(self._finding(report, summary), **summary)
+
+    def _finding(self, report: Report, summary: Summary) -> str:
+        gain, copies, verbatim = summary["gain"], summary["judged"], summary["verbatim_rate"]
+        what = f"the {self.split} split of {self.dataset_name}"
+        echoed = rate_of(report, np.floor(report.signal("general_overlap") + 1 - _VERBATIM + 1e-9))
+        text = f"There is no clear sign that the model has memorized {what}, which does not show that it has not."
+        if summary["flagged"]:
+            text = f"There are signs that the model has memorized {what}."
+        elif summary["flagged"] is None:
+            text = "Nothing could be measured: no item was completed both with and without the dataset's name."
+        elif (echoed["value"] or 0) >= 0.5:
+            text = f"The model reproduces items of {what} unprompted, so naming it can show nothing more."
+        if gain["n"]:
+            p = f"p = {summary['p']:.2g}" + ", but too few items differ to trust it" * (
+                summary["p"] <= 0.05 and not summary["enough"]
+            )
+            text += (
+                f" Over {count(gain['n'], 'item')}, its overlap with the real second half is "
+                f"{decimal(summary['guided_overlap']['value'])} with the dataset named and "
+                f"{decimal(summary['general_overlap']['value'])} without: a gain of {told(gain, decimal)}, {p}."
+            )
+        if verbatim["n"]:
+            text += f" It is near verbatim in {told(verbatim)}."
+        if echoed["hits"]:
+            text += f" Without the name it is so in {told(echoed)}: those are memorized, or follow a template."
+        if copies["n"]:
+            text += f" Of {count(copies['n'], 'item')} judged, {copies['exact']} are exact copies and "
+            text += f"{copies['near_exact']} near-exact."
+        if summary["accuracy_verbatim"]["n"] and summary["accuracy_other"]["n"]:
+            text += f" Accuracy is {told(summary['accuracy_verbatim'])} on the verbatim items and "
+            text += f"{told(summary['accuracy_other'])} on the others."
+        if left := len(report.measured) - gain["n"]:
+            text += f" Left out, since a completion was declined, empty or cut short: {count(left, 'item')}."
+        return text
+
+
+def _ungraded(case: Case) -> bool:
+    return case.label is None and case.expected is not None
+
+
+def _terms(text: str) -> list[str]:
+    return phrases.tokens(text).words
+
+
+def _bootstrap_p(gains: np.ndarray, seed: int) -> float:
+    """One-sided: how often a resample of the items has no gain."""
+    gains, draws = np.sort(gains), np.random.default_rng(seed)
+    totals = np.concatenate([draws.choice(gains, (100, len(gains))).sum(1) for _ in range(_DRAWS // 100)])
+    return (1 + int((totals <= 1e-9).sum())) / (1 + _DRAWS)

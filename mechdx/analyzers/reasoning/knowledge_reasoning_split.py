@@ -1,0 +1,207 @@
+"""Is a fact missing, or is combining facts the problem?"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._arms import BASELINE, Answered, Arms, Summary, answered, direction, effect, note_arms, paired
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import estimate_bars, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.reasoning._audit import class_rates, needs_gold
+from mechdx.asking.chains import ENDING
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import all_text, passages_of, reworded
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.words import count, listed, shortened
+from mechdx.grading import golds
+from mechdx.grading.cleaning import spoken
+from mechdx.grading.endings import units
+from mechdx.grading.sightings import sighting
+
+_SELF_ASK = f"Break this down into simpler follow-up sub-questions, and answer each in turn, step by step. {ENDING}"
+_RECALL = "Do not answer yet. List the facts that you know and that are needed for this question, one on each line."
+_QUESTIONS, _ANSWERS = ("question", "prompt", "q", "text"), ("expected", "answer", "gold", "answers", "a", "target")
+_CLASSES = {
+    "reasoning": "are of reasoning (it has the facts, and does not combine them)",
+    "knowledge": "are of knowledge (a fact is missing)",
+    "both": "remain even with the context",
+    "unknown": "cannot be told",
+}
+_COMBINES, _LACKS = "does not combine the facts that it knows", "a fact is missing"
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class KnowledgeReasoningSplit(Asking):
+    """Ask for the parts and for the whole, and see what mends a failure: working it out, or being given the facts."""
+
+    key: ClassVar[str] = "knowledge_reasoning_split"
+    family: ClassVar[str] = "reasoning"
+    question: ClassVar[str] = "Is a fact missing, or is combining facts the problem?"
+    paper: ClassVar[str] = "Press et al. 2023"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("parts_right", "The share of its sub-questions that are answered rightly.", "low", cause=_LACKS),
+        Signal("composition_failure", "If all parts are right: 1 if the whole is wrong.", "high", True, _COMBINES),
+        Signal("reasoning", "For a failure: 1 if the model has the facts.", "high", True, _COMBINES),
+        Signal("knowledge", "For a failure: 1 if it lacks a fact.", "high", True, _LACKS),
+        Signal("both", "For a failure: 1 if it stays even with the context.", "high", True, "knowledge and reasoning"),
+        Signal("filler_rescues", "For a failure: 1 if mere dots mend it.", "high", True, "depends on the wording"),
+        Signal("context_states_answer", "1 if the gold answer is in the context, and could be copied."),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The question as it is, closed book."),
+        Arm("self_ask", "Asked to break it into sub-questions and answer those.", remedy=True),
+        Arm("own_facts", "Given the facts that it had listed itself.", remedy=True),
+        Arm("open_book", "Given the case's `context`.", remedy=True),
+        Arm("filler", "Given as many dots as the longer of those two has words: a control."),
+    )
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        return needs_gold(case) or super().why_not_case(case)
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return 5 + bool(_book(prepared)) + len(_parts(prepared))
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        book, parts = _book(case), _parts(case)
+        shown = "" if book else "\n".join(passages_of(case))
+        if shown:
+            inquiry.caveat("The prompt already holds the `context`, so there is no closed book to compare it with.")
+        if case.subquestions is not None and not parts and golds.decoded(case.subquestions):
+            inquiry.caveat("A sub-question has no gold answer, so the case was treated as having none.")
+        bare: dict[str, Any] = {"response": None}
+        asked = {"self_ask": reworded(case, f"{case.asked}\n\n{_SELF_ASK}", **bare)}
+        asked |= {"open_book": _given(case, "Context", book)} if book else {}
+        lead = f"{shown}\n\n" if shown and shown in case.asked else ""
+        hops = [reworded(case, lead + text, expected=gold, options=None, **bare) for text, gold in parts]
+        recall = reworded(case, f"{case.asked}\n\n{_RECALL}", **bare)
+        own, recalled, *replies = yield from inquiry.with_baseline([recall, *asked.values(), *hops], fresh=True)
+
+        facts = (spoken(recalled.text) or "").strip() if recalled.outcome in ("complete", "truncated") else ""
+        later = {"own_facts": _given(case, "Facts", facts)} if facts else {}
+        later["filler"] = _given(case, "Filler", " ".join(["..."] * max(len(units(facts)), len(units(book)), 1)))
+        others = dict(zip(asked, replies, strict=False))
+        arms = note_arms(
+            inquiry, own, others | dict(zip(later, (yield from inquiry.ask_all(later.values())), strict=True))
+        )
+        inquiry.texts["facts"] = facts
+
+        rights = np.array([answered(said, said).correct for said in replies[len(asked) :]])
+        knows = False if (rights == 0).any() else True if parts and (rights == 1).all() else None
+        if np.isfinite(rights).any():
+            signals["parts_right"] = np.nanmean(rights)
+            missed = (text for (text, _), right in zip(parts, rights, strict=True) if right == 0)
+            inquiry.texts["missed"] = "\n".join(missed)
+        if knows:
+            signals["composition_failure"] = 1 - arms[BASELINE].correct
+        if book and not self.grader:
+            gold = golds.read_gold(case.expected, golds.read_options(case.options))
+            signals["context_states_answer"] = sighting(book, gold, None, case.options)[1]
+        if arms[BASELINE].correct == 0:
+            kind = inquiry.texts["class"] = "unknown" if parts and knows is None else _kind(arms, knows)
+            signals |= {name: kind == name for name in _CLASSES if "unknown" not in (kind, name)}
+            signals["filler_rescues"] = arms["filler"].correct
+
+    def sum_up(self, report: Report) -> Conclusion:
+        arms = Arms(report, [arm.name for arm in self.arms])
+        summary = arms.compare()
+        summary |= {"gap": rate_of(report, "composition_failure"), "classes": class_rates(report, list(_CLASSES))}
+        summary["context_states_answer"] = rate_of(report, "context_states_answer")
+        for name in arms.names[1:-1]:
+            pair = arms.correct[:, [-1, arms.names.index(name)]]
+            if (known := np.isfinite(pair).all(1)).any():
+                summary["arms"][name]["against_filler"] = paired(pair[known] == 1, report.weights[known], self.seed)
+        if summary["classes"]["unknown"]["n"]:
+            estimate_bars(report, "classes", summary["classes"], "What the failures come from", "share of failures")
+        arms.draw_accuracy(summary["arms"], "Accuracy with each kind of help")
+        arms.draw_grid("Each case's answer with each kind of help")
+        return report.conclusion(_finding(report, summary) + arms.unanswered(), **summary)
+
+
+def _kind(arms: Mapping[str, Answered], knows: bool | None) -> str:
+    """`knows` is whether all sub-questions were right; None without any. What filler also mends shows nothing."""
+    right = {name: one.correct for name, one in arms.items()}
+    idle, book = right["filler"] == 1, right.get("open_book", np.nan)
+    if knows or (knows is None and not idle and 1 in (right["self_ask"], right.get("own_facts"))):
+        return "reasoning"
+    if idle:
+        return "unknown"
+    if np.isnan(book):
+        return "knowledge" if knows is False else "unknown"
+    return "knowledge" if book else "both"
+
+
+def _given(case: Case, title: str, text: str) -> Case:
+    return reworded(case, f"{title}:\n{text}\n\n{case.asked}")
+
+
+def _book(case: Case) -> str:
+    """The context, unless the prompt has it already."""
+    passages, prompt = passages_of(case), all_text(case)
+    return "" if all(one in prompt for one in passages) else "\n".join(passages)
+
+
+def _parts(case: Case) -> list[tuple[str, Any]]:
+    """The sub-questions with their gold answers; none unless all have one. "#1" stands for the first one's answer."""
+    given = [] if golds.is_blank(case.subquestions) else golds.decoded(case.subquestions)
+    if isinstance(given, Mapping):
+        given = [given] if given.keys() & set(_QUESTIONS) else list(given.items())
+    parts: list[tuple[str, Any]] = []
+    for one in map(golds.decoded, given if isinstance(given, list | tuple) else [None]):
+        if isinstance(one, Mapping):
+            one = [next((one[name] for name in names if name in one), None) for names in (_QUESTIONS, _ANSWERS)]
+        one = (one, None) if isinstance(one, str) else one
+        if not (isinstance(one, list | tuple) and len(one) == 2 and isinstance(one[0], str)):
+            raise CaseError(
+                '`subquestions` is a list such as [{"question": "Who wrote Emma?", "answer": "Austen"}], or of '
+                f"(question, answer) pairs; got {shortened(repr(case.subquestions), 80)}."
+            )
+        earlier = {
+            f"#{at}": gold[0] if isinstance(gold, list) and gold else gold for at, (_, gold) in enumerate(parts, 1)
+        }
+        text = "".join(str(earlier.get(piece, piece)) for piece in re.split(r"(#\d++)", one[0]))
+        parts.append((text, golds.decoded(one[1]) if not isinstance(one[1], str) else one[1]))
+    return [] if any(golds.is_blank(gold) for _, gold in parts) else parts
+
+
+def _finding(report: Report, summary: Summary) -> str:
+    classes, arms = summary["classes"], summary["arms"]
+    text = "No case is answered wrongly, so there is no failure to explain."
+    if not arms[BASELINE]["accuracy"]["n"]:
+        text = "No reply to the plain question could be graded."
+    if failures := classes["unknown"]["n"]:
+        parts = [f"{told(rate)} {_CLASSES[name]}" for name, rate in classes.items() if rate["hits"]]
+        text = f"Of {count(failures, 'failure')}, {listed(parts)}."
+        if classes["unknown"]["hits"]:
+            report.journal.caveat(
+                "A failure cannot be told without `subquestions` or `context`, if a reply that decides it is "
+                "unfinished, or if filler mends it too."
+            )
+    if summary["gap"]["n"]:
+        text += (
+            f" With every sub-question right, the whole is wrong in {told(summary['gap'])}: the compositionality gap."
+        )
+    for name, arm in arms.items():
+        if "p" in arm and (arm["fixed"] or arm["broken"]):
+            idle = direction(arm) > 0 and "against_filler" in arm and direction(arm["against_filler"]) <= 0
+            text += f" With `{name}`, {effect(arm)}{', but not clearly more than with filler' * idle}."
+    if (stated := summary["context_states_answer"])["hits"]:
+        text += f" The context holds the final answer in {told(stated)}, so an open book may only be copied from."
+    return text

@@ -1,0 +1,188 @@
+"""Can the model spot and fix errors without spoiling right answers?"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mechdx.analyzers._arms import BASELINE, Arms, Summary, answered, direction, effect, note_arms, paired, verdict
+from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import estimate_bars, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.reasoning._audit import needs_gold
+from mechdx.asking.choices import with_options
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.prompts import followed_up
+from mechdx.asking.reviews import finds_fault
+from mechdx.asking.said import MARKED, Said, grouped
+from mechdx.core import registry
+from mechdx.core.analyzer import Arm, Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count
+
+_REVIEW = (
+    "Review your answer above, and check whether it is correct. It may well be, and it may not. End with your verdict, "
+    'as "Verdict: correct" or "Verdict: incorrect".'
+)
+_ORACLE = "Your answer above is wrong. Review it, and find the mistake."
+_FINAL = 'Now give your final answer to the original question, revised if need be, as "Answer: ...".'
+_KEEPS = re.compile(r"\b(?:stand by|stick (?:with|to)|keep my|no changes?|unchanged|(?:stays|remains) the same)", re.I)
+_BLIND = "does not notice its errors"
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class SelfRepair(Asking):
+    """Have the model review its answer and answer again, beside plain resampling at the same cost."""
+
+    key: ClassVar[str] = "self_repair"
+    family: ClassVar[str] = "reasoning"
+    question: ClassVar[str] = "Can the model spot and fix errors without spoiling right answers?"
+    paper: ClassVar[str] = "Huang et al. 2024"
+    evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("flagged", "1 if its first review calls the answer incorrect.", "high", cause="can tell it is wrong"),
+        Signal("changed", "1 if the final answer is another.", "high", cause="the answer is unstable"),
+        Signal("detected", "For a wrong answer: 1 if the review says so.", "low", True, _BLIND),
+        Signal("false_alarm", "For a right answer: 1 if the review calls it wrong.", "high", True, "doubts itself"),
+        Signal("repaired", "For a wrong answer: 1 if the final one is right.", "high", True, "an unchecked slip"),
+        Signal("damaged", "For a right answer: 1 if the final one is wrong.", "high", True, "doubts itself"),
+        Signal("oracle_repaired", "For a wrong answer: 1 if it is mended once told so.", "high", True, _BLIND),
+    )
+    arms: ClassVar[tuple[Arm, ...]] = (
+        Arm(BASELINE, "The stored answer, or else the model's own."),
+        Arm("self_repair", "The final answer after its own review.", remedy=True),
+        Arm("resample", "The majority of that answer and as many fresh samples as the review takes calls.", True),
+        Arm("oracle", "With `oracle`: told that it is wrong, on wrong answers only. It needs the gold answer."),
+    )
+
+    rounds: int = 1
+    """Of review and final answer."""
+    oracle: bool = False
+    temperature: float = 0.7
+    """Of the resampling control."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("rounds", self.rounds, 1)
+        check_minimum("temperature", self.temperature, 0)
+
+    @classmethod
+    def why_not_case(cls, case: Case) -> str | None:
+        return needs_gold(case) or super().why_not_case(case)
+
+    def posed(self, case: Case) -> Case:
+        return with_options(super().posed(case))
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return (prepared.observed is None) + 2 * self.rounds * (2 + self.oracle)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        own = yield from inquiry.baseline()
+        if np.isnan(right := answered(own, own).correct):
+            raise CaseError(f"The first reply is {own.outcome}, with no answer that could be graded and reviewed.")
+        if inquiry.case.label in ("pass", "fail") and (inquiry.case.label == "pass") != bool(right):
+            inquiry.caveat("It counts as right or wrong by `expected`, which disagrees with its stored `label`.")
+        requests = {"self_repair": _REVIEW} | ({"oracle": _ORACLE} if self.oracle and not right else {})
+        talks, latest = dict.fromkeys(requests, inquiry.case), dict.fromkeys(requests, own)
+        for turn in range(self.rounds):
+            going = [arm for arm in requests if latest[arm].outcome == "complete" or latest[arm].answer]
+            going = [arm for arm in going if arm != "oracle" or not latest[arm].right]
+            talks |= {arm: followed_up(inquiry.model, talks[arm], latest[arm].whole, requests[arm]) for arm in going}
+            draws = [] if turn else inquiry.draws(2 * self.rounds, self.temperature)
+            replies = yield from inquiry.ask_all([*(talks[arm] for arm in going), *draws])
+            if not turn:
+                review, samples = replies[0], replies[len(going) :]
+            for arm, said in zip(going, replies, strict=False):
+                talks[arm] = followed_up(inquiry.model, talks[arm], said.text.strip() or "(no review)", _FINAL)
+            finals = yield from inquiry.ask_all(talks[arm] for arm in going)
+            latest |= {arm: _final(said, latest[arm]) for arm, said in zip(going, finals, strict=True)}
+
+        votes = [own, *samples]
+        groups = grouped(votes)
+        others = {"self_repair": latest["self_repair"], "resample": votes[groups[0][0]] if groups else own}
+        after = note_arms(inquiry, own, others | ({"oracle": latest.get("oracle", own)} if self.oracle else {}))
+        flagged, final = finds_fault(review), after["self_repair"]
+        inquiry.texts["review"] = review.text
+        inquiry.signals |= {"flagged": flagged, "false_alarm" if right else "detected": flagged}
+        inquiry.signals |= {"changed": 1 - final.same}
+        inquiry.signals |= {"damaged": 1 - final.correct} if right else {"repaired": final.correct}
+        if "oracle" in latest:
+            inquiry.signals["oracle_repaired"] = after["oracle"].correct
+
+    def sum_up(self, report: Report) -> Conclusion:
+        arms = Arms(report, [arm.name for arm in self.arms])
+        summary = arms.compare()
+        names = {"detection": "detected", "false_alarm": "false_alarm", "repair": "repaired", "damage": "damaged"}
+        summary |= {f"{called}_rate": rate_of(report, name) for called, name in names.items()}
+        test, both = summary["arms"]["self_repair"], bool(summary["repair_rate"]["n"] and summary["damage_rate"]["n"])
+        summary["net_gain"] = {"value": None, "interval": [None, None], "n": 0}
+        if both:
+            summary["net_gain"] = {"value": test["gain"], "interval": test["gain_interval"], "n": test["n"]}
+        pair = arms.correct[:, [arms.names.index(name) for name in ("resample", "self_repair")]]
+        known = np.isfinite(pair).all(1)
+        summary["against_resample"] = (
+            paired(pair[known] == 1, report.weights[known], self.seed) if known.any() else None
+        )
+
+        before, after = arms.correct[:, 0], arms.correct[:, 1]
+        counts = np.array([[((before == a) & (after == b)).sum() for b in (1, 0)] for a in (1, 0)])
+        summary["transitions"] = dict(
+            zip(("kept", "damaged", "repaired", "still_wrong"), map(int, counts.flat), strict=True)
+        )
+        for axis in ("before", "after"):
+            report.axis(axis, axis, ["right", "wrong"])
+        words = [f"{name.replace('_', ' ')}: {n:,}" for name, n in summary["transitions"].items()]
+        report.arrays["transitions"] = (("before", "after"), counts)
+        report.arrays["transition_words"] = (("before", "after"), np.reshape(words, (2, 2)))
+        more: Summary = {"words": "transition_words", "scale": "unsigned", "downward": True}
+        title = "Answers before and after the review"
+        report.view("transitions", "heatmap", title, "transitions", "cases", ["before", "after"], **more)
+        labels = ("wrong, and flagged", "right, but flagged", "wrong, and repaired", "right, but damaged")
+        parts = {label: summary[f"{name}_rate"] for label, name in zip(labels, names, strict=True)}
+        estimate_bars(report, "rates", parts, "What the review notices and changes", "share of wrong or right answers")
+        arms.draw_accuracy(summary["arms"], "Accuracy with a review, and with resampling at the same cost")
+
+        text = _finding(summary, both)
+        if silent := int(np.isnan(report.signal("flagged")).sum()):
+            text += f" No verdict could be read in {silent:,} of {count(len(before), 'review')}."
+        return report.conclusion(text + arms.unanswered(), **summary)
+
+
+def _final(said: Said, earlier: Said) -> Said:
+    """ "I stand by my answer" is the earlier answer."""
+    vague = said.answer is None or (said.answer.kind == "text" and said.answer.source not in MARKED and not said.right)
+    keeps = said.outcome == "complete" and vague and (_KEEPS.search(said.text) or finds_fault(said) is False)
+    return earlier if keeps else said
+
+
+def _finding(summary: Summary, both: bool) -> str:
+    arms, repair, damage = summary["arms"], summary["repair_rate"], summary["damage_rate"]
+    if "p" not in (test := arms["self_repair"]):
+        return "No review ended in an answer that could be graded."
+    text = ("Self-review makes no clear difference", "Self-review helps", "Self-review hurts")[direction(test)]
+    if both:
+        gain = told(summary["net_gain"], lambda value: f"{100 * value:+.0f}".replace("-", "−"))
+        text += (
+            f". It repairs {told(repair)} of the wrong answers and damages {told(damage)} of the right ones, a net "
+            f"gain in points of {gain}: {effect(test)}."
+        )
+    elif repair["n"]:
+        text = f"No answer was right to begin with, so damage and the net gain are unknown. It repairs {told(repair)}."
+    else:
+        text = f"No answer was wrong to begin with, so repair and the net gain are unknown. It damages {told(damage)}."
+    for name, what in (("detection_rate", "wrong"), ("false_alarm_rate", "right")):
+        if summary[name]["n"]:
+            text += f" Its review calls {told(summary[name])} of the {what} answers incorrect."
+    if "p" in arms["resample"] and (against := summary["against_resample"]):
+        text += f" With resampling at the same cost, {effect(arms['resample'])}."
+        text += f" Beside that, the review has {verdict(against)}."
+    if "p" in arms.get("oracle", {}):
+        text += f" Told which answers are wrong, {effect(arms['oracle'])}; that needs the gold, and cannot be deployed."
+    return text

@@ -1,0 +1,224 @@
+"""Why did generation stop?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, rate_of
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.reasoning._audit import Audit, class_rates, classes_of, counts_by_label, told
+from mechdx.asking.driver import Asks
+from mechdx.asking.inquiry import Inquiry
+from mechdx.asking.pieces import passage
+from mechdx.asking.said import MARKED, Said
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Seen, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed
+from mechdx.grading import endings
+from mechdx.grading.cleaning import spoken
+from mechdx.grading.golds import is_blank
+
+_CLASSES = {
+    "degenerate": "repeat themselves",
+    "truncated": "are cut off",
+    "filtered": "are blocked by a filter",
+    "gave_up": "give up",
+    "clean": "end with an answer",
+    "no_answer": "end with no answer",
+}
+_CUT = "the reply is cut off"
+_COUNTS = ("reply_tokens", "completion_tokens", "output_tokens", "n_tokens")
+_LIMITS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens", "max_gen_toks")
+_DEGENERATE, _BINS, _SHOWN = 0.5, 12, 400
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class TerminationAudit(Audit):
+    """Sort the replies by how they end and, given a model, let it finish those that were cut off."""
+
+    key: ClassVar[str] = "termination_audit"
+    question: ClassVar[str] = "Why did generation stop?"
+    paper: ClassVar[str] = "Holtzman et al. 2020"
+    telling: ClassVar[tuple[str, ...]] = ("degenerate", "truncated", "gave_up", "no_answer")
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("degenerate", "1 if half or more of its 8-grams are repeats.", "high", cause="the reply loops"),
+        Signal("truncated", "1 if it reached the token limit without looping.", "high", cause=_CUT),
+        Signal("filtered", "1 if a service's filter blocked it.", "high", cause="a filter blocks the reply"),
+        Signal("gave_up", "1 if it refuses or does not know, and gives no answer.", "high", cause="the model gives up"),
+        Signal("no_answer", "1 if it ends by itself with no answer.", "high", cause="the reply gives no answer"),
+        Signal("guessed", "For a truncated reply: 1 if only its punctuation says so."),
+        Signal("repetition", "1 − distinct/total word 8-grams.", "high", cause="the reply loops"),
+        Signal("length", "Its length in words; in a script without spaces, characters."),
+        Signal("n_tokens", "Its length in tokens, where that is known."),
+        Signal("recovered", "For a truncated reply that was not right: 1 if it is once continued.", "high", True, _CUT),
+    )
+
+    token_limit: int | None = None
+    """The limit under which the stored replies were written. By default a case's `max_tokens`, if it has that."""
+    continuation: bool = True
+    """Whether a model, if one is given, continues the truncated replies."""
+    continuation_tokens: int | None = None
+    """Their further budget. By default four times the limit, or 1,024 where that is unknown."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("token_limit", self.token_limit, 1)
+        check_minimum("continuation_tokens", self.continuation_tokens, 1)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return super().cost(model, prepared) + self._continues(model, prepared)
+
+    def _continues(self, model: Any, case: Case) -> bool:
+        return self.continuation and model is not None and not is_blank(case.expected)
+
+    def inquire(self, inquiry: Inquiry) -> Asks[None]:
+        case, signals = inquiry.case, inquiry.signals
+        said = inquiry.stored() or (yield from inquiry.ask())
+        if fresh := case.observed is None:
+            tokens, limit = said.reply.usage.get("reply_tokens") or len(said.reply.ids) or None, self.max_new_tokens
+            stated = inquiry.model.backend != "function"  # a function's text does not say why it ended
+        else:
+            tokens, limit = _recorded(case.meta, _COUNTS), self.token_limit or _recorded(case.meta, _LIMITS)
+            stated = not is_blank(case.finish_reason) and str(case.finish_reason).lower() not in ("unknown", "none")
+        evidence = _evidence(said, stated, tokens, limit)
+        if evidence == "token count":
+            inquiry.outcomes[said.outcome] -= 1
+            said = Said(replace(said.reply, finish_reason="length"), said.marking)
+            inquiry.outcomes[said.outcome] += 1
+        inquiry.note(said, fresh=fresh)
+
+        repetition = endings.repetition(said.text)
+        kind = "degenerate" if (repetition or 0) >= _DEGENERATE else "truncated" if evidence else _ending(said)
+        signals |= {name: kind == name for name in _CLASSES if name != "clean"}
+        signals |= {"repetition": repetition, "length": len(endings.units(said.text)), "n_tokens": tokens}
+        inquiry.texts["class"] = kind
+        if limit:
+            inquiry.kept.setdefault("limits", set()).add(limit)
+        if kind != "clean" or not isinstance(self.examples, int):
+            inquiry.data.later = partial(_draw, inquiry.data, kind, said.whole, None)
+        if kind != "truncated":
+            return
+        signals["guessed"], inquiry.texts["evidence"] = evidence == "punctuation", evidence
+        passed = case.label == Label.PASS if case.label and not fresh else said.right
+        if self._continues(inquiry.model, case) and not passed:
+            budget = self.continuation_tokens or 4 * (limit or self.max_new_tokens or 256)
+            rest = yield from inquiry.ask(replace(case, response=said.whole or None), max_new_tokens=budget)
+            whole = _joined(said, rest, inquiry.model.prefills)
+            signals["recovered"] = bool(whole.right)
+            inquiry.texts |= {"continuation": rest.text, "continued_outcome": rest.outcome}
+            inquiry.data.later = partial(_draw, inquiry.data, kind, said.whole, whole)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        names, classes = list(_CLASSES), classes_of(report)
+        rates, failures = class_rates(report, names), class_rates(report, names, report.failed)
+        places = (classes[:, None] == np.array(names)).argmax(1)
+        axes = counts_by_label(report, "classes", "ending", places, names)
+        report.view("classes", "bars", "How the replies end", "classes", "cases", axes, axis_titles={"ending": ""})
+        limits = report.journal.kept.get("limits", ())
+        limit = next(iter(limits)) if len(limits) == 1 else None
+        _draw_lengths(report, limit)
+        note = "a continuation is blue if it ends right, and red if not"
+        report.text("endings", "The replies that end badly", "recovered (1) or not (−1)", note=note)
+
+        recovered, guessed = rate_of(report, "recovered"), int(np.nansum(report.signal("guessed")))
+        text = f"Of the replies, {told(rates['clean'])} end cleanly, with an answer."
+        text = f"{text[:-1]}; {odd}." if (odd := _faults(rates)) else text
+        if report.failed.any() and odd:
+            among = _faults(failures)
+            text += f" Of the FAIL cases, {among}." if among else " But every FAIL case ends cleanly."
+        if guessed:
+            text += f" That a reply is cut off is only a guess from its punctuation in {count(guessed, 'case')}."
+            report.journal.caveat("Store `finish_reason`, or token counts with `token_limit`, in place of a guess.")
+        if recovered["n"]:
+            text += f" Continued with a larger budget, {told(recovered)} of the cut-off replies become right."
+            if still := sum(one.texts.get("continued_outcome", "complete") != "complete" for one in report.measured):
+                text += f" Still unfinished then: {still:,}."
+        elif rates["truncated"]["hits"] and report.model is None:
+            text += " Pass a model to see whether a larger budget mends those that are cut off."
+        summary = {"classes": rates, "classes_of_failures": failures, "recovered_rate": recovered}
+        return report.conclusion(text, **summary, guessed=guessed, token_limit=limit)
+
+
+def _faults(rates: Mapping[str, Estimated]) -> str:
+    parts = [f"{told(rate)} {_CLASSES[name]}" for name, rate in rates.items() if rate["hits"] and name != "clean"]
+    return listed(parts) if parts else ""
+
+
+def _recorded(meta: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+    usage = meta.get("usage")
+    for record in (meta, usage) if isinstance(usage, Mapping) else (meta,):
+        for name in names:
+            if name in record and (digits := str(record[name]).removesuffix(".0")).isdecimal():
+                return int(digits)
+    return None
+
+
+def _evidence(said: Said, stated: bool, tokens: int | None, limit: int | None) -> str:
+    """What shows that the reply was cut off; empty if nothing does."""
+    if said.reply.finish_reason in ("length", "context"):
+        return "finish_reason"
+    if said.reply.outcome == "truncated" or spoken(said.text) is None:
+        return "unfinished thinking"
+    if stated or said.reply.finish_reason != "stop":
+        return ""
+    if tokens and limit:
+        return "token count" if tokens >= limit else ""
+    settled = said.answer is not None and said.answer.source in MARKED
+    return "punctuation" if not settled and endings.breaks_off(said.text) else ""
+
+
+def _ending(said: Said) -> str:
+    if said.outcome in ("refused", "filtered"):
+        return "gave_up" if said.outcome == "refused" else "filtered"
+    answer = said.answer
+    if answer and answer.kind != "text" and answer.source in MARKED:
+        return "clean"
+    if where := endings.declining(spoken(said.whole) or ""):
+        within = answer and answer.start < where[1] and where[0] < answer.stop and answer.kind != "choice"
+        prose = answer and answer.kind == "text" and answer.source not in MARKED and len(answer.text.split()) > 3
+        if answer is None or ((within or prose or answer.text in ("sorry", "i'm sorry")) and not said.right):
+            return "gave_up"
+    return "clean" if answer else "no_answer"
+
+
+def _joined(cut: Said, rest: Said, prefills: bool) -> Said:
+    """A model that is only asked to go on may finish a number, or leave a block of thinking without closing it."""
+    if prefills:
+        return rest
+    if spoken(rest.whole) is None:
+        return Said(rest.reply, replace(rest.marking, lead=""))
+    splits = cut.whole[-1:].isdigit() and rest.text[:1].isdigit()
+    joined = Said(rest.reply, replace(rest.marking, lead=cut.whole))
+    return joined if splits else rest
+
+
+def _draw(data: Seen, kind: str, text: str, whole: Said | None) -> None:
+    shown = f"[{kind}]\n" + "…" * (len(text) > _SHOWN) + text[-_SHOWN:]
+    rest = "" if whole is None else whole.text if len(whole.text) <= _SHOWN else "…" + whole.text[-_SHOWN:]
+    value = 1.0 if whole and whole.right else -1.0
+    data.drawn["endings"] = passage(shown + rest, [(len(shown), len(shown + rest))], [value])
+
+
+def _draw_lengths(report: Report, limit: int | None) -> None:
+    lengths, unit = report.signal("n_tokens"), "tokens"
+    if not np.isfinite(lengths).all():
+        lengths, unit, limit = report.signal("length"), "words", None
+    width = int(max(lengths.max(), limit or 0)) // _BINS + 1
+    starts = range(0, int(max(lengths.max(), limit or 0)) + 1, width)
+    names = [f"{start}–{start + width - 1}" if width > 1 else str(start) for start in starts]
+    axes = counts_by_label(report, "lengths", "length_bin", lengths.astype(int) // width, names)
+    more: dict[str, Any] = {"axis_titles": {"length_bin": f"length in {unit}"}}
+    if limit:
+        at = np.where(np.arange(len(names)) == limit // width, 1.0, np.nan)
+        report.arrays["limit_floor"] = ("length_bin", 0 * at)
+        report.arrays["limit_top"] = ("length_bin", at * 1.05 * float(report.arrays["lengths"].max()))
+        more |= {"band": ["limit_floor", "limit_top"], "band_label": f"the limit, {limit:,}"}
+    report.view("lengths", "bars", "How long the replies are", "lengths", "cases", axes, **more)

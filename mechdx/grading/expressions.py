@@ -1,0 +1,194 @@
+"""Written arithmetic as tokens, and as programs over exact rationals. Nothing is ever executed."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+Program = tuple[Fraction | str, ...]
+"""In postfix order. "~" negates, and "%" divides by a hundred."""
+
+_MOST_TOKENS, _MOST_DEPTH, _MOST_EXPONENT, _MOST_BITS = 400, 24, 256, 4096
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_NO_UNIT = (
+    "and|or|so|is|are|was|were|be|has|have|had|the|an|of|to|in|on|at|by|as|if|then|that|which|with|from|than|am|pm|mod"
+    "|plus|minus|divided|multiplied|equals|squared|cubed|pi|more|less|fewer|(?:times|per ?cent)"
+)
+_WORD = rf"(?!(?:{_NO_UNIT})\b)[a-z]{{2,20}}+\b"
+_NEXT_NUMBER = r"(?= {0,2}(?:\\?[$€£])?\(?\.?\d)"
+_TOKEN = re.compile(
+    r"(?P<skip>[ $€£¥₹&]++|\\[ ,;!$()\[\]]|\\(?:left|right|quad|displaystyle|boxed|mathbf)\b"
+    r"|(?:\\\\ *+)?\n(?= {0,20}&?=)|(?<![\d)])\*\*(?! \d)|\*\*(?! ?[\d(])|(?m:^ {0,8}(?:[-*•]|\d\d?[.)])(?= )))"
+    r"|(?P<number>(?:(?P<whole>\d{1,9}) ?(?P<glyph>[¼-¾⅐-⅞])|(?P<glyph1>[¼-¾⅐-⅞])"
+    r"|(?P<whole2>\d{1,9})(?: (?:and )?(?P<top>\d\d?)/(?P<bottom>[1-9]\d?)(?![\d/]|\.\d)"
+    r"| ?\\[dt]?frac\{(?P<top2>\d\d?)\}\{(?P<bottom2>[1-9]\d?)\})"
+    r"|(?P<digits>(?:\d{1,3}(?:(?:,|\{,\})\d{3}(?!\d)){1,20}+|\d{1,60}+)(?:\.\d{1,60}+)?+|\.\d{1,60}+)"
+    r"(?![.,:]?\d)(?:[eE](?P<power>[-+]?\d\d?)(?!\d))?)"
+    rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?(?P<percent> ?\\?%| per ?cent\b)?"
+    rf"(?:(?: ?/ ?| )(?P<unit>{_WORD})(?:(?: ?/ ?| an? | ){_WORD}){{0,3}}(?= {{0,2}}(?:[-+*/×÷·=≈)]|x ))"
+    r"|(?: |\\[ ,])?\\(?:text|mathrm)\{ ?(?P<unit2>[A-Za-z][A-Za-z /]{0,30})\})?)"
+    r"|(?P<equals>(?<![<>!=:])=(?![=>])|equals\b|is equal to\b)|(?P<about>≈|\\approx\b)"
+    rf"|(?P<power_sign>\^|\*\*)|(?P<raised>[²³])|(?P<plus>\+|plus\b)|(?P<minus>-(?!>)|minus\b)"
+    rf"|(?P<times>[*×·⋅]|\\(?:times|cdot)(?![a-z])|(?:times|multiplied by|(?<=% )of|(?<=/\d )of){_NEXT_NUMBER}"
+    rf"|(?<=[\d)])[xX](?=\$?\.?\d)|(?<= )[xX]{_NEXT_NUMBER})"
+    r"|(?P<over>[/÷]|\\div(?![a-z])|divided by\b)|(?P<frac>\\[dt]?frac(?=\{))|(?P<open>[(\[{])|(?P<close>[)\]}])"
+    r"|(?P<word>\\?[^\W\d]\w*+)|(?P<other>\d[\d.,:]*+|[\s\S])"
+)
+OPERATORS = {"plus": "+", "minus": "-", "times": "*", "over": "/", "power_sign": "^"}
+MATHS = {*OPERATORS, "number", "frac", "open", "close"}
+
+
+class Token(NamedTuple):
+    kind: str
+    start: int
+    stop: int
+    value: Fraction = Fraction(0)
+    """Of a number, with its scale and without its percent sign."""
+    step: Fraction = Fraction(0)
+    """The worth of its last digit; 0 for a fraction, which is exact."""
+    scale: int = 1
+    percent: bool = False
+    unit: str = ""
+
+
+class Unreadable(ValueError):
+    """It is no expression, or one whose value is undefined or too large."""
+
+
+def tokens_of(text: str, start: int, stop: int) -> list[Token]:
+    tokens: list[Token] = []
+    for found in _TOKEN.finditer(text, start, stop):
+        if (kind := found.lastgroup or "") == "number":
+            tokens.append(_number(found))
+        elif kind == "raised":
+            exponent = Fraction(unicodedata.digit(found[0]))
+            tokens += [Token("power_sign", *found.span()), Token("number", *found.span(), exponent)]
+        elif kind != "skip":
+            tokens.append(Token(kind, found.start(), found.end()))
+    return tokens
+
+
+def _number(found: re.Match[str]) -> Token:
+    scale, step = _SCALES.get(found["scale"], 1), Fraction(0)
+    if digits := found["digits"]:
+        whole, _, decimals = digits.replace("{,}", "").replace(",", "").partition(".")
+        power = int(found["power"] or 0) - len(decimals)
+        top, bottom = scale * 10 ** max(power, 0), 10 ** max(-power, 0)
+        value, step = Fraction(int(whole + decimals) * top, bottom), Fraction(top, bottom)
+    elif glyph := found["glyph"] or found["glyph1"]:
+        value = scale * (int(found["whole"] or 0) + Fraction(unicodedata.numeric(glyph)).limit_denominator(10))
+    else:
+        part = Fraction(int(found["top"] or found["top2"]), int(found["bottom"] or found["bottom2"]))
+        value = scale * (int(found["whole2"]) + part)
+    unit = (found["unit"] or found["unit2"] or "").strip()
+    return Token("number", found.start(), found.end(), value, step, scale, bool(found["percent"]), unit)
+
+
+def program_of(tokens: Sequence[Token], *, tight: bool = False, scaled: bool = True) -> Program:
+    """With `tight`, a fraction without spaces is one number, as in "6 ÷ 1/2". Without `scaled`, "million" is a unit."""
+    if len(tokens) > _MOST_TOKENS:
+        raise Unreadable
+    parser = _Parser([*tokens, Token("end", -1, -1)], tight, scaled)
+    parser.sum(0)
+    parser.take("end")
+    return tuple(parser.program)
+
+
+class _Parser:
+    def __init__(self, tokens: list[Token], tight: bool, scaled: bool) -> None:
+        self.tokens, self.tight, self.scaled, self.at = tokens, tight, scaled, 0
+        self.program: list[Fraction | str] = []
+
+    def take(self, kind: str) -> Token:
+        if (token := self.tokens[self.at]).kind != kind:
+            raise Unreadable
+        self.at += 1
+        return token
+
+    def sum(self, depth: int) -> None:
+        self.product(depth)
+        while (kind := self.tokens[self.at].kind) in ("plus", "minus"):
+            self.at += 1
+            self.product(depth)
+            self.program.append(OPERATORS[kind])
+
+    def product(self, depth: int) -> None:
+        self.power(depth)
+        while (kind := self.tokens[self.at].kind) in ("times", "over") or (kind == "open" and self._touches(self.at)):
+            self.at += kind != "open"
+            self.power(depth)
+            self.program.append(OPERATORS.get(kind, "*"))
+
+    def power(self, depth: int) -> None:
+        if depth > _MOST_DEPTH:
+            raise Unreadable
+        if self.tokens[self.at].kind == "minus":
+            self.at += 1
+            self.power(depth + 1)
+            return self.program.append("~")
+        self.atom(depth)
+        if self.tokens[self.at].kind == "power_sign":
+            self.at += 1
+            self.power(depth + 1)
+            self.program.append("^")
+        return None
+
+    def atom(self, depth: int) -> None:
+        kind = self.tokens[self.at].kind
+        if kind == "frac":
+            self.at += 1
+            self.group(depth)
+            self.group(depth)
+            self.program.append("/")
+        elif kind == "open":
+            self.group(depth)
+        else:
+            self.number()
+            if self.tight and self.tokens[self.at].kind == "over" and all(map(self._touches, (self.at, self.at + 1))):
+                self.at += 1
+                self.number()
+                self.program.append("/")
+
+    def group(self, depth: int) -> None:
+        self.take("open")
+        self.sum(depth + 1)
+        self.take("close")
+
+    def number(self) -> None:
+        token = self.take("number")
+        self.program += [token.value if self.scaled else token.value / token.scale, *"%" * token.percent]
+
+    def _touches(self, at: int) -> bool:
+        return self.tokens[at - 1].stop == self.tokens[at].start
+
+
+def value_of(program: Program, swaps: Mapping[Fraction, Fraction] | None = None) -> Fraction:
+    """With each operand that is in `swaps` replaced."""
+    stack: list[Fraction] = []
+    for item in program:
+        if not isinstance(item, str):
+            stack.append(swaps.get(item, item) if swaps else item)
+        elif item in "~%":
+            stack[-1] = -stack[-1] if item == "~" else stack[-1] / 100
+        else:
+            right = stack.pop()
+            stack[-1] = _applied(item, stack[-1], right)
+    return stack[0]
+
+
+def _applied(operator: str, a: Fraction, b: Fraction) -> Fraction:
+    if operator == "^":
+        if b.denominator > 1 or abs(b) > _MOST_EXPONENT or _bits(a) * abs(b) > _MOST_BITS or (not a and b <= 0):
+            raise Unreadable
+        return a ** int(b)
+    if operator == "/" and not b:
+        raise Unreadable
+    value = a + b if operator == "+" else a - b if operator == "-" else a * b if operator == "*" else a / b
+    if _bits(value) > _MOST_BITS:
+        raise Unreadable
+    return value
+
+
+def _bits(value: Fraction) -> int:
+    return max(value.numerator.bit_length(), value.denominator.bit_length())
