@@ -20,6 +20,7 @@ from mechdx.core.errors import MechdxError
 
 if TYPE_CHECKING:
     from mechdx.core.result import Result
+    from mechdx.readers.reading import Reading
 
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(help=mechdx.__doc__, add_completion=False, pretty_exceptions_enable=False, **_PLAIN)
@@ -27,6 +28,7 @@ listing = typer.Typer(help="List the analyzers, or models that are known to work
 app.add_typer(listing, name="list")
 
 AsJson = Annotated[bool, Option("--json", help="Print data alone, as JSON.")]
+Column = Annotated[list[str] | None, Option(metavar="COLUMN=FIELD", help="Which field a column fills.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps, or auto to spread the layers over the GPUs.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
@@ -43,7 +45,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Trace a bundled set of prompt pairs through GPT-2, and write a page that opens offline."""
-    from mechdx.core.storage import check_destination, write_atomically
+    from mechdx.core.storage import TABLE, check_destination, write_atomically
     from mechdx.demo import IOI, MODEL
     from mechdx.views.page import page
 
@@ -60,6 +62,7 @@ def demo(
     for component in components:
         results[component] = result = mechdx.run("causal_trace", model, cases, component=component)
         result.save(out / component)
+        result.save_csv(out / component / TABLE)
         if not as_json:
             _say(f"\n{'By layer and token' if component == 'resid_pre' else 'By head'}: {result!r}")
     path = write_atomically(out / "index.html", page(*results.values()).encode())
@@ -72,11 +75,11 @@ def demo(
 @app.command()
 def run(
     key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
-    cases: Annotated[Path, Argument(help="A CSV or JSON Lines file.")],
+    cases: Annotated[Path, Argument(help="A file or folder of cases; see `mechdx cases`.")],
     model: Annotated[str | None, Option(help="A registry key, hub id or folder; openai:NAME; gemini:NAME.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
-    column: Annotated[list[str] | None, Option(metavar="COLUMN=FIELD", help="Which field a column fills.")] = None,
-    out: Annotated[Path | None, Option(help="Save the result and its page in this folder.")] = None,
+    column: Column = None,
+    out: Annotated[Path | None, Option(help="Save the result, its page and its table in this folder.")] = None,
     chat: Annotated[bool | None, Option("--chat/--no-chat", help="Apply the chat template, if there is one.")] = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -95,7 +98,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Ask one question of a file of cases."""
-    from mechdx.core.storage import check_destination
+    from mechdx.core.storage import TABLE, check_destination
 
     # Everything that can be wrong without a model is found before one is loaded.
     options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
@@ -104,9 +107,11 @@ def run(
     loading |= {"base_url": base_url, "concurrency": concurrency, "timeout": timeout, "cache": cache}
     options |= {} if max_calls is None else {"max_calls": max_calls}
     analyzer = mechdx.registry.analyzers.get(key)(**options)
-    read = mechdx.read_cases(cases, _pairs("--column", column))
+    read = _understood(cases, column).cases
     if out is not None:
         check_destination(out)
+        if (out / TABLE).resolve() == cases.expanduser().resolve():
+            raise MechdxError(f"The result's table would replace the cases, {cases}. Choose another folder.")
     if model is None and analyzer.requires:
         raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder, openai:NAME or gemini:NAME.")
     loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
@@ -114,6 +119,22 @@ def run(
         estimate = analyzer.estimate(loaded, read)
         return _print_json(vars(estimate)) if as_json else _say(str(estimate))
     return _report(analyzer.run(loaded, read), out, as_json)
+
+
+@app.command("cases")
+def show_cases(
+    path: Annotated[Path, Argument(help="A table, a JSON file, an evaluation's log, or a folder of them.")],
+    column: Column = None,
+    show: Annotated[int, Option(min=0, help="How many cases to print.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is understood of a file: its format, columns, labels and first cases. --json prints all the cases."""
+    from mechdx.readers.overview import as_data, overview
+
+    reading = _understood(path, column)
+    if as_json:
+        return _print_json([as_data(case) for case in reading.cases])
+    _say(overview(reading, show))
 
 
 @app.command()
@@ -194,7 +215,18 @@ def main() -> None:
         sys.exit(2)
 
 
+def _understood(path: Path, column: list[str] | None) -> Reading:
+    from mechdx.readers.cases import understand
+
+    reading = understand(path, _pairs("--column", column))
+    for doubt in reading.doubts:
+        typer.echo(f"Warning: {_printable(doubt)}", err=True)
+    return reading
+
+
 def _report(result: Result, out: Path | None, as_json: bool) -> None:
+    from mechdx.core.storage import TABLE
+
     if not result.summary["n_ok"]:
         raise MechdxError(result.finding)
     if as_json:
@@ -203,6 +235,7 @@ def _report(result: Result, out: Path | None, as_json: bool) -> None:
         _say(repr(result))
     if out is not None:
         result.save(out)
+        result.save_csv(out / TABLE)
         typer.echo(f"Saved in {out}; open {result.save_html(out / 'index.html')} for the plot.", err=as_json)
 
 

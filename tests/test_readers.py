@@ -104,7 +104,8 @@ def test_columns(read):
         ('{"prompt": "a"}\n5\n', "line 2: a case is an object"),
         ('{"prompt": "a", "spans": 3}', "line 1: `spans`"),
         ("[" * 10**5, "nested too deeply"),
-        (b"PK\x03\x04\0\0\xff", "not a text file"),
+        (b"PK\x03\x04\0\0\xff", "damaged"),
+        (b"\x89PNG\0\0\xff", "not a text file"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -118,7 +119,8 @@ def test_oversized_file_and_folder(tmp_path):
         file.truncate(2**30 + 1)
     with pytest.raises(MechdxError, match="limit of 1 GiB"):
         read_cases(tmp_path / "big.csv")
-    with pytest.raises(MechdxError, match="is a folder"):
+    (tmp_path / "big.csv").unlink()
+    with pytest.raises(MechdxError, match="is a folder with no cases"):
         read_cases(tmp_path)
 
 

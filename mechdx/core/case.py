@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from decimal import Decimal
 from enum import StrEnum
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +17,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 Answer = str | Sequence[str]
 
 MEDIA = ("image", "audio", "video")
+RUBRIC = ("all_of", "any_of", "none_of")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +78,7 @@ class Case:
     prompt: Prompt
     """Text, or chat messages with `role` and `content`."""
     expected: Answer | None = None
-    """The right answer, or a list of right answers."""
+    """The right answer, or a list of right answers. A number, a boolean or a rubric's dict is kept as its text."""
     foil: Answer | None = None
     """The wrong answer, or answers, to weigh it against."""
     corrupted: Prompt | None = None
@@ -177,11 +180,30 @@ def _check_prompt(name: str, prompt: object) -> None:
 def _answer(name: str, value: object) -> Answer | None:
     if value is None or isinstance(value, str):
         return value
-    if isinstance(value, Real):
+    if isinstance(value, Real | Decimal):
         return str(value)
+    if hasattr(value, "tolist"):
+        return _answer(name, value.tolist())
+    if name == "expected" and isinstance(value, Mapping):
+        return _rubric(value)
     if isinstance(value, list | tuple | range) and all(isinstance(item, str | Real) for item in value):
         return [str(item) for item in value] or None
     raise MechdxError(f"`{name}` is text, a number or a list of them; got {value!r:.80}.")
+
+
+def _rubric(given: Mapping[Any, Any]) -> str:
+    """As JSON, which the grader reads. A Parquet file has None for the conditions that only other rows use."""
+    conditions = {name: terms for name, terms in given.items() if terms is not None}
+    if not conditions or not conditions.keys() <= set(RUBRIC):
+        raise MechdxError(f"As a dict, `expected` is a rubric of {', '.join(RUBRIC)}; got {dict(given)!r:.80}.")
+
+    def listed(terms: Any) -> Any:
+        return terms.tolist() if hasattr(terms, "tolist") else sorted(terms, key=str)
+
+    try:
+        return json.dumps(conditions, ensure_ascii=False, default=listed)
+    except (TypeError, ValueError) as error:
+        raise MechdxError(f"A rubric's terms are texts, or lists of aliases; got {dict(given)!r:.80}.") from error
 
 
 def region(name: str, given: Mapping[str, Any]) -> Region:

@@ -74,6 +74,12 @@ class Result:
 
         return write_atomically(Path(path).expanduser(), page(self).encode(errors="replace"))
 
+    def save_csv(self, path: str | PathLike[str]) -> Path:
+        """Write the table for a spreadsheet. Text that could act as a formula gets a leading apostrophe."""
+        from mechdx.core.storage import as_csv, write_atomically
+
+        return write_atomically(Path(path).expanduser(), as_csv(self.table))
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the arrays, as data that JSON can hold."""
         return {

@@ -6,9 +6,11 @@ switches the folder from the old result to the new, so a crash at any moment lea
 
 from __future__ import annotations
 
+import csv
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import uuid
@@ -28,6 +30,10 @@ from mechdx.core.view import View
 FORMAT = "mechdx.result"
 VERSION = 2
 MANIFEST = "result.json"
+TABLE = "table.csv"
+
+_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+@\-＝＋＠－]")
+_NEGATIVE = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
 
 
 def write_atomically(path: Path, content: bytes) -> Path:
@@ -46,6 +52,23 @@ def write_atomically(path: Path, content: bytes) -> Path:
         with suppress(OSError):
             draft.unlink()
     return path
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """All text is quoted, so that it stays one cell whichever separator a spreadsheet expects."""
+    out = io.StringIO()
+    rows = [table.columns, *table.itertuples(index=False, name=None)]
+    csv.writer(out, quoting=csv.QUOTE_NONNUMERIC).writerows([_inert(cell) for cell in row] for row in rows)
+    return out.getvalue().encode("utf-8-sig", errors="replace")
+
+
+def _inert(cell: Any) -> Any:
+    value = None if cell is pd.NA else str(cell) if isinstance(cell, float) and math.isinf(cell) else plain(cell)
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE.fullmatch(value):
+        return f"'{value}"
+    return value
 
 
 def check_writable(folder: Path) -> None:

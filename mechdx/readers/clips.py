@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -57,8 +58,8 @@ def read_audio(item: Any, rate: int | None) -> Audio:
     given = rate or USUAL_RATE
     if isinstance(item, Audio):
         item, given = item.samples, item.rate
-    elif isinstance(item, str | os.PathLike):
-        item, given = _decode_audio(local_file(item, "audio"))
+    elif isinstance(item, str | os.PathLike | bytes):
+        item, given = _decode_audio(item if isinstance(item, bytes) else local_file(item, "audio"))
     elif isinstance(item, Mapping) and {"array", "sampling_rate"} <= item.keys():
         item, given = item["array"], item["sampling_rate"]
     elif is_audio_pair(item):
@@ -86,8 +87,8 @@ def read_video(item: Any) -> Video:
     """A file, sampled evenly; or frames, which are all used and taken to be half a second apart."""
     if isinstance(item, Video):
         return item
-    if isinstance(item, str | os.PathLike):
-        return _decode_video(local_file(item, "video"))
+    if isinstance(item, str | os.PathLike | bytes):
+        return _decode_video(item if isinstance(item, bytes) else local_file(item, "video"))
     if not isinstance(item, list | tuple) and getattr(item, "ndim", 0) != 4:
         raise CaseError(
             f"A video is a path, a list of frames or an array of frame × height × width × 3; got {item!r:.60}."
@@ -98,14 +99,19 @@ def read_video(item: Any) -> Video:
     return Video(np.stack(frames), list(range(len(frames))), len(frames), FRAMES_A_SECOND)
 
 
+def _named(file: Path | bytes) -> str:
+    return "The embedded clip" if isinstance(file, bytes) else str(file)
+
+
 @contextmanager
-def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
+def _opened(file: Path | bytes, kind: str) -> Iterator[tuple[Any, Any]]:
     require_extra("api", f"Reading {kind}", "av")
     import av
 
+    path, content = _named(file), io.BytesIO(file) if isinstance(file, bytes) else str(file.absolute())
     try:
         # A playlist can name addresses, and a case's file must not cause any fetching.
-        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
+        with av.open(content, "r", options={"protocol_whitelist": "file"}) as container:
             streams = getattr(container.streams, kind)
             if not streams:
                 raise CaseError(f"{path} has no {kind} in it.")
@@ -116,7 +122,7 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
         raise CaseError(f"{path} cannot be read as {kind} ({first_line(error)}).") from error
 
 
-def _decode_audio(path: Path) -> tuple[np.ndarray, int]:
+def _decode_audio(path: Path | bytes) -> tuple[np.ndarray, int]:
     with _opened(path, "audio") as (container, stream):
         import av
 
@@ -125,14 +131,15 @@ def _decode_audio(path: Path) -> tuple[np.ndarray, int]:
         for frame in container.decode(stream):
             pieces += [part.to_ndarray().reshape(part.samples, -1).mean(1) for part in floats.resample(frame)]
         if not pieces:
-            raise CaseError(f"{path} has no samples.")
+            raise CaseError(f"{_named(path)} has no samples.")
         return np.concatenate(pieces), stream.rate
 
 
-def _decode_video(path: Path) -> Video:
+def _decode_video(path: Path | bytes) -> Video:
     with _opened(path, "video") as (container, stream):
         if stream.width * stream.height * MAX_FRAMES > MAX_PIXELS:
-            raise CaseError(f"{path} has frames of more than {MAX_PIXELS // MAX_FRAMES:,} pixels. Scale it down.")
+            most = MAX_PIXELS // MAX_FRAMES
+            raise CaseError(f"{_named(path)} has frames of more than {most:,} pixels. Scale it down.")
         fps = float(stream.average_rate or stream.guessed_rate or FRAMES_A_SECOND)
         total = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
     # An even number, since several models read frames in pairs.
@@ -143,5 +150,5 @@ def _decode_video(path: Path) -> Video:
             if index in indices:
                 frames.append(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
     if not frames:
-        raise CaseError(f"{path} has no frames.")
+        raise CaseError(f"{_named(path)} has no frames.")
     return Video(np.stack(frames), indices[: len(frames)], total, fps)

@@ -1,27 +1,60 @@
-"""Which field of a case each column fills."""
+"""The names that columns go by, and the user's own word on them."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from difflib import get_close_matches
+from functools import lru_cache
 
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError, suggest
 
 FIELDS = tuple(field.name for field in fields(Case))
 
-_USUAL_NAMES = {
-    "prompt": ("clean", "clean_prompt", "question", "input", "text", "messages"),
-    "corrupted": ("corrupt", "corrupted_prompt", "corrupt_prompt", "counterfactual"),
-    "expected": ("answer", "gold", "target", "correct_answer"),
-    "foil": ("wrong_answer", "incorrect_answer"),
-    "image": ("image_path",),
+USUAL_NAMES = {
+    field: [tier.split() for tier in tiers]
+    for field, tiers in {
+        "prompt": (
+            "clean clean_prompt question input text messages",
+            "problem query instruction inputs question_text prompt_text input_text user_prompt user_input conversation",
+        ),
+        "corrupted": ("corrupt corrupted_prompt corrupt_prompt counterfactual",),
+        "expected": (
+            "answer gold target correct_answer ground_truth gt gt_answer gold_answer gold_label true_answer "
+            "expected_answer expected_output reference_answer answer_key ideal",
+            "answers targets reference references answer_index answer_idx correct_index correct_option",
+        ),
+        "foil": ("wrong_answer incorrect_answer",),
+        "image": ("image_path", "image_file img images img_path"),
+        "audio": ("audio_path audio_file",),
+        "video": ("video_path video_file",),
+        "observed": (
+            "prediction output completion reply generation generated_text model_output model_response model_answer "
+            "model_prediction actual_output raw_output raw_response llm_output llm_response",
+            "pred predicted predicted_answer",
+        ),
+        "label": ("correct is_correct passed pass success is_success grade verdict",),
+        "id": ("case_id sample_id question_id example_id uid qid",),
+        "finish_reason": ("stop_reason",),
+        "options": ("choices", "endings answer_choices"),
+        "trajectory": ("traj",),
+    }.items()
 }
+"""For each field, the names that stand for it. A later group counts only where no earlier one is present."""
+
+_USUAL = {*FIELDS, *(name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier)}
+_PROMPTS = {"prompt", "trajectory", "traj", *(name for tier in USUAL_NAMES["prompt"] for name in tier)}
+_RUN_TOGETHER = {name.replace("_", ""): name for name in _USUAL}
 
 
-def _normal(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+@lru_cache(maxsize=4096)
+def normal(name: object) -> str:
+    """One spelling for "Ground Truth", "ground-truth" and "groundTruth"."""
+    spaced = re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+    return _RUN_TOGETHER.get(spaced.replace("_", ""), spaced) if spaced[:1] != "_" else spaced
+
+
+def is_usual(name: object) -> bool:
+    return normal(name) in _USUAL
 
 
 class Columns:
@@ -30,59 +63,37 @@ class Columns:
     def __init__(self, given: Mapping[str, str] | None) -> None:
         if given is not None and not isinstance(given, Mapping):
             raise MechdxError(f'`columns` maps columns to fields, as in {{"sentence": "prompt"}}; got {given!r}.')
-        self._given = dict(given or {})
+        self.given = dict(given or {})
+        self._prompts = _PROMPTS | {normal(name) for pair in self.given.items() if "prompt" in pair for name in pair}
 
     def recognises(self, names: Iterable[object]) -> bool:
         """Whether these could be the header: one of them would be the prompt."""
-        prompts = {"prompt", *_USUAL_NAMES["prompt"]}
-        prompts.update(_normal(name) for pair in self._given.items() if "prompt" in pair for name in pair)
-        return any(_normal(name) in prompts for name in names)
+        return any(normal(name) in self._prompts for name in names)
 
-    def assign(self, names: Iterable[str], source: str) -> dict[str, str]:
-        """The field for each column that has one."""
-        names = list(names)
-        chosen = self._chosen(names, source)
-        for field in FIELDS:
-            if field in chosen.values():
-                continue
-            free = [name for name in names if name not in chosen]
-            matches = [name for name in free if _normal(name) == field]
-            matches = matches or [name for name in free if _normal(name) in _USUAL_NAMES.get(field, ())]
-            if len(matches) > 1:
-                raise MechdxError(
-                    f"In {source}, both {matches[0]!r} and {matches[1]!r} could be `{field}`. "
-                    f"Say which: {remedy(matches[0], field)}."
-                )
-            chosen.update(dict.fromkeys(matches, field))
-        if "prompt" not in chosen.values():
-            raise MechdxError(
-                f"No column of {source} is the prompt; it has {', '.join(map(repr, names[:20])):.400}. "
-                f"Name one 'prompt', or say which it is: {remedy('NAME', 'prompt')}."
-            )
-        for name in (name for name in names if name not in chosen):
-            for field in get_close_matches(
-                _normal(name), {"expected", "foil", "corrupted"} - {*chosen.values()}, 1, 0.85
-            ):
-                warnings.warn(
-                    f"The column {name!r} of {source} is kept in `meta`. Did you mean {field!r}?", stacklevel=2
-                )
-        return chosen
+    def naming(self, field: str) -> tuple[str | None, "Columns"]:
+        """The name that the user gave for a field, and the rest of what they gave."""
+        for column, filled in self.given.items():
+            if field in (column, filled):
+                rest = {key: value for key, value in self.given.items() if key != column}
+                return (column if filled == field else filled), Columns(rest)
+        return None, self
 
-    def _chosen(self, names: list[str], source: str) -> dict[str, str]:
-        by_normal = {_normal(name): name for name in names}
+    def chosen(self, names: list[str], source: str) -> dict[str, str]:
+        by_normal = {normal(name): name for name in names}
         chosen: dict[str, str] = {}
-        for column, field in self._given.items():
-            if column in FIELDS and (field not in FIELDS or _normal(column) not in by_normal):
+        for column, field in self.given.items():
+            if column in FIELDS and (field not in FIELDS or normal(column) not in by_normal):
                 column, field = field, column
             if field not in FIELDS:
                 raise MechdxError(f"A case has no field {field!r}.{suggest(field, FIELDS)}")
-            if _normal(column) not in by_normal:
+            if normal(column) not in by_normal:
                 raise MechdxError(f"There is no column {column!r} in {source}.{suggest(column, names)}")
             if field != "meta" and field in chosen.values():
                 raise MechdxError(f"Two columns were given for `{field}`; give one.")
-            chosen[column if column in names else by_normal[_normal(column)]] = field
+            chosen[column if column in names else by_normal[normal(column)]] = field
         return chosen
 
 
 def remedy(column: str, field: str) -> str:
-    return f"columns={{{column!r}: {field!r}}}, or --column {column}={field}"
+    argument = f"{column}={field}"
+    return f"columns={{{column!r}: {field!r}}}, or --column {repr(argument) if ' ' in column else argument}"

@@ -1,108 +1,147 @@
-"""CSV and JSON Lines, as records. The format is recognised from the content."""
+"""Rows of cells under a header, as records; and CSV as such rows."""
 
 import csv
 import io
-import json
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from string import ascii_uppercase
 
 from mechdx.core.errors import MechdxError
-from mechdx.readers.columns import Columns
+from mechdx.readers.columns import Columns, is_usual
+from mechdx.readers.reading import Reading, Record
 
-Record = tuple[str, dict[str, Any]]
-"""Where it stands ("line 3"), and its values by column."""
+Row = tuple[int, list[str]]
+"""Its number in the file, and its cells."""
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 30
-_BETWEEN = r"(?:[\s\ufeff]|(?:#|//).*)*+"
-"""What may stand between JSON values: blanks and comments."""
 
 
-def read_records(text: str, source: str, columns: Columns) -> list[Record]:
-    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, flags=re.DOTALL):  # pasted from Markdown
-        text = fenced.group(1)
-    if re.match(_BETWEEN + r'(\{|\[\s*[\[{\]"])', text):
-        return list(_json_records(text, source))
-    return list(_csv_records(text, source, columns))
-
-
-def _json_records(text: str, source: str) -> Iterator[Record]:
-    """One object after another, on a line each or not; an array of objects counts as its items."""
-    decoder, blank = json.JSONDecoder(), re.compile(_BETWEEN)
-    start, line = 0, 1
-    while (opening := blank.match(text, start)) and opening.end() < len(text):
-        line += opening.group().count("\n")
-        try:
-            value, start = decoder.raw_decode(text, opening.end())
-        except json.JSONDecodeError as error:
-            # In JSON Lines, the parser notices a cut-off line only on the next one.
-            at = line if text.startswith("{", opening.end()) and error.colno == 1 else error.lineno
-            raise MechdxError(f"{source}, line {at}: this is not valid JSON ({error.msg}).") from error
-        except (RecursionError, ValueError) as error:
-            raise MechdxError(f"{source}, line {line}: the JSON is nested too deeply, or too large.") from error
-        for index, item in enumerate(value if isinstance(value, list) else [value]):
-            where = f"line {line}" + (f", item {index + 1}" if isinstance(value, list) else "")
-            if not isinstance(item, dict):
-                raise MechdxError(f'{source}, {where}: a case is an object, like {{"prompt": ...}}; got {item!r:.60}.')
-            yield where, item
-        line += text.count("\n", opening.end(), start)
-
-
-def _csv_records(text: str, source: str, columns: Columns) -> Iterator[Record]:
+def csv_records(text: str, source: str, columns: Columns, reading: Reading) -> list[Record]:
     if not text.strip():
-        return
-    separator, header_line, spaced = _find_header(text, columns)
-    body = io.StringIO(text.split("\n", header_line)[-1])
-    # Tab-separated files are often written with no quoting at all, so a stray quote is no fault there.
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=separator != "\t" and not spaced)
+        return []
     limit = csv.field_size_limit(max(len(text), 1024))
     try:
-        header = _names(next(reader), source)
-        while True:
-            where = f"line {header_line + reader.line_num + 1}"
-            try:
-                row = next(reader, None)
-            except csv.Error as error:
-                raise MechdxError(
-                    f"{source}, {where}: its quotes do not pair up ({error}). Quote the whole cell and double "
-                    "the quotes inside it."
-                ) from error
-            if row is None:
-                return
-            if not any(cell.strip() for cell in row) or [cell.strip() for cell in row] == header:
-                continue
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise MechdxError(
-                    f"{source}, {where}: {len(row)} cells under a header of {len(header)}. "
-                    f"Put quotes around text that contains {separator!r}."
-                )
-            cells = enumerate(zip(header, row, strict=False), 1)
-            yield where, {name or f"column {n}": cell for n, (name, cell) in cells if name or cell}
-    except csv.Error as error:
-        raise MechdxError(f"{source}, line {header_line + 1}: cannot read the header ({error}).") from error
+        for separator in _SEPARATORS:
+            opening = _rows(text[:1_000_000], separator, 0, source, strict=False)
+            if _headerless_width(list(islice(opening, _HEADER_WITHIN)), columns):
+                return grid_records(list(_rows(text, separator, 0, source)), source, columns, reading, "line")
+        separator, above, spaced = _find_header(text, columns)
+        reading.format = "TSV" if separator == "\t" else "CSV"
+        body = text.split("\n", above)[-1]
+        try:
+            rows = list(_rows(body, separator, above, source, skipinitialspace=spaced, strict=not spaced))
+        except MechdxError:
+            if separator != "\t":
+                raise
+            # Tab-separated files are often written with no quoting at all, and their quotes are then text.
+            rows = list(_rows(body, separator, above, source, quoting=csv.QUOTE_NONE))
     finally:
         csv.field_size_limit(limit)
+    if titles := sum(bool(line.strip(f" {separator}")) for line in text.split("\n", above)[:-1]):
+        reading.notes.append(f"The header is on line {above + 1}; the {titles} above it with text were passed over.")
+    short = [number for number, cells in rows[1:] if _filled(cells) and len(cells) < _width(rows[0][1])]
+    if short:
+        reading.doubts.append(
+            f"{source}, line {short[0]}: fewer cells than the header has ({len(short):,} such in all). "
+            "The last columns were taken to be empty."
+        )
+    return _under(rows[0][1], rows[1:], source, "line", f"Put quotes around text that contains {separator!r}.")
+
+
+def grid_records(rows: list[Row], source: str, columns: Columns, reading: Reading, unit: str) -> list[Record]:
+    """Rows that are already split, such as a sheet's."""
+    rows = [row for row in rows if _filled(row[1])]
+    if not rows:
+        return []
+    if width := _headerless_width(rows[:_HEADER_WITHIN], columns):
+        reading.format = "MMLU"
+        letters = list(ascii_uppercase[: width - 2])
+        rows = rows[next(index for index, (_, cells) in enumerate(rows) if _filled(cells) > 1) :]
+        for number, cells in rows:
+            if _width(cells) != width or cells[width - 1].strip() not in letters:
+                raise MechdxError(
+                    f"{source}, {unit} {number}: a row is a question, {len(letters)} options and the answer's letter; "
+                    f"got {cells!r:.120}."
+                )
+        return _under(["question", *letters, "answer"], rows, source, unit, "")
+    start = _header_among([cells for _, cells in rows[:_HEADER_WITHIN]], columns)
+    if start:
+        reading.notes.append(f"The header is on {unit} {rows[start][0]}; the {start} above it were passed over.")
+    header = rows[start][1]
+    return _under(header + [""] * (max(len(c) for _, c in rows) - len(header)), rows[start + 1 :], source, unit, "")
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _width(cells: Sequence[str]) -> int:
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+
+
+def _headerless_width(rows: list[Row], columns: Columns) -> int:
+    """The number of cells, if the rows are a question, its options and a letter, as MMLU's are; else 0."""
+    wide = [cells[: _width(cells)] for _, cells in rows if _filled(cells) > 1]
+    if not wide or not 5 <= len(wide[0]) <= 12 or columns.recognises(wide[0][:1]):
+        return 0
+    if columns.recognises(wide[0]) and sum(map(is_usual, wide[0])) > 1 and " " not in wide[0][0].strip():
+        return 0
+    letters = set(ascii_uppercase[: len(wide[0]) - 2])
+    fitting = [len(cells) == len(wide[0]) and cells[-1].strip() in letters for cells in wide]
+    return len(wide[0]) if fitting[0] and 2 * sum(fitting) >= len(wide) else 0
+
+
+def _rows(text: str, separator: str, above: int, source: str, **dialect: int) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **{"strict": True} | dialect)  # type: ignore[arg-type]
+    number = above + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = above + reader.line_num + 1
+    except csv.Error as error:
+        raise MechdxError(
+            f"{source}, line {number}: its quotes do not pair up ({error}). Quote the whole cell and double "
+            "the quotes inside it."
+        ) from error
+
+
+def _under(header: list[str], rows: list[Row], source: str, unit: str, advice: str) -> list[Record]:
+    names = [name.strip().lstrip("\ufeff") for name in header]
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise MechdxError(f"{source} has two columns named {name!r}. Rename one.")
+    records = []
+    for number, cells in rows:
+        stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
+        if not any(stripped) or stripped == names:
+            continue
+        if any(stripped[len(names) :]):
+            raise MechdxError(f"{source}, {unit} {number}: {len(cells)} cells under a header of {len(names)}. {advice}")
+        pairs = enumerate(zip(names, cells, strict=False), 1)
+        records.append((f"{unit} {number}", {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell}))
+    return records
+
+
+def _header_among(candidates: list[list[str]], columns: Columns) -> int:
+    """The first row that names a prompt, unless it is a title above a row that names more. Failing that, the widest."""
+    known = [index for index, cells in enumerate(candidates) if columns.recognises(cells)]
+    if not known:
+        return max(range(len(candidates)), key=lambda index: _filled(candidates[index]))
+    first = candidates[known[0]]
+    fuller = (i for i in known if sum(map(is_usual, candidates[i])) > 1 and _filled(candidates[i]) > _filled(first))
+    return next(fuller, known[0]) if sum(map(is_usual, first)) < 2 else known[0]
 
 
 def _find_header(text: str, columns: Columns) -> tuple[str, int, bool]:
     """The separator, the number of lines above the header, and whether spaces follow its separators."""
-    lines = [line.rstrip("\n")[:100_000] for line in islice(io.StringIO(text), _HEADER_WITHIN)]
+    lines = [line[:100_000] for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]]
     splits = [
         (separator, number, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
         for number, line in enumerate(lines)
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True)
     ]
-    known = [split for split in splits if columns.recognises(split[2])]
-    separator, number, cells = known[0] if known else max(splits, key=lambda split: len(split[2]))
+    separator, number, cells = splits[_header_among([split[2] for split in splits], columns)]
     spaced = len(cells) > 1 and lines[number].count(separator + " ") >= len(cells) - 1
     return separator, number, spaced
-
-
-def _names(header: list[str], source: str) -> list[str]:
-    names = [name.strip() for name in header]
-    for name in names:
-        if name and names.count(name) > 1:
-            raise MechdxError(f"{source} has two columns named {name!r}. Rename one.")
-    return names

@@ -30,18 +30,27 @@ def check_file(path: Path, what: str) -> str | None:
 
 
 def read_text(path: Path) -> str:
+    return as_text(read_bytes(path), str(path))
+
+
+def read_bytes(path: Path) -> bytes:
     if problem := check_file(path, "a file of cases"):
         raise MechdxError(problem)
     if path.stat().st_size > MAX_BYTES:
         raise MechdxError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB. Split it.")
     try:
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise MechdxError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def as_text(content: bytes, source: str) -> str:
     text = _decode(content)
     if text is None or "\0" in text:
-        raise MechdxError(f"{path} is not a text file: it has NUL or undecodable bytes. Save it as CSV or JSON Lines.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        raise MechdxError(
+            f"{source} is not a text file: it has NUL or undecodable bytes. Save it as CSV, JSON Lines or xlsx."
+        )
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def _decode(content: bytes) -> str | None:

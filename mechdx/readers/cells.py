@@ -1,0 +1,170 @@
+"""One cell's value, as the field that it fills takes it."""
+
+import ast
+import base64
+import binascii
+import io
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechdx.core.case import MEDIA, RUBRIC, Label
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.readers.documents import too_deep
+from mechdx.readers.images import MAX_PIXELS
+
+MEDIA_FIELDS = {*MEDIA, *(f"corrupted_{slot}" for slot in MEDIA)}
+_LIST_FIELDS = {"expected", "foil", "options", "objects", "subquestions", "bbox", *MEDIA_FIELDS}
+_GRADES = {
+    **dict.fromkeys(("pass", "true", "1", "1.0", "passed", "correct", "right", "success", "yes", "y"), Label.PASS),
+    **dict.fromkeys(("fail", "false", "0", "0.0", "failed", "incorrect", "wrong", "failure", "no", "n"), Label.FAIL),
+    **dict.fromkeys(("wahr", "vrai", "verdadero", "1,0", "✓", "✔"), Label.PASS),
+    **dict.fromkeys(("falsch", "faux", "falso", "0,0", "✗", "✘"), Label.FAIL),
+    **dict.fromkeys(("unknown", "partial", "n/a", "na"), Label.UNKNOWN),
+}
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_PRINTED_ARRAY = re.compile(rf"\[(?:(?:{_QUOTED})\s*+)++\]")
+_COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12}\.jpg)")
+_IMAGE_FOLDERS = ("", "images", "val2014", "val2017", "train2014", "train2017")
+
+
+def missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value
+    return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and value != value)
+
+
+def as_grade(value: Any) -> Label | None:
+    return _GRADES.get(str(value).strip().lower())
+
+
+def from_score(score: float) -> Label:
+    """A score between the two is neither a pass nor a failure."""
+    return Label.PASS if score == 1 else Label.FAIL if score == 0 else Label.UNKNOWN
+
+
+def field_value(field: str, value: Any, places: "Places") -> Any:
+    if field in MEDIA_FIELDS:
+        value = structured(field, value)
+        return [places.medium(field, one) for one in value] if isinstance(value, list) else places.medium(field, value)
+    value = structured(field, value)
+    if field in ("prompt", "corrupted", "observed", "response") and isinstance(value, Real | Decimal):
+        return str(value)
+    if field == "id" and isinstance(value, str):
+        return value.strip()
+    if field in ("expected", "foil") and isinstance(value, Mapping):
+        if "text" in value:  # as in SQuAD
+            return list(dict.fromkeys(value["text"])) if not isinstance(value["text"], str) else value["text"]
+        if "value" in value and "aliases" in value:  # as in TriviaQA
+            return list(dict.fromkeys([value["value"], *value["aliases"]]))
+    return _reply(value) if field == "observed" else value
+
+
+def _reply(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, Mapping) and "content" in value:
+        value = value["content"] or ""
+    if not isinstance(value, str | Real):
+        raise MechdxError(f"a stored reply is one text; got {value!r:.80}. Give each reply a row of its own.")
+    return str(value)
+
+
+def structured(field: str, cell: Any) -> Any:
+    """A cell's list or mapping, written as JSON or as pandas writes it, where the field can hold one."""
+    if not isinstance(cell, str):
+        return cell.tolist() if isinstance(cell, np.ndarray | np.generic) and field not in MEDIA_FIELDS else cell
+    text = cell.strip()
+    if not text.startswith(("[", "{")):
+        return cell
+    if field in ("prompt", "corrupted"):
+        parsed = _literal(text) if re.match(r"\[\s*\{", text) else None
+        return parsed if is_messages(parsed) else cell
+    if field in ("spans", "trajectory", "meta", "options"):
+        parsed = _literal(text)
+        return parsed if isinstance(parsed, list | dict) else cell
+    parsed = _literal(text) if field in _LIST_FIELDS else None
+    if field in ("expected", "foil"):
+        if isinstance(parsed, dict) and parsed and parsed.keys() <= set(RUBRIC):
+            return parsed
+        # "[1, 2]" may well be the answer itself; only quoted items make a list of answers.
+        return parsed if isinstance(parsed, list) and parsed and all(isinstance(one, str) for one in parsed) else cell
+    return parsed if isinstance(parsed, list) else cell
+
+
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(one, Mapping) and "role" in one for one in value)
+
+
+def _literal(cell: str) -> Any:
+    if _PRINTED_ARRAY.fullmatch(cell):  # NumPy prints no commas, and Python would join the items into one
+        cell = f"[{', '.join(re.findall(_QUOTED, cell))}]"
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            parsed = parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        return None if too_deep(parsed) else parsed
+    return None
+
+
+class Places:
+    """Where a file's media lie. Without a folder, paths are left as they are."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._found = cache(self._find)
+        near = [] if folder is None else [folder, folder / "coco", folder.parent, folder.parent / "coco"]
+        near += [] if folder is None else [folder / "images", folder.parent / "images"]
+        self._folders = [root / name for root in near for name in _IMAGE_FOLDERS if os.path.isdir(root / name)]
+
+    def medium(self, field: str, value: Any) -> Any:
+        if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
+            value = value["bytes"] or value["path"]
+        if isinstance(value, str) and value.startswith("data:") and ";base64," in value[:100]:
+            try:
+                value = base64.b64decode(value.partition(",")[2])
+            except (binascii.Error, ValueError) as error:
+                raise MechdxError(f"the embedded {field} is not valid base64.") from error
+        if isinstance(value, bytes):
+            return _embedded_image(value) if field.endswith("image") else value
+        if self.folder is None or not isinstance(value, str) or "://" in value:
+            return value
+        return self._found(self.folder, os.path.expanduser(value.strip().replace("\\", "/")), field.endswith("image"))
+
+    def _find(self, folder: Path, name: str, is_image: bool) -> str:
+        """Beside the file, else in its `images`. Only COCO's names are unique enough to be sought further off."""
+        if not is_image or os.path.exists(folder / name):
+            return str(folder / name)
+        tries = [folder / "images" / name]
+        if coco := _COCO_NAME.fullmatch(os.path.basename(name)):
+            names = (coco[0], coco[1], f"COCO_val2014_{coco[1]}", f"COCO_train2014_{coco[1]}")
+            tries += [place / one for one in names for place in self._folders]
+        return str(next((path for path in tries if os.path.isfile(path)), folder / name))
+
+
+def _embedded_image(content: bytes) -> Any:
+    """Its pixels are decoded when they are first used."""
+    from PIL import Image
+
+    limit = f"the embedded image has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(content))
+    except Image.DecompressionBombError as error:
+        raise MechdxError(limit) from error
+    except (OSError, ValueError) as error:
+        raise MechdxError(f"the embedded image cannot be read ({first_line(error)}).") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise MechdxError(limit)
+    return image

@@ -1,0 +1,157 @@
+"""A file or a folder of cases. A file's format is recognised from its content."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from mechdx.core.errors import MechdxError
+from mechdx.readers import coco, harness, inspect_logs
+from mechdx.readers.archives import Archive, gunzipped
+from mechdx.readers.cells import Places
+from mechdx.readers.columns import Columns
+from mechdx.readers.documents import is_json, read_documents, records_of, unwrapped
+from mechdx.readers.frames import class_hints, parquet_records
+from mechdx.readers.logs import remapped
+from mechdx.readers.reading import NoCases, Reading, Record, Summary, combined
+from mechdx.readers.records import from_records
+from mechdx.readers.sheets import read_sheets
+from mechdx.readers.tables import csv_records, grid_records
+from mechdx.readers.text import as_text, read_bytes
+from mechdx.readers.trajectories import agent_cases
+
+_DATA = re.compile(r"\.(?:csv|tsv|tab|json|jsonl|ndjson|parquet|pq|xlsx|xlsm|eval)(?:\.gz)?\Z", re.I)
+_SUMMARIES = {"logs.json", "listing.json", "eval-set.json", "dataset_info.json", "dataset_infos.json", "state.json"}
+
+
+def read_file(path: Path, columns: Columns) -> Reading:
+    source, content = str(path), read_bytes(path)
+    if content.startswith(b"\x1f\x8b"):
+        content = gunzipped(content, source)
+    if content.startswith(b"PAR1") and b"\0" in content[:4096] + content[-8:]:
+        records, classes = parquet_records(content, source)
+        hints = class_hints(classes, records[0][1] if records else ())
+        return from_records(records, source, columns, Reading("Parquet"), path, hints=hints)
+    if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _from_archive(Archive(content, source), columns, path)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise MechdxError(f"{source} is an old or password-protected Excel file. Save it as xlsx, with no password.")
+    text = as_text(content, source)
+    if fenced := re.fullmatch(r"\s*+```\w*(\n.*\n)```\s*", text, flags=re.DOTALL):  # pasted from Markdown
+        text = fenced.group(1)
+    if is_json(text):
+        return _from_json(text, source, columns, path)
+    reading = Reading("CSV")
+    return from_records(csv_records(text, source, columns, reading), source, columns, reading, path)
+
+
+def _from_archive(archive: Archive, columns: Columns, path: Path) -> Reading:
+    if inspect_logs.is_archive(archive):
+        return inspect_logs.read_archive(archive, columns, path)
+    if not any(name.startswith("xl/") for name in archive.sizes):
+        raise MechdxError(f"{path} is an archive, but neither xlsx nor an Inspect log. Unpack it, or save it as xlsx.")
+    parts, passed, errors = {}, [], []
+    for sheet in (sheet for sheet in read_sheets(archive) if sheet.rows):
+        source, reading = f"{path}, sheet {sheet.name!r}", Reading("xlsx", doubts=sheet.doubts)
+        try:
+            if sheet.hidden:
+                raise NoCases(f"{source} is hidden.")
+            records = grid_records(sheet.rows, source, columns, reading, "row")
+            if from_records(records, source, columns, reading, path).cases:
+                parts[sheet.name] = reading
+        except NoCases as error:
+            errors.append(error)
+            passed.append(f"{source} was passed over: it {'is hidden' if sheet.hidden else 'has no prompt column'}.")
+    if not parts and errors:
+        raise errors[0]
+    whole = next(iter(parts.values())) if len(parts) == 1 else combined(parts, "sheet")
+    whole.doubts += passed
+    if len(parts) > 1:
+        whole.doubts.append(f"{path} has cases on {len(parts)} sheets, and all were read; see meta['sheet'].")
+    return whole
+
+
+def _from_json(text: str, source: str, columns: Columns, path: Path) -> Reading:
+    documents = read_documents(text, source)
+    whole = documents[0].value if len(documents) == 1 else None
+    if isinstance(whole, dict) and inspect_logs.is_log(whole):
+        return inspect_logs.read_log(whole, source, columns, path)
+    if isinstance(whole, dict) and coco.is_annotations(whole):
+        return coco.read_annotations(whole, source, columns, path)
+    if (runs := agent_cases([document.value for document in documents], source)) is not None:
+        return remapped(Reading("agent log", runs), columns, source, Places(path.absolute().parent))
+
+    def is_case(row: Any) -> bool:
+        return columns.recognises(row) or harness.is_sample(row) or coco.is_caption(row)
+
+    def read(records: list[Record], name: str) -> Reading:
+        if any(harness.is_sample(row) for _, row in records[:100]):
+            return harness.read_samples(records, source, columns, path)
+        if records and coco.is_caption(records[0][1]) and not columns.recognises(records[0][1]):
+            return coco.read_captions(records, source, columns, path)
+        return from_records(records, source, columns, Reading(name), path)
+
+    if isinstance(whole, dict):
+        if harness.is_summary(whole) and "samples" not in whole:
+            raise Summary(
+                f"{source} is the summary of an lm-evaluation-harness run, and has no cases. Give a samples_*.jsonl "
+                "file, which --log_samples writes, or their folder."
+            )
+        inner = {"samples": whole["samples"]} if harness.is_summary(whole) else whole
+        if lists := unwrapped(inner, source, is_case):
+            parts = {name: read(records, "JSON") for name, records in lists.items()}
+            if len(parts) == 1:
+                return next(iter(parts.values()))
+            reading = combined(parts, "part")
+            reading.doubts.append(f"{source} has cases under {', '.join(parts):.200}; all were read. See meta['part'].")
+            return reading
+    if isinstance(whole, list) and whole and all(isinstance(row, list) for row in whole):
+        rows = [(n, ["" if cell is None else str(cell) for cell in row]) for n, row in enumerate(whole, 1)]
+        if columns.recognises(rows[0][1]):
+            reading = Reading("JSON")
+            return from_records(grid_records(rows, source, columns, reading, "item"), source, columns, reading, path)
+    return read(records_of(documents, source), "JSON" if len(documents) == 1 else "JSON Lines")
+
+
+def read_folder(folder: Path, columns: Columns) -> Reading:
+    parts, others, doubts = {}, [], []
+    for path in _files(folder):
+        name = path.relative_to(folder).as_posix()
+        if not _DATA.search(path.name) or path.name in _SUMMARIES:
+            others.append(path)
+            continue
+        try:
+            if not (reading := read_file(path, columns)).cases:
+                raise NoCases(f"There are no cases in {path}.")
+            parts[name] = reading
+        except Summary:
+            others.append(path)
+        except NoCases as error:
+            doubts.append(f"A file was passed over. {error}")
+    if not parts:
+        raise NoCases(
+            f"{folder} is a folder with no cases in any CSV, TSV, JSON, JSON Lines, Parquet, xlsx or .eval file. "
+            f"{' '.join(doubts[:1])}".strip()
+        )
+    whole = combined(parts, "file")
+    whole.format = f"folder of {whole.format}"
+    whole.doubts += doubts
+    whole.notes.append(f"Files read: {len(parts):,}.")
+    if kinds := Counter(path.name if _DATA.search(path.name) else path.suffix or path.name for path in others):
+        listed = ", ".join(kind if times == 1 else f"{times:,} {kind}" for kind, times in kinds.most_common(10))
+        whole.notes.append(f"Passed over, as they hold no cases: {listed}.")
+    return whole
+
+
+def _files(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise MechdxError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    found = []
+    for root, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        if "result.json" in names and any(name.startswith("arrays-") for name in names):  # a saved result
+            names = [name for name in names if name not in ("result.json", "table.csv")]
+        found += [Path(root, name) for name in names if not name.startswith((".", "~$"))]
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.as_posix()))

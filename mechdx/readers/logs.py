@@ -1,0 +1,53 @@
+"""What the readers of evaluation logs share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from mechdx.core.case import Label
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.readers.cells import Places, as_grade, field_value, from_score, missing
+from mechdx.readers.columns import Columns
+from mechdx.readers.reading import Reading
+
+
+@contextmanager
+def entry(source: str, where: str, kind: str) -> Iterator[None]:
+    """Report an entry that lacks the shape of its format, with its place."""
+    try:
+        yield
+    except MechdxError as error:
+        raise MechdxError(f"{source}, {where}: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise MechdxError(f"{source}, {where}: this is not a whole {kind} ({first_line(error)}).") from error
+
+
+def labels_of(scores: Sequence[float | None], grader: str, reading: Reading) -> list[Label | None]:
+    """1 passes and 0 fails, provided that the scale runs from one to the other."""
+    if not all(0 <= score <= 1 for score in scores if score is not None):
+        reading.notes.append(f"{grader} does not score from 0 to 1, so labels are unknown; see meta['score'].")
+        return [None if score is None else Label.UNKNOWN for score in scores]
+    if partial := sum(score not in (None, 0, 1) for score in scores):
+        reading.notes.append(f"{partial:,} with a partial score are labelled unknown; see meta['score'].")
+    return [None if score is None else from_score(score) for score in scores]
+
+
+def remapped(reading: Reading, columns: Columns, source: str, places: Places) -> Reading:
+    """In a log, `columns=` fills fields from what the cases have in `meta`."""
+    if not columns.given:
+        return reading
+    chosen = columns.chosen(list(dict.fromkeys(name for case in reading.cases for name in case.meta)), source)
+
+    def changes(meta: Mapping[str, Any]) -> dict[str, Any]:
+        given = {field: meta[name] for name, field in chosen.items() if field != "meta" and not missing(meta.get(name))}
+        return {
+            field: (as_grade(value) or value) if field == "label" else field_value(field, value, places)
+            for field, value in given.items()
+        }
+
+    for index, case in enumerate(reading.cases):
+        with entry(source, f"case {case.id}", "case"):
+            reading.cases[index] = replace(case, **changes(case.meta))
+    reading.columns = {name: field for name, field in reading.columns.items() if field not in chosen.values()} | chosen
+    return reading

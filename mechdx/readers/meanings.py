@@ -1,0 +1,255 @@
+"""Which field each column fills, where its name alone may not say."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+from mechdx.core.case import MEDIA
+from mechdx.core.errors import MechdxError
+from mechdx.readers.cells import as_grade, is_messages, missing, structured
+from mechdx.readers.columns import FIELDS, USUAL_NAMES, normal, remedy
+from mechdx.readers.reading import NoCases, Reading, Record
+
+_PAIRED = {"corrupted", "foil", "spans", *(f"corrupted_{medium}" for medium in MEDIA)}
+_SCORES = ("score", "reward", "exact_match", "em", "acc", "accuracy", "result", "outcome", "status")
+_OPEN_ENDED = re.compile(
+    r"(?:[:=,(\[{$]|\\boxed|<think>|<answer>|####|(?<=\w )a|\b(?:[Tt]he|is|are|was|were|be|of|in|to|an|equals|that"
+    r"|by|at|as|for|from|with|and|called|named|because|shows|says|It's|it's|Therefore|So))\s*\Z"
+)
+
+
+class Table:
+    """Records, and the field that each of their columns has been given so far."""
+
+    def __init__(self, records: list[Record], source: str, reading: Reading) -> None:
+        self.records, self.source, self.reading = records, source, reading
+        self.names = list(dict.fromkeys(name for _, row in records for name in row))
+        self.fields: dict[str, str] = {}
+
+    def free(self, *usual: str) -> list[str]:
+        return [name for name in self.names if name not in self.fields and normal(name) in usual]
+
+    def column(self, field: str) -> str | None:
+        return next((name for name, filled in self.fields.items() if filled == field), None)
+
+    def values(self, name: str) -> list[Any]:
+        return [row[name] for _, row in self.records if not missing(row.get(name))]
+
+    def words(self, name: str) -> set[str]:
+        return {str(value).strip().lower() for value in self.values(name)} - {""}
+
+    def candidates(self, field: str) -> list[str]:
+        """The free columns whose names fit a field best."""
+        tiers = ([field], *USUAL_NAMES.get(field, ())) if self.column(field) is None else ()
+        return next((found for tier in tiers if (found := self.free(*tier))), [])
+
+    def add(self, name: str, field: str, values: list[Any]) -> None:
+        """A column that is made from others."""
+        for (_, row), value in zip(self.records, values, strict=True):
+            row[name] = value
+        self.fields[name] = field
+
+    def ambiguous(self, name: str, meanings: Mapping[str, str]) -> MechdxError:
+        ways = " ".join(f"For {meaning}: {remedy(name, field)}." for field, meaning in meanings.items())
+        return MechdxError(f"In {self.source}, {name!r} could mean two things. {ways}")
+
+
+def assign(table: Table, *, as_fields: bool) -> None:
+    """Give each column its field. With `as_fields`, a name that `Case` has keeps its meaning there when in doubt."""
+    _conversations(table)
+    _instructions(table)
+    for field in FIELDS:
+        if field not in ("observed", "response", "label", "expected", "id"):
+            _by_name(table, field)
+    if table.column("prompt") is None and table.column("trajectory") is None:
+        raise no_prompt(table)
+    ids = [name for name in table.candidates("id") if normal(name) == "id" or _distinct(table, name)]
+    table.fields.update(dict.fromkeys(ids[:1], "id"))
+    _by_name(table, "expected")
+    _labels(table)
+    _replies(table, as_fields)
+    _doubts(table)
+
+
+def no_prompt(table: Table) -> NoCases:
+    return NoCases(
+        f"No column of {table.source} is the prompt; it has {', '.join(map(repr, table.names[:20])):.400}. "
+        f"Name one 'prompt', or say which it is: {remedy('NAME', 'prompt')}."
+    )
+
+
+def _distinct(table: Table, name: str) -> bool:
+    return len(table.words(name)) == len(table.records)
+
+
+def _by_name(table: Table, field: str) -> None:
+    found = table.candidates(field)
+    found = [name for name in found if table.values(name)] or found[:1]
+    for other in found[1:]:
+        if any(str(row.get(found[0])) != str(row.get(other)) for _, row in table.records):
+            raise _both(table, found[0], other, field)
+    table.fields.update(dict.fromkeys(found[:1], field))
+
+
+def _both(table: Table, one: str, other: str, field: str) -> MechdxError:
+    advice = f"Say which: {remedy(one, field)}."
+    for name in (one, other):
+        if field == "expected" and normal(name) == "answer":
+            advice += f" If {name!r} is the model's reply: {remedy(name, 'observed')}."
+        if field == "observed" and normal(name) in ("output", "completion") and table.column("expected") is None:
+            advice += f" If {name!r} is the right answer: {remedy(name, 'expected')}."
+    return MechdxError(f"In {table.source}, both {one!r} and {other!r} could be `{field}`. {advice}")
+
+
+def _uses_tools(message: Mapping[str, Any]) -> bool:
+    parts = message.get("content")
+    return (
+        message["role"] in ("tool", "function")
+        or bool(message.get("function_call"))
+        or (not missing(calls := message.get("tool_calls")) and bool(len(calls)))
+        or (
+            isinstance(parts, list)
+            and any(isinstance(part, Mapping) and part.get("type") in ("tool_use", "tool_result") for part in parts)
+        )
+    )
+
+
+def _conversations(table: Table) -> None:
+    """Messages with tool calls are an agent's run."""
+    for name in table.free("messages", "conversation") if not table.candidates("trajectory") else ():
+        logs = (structured("prompt", value) for value in table.values(name))
+        if table.column("trajectory") is None and any(is_messages(log) and any(map(_uses_tools, log)) for log in logs):
+            table.fields[name] = "trajectory"
+
+
+def _instructions(table: Table) -> None:
+    """An `instruction` and its `input` are one prompt."""
+    parts = [*table.free("instruction"), *table.free("input")]
+    if len(parts) == 2 and table.candidates("prompt") == parts[1:]:
+        texts = ([str(row[name]) for name in parts if not missing(row.get(name))] for _, row in table.records)
+        table.add(" + ".join(parts), "prompt", ["\n\n".join(text) for text in texts])
+
+
+def _labels(table: Table) -> None:
+    """`label` and `correct` are either a reply's grade or the right answer."""
+    replies = table.column("observed") or next(iter(table.candidates("observed") + table.free("response")), None)
+
+    def grades(name: str) -> bool:
+        return all(map(as_grade, table.words(name)))
+
+    def mostly_grades(name: str) -> bool:
+        return 2 * sum(as_grade(value) is not None for value in table.values(name)) > len(table.values(name))
+
+    def answers(name: str) -> None:
+        table.fields[name] = "expected" if table.column("expected") is None else "meta"
+
+    for name in table.free("correct"):
+        indexes = table.column("options") and not replies and all(map(str.isdecimal, table.words(name)))
+        if table.column("expected") is None and (indexes or not grades(name)):
+            answers(name)
+            if table.column("foil") is None:
+                table.fields.update(dict.fromkeys(table.free("incorrect", "wrong")[:1], "foil"))
+    verdicts = [name for name in table.free(*USUAL_NAMES["label"][0]) if mostly_grades(name)]
+    for name in table.free("label"):
+        words, open_answer = table.words(name), table.column("expected") is None
+        outspoken = words & {"pass", "fail", "passed", "failed", "correct", "incorrect", "unknown"}
+        if table.column("label") is not None:
+            table.fields[name] = "meta"
+        elif verdicts and not outspoken:
+            answers(name)
+        elif open_answer and words and not outspoken:
+            indexes = table.column("options") and (not replies or not grades(name))
+            if indexes or words <= {"yes", "no"}:
+                answers(name)
+            elif replies and grades(name) and table.words(replies) and all(map(as_grade, table.words(replies))):
+                raise table.ambiguous(name, {"expected": "the right answer", "label": "the reply's grade"})
+            elif not replies and words <= {"0", "1"} and table.column("trajectory") is None:
+                table.reading.doubts.append(
+                    f"In {table.source}, {name!r} was read as a grade, 1 being a pass. If it is the right answer: "
+                    f"{remedy(name, 'expected')}."
+                )
+    if table.column("label") is None and not table.free("label"):
+        if not verdicts and (replies or table.column("trajectory")):
+            verdicts = [name for name in table.free(*_SCORES) if table.words(name) and grades(name)]
+            verdicts = [name for name in verdicts if normal(name) != "status" or table.words(name) & {"pass", "fail"}]
+        for other in verdicts[1:]:
+            if any(as_grade(row.get(verdicts[0])) != as_grade(row.get(other)) for _, row in table.records):
+                raise _both(table, verdicts[0], other, "label")
+        table.fields.update(dict.fromkeys(verdicts[:1], "label"))
+    elif table.free("label"):
+        _by_name(table, "label")
+
+
+def _replies(table: Table, as_fields: bool) -> None:
+    name = next(iter(table.free("response")), None) if table.column("response") is None else None
+    if name is not None:
+        field = _response(table, name, as_fields)
+        for other in table.free(*USUAL_NAMES["observed"][0]) if field == "observed" else ():
+            if table.values(other) != table.values(name):
+                raise _both(table, name, other, "observed")
+        table.fields[name] = field
+    guessed = table.column("observed") is None
+    _by_name(table, "observed")
+    name = table.column("observed")
+    unjudged = not any(map(table.column, ("expected", "label", "finish_reason")))
+    if name and guessed and unjudged and normal(name) in ("output", "completion"):
+        table.reading.doubts.append(
+            f"In {table.source}, {name!r} was read as the model's reply. If it is the right answer: "
+            f"{remedy(name, 'expected')}."
+        )
+
+
+def _response(table: Table, name: str, as_fields: bool) -> str:
+    """Whether `response` is the forced start of a reply, as in `Case`, or a whole stored one."""
+    texts = [str(value) for value in table.values(name)]
+    if not texts or table.column("observed") or table.free("observed") or _PAIRED & {*table.fields.values()}:
+        return "response"
+    unfinished = [bool(_OPEN_ENDED.search(text.rstrip()[-40:])) for text in texts]
+    if table.column("finish_reason") or (table.column("label") and not all(unfinished)):
+        return "observed"
+    if not all(unfinished) and table.free("model", "model_name", *_SCORES[:6]):
+        return "observed"
+    forced, stored = "the forced start of a reply", "a stored reply"
+    if all(unfinished):
+        field = "response"
+        if not table.column("label"):
+            return field
+    elif _gives_answers(table, name):
+        field = "observed"
+    elif as_fields or 2 * sum(unfinished) > len(texts) or (len(texts) > 1 and len(set(texts)) == 1):
+        field = "response"
+    else:
+        raise table.ambiguous(name, {"observed": stored, "response": forced})
+    taken, other, instead = (forced, stored, "observed") if field == "response" else (stored, forced, "response")
+    table.reading.doubts.append(
+        f"In {table.source}, {name!r} was read as {taken}. If it is {other}: {remedy(name, instead)}."
+    )
+    return field
+
+
+def _gives_answers(table: Table, name: str) -> bool:
+    """A forced start stops short of the answer, and a stored reply that is right does not."""
+    expected = table.column("expected") or ""
+    for _, row in islice(table.records, 1000):
+        reply, gold = str(row.get(name)), structured("expected", row.get(expected))
+        for answer in gold if isinstance(gold, list) else [] if missing(gold) else [gold]:
+            word = re.escape(str(answer).rpartition("####")[2].strip())
+            if word and re.search(rf"(?<!\w){word}(?!\w)", reply, re.I) and not _OPEN_ENDED.search(reply[-40:]):
+                return True
+    return False
+
+
+def _doubts(table: Table) -> None:
+    unused = {"expected", "foil", "corrupted"} - {*table.fields.values()}
+    for name in (name for name in table.names if name not in table.fields):
+        kept = f"The column {name!r} of {table.source} is kept in `meta`."
+        for field in get_close_matches(normal(name), unused, 1, 0.85):
+            table.reading.doubts.append(f"{kept} Did you mean {field!r}?")
+        if normal(name) == "answer" and table.column("observed") is None:
+            table.reading.doubts.append(f"{kept} If it is the model's reply: {remedy(name, 'observed')}.")
+        if normal(name) == "solution" and "expected" in unused:
+            table.reading.doubts.append(f"{kept} If it is the right answer: {remedy(name, 'expected')}.")
+        if normal(name) in ("system", "system_prompt", "passage") and table.column("trajectory") is None:
+            table.reading.doubts.append(f"{kept} It is not part of the prompt.")
