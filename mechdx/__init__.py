@@ -14,6 +14,7 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir(
 if TYPE_CHECKING:
     from mechdx import analyzers
     from mechdx.api import activations, estimate, list_analyzers, patch, run
+    from mechdx.asking.agent_loop import Agent
     from mechdx.asking.cache import cache_info, clear_cache
     from mechdx.core import registry
     from mechdx.core.case import Case, Label
@@ -21,15 +22,17 @@ if TYPE_CHECKING:
     from mechdx.core.errors import CheckFailed, MechdxError
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
-    from mechdx.core.reply import Reply
+    from mechdx.core.reply import Reply, ToolCall
     from mechdx.core.result import Result
     from mechdx.core.specs import list_specs
     from mechdx.core.storage import read_result
+    from mechdx.core.trajectory import Action, Step, Trajectory
     from mechdx.grading import grade
     from mechdx.readers import read_cases
 
 # Names load on first use, so that importing mechdx costs neither pandas nor torch.
 _HOMES = {
+    "Agent": "asking.agent_loop",
     "Capability": "core.model",
     "Case": "core.case",
     "CheckFailed": "core.errors",
@@ -38,6 +41,7 @@ _HOMES = {
     "Model": "core.model",
     "Result": "core.result",
     "Reply": "core.reply",
+    "ToolCall": "core.reply",
     "cache_info": "asking.cache",
     "clear_cache": "asking.cache",
     "estimate": "api",
@@ -51,12 +55,15 @@ _HOMES = {
     "run": "api",
     "activations": "api",
     **dict.fromkeys(("Ablate", "Add", "Project", "Scale", "read_edits", "save_edits"), "core.edits"),
+    **dict.fromkeys(("Action", "Step", "Trajectory"), "core.trajectory"),
 }
 _MODULES = {"analyzers": "analyzers", "registry": "core.registry"}
 
 __all__ = [
     "Ablate",
+    "Action",
     "Add",
+    "Agent",
     "Capability",
     "Case",
     "CheckFailed",
@@ -67,6 +74,9 @@ __all__ = [
     "Reply",
     "Result",
     "Scale",
+    "Step",
+    "ToolCall",
+    "Trajectory",
     "activations",
     "analyzers",
     "cache_info",

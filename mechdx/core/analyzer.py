@@ -151,7 +151,11 @@ class _NamesUnknownOptions(ABCMeta):
     if not TYPE_CHECKING:
 
         def __call__(cls, *args, **options):
-            known = [option.name for option in fields(cls)]
+            for alias in options.keys() & cls.aliases.keys():
+                if cls.aliases[alias] in options:
+                    raise MechdxError(f"`{alias}` is another name for `{cls.aliases[alias]}`. Give only one of them.")
+                options[cls.aliases[alias]] = options.pop(alias)
+            known = [*(option.name for option in fields(cls)), *cls.aliases]
             for name in options.keys() - set(known):
                 if name in LOAD_OPTIONS:
                     raise MechdxError(f"`{name}` belongs to the model: give it to `mechdx.load(model, {name}=...)`.")
@@ -178,6 +182,8 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     """If not empty, one of these must be both supported by the model and filled in."""
     signals: ClassVar[tuple[Signal, ...]] = ()
     arms: ClassVar[tuple[Arm, ...]] = ()
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names for options, such as one that a field cannot have because a method has it."""
     streams: ClassVar[bool] = False
     """Whether `measure` takes all cases as one batch, and itself keeps few of them in hand."""
 

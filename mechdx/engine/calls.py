@@ -17,22 +17,23 @@ from mechdx.engine.observing import looked_at
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
+    from mechdx.engine.tools import ToolUse
 
 MAX_NEW_TOKENS = 256
+
+_Key = tuple[int, int | None]
 
 
 def answer(model: WhiteBoxModel, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
     """Calls that share a case share its encoding, and their samples share one pass over it."""
     replies: list[Any] = [None] * len(calls)
-    prompts: dict[int, Encoded] = {}
-    writing: dict[Decoding, dict[int, list[int]]] = {}
+    prompts: dict[_Key, Encoded] = {}
+    writing: dict[Decoding, dict[_Key, list[int]]] = {}
     scoring: dict[int, tuple[Encoded, list[int]]] = {}
     for index, call in enumerate(calls):
-        if call.tools:
-            raise MechdxError(f"{model.name} cannot be given tools: this version runs no tool calls on local models.")
         try:
-            if (key := id(call.case)) not in prompts:
-                prompts[key] = model.encoder.encode_case(call.case)
+            if (key := _key(call)) not in prompts:
+                prompts[key] = _encoded(model, call)
             if call.score is not None:
                 scoring[index] = _forced(model, prompts[key], call.score)
                 continue
@@ -55,9 +56,27 @@ def answer(model: WhiteBoxModel, calls: Sequence[Call], journal: Journal) -> lis
     for (index, (_, ids)), out in zip(scoring.items(), looks, strict=True):
         replies[index] = Reply(str(calls[index].score), "stop", ids, (-out["surprisal"]).tolist())
     return [
-        _described(model, prompts[id(call.case)], call, reply) if isinstance(reply, Reply) else reply
+        _described(model, prompts[_key(call)], call, reply) if isinstance(reply, Reply) else reply
         for call, reply in zip(calls, replies, strict=True)
     ]
+
+
+def _key(call: Call) -> _Key:
+    return id(call.case), id(call.tools) if call.tools else None
+
+
+def _tool_use(model: WhiteBoxModel) -> ToolUse:
+    if isinstance(model.tool_use, str):
+        raise MechdxError(f"{model.name} cannot be given tools: {model.tool_use}.")
+    return model.tool_use
+
+
+def _encoded(model: WhiteBoxModel, call: Call) -> Encoded:
+    prompt = call.case.prompt
+    called = not isinstance(prompt, str) and any(message.get("tool_calls") for message in prompt)
+    if call.tools or (called and not isinstance(model.tool_use, str)):
+        return _tool_use(model).encode(call.case, call.tools)
+    return model.encoder.encode_case(call.case)
 
 
 def _forced(model: WhiteBoxModel, prompt: Encoded, text: str) -> tuple[Encoded, list[int]]:
@@ -69,6 +88,8 @@ def _forced(model: WhiteBoxModel, prompt: Encoded, text: str) -> tuple[Encoded, 
 
 def _described(model: WhiteBoxModel, prompt: Encoded, call: Call, reply: Reply) -> Reply:
     reply = replace(reply, usage={"prompt_tokens": len(prompt), "reply_tokens": len(reply.ids)})
+    if call.tools and call.score is None:
+        reply = _tool_use(model).parsed(prompt, reply, call.tools)
     if call.top is None:
         return reply
     starts = (model.encoder.text_after(prompt.ids, reply.ids[:n]) for n in range(len(reply.ids)))

@@ -97,9 +97,15 @@ class Encoder:
         return self.encode(case.prompt, self.read(case), case.response)
 
     def encode(
-        self, prompt: Prompt, media: Media | None = None, response: str | None = None, *, templated: bool = True
+        self,
+        prompt: Prompt,
+        media: Media | None = None,
+        response: str | None = None,
+        *,
+        templated: bool = True,
+        tools: Sequence[Any] = (),
     ) -> Encoded:
-        text = (self._render(prompt, media or {}) if templated else str(prompt)) + (response or "")
+        text = (self.render(prompt, media or {}, tools) if templated else str(prompt)) + (response or "")
         if self.context and len(text) > self.context * _LONGEST_TOKEN:
             raise CaseError(self._too_long(f"{len(text):,} characters"))
         ids, offsets = self._tokenize(text)
@@ -133,14 +139,18 @@ class Encoder:
     def text_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """The text that `ids` add, with its leading space. Thinking tags stay, so that a grader can find them."""
         hidden = set(self.tokenizer.all_special_ids) - {self.tokenizer.convert_tokens_to_ids(t) for t in _THINKING}
-        lead = [] if not before or self._decode([before[-1]])[-1:].isspace() else self._plain("a")[-1:]
-        return self._decode([*lead, *(token for token in ids if token not in hidden)])[len(self._decode(lead)) :]
+        lead = [] if not before or self.verbatim([before[-1]])[-1:].isspace() else self._plain("a")[-1:]
+        return self.verbatim([*lead, *(token for token in ids if token not in hidden)])[len(self.verbatim(lead)) :]
+
+    def verbatim(self, ids: list[int]) -> str:
+        """With the special tokens."""
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def words(self, ids: Sequence[int]) -> list[str]:
         """Each token as text, with its leading space. One that is part of a character shows its raw name."""
         lead = self._plain("a")[-1:]  # decoded first in a text, a token may lose its space
-        skipped, distinct = len(self._decode(lead)), list(dict.fromkeys(ids))
-        shown = {token: self._decode([*lead, token])[skipped:] for token in distinct}
+        skipped, distinct = len(self.verbatim(lead)), list(dict.fromkeys(ids))
+        shown = {token: self.verbatim([*lead, token])[skipped:] for token in distinct}
         for token, word in shown.items():
             if not word or "\ufffd" in word:
                 shown[token] = self.tokenizer.convert_ids_to_tokens(token) or f"<{token}>"
@@ -150,7 +160,7 @@ class Encoder:
         """Where in `encoded.text` each of the user's own texts would start, for those that are there verbatim."""
         messages = _messages(prompt)
         blank: Prompt = [{**message, "content": "\0"} for message in messages] if self.chat else "\0"
-        cursor = len(commonprefix([encoded.text, self._render(blank, encoded.items)]))
+        cursor = len(commonprefix([encoded.text, self.render(blank, encoded.items)]))
         found = []
         for text in (text for message in messages for text in texts_of(message)):
             # Templates may strip a message, so look for its core.
@@ -160,7 +170,7 @@ class Encoder:
                 cursor = start + len(text.strip())
         return found
 
-    def _render(self, prompt: Prompt, media: Media) -> str:
+    def render(self, prompt: Prompt, media: Media, tools: Sequence[Any] = ()) -> str:
         markers = {medium: self.rules.marker(medium) for medium in media if self.rules}
         if self._template is None:
             if not isinstance(prompt, str):
@@ -169,7 +179,8 @@ class Encoder:
         messages = _messages(prompt)
         if media or self._template is self.processor:
             messages = _with_parts(messages, media, markers)
-        switch = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        switch: dict[str, Any] = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        switch |= {"tools": list(tools)} if tools else {}
         prefilled = messages[-1]["role"] == "assistant"
         try:
             rendered = self._template.apply_chat_template(
@@ -218,9 +229,6 @@ class Encoder:
 
     def _plain(self, text: str) -> list[int]:
         return list(self._remembered(text))
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _too_long(self, size: str) -> str:
         return f"The prompt is too long: {size}, and the model's context holds {self.context:,} tokens. Shorten it."

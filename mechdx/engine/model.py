@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.scores import choose_spelling
+from mechdx.engine.tools import ToolUse, tool_use
 
 if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
@@ -94,10 +96,15 @@ class WhiteBoxModel(Model):
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
         if capability == Capability.TOOL_CALLS:
-            return "this version does not run tool calls on local models"
+            return self.tool_use if isinstance(self.tool_use, str) else None
         if capability == Capability.GRADIENTS and not self.layout["gradients"]:
             return "its server runs jobs in a sandbox, which allows no gradients"
         return self.unproved(_PROOFS[capability], prove) if capability in _PROOFS else None
+
+    @cached_property
+    def tool_use(self) -> ToolUse | str:
+        """How it calls tools, or why it cannot."""
+        return tool_use(self.encoder, self.end_tokens)
 
     def unproved(self, name: str, prove: bool = True) -> str | None:
         check = self.checks.of(self.example, [name])[name] if prove else None

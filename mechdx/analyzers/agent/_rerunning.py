@@ -1,0 +1,196 @@
+"""The base of the analyzers that run an agent again, through a runner that the user supplies."""
+
+from __future__ import annotations
+
+import inspect
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._options import Grading
+from mechdx.analyzers._report import Report
+from mechdx.asking.runs import Run, grade_runs, read_run
+from mechdx.core.analyzer import Analyzer, Conclusion, Estimate, Journal, Measurement, Seen, Signal
+from mechdx.core.case import MEDIA, Case
+from mechdx.core.errors import CallFailed, CaseError, MechdxError, RemoteFailure, first_line, isolated
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count
+
+if TYPE_CHECKING:
+    from mechdx.core.result import Result
+
+ERRORS = Signal("n_errors", "Runs in which the runner raised. They count as neither success nor failure.", "high")
+_SEEDS = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerunning(Grading, Analyzer[Case]):
+    """A subclass writes `cost`, `probe` and `sum_up`. Runs are made one at a time, since tools have side effects."""
+
+    family: ClassVar[str] = "agent"
+    applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
+    streams: ClassVar[bool] = True
+    method: ClassVar[str]
+    """The runner's name, as an option and as a method of an object."""
+    takes: ClassVar[tuple[str, ...]]
+
+    runner: Any = None
+    """Your function, or an object that has it as a method, such as a `mechdx.Agent`."""
+    max_calls: int | None = None
+    """Refuse an analysis that could call the runner more often than this. One call is a whole run of the agent."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("max_calls", self.max_calls, 0)
+        if self.runner is None:
+            return
+        if not callable(function := self.function) or inspect.iscoroutinefunction(function):
+            raise MechdxError(f"{self._needs()} Got {self.runner!r:.80}.")
+        try:
+            inspect.signature(function).bind(*self.takes, **self.extras(Case("")))
+        except TypeError as error:
+            raise MechdxError(f"{self._needs()} The one given cannot be called so: {error}.") from error
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(self.runner, self.method, self.runner)
+        return function
+
+    def extras(self, case: Case) -> dict[str, Any]:
+        """A runner that is not given the case anyway can ask for it by name."""
+        later = list(inspect.signature(self.function).parameters)[len(self.takes) :]
+        return {"case": case} if "case" in later else {}
+
+    @abstractmethod
+    def probe(self, runs: Runs) -> None:
+        """Make one case's runs, and leave the numbers in `runs.measurement`."""
+
+    @abstractmethod
+    def sum_up(self, report: Report) -> Conclusion: ...
+
+    def run(self, model: Any, cases: Any, *, progress: bool = True) -> Result:
+        """`model` is None, or the runner if that is an object such as a `mechdx.Agent`."""
+        analyzer = self._without(model)
+        if analyzer.runner is None:
+            raise MechdxError(self._needs())
+        return Analyzer.run(analyzer, None, cases, progress=progress)
+
+    def estimate(self, model: Any, cases: Any) -> Estimate:
+        return Analyzer.estimate(self._without(model), None, cases)
+
+    def prepare(self, model: Any, case: Case) -> Case:
+        self.cost(model, case)
+        return case
+
+    def measure(self, model: Any, batch: Sequence[Case], journal: Journal) -> Iterator[Measurement | Exception]:
+        costs = [self.cost(model, case) for case in batch]
+        if self.max_calls is not None and sum(costs) > self.max_calls:
+            raise MechdxError(
+                f"{self.key} could make {count(sum(costs), 'run')}, more than max_calls={self.max_calls}, so it made "
+                "none. Raise `max_calls`, or analyze a sample with `max_cases`."
+            )
+        for case, cost in zip(batch, costs, strict=True):
+            runs = Runs(self, case, cost, journal)
+            try:
+                self.probe(runs)
+            except Exception as error:  # were it raised, the case would be run a second time
+                yield isolated(error)
+            else:
+                yield runs.measurement
+
+    def conclude(self, model: Any, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
+        journal.kept["examples"] = set()
+        report = Report(self, None, measured, journal)
+        conclusion = self.sum_up(report)
+        errors: Counter[str] = journal.kept["errors"]
+        made, unknown = journal.calls["made"], sum(one.data.outcomes["ungraded"] for one in measured)
+        if errors:
+            conclusion.finding += (
+                f" Of {count(made, 'run')}, {errors.total():,} ended in an infrastructure error and count as neither "
+                f"success nor failure (most often: {errors.most_common(1)[0][0]})."
+            )
+        if unknown:
+            journal.caveat(f"{count(unknown, 'run')} had no known outcome, and no success rate counts them.")
+        totals = {kind: sum(one.data.outcomes[kind] for one in measured) for kind in ("no_answer", "ungraded")}
+        conclusion.summary["runs"] = {"made": made, "errors": errors.total(), **totals}
+        return conclusion
+
+    def _without(self, model: Any) -> Rerunning:
+        if model is None:
+            return self
+        if self.runner is None and hasattr(model, self.method):
+            return replace(self, runner=model)
+        raise MechdxError(f"Pass None as the model: only a runner is ever run. {self._needs()}")
+
+    def _needs(self) -> str:
+        return (
+            f"{self.key} needs `{self.method}=`, a plain function `{self.method}({', '.join(self.takes)})`, or "
+            "`runner=`, an object with that method, such as `mechdx.Agent(model, tools)`."
+        )
+
+
+class Runs:
+    """One case's calls of the runner."""
+
+    def __init__(self, analyzer: Rerunning, case: Case, cost: int, journal: Journal) -> None:
+        self.case, self.made = case, list[Run]()
+        self.measurement = Measurement({}, Seen(case.asked))
+        self.signals: dict[str, Any] = self.measurement.signals
+        self.texts, self.arrays = self.measurement.texts, self.measurement.data.arrays
+        self.texts["text"] = case.asked
+        self._analyzer, self._cost, self._journal, self._extras = analyzer, cost, journal, analyzer.extras(case)
+
+    def seeds(self, n: int) -> range:
+        first = self.case.seed(self._analyzer.seed, "run") % _SEEDS
+        return range(first, first + n)
+
+    def caveat(self, text: str) -> None:
+        if text not in self.measurement.caveats:
+            self.measurement.caveats.append(text)
+
+    def make(self, *arguments: Any) -> Run:
+        """A fault in how the runner is set up ends the analysis, but only while no finished run would be lost."""
+        journal = self._journal
+        errors: Counter[str] = journal.kept.setdefault("errors", Counter())
+        worked = journal.calls.get("made", 0) > errors.total()
+        journal.count({"made": 1})
+        try:
+            run = read_run(self._analyzer.function(*arguments, **self._extras))
+        except RemoteFailure:
+            raise
+        except MechdxError as error:
+            if not worked and not isinstance(error, CaseError | CallFailed):
+                raise
+            run = Run(error=str(error))
+        except Exception as error:
+            run = Run(error=first_line(error))
+        errors.update([run.error] if run.error else [])
+        journal.count({f"model_{name}": number for name, number in run.calls.items()})
+        journal.advance(1 / self._cost)
+        self.made.append(run)
+        return run
+
+    def grade(self) -> np.ndarray:
+        """Each run's outcome: 1, 0 or NaN."""
+        errors = [run.error for run in self.made if run.error]
+        if len(errors) == len(self.made):
+            raise CallFailed(f"The runner raised in every run: {Counter(errors).most_common(1)[0][0]}")
+        grade_runs(self.made, self.case, self._analyzer.marking())
+        self.signals["n_errors"] = len(errors)
+        for run in (run for run in self.made if not run.error):
+            self.measurement.data.outcomes.update(no_answer=run.answer == "", ungraded=run.success is None)
+            for text in run.caveats:
+                self.caveat(text)
+        return np.array([run.value for run in self.made])
+
+
+def keep_by(report: Report, axis: str, keys: Sequence[Any], names: Sequence[str]) -> None:
+    """Store over (case, axis) what each case holds as a dict under each name. NaN is what a case does not have."""
+    report.axis(axis, axis, keys)
+    for name in names:
+        rows: list[Mapping[Any, Any]] = [one.data.arrays.get(name, {}) for one in report.measured]
+        report.arrays[name] = (("case", axis), np.array([[row.get(key) for key in keys] for row in rows], float))

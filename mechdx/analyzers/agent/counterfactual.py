@@ -1,0 +1,239 @@
+"""Which step caused the outcome?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import decimal, keep_estimates, mean_of, rate_of, told
+from mechdx.analyzers._options import Illustrated
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.asking.agents import trajectory_of
+from mechdx.asking.runs import NO_GOLD, can_grade, grade_runs, read_run
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CallFailed, CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.trajectory import Step, Trajectory
+from mechdx.core.words import count, shortened
+from mechdx.stats import binary, replays
+
+_ARRAYS = ("effect", "effect_low", "effect_high", "control_rate", "intervention_rate", "p", "n_pairs")
+_LEVEL = 0.05
+_MOST_TOOLS = 15
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class Counterfactual(Rerunning, Illustrated):
+    """Fork a trajectory at each tool step, with and without an intervention, and compare the success rates."""
+
+    key: ClassVar[str] = "counterfactual"
+    question: ClassVar[str] = "Which step caused the outcome?"
+    paper: ClassVar[str] = "Pearl 2000"
+    evidence: ClassVar = "interventional"
+    requires_trajectories: ClassVar[bool] = True
+    method: ClassVar[str] = "rerun"
+    takes: ClassVar[tuple[str, ...]] = ("trajectory", "step", "intervention", "seed")
+    aliases: ClassVar[Mapping[str, str]] = {"rerun": "runner"}
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal(
+            "most_influential_step", "The step with the largest effect of either sign; of equals, the last.", None, True
+        ),
+        Signal("effect", "There, the success rate under the intervention minus that of the control.", None, True),
+        Signal("corrected_p", "McNemar's p for that effect, corrected for the steps that were tried.", None, True),
+        Signal("decisive", "1 if that is below 0.05.", "high", True, "one step decides the outcome"),
+        Signal(
+            "control_flip_rate",
+            "The share of the control replays that end otherwise than the stored run.",
+            "high",
+            True,
+            "the outcome is down to chance",
+        ),
+        Signal("n_steps", "The steps at which an effect was measured."),
+        ERRORS,
+    )
+
+    intervention: Any = "resample"
+    """What the runner is handed: "resample", {"action": ...} or {"observation": ...}. A function
+    `intervention(trajectory, step)` gives one for each step, or None to leave that step out."""
+    n_replays: int = 8
+    """Runs at each step with the intervention, and as many without."""
+    steps: int | Sequence[int] | None = None
+    """Where to fork, as places in the trajectory. By default every step that calls a tool."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n_replays", self.n_replays, 1)
+        if self.intervention is None:
+            raise MechdxError('`intervention` cannot be None, which is the control. Leave it out for "resample".')
+
+    def start(self, model: Any, cases: Mapping[str, Case], journal: Journal) -> None:
+        self.choose_examples(cases if not isinstance(self.examples, int) else {})
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        log = trajectory_of(prepared)
+        self._outcome(prepared, log)
+        return 2 * self.n_replays * len(self._forks(log))
+
+    def _outcome(self, case: Case, log: Trajectory) -> bool:
+        if case.label in (Label.PASS, Label.FAIL):
+            return case.label == Label.PASS
+        stored = read_run(replace(log, final_answer=log.final_answer or case.observed))
+        if stored.stated or (case.label is None and can_grade(case, self.marking())):
+            grade_runs([stored], case, self.marking())
+        if stored.success is None:
+            raise CaseError("The stored run's outcome is unknown. Give the case a `label`, or an `expected` answer.")
+        return stored.success
+
+    def _forks(self, log: Trajectory) -> list[int]:
+        if self.steps is None:
+            forks = [at for at, step in enumerate(log.steps) if step.actions]
+        else:
+            given = map(int, np.atleast_1d(self.steps))
+            forks = sorted({at % len(log.steps) for at in given if -len(log.steps) <= at < len(log.steps)})
+        if not forks:
+            why = "makes no tool call; name the steps to fork at in" if self.steps is None else "has none of the"
+            raise CaseError(f"The trajectory {why} `steps`.")
+        return forks
+
+    def probe(self, runs: Runs) -> None:
+        case, log = runs.case, trajectory_of(runs.case)
+        succeeded, given = self._outcome(case, log), log if isinstance(case.trajectory, str) else case.trajectory
+        changes = {
+            at: self.intervention(deepcopy(given), at) if callable(self.intervention) else self.intervention
+            for at in self._forks(log)
+        }
+        if not (forks := [at for at, change in changes.items() if change is not None]):
+            raise CaseError("`intervention` gave None at every step.")
+        gradable = can_grade(case, self.marking())
+        for at in forks:
+            for seed in runs.seeds(self.n_replays):
+                for change in (changes[at], None):
+                    run = runs.make(deepcopy(given), at, deepcopy(change), seed)
+                    if run.answer and not (gradable or run.stated or run.number is not None):
+                        raise CaseError(NO_GOLD)
+        treated, control = runs.grade().reshape(len(forks), self.n_replays, 2).transpose(2, 0, 1)
+        found = map(replays.effect, control, treated)
+        tests = {at: test for at, test in zip(forks, found, strict=True) if test}
+        if not tests:
+            error = next((f" The runner raised {run.error}" for run in runs.made if run.error), "")
+            raise CallFailed(f"No replay and its control both have a known outcome.{error}")
+
+        for at, test in tests.items():
+            rates = (test[side]["value"] for side in ("before", "after"))
+            row = (test["gain"], *test["interval"], *rates, test["p"], test["after"]["n"])
+            for name, value in zip(_ARRAYS, row, strict=True):
+                runs.arrays.setdefault(name, {})[at] = value
+        flips = (control[np.isfinite(control)] != succeeded).tolist()
+        names = {at: _called(log.steps[at]) for at in forks}
+        runs.arrays |= {"tests": tests, "names": names, "flips": flips}
+        runs.signals |= {"control_flip_rate": np.mean(flips), "n_steps": len(tests)}
+        runs.measurement.label = Label.PASS if succeeded else Label.FAIL
+        top = max(tests, key=lambda at: (round(abs(tests[at]["gain"]), 9), at))
+        p = replays.corrected(tests[top]["p"], [test["fixed"] + test["broken"] for test in tests.values()])
+        runs.signals |= {"effect": tests[top]["gain"], "corrected_p": p, "decisive": p < _LEVEL}
+        if tests[top]["gain"]:
+            runs.signals["most_influential_step"], runs.texts["tool"] = top, names[top]
+        if np.mean(flips) > 0.5:
+            runs.caveat(
+                "Most controls end otherwise than the stored run. Either that run was a rare one, or the runner does "
+                "not restore the state; the effects are about the replays."
+            )
+        traces = [(run.success, run.answer, run.tools) for run in runs.made]
+        runs.measurement.data.varied = traces[::2] != traces[1::2]
+
+    def sum_up(self, report: Report) -> Conclusion:
+        measured, caveat = report.measured, report.journal.caveat
+        keep_by(report, "step", sorted({at for one in measured for at in one.data.arrays["names"]}), _ARRAYS)
+        caveat("A fork redoes every later step, so an early step's effect includes all that it changes afterwards.")
+        if not any(one.data.varied for one in measured):
+            caveat("Every replay is like its control. Check that the runner applies `intervention` and uses its seed.")
+        cases = {one.id: Case("", id=one.id, label=one.label) for one in measured}
+        chosen = self.choose_examples(cases) if isinstance(self.examples, int) else self.named_examples()
+        best = min(measured, key=_strength)
+        if isinstance(self.examples, int):
+            chosen = list(dict.fromkeys([best.id, *chosen]))[: self.examples]
+        for place, one in enumerate(sorted((one for one in measured if one.id in chosen), key=_strength)):
+            self._draw(report, one, f"effects_{place + 1}" if place else "effects")
+        by_tool = self._by_tool(report) if measured[1:] else {}
+
+        decisive, own = rate_of(report, "decisive"), best.data.arrays["flips"]
+        flips = mean_of(report, "control_flip_rate") if measured[1:] else binary.rate(own)
+        finding = f"One step has a clear effect on the outcome in {told(decisive, noun='case')}. " * bool(measured[1:])
+        finding += self._about(best, bool(measured[1:]))
+        finding += f" With nothing changed, {told(flips, noun='replay')} "
+        if measured[1:]:
+            finding += f"of the {sum(len(one.data.arrays['flips']) for one in measured):,} control replays "
+        finding += "end otherwise than the stored run."
+        return report.conclusion(finding, decisive=decisive, control_flip_rate=flips, by_tool=by_tool)
+
+    def _about(self, one: Measurement, several: bool) -> str:
+        if (top := one.signals.get("most_influential_step")) is None:
+            return f"No step changes the success rate, in {count(self.n_replays, 'pair')} of replays at each."
+        test, p = one.data.arrays["tests"][top], float(one.signals["corrected_p"] or 0)
+        before, after = test["before"], test["after"]
+        kind = next(iter(self.intervention), "") if isinstance(self.intervention, Mapping) else self.intervention
+        doing = {
+            "resample": "resampling",
+            "action": "replacing the action of",
+            "observation": "replacing the result of",
+        }
+        lead = f"The strongest effect is in case {one.id}" if several else "In this case"
+        return (
+            f"{lead}, which {'failed' if one.label == Label.FAIL else 'succeeded'}{':' if several else ','} "
+            f"{doing.get(str(kind), 'intervening at')} step {top} ({one.texts['tool']}) moves success from "
+            f"{before['hits']} of {before['n']} control replays to {after['hits']} of {after['n']}, an effect of "
+            f"{told({'value': test['gain'], 'interval': test['interval']}, decimal)}"
+            + (f", with p = {p:.2g}" if p < _LEVEL else f". That could be chance: p = {p:.2g}")
+            + f" after allowing for the {count(len(one.data.arrays['tests']), 'step')} tried."
+            + " Raise `n_replays` to tell." * (p >= _LEVEL)
+        )
+
+    def _draw(self, report: Report, one: Measurement, name: str) -> None:
+        tests, names, axis = one.data.arrays["tests"], one.data.arrays["names"], f"{name}_step"
+        missing = {"gain": None, "interval": [None, None]}
+        flat = [{"value": tests.get(at, missing)["gain"], **tests.get(at, missing)} for at in names]
+        keep_estimates(report, name, {axis: [f"{at} · {shortened(tool, 40)}" for at, tool in names.items()]}, flat)
+        title, label = "What changing each step does to success", "success rate, minus the control's"
+        report.view(name, "bars", title, name, label, [axis], axis_titles={axis: "step"})
+        note = f"{count(self.n_replays, 'pair')} of replays a step · whiskers are 95% intervals"
+        report.views[-1] = replace(report.views[-1], subtitle=f"{report.name_of(one)} · {note}")
+
+    def _by_tool(self, report: Report) -> dict[str, Any]:
+        """Failed and passed runs are kept apart: a change can only mend the one and break the other."""
+        effects: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(report.measured), np.nan))
+        for row, one in enumerate(report.measured):
+            own = defaultdict(list)
+            for at, effect in one.data.arrays["effect"].items():
+                own[one.data.arrays["names"][at]].append(effect)
+            for tool, values in own.items():
+                effects[tool][row] = np.mean(values)
+        groups = {name: rows for name, rows in (("fail", report.failed), ("pass", report.passed)) if rows.any()}
+        means = {
+            tool: {name: mean_of(report, np.where(rows, values, np.nan)) for name, rows in groups.items()}
+            for tool, values in effects.items()
+        }
+        shown = sorted(means, key=lambda tool: -max(abs(one["value"] or 0) for one in means[tool].values()))
+        flat = [one for tool in shown[:_MOST_TOOLS] for one in means[tool].values()]
+        keep_estimates(report, "by_tool", {"tool": shown[:_MOST_TOOLS], "stored": list(groups)}, flat)
+        title, note = "The effect of changing a step, by its tool", "whiskers are 95% intervals over cases"
+        report.view("by_tool", "bars", title, "by_tool", "mean effect on success", ["tool", "stored"], note=note)
+        return means
+
+
+def _called(step: Step) -> str:
+    return " + ".join(dict.fromkeys(action.tool for action in step.actions)) or step.agent or step.role
+
+
+def _strength(one: Measurement) -> tuple[bool, bool, bool, float]:
+    """First the clear effects, and of those the failures."""
+    effect = abs(one.signals["effect"] or 0)
+    return not one.signals["decisive"], not effect, one.label != Label.FAIL, -effect

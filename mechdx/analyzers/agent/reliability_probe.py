@@ -1,0 +1,170 @@
+"""Is the agent incapable or flaky?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, decimal, estimate_bars, keep_estimates, mean_of, rate_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.asking.runs import NO_GOLD, answer_groups, can_grade
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, percent
+from mechdx.stats import binary
+from mechdx.stats.coverage import pass_at_k
+
+_CLASSES = ("always", "flaky", "never")
+_CURVES = {"pass_at_k": "any of k succeeds (pass@k)", "pass_hat_k": "all k succeed (pass^k)"}
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ReliabilityProbe(Rerunning):
+    """Run each case many times, and compare succeeding once with succeeding every time."""
+
+    key: ClassVar[str] = "reliability_probe"
+    question: ClassVar[str] = "Is the agent incapable or flaky?"
+    paper: ClassVar[str] = "Chen et al. 2021; Yao et al. 2024"
+    method: ClassVar[str] = "run"
+    takes: ClassVar[tuple[str, ...]] = ("case", "seed")
+    aliases: ClassVar[Mapping[str, str]] = {"run": "runner"}
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("success_rate", "The share of the graded runs that succeed: pass@1, and pass^1.", "low", True),
+        Signal("always", "1 if every graded run succeeds.", "low", True),
+        Signal("flaky", "1 if some runs succeed and some fail.", "high", True, "the agent is flaky"),
+        Signal("never", "1 if no graded run succeeds.", "high", True, "the task is beyond the agent"),
+        Signal("answer_agreement", "The share of the runs with the commonest answer.", "low", cause="unsteady answers"),
+        Signal(
+            "tool_sequence_diversity",
+            "The chance that two runs differ in the tools that they call, or in their order.",
+            "high",
+            cause="no settled plan",
+        ),
+        Signal("call_count_spread", "The standard deviation of the number of tool calls in a run.", "high"),
+        Signal("no_answer_share", "The share of the runs that end without an answer.", "high", True),
+        Signal("n_graded", "Runs whose outcome is known."),
+        ERRORS,
+    )
+
+    n: int = 8
+    """Runs a case. The runner resets the environment for each."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n", self.n, 2)
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        return self.n
+
+    def probe(self, runs: Runs) -> None:
+        for seed in runs.seeds(self.n):
+            runs.make(runs.case, seed)
+        outcomes, signals = runs.grade(), runs.signals
+        n, wins = int(np.isfinite(outcomes).sum()), int(np.nansum(outcomes))
+        signals["n_graded"] = n
+        runs.arrays |= {"success": dict(enumerate(outcomes)), "rate": binary.rate([True] * wins + [False] * (n - wins))}
+        if n:
+            signals["success_rate"] = wins / n
+            runs.arrays["pass_at_k"] = dict(enumerate(pass_at_k(n, wins), 1))
+            runs.arrays["pass_hat_k"] = dict(enumerate(1 - pass_at_k(n, n - wins), 1))
+        elif not can_grade(runs.case, self.marking()):
+            runs.caveat(NO_GOLD)
+        runs.texts["class"] = "ungraded" if n < 2 else "always" if wins == n else "flaky" if wins else "never"
+        if n >= 2:
+            signals |= {name: name == runs.texts["class"] for name in _CLASSES}
+
+        if (told_of := [run for run in runs.made if run.answer is not None])[1:]:
+            ranks = answer_groups(told_of, runs.case)
+            signals["answer_agreement"] = ranks.count(0) / len(ranks) if 0 in ranks else None
+            signals["no_answer_share"] = np.mean([not run.answer for run in told_of])
+        if (paths := [run.tools for run in runs.made if run.tools is not None])[1:]:
+            others = sum(len(paths) - paths.count(path) for path in paths)
+            signals["tool_sequence_diversity"] = others / (len(paths) * (len(paths) - 1))
+            signals["call_count_spread"] = np.std([len(path) for path in paths], ddof=1)
+        seen = [(run.success, run.answer, run.tools) for run in runs.made if not run.error]
+        runs.measurement.data.varied = len(set(seen)) > 1 if seen[1:] else None
+
+    def sum_up(self, report: Report) -> Conclusion:
+        if {one.data.varied for one in report.measured} - {None} == {False}:
+            report.journal.caveat(
+                "In every case, all runs are identical in all that the runner reports. Either the agent is "
+                "deterministic, or the runner ignores its seed or reads a cache; then the repeats show nothing."
+            )
+        keep_by(report, "run", range(self.n), ["success"])
+        keep_by(report, "k", range(1, self.n + 1), list(_CURVES))
+        single, classes = self._mean(report, "success_rate"), {name: rate_of(report, name) for name in _CLASSES}
+        summary: dict[str, Any] = {"success_rate": single, "classes": classes}
+        if not single["n"]:
+            finding = (
+                "No run could be graded. Give the cases an `expected` answer, or have the runner say which succeed."
+            )
+        else:
+            finding = self._curves(report, single, summary)
+        if classes["flaky"]["n"]:
+            always, flaky, never = classes.values()
+            estimate_bars(
+                report, "classes", classes, f"How often a case succeeds in {self.n} runs", "share of the cases"
+            )
+            if flaky["n"] == 1:
+                kind = next(name for name, rate in classes.items() if rate["hits"])
+                finding += " The case is flaky." if kind == "flaky" else f" It {kind} succeeded."
+            else:
+                finding += (
+                    f" The agent is flaky in {told(flaky, noun='case')}, never succeeds in {told(never)}, and always "
+                    f"does in {told(always)}."
+                )
+            if never["hits"]:
+                fewest = report.signal("n_graded")[report.signal("never") == 1].min()
+                finding += (
+                    f" No success in {fewest:.0f} runs still allows a true rate of up to "
+                    f"{percent(binary.rate([False] * int(fewest))['interval'][1])}."
+                )
+        steadiness = {name: mean_of(report, name) for name in ("answer_agreement", "tool_sequence_diversity")}
+        agreement, diversity = steadiness.values()
+        if agreement["n"]:
+            finding += f" The commonest answer comes in {told(agreement)} of a case's runs."
+        if diversity["n"]:
+            finding += (
+                f" Two runs call different sequences of tools {told(diversity)} of the time, and the number of calls "
+                f"has a standard deviation of {decimal(report.mean('call_count_spread'))}."
+            )
+        if not single["n"] and (parts := {name.replace("_", " "): one for name, one in steadiness.items() if one["n"]}):
+            estimate_bars(report, "steadiness", parts, "How alike a case's runs are", "mean over the cases")
+        if silent := sum(one.data.outcomes["no_answer"] for one in report.measured):
+            finding += f" {count(silent, 'run')} ended without an answer."
+        return report.conclusion(finding, **summary)
+
+    def _mean(self, report: Report, name: str) -> Estimated:
+        """A single case has no spread between cases, so its interval is that of its own runs."""
+        graded = [one.data.arrays["rate"] for one in report.measured if one.data.arrays["rate"]["n"]]
+        return graded[0] if len(graded) == 1 else mean_of(report, name)
+
+    def _curves(self, report: Report, single: Estimated, summary: dict[str, Any]) -> str:
+        """Both curves are of the same cases at every k, so they end at the fewest graded runs that one of them has."""
+        graded = report.signal("n_graded")
+        counted = graded >= min(2, graded.max())
+        ks = range(1, int(graded[counted].min()) + 1)
+        if len(ks) < self.n:
+            report.journal.caveat(f"The mean curves end at k = {len(ks)}: some case has only so many graded runs.")
+        curves = {
+            name: [mean_of(report, np.where(counted, report.arrays[name].values[:, k - 1], np.nan)) for k in ks]
+            for name in _CURVES
+        }
+        summary |= {name: {k: curve[k - 1]["value"] for k in ks} for name, curve in curves.items()}
+        flat = [curves[name][k - 1] for k in ks for name in _CURVES]
+        keep_estimates(report, "curves", {"runs": ks, "curve": list(_CURVES.values())}, flat)
+        title, titles = "Succeeding once, and succeeding every time", {"runs": "runs, k"}
+        report.view("curves", "curve", title, "curves", "chance", ["runs", "curve"], axis_titles=titles)
+        scope = f"Over {count(int(graded.sum()), 'graded run')} of {count(int((graded > 0).sum()), 'case')}"
+        finding = f"{scope}, a run succeeds {told(single)} of the time."
+        if len(ks) > 1:
+            once, every = (told(curves[name][-1]) for name in _CURVES)
+            finding += f" At least one of {len(ks)} runs succeeds in {once}, and all {len(ks)} in {every}."
+        return finding

@@ -1,0 +1,242 @@
+"""Which tools does success depend on?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mechdx.analyzers._estimates import Estimated, decimal, keep_estimates, mean_of, told
+from mechdx.analyzers._report import Report
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.asking.agents import trajectory_of
+from mechdx.asking.runs import NO_GOLD, answer_groups, can_grade
+from mechdx.core import registry
+from mechdx.core.analyzer import Conclusion, Signal
+from mechdx.core.case import Case
+from mechdx.core.errors import CallFailed, CaseError, MechdxError
+from mechdx.core.options import check_minimum
+from mechdx.core.words import count, listed, some_of
+from mechdx.grading.golds import decoded
+from mechdx.stats import binary
+from mechdx.stats.shapley import Game, most_coalitions
+
+_EXACT_UP_TO = 4
+_FEWEST_ORDERS = 4
+_FEW = 10
+"""With fewer runs of a subset than this, over all cases, luck can pass for a tool's worth."""
+_TINY = 1e-9
+_MOST_BARS = 30
+_VALUES = {"value": "success", "agreement_value": "agreement with the all-tools answer"}
+
+
+@registry.analyzers.register
+@dataclass(frozen=True, kw_only=True)
+class ToolShap(Rerunning):
+    """Shapley values of an agent's tools, for its success and for its answer."""
+
+    key: ClassVar[str] = "tool_shap"
+    question: ClassVar[str] = "Which tools does success depend on?"
+    paper: ClassVar[str] = "AgentSHAP; Goldshmidt & Horovicz 2024"
+    evidence: ClassVar = "interventional"
+    method: ClassVar[str] = "run_with_tools"
+    takes: ClassVar[tuple[str, ...]] = ("case", "subset", "seed")
+    aliases: ClassVar[Mapping[str, str]] = {"run_with_tools": "runner"}
+    signals: ClassVar[tuple[Signal, ...]] = (
+        Signal("all_tools_success", "The success rate with every tool.", "low", True),
+        Signal("no_tools_success", "The success rate with none.", None, True),
+        Signal("top_value", "The largest value of a tool.", None, True),
+        Signal("n_harmful", "Tools whose value is below zero by more than its error.", "high", True, "a tool misleads"),
+        Signal(
+            "no_tools_agreement",
+            "How often the answer without tools is the one with all.",
+            "high",
+            cause="the tools go unused",
+        ),
+        Signal("n_tools", "How many tools there are."),
+        ERRORS,
+    )
+
+    tools: Sequence[Any] | None = None
+    """Their names. By default the case's `meta["tools"]`, else the runner's `tools`, else the trajectory's."""
+    n_repeats: int = 1
+    """Runs of each subset. All subsets share their seeds."""
+    permutations: int = 16
+    """Orders of the tools that are sampled, reversals included, where listing all subsets would cost more."""
+    max_runs: int | None = None
+    """The budget for one case. Fewer orders are sampled to keep within it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_minimum("n_repeats", self.n_repeats, 1)
+        check_minimum("permutations", self.permutations, _FEWEST_ORDERS)
+        check_minimum("max_runs", self.max_runs, 2)
+        if self.tools is not None and not len(self.tools):
+            raise MechdxError("`tools` is empty. Name the tools, or leave it out to take the runner's.")
+
+    def _kit(self, case: Case) -> tuple[list[str], bool]:
+        """The tools' names, and whether they are only those that a log shows in use."""
+        given: Any
+        for given in (self.tools, decoded(case.meta.get("tools")), getattr(self.runner, "tools", None)):
+            if isinstance(given, str):
+                given = [name.strip() for name in given.split(",") if name.strip()]
+            if given is not None and len(given):
+                return list(dict.fromkeys(map(_name, given))), False
+        log = None if case.trajectory is None else trajectory_of(case)
+        if log is None or not (log.tools or log.actions):
+            raise CaseError("No tools are known. Name them in `tools`, or give the case a trajectory that calls some.")
+        return list(dict.fromkeys(map(_name, log.tools or [one.tool for _, one in log.actions]))), not log.tools
+
+    def _orders(self, n: int) -> int:
+        for orders in range(self.permutations + self.permutations % 2, _FEWEST_ORDERS - 1, -2):
+            needed = self.n_repeats * most_coalitions(n, orders, _EXACT_UP_TO)
+            if self.max_runs is None or needed <= self.max_runs:
+                return orders
+        raise CaseError(f"{count(n, 'tool')} take at least {needed:,} runs, more than max_runs={self.max_runs}.")
+
+    def cost(self, model: Any, prepared: Case) -> int:
+        n = len(self._kit(prepared)[0])
+        return self.n_repeats * most_coalitions(n, self._orders(n), _EXACT_UP_TO)
+
+    def probe(self, runs: Runs) -> None:
+        case, (names, guessed) = runs.case, self._kit(runs.case)
+        if guessed:
+            runs.caveat("The log does not list the tools on offer, so only those that it calls were tried.")
+        game = Game(len(names), self._orders(len(names)), case.seed(self.seed, "shapley"), _EXACT_UP_TO)
+        subsets = [[name for name, kept in zip(names, row, strict=True) if kept] for row in game.coalitions]
+        for subset in subsets:
+            for seed in runs.seeds(self.n_repeats):
+                runs.make(case, list(subset), seed)
+        success = runs.grade().reshape(len(subsets), self.n_repeats)
+        ranks = np.array([-1 if rank is None else rank for rank in answer_groups(runs.made, case)]).reshape(
+            success.shape
+        )
+        reported = np.array([run.answer is not None for run in runs.made]).reshape(success.shape)
+        agreement = np.where(reported & (ranks[-1] >= 0), ranks == ranks[-1], np.nan)
+
+        values, agreeing = _shapley(game, success), _shapley(game, agreement)
+        if values is None:
+            at = int(np.isnan(success).all(1).argmax())
+            errors = [run.error for run in runs.made[at * self.n_repeats :][: self.n_repeats] if run.error]
+            why = f"The run with {some_of(subsets[at]) or 'no tools'} has no known outcome, and every subset needs one."
+            if errors:
+                raise CallFailed(f"{why} The runner raised {errors[0]}")
+            why = why if can_grade(case, self.marking()) else NO_GOLD
+            if agreeing is None:
+                raise CaseError(why)
+            runs.caveat(f"{why} Only agreement was measured.")
+        runs.signals["n_tools"], runs.texts["method"] = len(names), "exact" if game.exact else "permutations"
+        for prefix, found in (("", values), ("agreement_", agreeing)):
+            for part, numbers in zip(("value", "error"), found or (), strict=False):
+                runs.arrays[prefix + part] = dict(zip(names, numbers.tolist(), strict=True))
+        if agreeing is not None:
+            runs.signals["no_tools_agreement"] = np.nanmean(agreement[0])
+        if values is not None:
+            worth, error = values
+            harmful = [name for name, high in zip(names, worth + self._reach(error), strict=True) if high < -_TINY]
+            ends = {"all_tools_success": success[-1], "no_tools_success": success[0]}
+            runs.arrays |= {name: (row[np.isfinite(row)] == 1).tolist() for name, row in ends.items()}
+            runs.signals |= {name: np.nanmean(row) for name, row in ends.items()}
+            runs.signals |= {"top_value": worth.max(), "n_harmful": len(harmful)}
+            runs.texts |= {"top": names[worth.argmax()] * bool(worth.max() > _TINY), "harmful": ", ".join(harmful)}
+
+    def _reach(self, error: Any) -> Any:
+        """Half a 95% interval."""
+        from scipy.stats import t
+
+        return error * t.ppf(0.975, (self.n_repeats if self.n_repeats > 1 else self.permutations // 2) - 1)
+
+    def sum_up(self, report: Report) -> Conclusion:
+        held = [one.data.arrays for one in report.measured]
+        names = list(dict.fromkeys(tool for arrays in held for name in _VALUES for tool in arrays.get(name, ())))
+        keep_by(report, "tool", names, [*_VALUES, "error", "agreement_error"])
+        means = {name: self._means(report, name) for name in _VALUES if any(name in arrays for arrays in held)}
+        for name, tools in means.items():
+            axis, shown = f"{name}_tool", sorted(tools, key=lambda tool: -abs(tools[tool]["value"]))[:_MOST_BARS]
+            shown = [tool for tool in tools if tool in shown]
+            keep_estimates(report, f"mean_{name}", {axis: shown}, [tools[tool] for tool in shown])
+            title, note = f"What each tool adds to {_VALUES[name]}", f"{count(self.n_repeats, 'run')} a subset"
+            note += f" · the {len(shown)} largest of {len(tools)}" * (len(shown) < len(tools))
+            called = "values" if name == "value" else "agreement"
+            report.view(
+                called, "bars", title, f"mean_{name}", "Shapley value", [axis], note=note, axis_titles={axis: ""}
+            )
+        if self.n_repeats == 1:
+            report.journal.caveat("Each subset ran once, so a case's errors leave out the agent's own randomness.")
+        summary: dict[str, Any] = {"agreement_values": means.get("agreement_value", {})}
+        finding = (
+            self._about_success(report, means["value"], summary) if "value" in means else "No run could be graded."
+        )
+        if agreeing := means.get("agreement_value"):
+            top, estimate = next(iter(agreeing.items()))
+            finding += (
+                f" Right or wrong, the answer rests most on `{top}`, at {told(estimate, decimal)}."
+                if estimate["value"] > _TINY
+                else " No tool changes the answer."
+            )
+        return report.conclusion(finding, **summary)
+
+    def _means(self, report: Report, name: str) -> dict[str, Estimated]:
+        """Over the cases that have the tool, the largest first. A single case has its own error for an interval."""
+        means = {}
+        for tool in report.arrays["tool"].values.tolist():
+            values, errors = (
+                report.arrays[one].sel(tool=tool).values for one in (name, name.replace("value", "error"))
+            )
+            if (mean := mean_of(report, values))["n"] == 1 and (reach := self._reach(np.nansum(errors))) > _TINY:
+                mean["interval"] = [mean["value"] - reach, mean["value"] + reach]
+            if mean["n"]:
+                means[tool] = mean
+        return dict(sorted(means.items(), key=lambda item: -round(item[1]["value"], 9)))
+
+    def _about_success(self, report: Report, tools: dict[str, Estimated], summary: dict[str, Any]) -> str:
+        graded = [one.data.arrays for one in report.measured if "value" in one.data.arrays]
+        for name in ("all_tools_success", "no_tools_success"):
+            summary[name] = mean_of(report, name) if graded[1:] else binary.rate(graded[0][name])
+        bounds = {
+            tool: [one["value"] if end is None else end for end in one["interval"]] for tool, one in tools.items()
+        }
+        helpful = [tool for tool, (low, _) in bounds.items() if low > _TINY]
+        harmful = [tool for tool, (_, high) in reversed(bounds.items()) if high < -_TINY]
+        summary |= {"values": tools, "harmful": harmful}
+
+        def named(some: Sequence[str]) -> str:
+            more = [f"{len(some) - 3} more"] * (len(some) > 3)
+            return listed([f"`{tool}` at {told(tools[tool], decimal)}" for tool in some[:3]] + more)
+
+        finding = (
+            f"Over {count(len(graded), 'case')}, the agent succeeds {told(summary['all_tools_success'], noun='run')} "
+            f"of the time with all tools, and {told(summary['no_tools_success'], noun='run')} with none."
+        )
+        finding += f" Success rests on {named(helpful)}." if helpful else " No tool clearly adds to success."
+        finding += f" It is lowered by {named(harmful)}." if harmful else " None clearly lowers it."
+        if (helpful or harmful) and len(graded) * self.n_repeats < _FEW:
+            finding += (
+                f" With {count(len(graded) * self.n_repeats, 'run')} of each subset in all, this holds only if the "
+                "agent is deterministic; otherwise raise `n_repeats`."
+            )
+        return finding
+
+
+def _name(tool: Any) -> str:
+    if isinstance(tool, Mapping):
+        tool = tool.get("function", tool).get("name")
+    name = tool if isinstance(tool, str) else getattr(tool, "name", getattr(tool, "__name__", None))
+    if not isinstance(name, str):
+        raise CaseError(f"A tool is given as its name, its function or its schema; got {tool!r:.80}.")
+    return name
+
+
+def _shapley(game: Game, values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """From (coalition, seed) values. The error joins that of the sampled orders and that between seeds."""
+    values = values[:, np.isfinite(values).any(0)]
+    if np.isnan(values).all(1).any():
+        return None
+    means = np.nanmean(values, 1)
+    worth, error = game.shapley(means)
+    if (n := values.shape[1]) > 1:
+        by_seed = [game.shapley(column)[0] for column in np.where(np.isnan(values), means[:, None], values).T]
+        error = np.hypot(error, np.std(by_seed, 0, ddof=1) / np.sqrt(n))
+    return worth, error

@@ -1,0 +1,42 @@
+"""Replays of one episode with and without an intervention, in pairs that share a seed."""
+
+from collections.abc import Sequence
+from math import comb, sqrt
+from typing import Any
+
+import numpy as np
+
+from mechdx.stats.binary import paired
+from mechdx.stats.bootstrap import Floats
+
+
+def effect(control: Floats, treated: Floats) -> dict[str, Any] | None:
+    """`binary.paired` of the pairs in which neither outcome is NaN, with an `interval` for its `gain`.
+
+    That is Newcombe's (1998) score interval for pairs, which keeps its width where all pairs agree.
+    """
+    known = np.isfinite(control) & np.isfinite(treated)
+    if not known.any():
+        return None
+    was, now = control[known] == 1, treated[known] == 1
+    test, n = paired(was.tolist(), now.tolist()), len(was)
+    excess = int((was & now).sum()) * int((~was & ~now).sum()) - test["fixed"] * test["broken"]
+    margins = sqrt(float(was.sum()) * (~was).sum() * now.sum() * (~now).sum())
+    phi = (max(excess - n / 2, 0) if excess > 0 else excess) / margins if margins else 0.0
+    (a_down, a_up), (b_down, b_up) = (
+        np.abs(np.subtract(test[side]["interval"], test[side]["value"])) for side in ("after", "before")
+    )
+    below, above = (sqrt(max(x * x + y * y - 2 * phi * x * y, 0)) for x, y in ((a_down, b_up), (a_up, b_down)))
+    return test | {"interval": [max(test["gain"] - below, -1.0), min(test["gain"] + above, 1.0)]}
+
+
+def corrected(p: float, changed: Sequence[int]) -> float:
+    """A bound on the chance that any of several McNemar tests, with so many changed pairs each, reaches `p`.
+
+    Bonferroni's bound, but each test adds only what it can attain: one in which few pairs changed adds nothing.
+    """
+    total = 0.0
+    for n in changed:
+        tails = np.minimum(2 * np.cumsum([comb(n, k) / 2**n for k in range(n // 2 + 1)]), 1)
+        total += tails[tails <= p * (1 + 1e-9)].max(initial=0)
+    return min(float(total), 1.0)
