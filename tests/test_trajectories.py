@@ -132,6 +132,16 @@ def test_a_recurring_id_goes_to_the_latest_call_and_malformed_arguments_stay_tex
     assert read.actions[1][1].answered_at == 3 and read.final_answer is None
 
 
+def test_loose_steps_lose_nothing():
+    steps = [
+        {"content": "search[Oslo]", "observation": "cold"},
+        {"role": "assistant", "name": "weather", "arguments": LIMA, "result": "warm"},
+        {"role": "assistant", "output": "Done."},
+    ]
+    read = read_trajectory(steps)
+    assert (calls_of(read), read.final_answer) == ([("act", "search[Oslo]", "cold"), PAIRED[1]], "Done.")
+
+
 def test_error_flags_are_kept():
     call = calling({"id": "a", "function": "bash", "arguments": {}})
     ((_, action),) = from_inspect(

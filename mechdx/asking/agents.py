@@ -30,7 +30,7 @@ def clipped(text: str, most: int | None) -> str:
 
 
 def step_texts(trajectory: Trajectory, most: int | None) -> tuple[list[str], int]:
-    """Each step under its index, and how many texts were cut to `most` characters.
+    """Each step under its index, and how many texts were cut to `most` characters. A system prompt stays whole.
 
     Lines after a step's first are indented, so that no text can pass for a step of its own.
     """
@@ -51,8 +51,9 @@ def step_texts(trajectory: Trajectory, most: int | None) -> tuple[list[str], int
             if quoted or action.observation != step.content or action.error:
                 lead = f"{action.tool} returned{' an error' * bool(action.error)}: "
                 parts.append((lead, action.observation or "(nothing)"))
-        cut += sum(most is not None and len(text) > most for _, text in parts)
-        body = "\n".join(lead + clipped(text.strip(), most) for lead, text in parts)
+        limit = None if step.role == "system" else most
+        cut += sum(limit is not None and len(text.strip()) > limit for _, text in parts)
+        body = "\n".join(lead + clipped(text.strip(), limit) for lead, text in parts)
         texts.append(f"Step {index} ({step.agent or step.role}): " + "\n    ".join(body.splitlines()))
     return texts, cut
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-ANSWERING = ("final_answer", "final_output", "submit", "finish")
+ANSWERING = ("final_answer", "final answer", "final_output", "submit", "finish")
 """Tools through which an agent hands in its answer."""
 
 

@@ -182,8 +182,12 @@ def _add_input(transcript: Transcript, span: _Span, agent: str | None) -> None:
 def _add_tool(transcript: Transcript, span: _Span, agent: str | None) -> None:
     fields = span.attributes
     name, key = str(fields.get("gen_ai.tool.name") or "tool"), fields.get("gen_ai.tool.call.id")
-    arguments = parsed(first(fields, "gen_ai.tool.call.arguments", "gen_ai.tool.args", "gen_ai.tool.arguments"))
-    output = first(fields, "gen_ai.tool.call.result", "gen_ai.output", "gen_ai.tool.result", "gen_ai.tool.output")
+    arguments = parsed(
+        first(fields, "gen_ai.tool.call.arguments", "gen_ai.tool.args", "gen_ai.tool.arguments", "tool_arguments")
+    )
+    output = first(
+        fields, "gen_ai.tool.call.result", "gen_ai.output", "gen_ai.tool.result", "gen_ai.tool.output", "tool_response"
+    )
     text = span.failure if output is None else text_of(output)
     result = Returned(text, key and str(key), name, True if span.failure else None, arguments)
     if (call := transcript.call_of(result)) is None or call.tool != name:

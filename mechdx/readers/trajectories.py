@@ -153,7 +153,7 @@ def _is_transcript(records: Any) -> bool:
     """Whether the items are the messages of one conversation, in which the agent speaks."""
     if not isinstance(records, list) or not all(isinstance(one, Mapping) for one in records):
         return False
-    marks = {"role", "tool", "tool_call", "tool_calls", "call_id", "observation"}
+    marks = {"role", "type", "from", "tool", "tool_call", "tool_calls", "call_id", "observation"}
     if not any(marks & one.keys() for one in records) or any(
         _steps(one) or _ROW_OF_CASES & one.keys() - {"input"} for one in records
     ):

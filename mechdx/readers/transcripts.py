@@ -63,6 +63,8 @@ class Transcript:
         here = len(self.steps)
         if message.role == "tool" and message.calls:
             message = self._from_tool(message)
+        elif message.role == "assistant" and not message.calls and message.results:
+            message = self._from_words(message)
         calls = [one if one.observation is None else _answered_in(one, here) for one in message.calls]
         self.steps.append(Step(role=message.role, agent=message.agent, content=message.content, actions=tuple(calls)))
         self._waiting += [(here, place, one) for place, one in enumerate(calls) if one.observation is None]
@@ -83,6 +85,13 @@ class Transcript:
         if (waiting := self.call_of(result)) and waiting.tool == call.tool:
             return Message("tool", message.agent, call.observation or "", results=[result])
         return replace(message, role="assistant")
+
+    def _from_words(self, message: Message) -> Message:
+        """An agent's step with an observation and no call to own it: its text is the action, as in ReAct."""
+        if self.call_of(seen := message.results[0]):
+            return message
+        acted = Action(tool="act", arguments=message.content, observation=seen.text, error=seen.error)
+        return replace(message, calls=[acted], results=[])
 
     def call_of(self, result: Returned) -> Action | None:
         """The waiting call that a result would go to."""
@@ -182,7 +191,10 @@ def message_of(given: Any) -> Message | None:
             result = _result(given if role == "tool" else {**given, "content": None})
             message.calls = [replace(message.calls[0], observation=result.text, error=result.error)]
     elif not message.calls and outcome is not None:
-        message.results.append(_result(given))
+        if message.content or "observation" in given:
+            message.results.append(_result(given))
+        else:
+            message.content = text_of(outcome)
     if role == "tool" and outcome is None:
         message.content = ""
     if message.results and not message.content.strip() and not message.calls:
@@ -275,6 +287,8 @@ def _calls(given: Mapping[str, Any]) -> list[Action]:
         calls = [listed] if isinstance(listed, Mapping) else listed
         return [_call(call) for call in [*calls, *(given.get("invalid_tool_calls") or ())]]
     tool, arguments = listed or first(given, *_TOOL, "action"), first(given, *_ARGUMENTS)
+    if not tool and "arguments" in given:
+        tool = given.get("name")
     if not tool:
         return []
     if arguments is None and "action" in given and len(words := str(tool).split(None, 1)) == 2:

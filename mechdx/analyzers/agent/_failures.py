@@ -101,10 +101,14 @@ def is_transient(action: Action) -> bool:
     return bool(_TRANSIENT.search(action.observation or ""))
 
 
+def succeeded(action: Action) -> bool:
+    """Thinking and handing in the answer are no successes."""
+    idle = action.observation is None or action.tool.lower() in (*SCRATCHPADS, *ANSWERING)
+    return not idle and not failure_of(action)
+
+
 def makes_up_for(later: Action, failed: Action) -> bool:
     """Another source makes up for a lookup. Only another change makes up for a change that was refused."""
-    if later.observation is None or failure_of(later) or later.tool.lower() in (*SCRATCHPADS, *ANSWERING):
-        return False
     return later.tool == failed.tool or not named(failed, _CHANGES) or named(later, _CHANGES)
 
 

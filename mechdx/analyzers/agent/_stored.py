@@ -59,7 +59,7 @@ class OnTrajectories(Asking):
         if isinstance(self.examples, int):
             drawn = [(one, one.data.drawn["timeline"]) for one in measured if "timeline" in one.data.drawn]
             framed = [one for one, lines in drawn if any(lines["marks"])]
-            coloured = [one for one, lines in drawn if any(value > 0 for value in lines["values"])]
+            coloured = [one for one, lines in drawn if any(abs(value) > 0 for value in lines["values"])]
             if telling := framed or coloured:
                 cases = {one.id: Case("", id=one.id, label=one.label) for one in telling}
                 analyzer = replace(self, examples=self.choose_examples(cases))

@@ -29,8 +29,7 @@ def timeline(
     rows: list[tuple[str, float, bool, str]] = []
     for before, index in zip([-1, *shown], [*shown, len(steps)], strict=True):
         if index - before > 1:
-            gap = f"step {before + 1}" if index - before == 2 else f"steps {before + 1} to {index - 1}"
-            rows.append((_line(f"    … {gap}"), float("nan"), False, ""))
+            rows.append((_line(f"    … steps {before + 1} to {index - 1}"), float("nan"), False, ""))
         if index < len(steps):
             step, note = steps[index], f"[{notes[index]}] " if index in notes else ""
             line = _line(f"{index:>3} {note}{' '.join(_said(step)[:400].split())}")
@@ -49,7 +48,8 @@ def _shown(n: int, values: Mapping[int, float], marked: set[int]) -> list[int]:
     valued = sorted((at for at in values if values[at] == values[at]), key=lambda at: (-abs(values[at]), at))
     wanted = [*sorted(marked), *valued]
     near = [at + side for at in wanted for side in (-1, 1)] or [*range(4), *range(n - 4, n)]
-    return sorted([at for at in dict.fromkeys([*wanted, n - 1, *near]) if 0 <= at < n][:_MOST])
+    shown = {-1, n, *[at for at in dict.fromkeys([*wanted, n - 1, *near]) if 0 <= at < n][:_MOST]}
+    return [at for at in range(n) if at in shown or {at - 1, at + 1} <= shown]
 
 
 def _said(step: Step) -> str:

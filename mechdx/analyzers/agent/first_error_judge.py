@@ -106,6 +106,8 @@ class FirstErrorJudge(WithJudge):
         else:
             chosen = next(vote for vote in votes if vote.step == step)
             inquiry.signals["agreement"] = tally[step] / len(votes) if votes[1:] else None
+            if list(tally.values()).count(tally[step]) > 1:
+                inquiry.caveat("The judge's votes are tied, and the earliest of the steps was taken.")
         self._note(inquiry, chosen)
 
         marked = inquiry.data.arrays.get("annotated_step")

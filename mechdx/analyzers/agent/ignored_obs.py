@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from mechdx.analyzers._estimates import estimate_bars, mean_of, rate_of, told
 from mechdx.analyzers._report import Report
-from mechdx.analyzers.agent._failures import admits, failure_of, is_transient, makes_up_for
+from mechdx.analyzers.agent._failures import Failure, admits, failure_of, is_transient, makes_up_for, succeeded
 from mechdx.analyzers.agent._stored import WithJudge, briefing
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
 from mechdx.analyzers.agent._turns import VOLATILE, Called, turns_of
@@ -23,7 +24,7 @@ from mechdx.asking.inquiry import Inquiry
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Signal
 from mechdx.core.case import Case
-from mechdx.core.trajectory import Trajectory
+from mechdx.core.trajectory import Action, Trajectory
 from mechdx.core.words import count, some_of
 from mechdx.grading.cleaning import spoken
 
@@ -90,7 +91,7 @@ class IgnoredObs(WithJudge):
         if self.judge or inquiry.model:
             flags += yield from self._contradictions(inquiry)
 
-        flags.sort(key=lambda flag: flag.step)
+        flags.sort(key=lambda flag: (flag.step, flag.call.step))
         inquiry.texts["flags"] = "; ".join(f"{flag.kind} {flag.call.step}→{flag.step}" for flag in flags)
         if flags:
             inquiry.data.arrays |= {
@@ -100,7 +101,7 @@ class IgnoredObs(WithJudge):
                 "flag_result_step": [flag.call.answered for flag in flags],
                 "flag_step": [flag.step for flag in flags],
             }
-        values = {call.answered: 0.4 for call in failed} | {flag.step: 1.0 for flag in flags}
+        values = {call.answered: -0.4 for call in failed} | {flag.step: -1.0 for flag in flags}
         notes = {call.answered: "empty" if failure_of(call.action) == "empty" else "failed" for call in failed}
         notes |= {flag.step: f"{_NOTES[flag.kind]} step {flag.call.step}" for flag in flags}
         inquiry.data.drawn["timeline"] = timeline(trajectory, values, notes, {flag.step for flag in flags})
@@ -137,7 +138,13 @@ class IgnoredObs(WithJudge):
         for name in ("kind", "tool", "call_step", "result_step", "step"):
             report.keep(f"flag_{name}", "flag")
         note = "frames are steps that disregard a result"
-        draw_timeline(report, "Failed calls, and what the agent did next", "ignored (1), failed (0.4)", note=note)
+        draw_timeline(
+            report,
+            "Failed calls, and what the agent did next",
+            "ignored (−1), failed (−0.4)",
+            note=note,
+            scale="signed",
+        )
         parts = {_KINDS[kind]: rate for kind, rate in rates.items()}
         estimate_bars(report, "rates", parts, "Runs with each flag", "share of runs")
 
@@ -196,16 +203,20 @@ def _retries(trajectory: Trajectory, turns: Sequence[Sequence[Called]]) -> Itera
 def _silences(trajectory: Trajectory, turns: Sequence[Sequence[Called]]) -> Iterator[Flag]:
     if not trajectory.final_answer:
         return
-    words = list(_words(trajectory))
     last = max(at for at, step in enumerate(trajectory.steps) if step.role == "assistant" or step.actions)
-    for at, turn in enumerate(turns):
+    words = [*_words(trajectory), (len(trajectory.steps), trajectory.final_answer)]
+
+    @cache
+    def last_mention(failure: Failure) -> int:
+        return next((at for at, text in reversed(words) if admits(text, failure)), -1)
+
+    worked: dict[str, Action] = {}
+    for turn in reversed(turns):
+        own = {call.action.tool: call.action for call in turn if succeeded(call.action)}
         for call in turn:
-            if not (failure := failure_of(call.action)):
+            if not (failure := failure_of(call.action)) or last_mention(failure) > call.answered:
                 continue
-            if any(makes_up_for(one.action, call.action) for later in turns[at + 1 :] for one in later):
-                continue
-            if failure == "empty" and any(makes_up_for(one.action, call.action) for one in turn):
-                continue  # one of several searches at once may well find nothing
-            said = [text for step, text in words if step > call.answered]
-            if not any(admits(text, failure) for text in (*said, trajectory.final_answer)):
+            others = worked | own if failure == "empty" else worked  # of several searches at once, one may find nothing
+            if not any(makes_up_for(other, call.action) for other in others.values()):
                 yield Flag("unacknowledged_error", call, last)
+        worked |= own

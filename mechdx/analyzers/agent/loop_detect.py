@@ -101,11 +101,11 @@ class LoopDetect(OnTrajectories):
                     duplicates += 1
                     notes[call.step] = f"as step {seen[signature]}"
                 seen.setdefault(signature, call.step)
-        values = dict.fromkeys(notes, 0.4)
+        values = dict.fromkeys(notes, -0.4)
         for loop in reversed(loops):
             for place in range(loop.period * loop.repeats):
                 for call in turns[loop.start + place]:
-                    values[call.step] = 1.0 if loop.start + place in wasted else 0.1
+                    values[call.step] = -1.0 if loop.start + place in wasted else -0.15
                     notes[call.step] = f"loop, round {place // loop.period + 1}"
 
         n_calls, lost = len(trajectory.actions), [call for at in sorted(wasted) for call in turns[at]]
@@ -141,7 +141,9 @@ class LoopDetect(OnTrajectories):
             rate_of(report, 1.0 * (report.signal(name) > 0)) for name in ("n_duplicates", "repeated_messages")
         )
         note = "frames are wasted calls"
-        draw_timeline(report, "Where the agent repeats itself", "loop (1), lone repeat (0.4)", note=note)
+        draw_timeline(
+            report, "Where the agent repeats itself", "loop (−1), lone repeat (−0.4)", note=note, scale="signed"
+        )
         parts = {"a loop": loops, "a scattered duplicate": duplicates, "a repeated message": messages}
         estimate_bars(report, "rates", parts, "Runs with each kind of repetition", "share of runs")
         report.keep("wasted_step", "wasted")

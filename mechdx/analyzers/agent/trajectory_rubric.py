@@ -89,8 +89,8 @@ class TrajectoryRubric(WithJudge):
                 )
             else:
                 inquiry.texts["annotated"] = ", ".join(known) or "none"
-        notes = dict.fromkeys(graded.steps, named if len(graded.modes) < 3 else "evidence")
-        inquiry.data.drawn["timeline"] = timeline(case.trajectory, dict.fromkeys(notes, 1.0), notes, graded.steps)
+        notes = dict.fromkeys(graded.steps if graded.modes else (), named if len(graded.modes) < 3 else "evidence")
+        inquiry.data.drawn["timeline"] = timeline(case.trajectory, dict.fromkeys(notes, 1.0), notes, list(notes))
 
     def _asked(self) -> str:
         modes = "\n".join(f"- {name}: {mode.meaning}" for name, mode in TAXONOMIES[self.taxonomy].items())
