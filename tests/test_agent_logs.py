@@ -237,6 +237,14 @@ def test_junk_does_not_steer_a_search(protocol):
     assert np.isnan(table["step"][0]) and table["verdict"][0] == "unparsable"
 
 
+def test_an_echo_of_the_question_is_no_half_and_a_yes_to_everything_is_pointed_out():
+    echo = "The decisive mistake in the first half (steps 0 to 5) is the earliest step whose correction would do."
+    result = ask("first_error_judge", None, [team(4)], judge=lambda prompt: echo, protocol="binary_search")
+    assert result.summary["verdicts"] == {"unparsable": 1}
+    result = ask("first_error_judge", None, [team(4), team(6)], judge=lambda prompt: "Yes", protocol="step_by_step")
+    assert any("very first step" in caveat for caveat in result.caveats)
+
+
 def test_votes_gold_shortening_and_successful_runs():
     judge = Scripted(lambda call: ["7", "2", "7", "eh"][call.draw])
     long = Case("Do it.", "GOLD", trajectory=[act("read", "x" * 5000)] * 9, label=False)

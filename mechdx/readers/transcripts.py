@@ -179,7 +179,8 @@ def message_of(given: Any) -> Message | None:
 
     role = _ROLES.get(str(speaker or kind).lower())
     calls, outcome = _calls(given), first(given, *_RESULT)
-    if not calls and (role == "tool" or (role is None and speaker is None and outcome is not None)):
+    bare = role is None and speaker is None and outcome is not None and not first(given, *_CONTENT)
+    if not calls and (role == "tool" or bare):
         parts = _read_parts(given, Message("tool"))
         results = parts.results or [_result(given)]
         return Message("tool", agent, "\n".join(one.text or "" for one in results), results=results)

@@ -18,6 +18,11 @@ _BLAME = re.compile(r"\b(?:mistakes?|errors?|wrong|faulty?|incorrect(?:ly)?|deci
 _DOUBT = re.compile(r"\b(?:no|not|none|never|unsure|unclear|cannot|whether|maybe)\b|n't\b|\?", re.I)
 _NO_MISTAKE = re.compile(r"(?:none|no (?:\w+ )?(?:mistakes?|errors?)(?: (?:was |were )?(?:found|made))?)\W*", re.I)
 _YES_NO = re.compile(r"(?:1\. ?|(?:answer|verdict): ?)?(yes|no|true|false)(?= *(?:$|[\n.,:;!(—–-]))", re.I)
+_PLACED = re.compile(
+    r"(?:^|: |\b(?:is|it's|lies|was|occur\w+|happen\w+|found|located|made) )"
+    r"(?:\w+ly )?(?:(?:with)?in )?(?:the )?\w+$"
+)
+"""What comes before "half" in a verdict, and not in an echo of the question."""
 _HALVES = {"first": 0, "upper": 0, "earlier": 0, "left": 0, "second": 1, "lower": 1, "later": 1, "right": 1}
 
 
@@ -77,7 +82,7 @@ class Verdict:
             return _HALVES[text]
         named = {_HALVES[word] for word in re.findall(r"\b(\w+)[ _]half\b", text) if word in _HALVES}
         before = re.split(r"[ _]half\b", text)[0]
-        return named.pop() if len(named) == 1 and not _DOUBT.search(before) else None
+        return named.pop() if len(named) == 1 and _PLACED.search(before) and not _DOUBT.search(before) else None
 
     @property
     def agent(self) -> str | None:

@@ -165,6 +165,7 @@ class FirstErrorJudge(WithJudge):
         inquiry.texts |= {"verdict": vote.state, "judge_reply": vote.reply.raw if vote.reply else ""}
         if vote.step is None:
             return
+        inquiry.data.arrays["at_once"] = vote.step == _suspects(case.trajectory)[0]
         agent = steps[vote.step].agent or steps[vote.step].role
         named = _plain(vote.reply.agent or "") if vote.reply and self.protocol == "all_at_once" else ""
         if (other := {_plain(step.agent): step.agent for step in steps if step.agent}.get(named, agent)) != agent:
@@ -209,6 +210,10 @@ class FirstErrorJudge(WithJudge):
             "A verdict is a lead, to be tested with `counterfactual`. The best judges of Zhang et al. found the agent "
             "in 53.5% of runs and the step in 14.2%."
         )
+        if states["found"] > 1 and sum(one.data.arrays.get("at_once", 0) for one in report.measured) == states["found"]:
+            report.journal.caveat(
+                "Every verdict is the agents' very first step, as from a judge that gives one reply to everything."
+            )
         if self.protocol == "binary_search":
             report.journal.caveat("Bisection always ends at some step, whether or not the judge sees a mistake there.")
         return report.conclusion(finding, verdicts=dict(states), agents=dict(agents), n_annotated=len(chances), **rates)
