@@ -187,7 +187,7 @@ def team(planted, n=11, **more):
 def oracle(prompt):
     found = re.search(r"Step (\d+) \((\w)\): BLUNDER", prompt)
     if half := re.search(r"first half \(steps \d+ to (\d+)", prompt):
-        return "upper half" if int(found[1]) <= int(half[1]) else "The mistake is in the second half."
+        return "upper half" if int(found[1]) <= int(half[1]) else "It is most likely in the second half."
     if "Yes or No" in prompt:
         return "1. Yes. 2. Reason: a blunder" if found else "1. No. 2. Reason: sound"
     return f"Agent Name: {found[2]}\nStep Number: {found[1]}\nReason for Mistake: a blunder"

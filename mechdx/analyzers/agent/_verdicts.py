@@ -20,7 +20,7 @@ _NO_MISTAKE = re.compile(r"(?:none|no (?:\w+ )?(?:mistakes?|errors?)(?: (?:was |
 _YES_NO = re.compile(r"(?:1\. ?|(?:answer|verdict): ?)?(yes|no|true|false)(?= *(?:$|[\n.,:;!(—–-]))", re.I)
 _PLACED = re.compile(
     r"(?:^|: |\b(?:is|it's|lies|was|occur\w+|happen\w+|found|located|made) )"
-    r"(?:\w+ly )?(?:(?:with)?in )?(?:the )?\w+$"
+    r"(?:most )?(?:\w+ly )?(?:(?:with)?in )?(?:the )?\w+$"
 )
 """What comes before "half" in a verdict, and not in an echo of the question."""
 _HALVES = {"first": 0, "upper": 0, "earlier": 0, "left": 0, "second": 1, "lower": 1, "later": 1, "right": 1}
