@@ -41,6 +41,11 @@ $1,200.50 + $99.50 = $1,300
 17 / 5 = 3 remainder 2
 10 / 3 = 4 buses, rounded up
 7 plus 5 equals 12
+20 - 16 = 4 semi-automatic cars
+2 * 20 = 40 liters/minute
+2 * $20 = $40/day
+360 - 480 = $120 less
+the maximum is 8770 / 15 = 584 boxes
 so 9 * 2 = $<<9*2=18>>18 a day
 <<0.1*3=0.30000000000000004>>
 8770 / 15 = <<8770/15=584.6666666666666>>584 boxes
@@ -68,6 +73,9 @@ FALSE = [
     ("Total = 6 * 7\n= 41", 42),
     ("6 * 7 = 41 (the total)", 42),
     ("6*7=41 and so on", 42),
+    ("$5,000 x 2.5% = $<<5000*2.5=12500>>12,500", 125),
+    ("That's 6*7=41", 42),
+    ("一共6*7=41个", 42),
     ("60 miles per hour * 2 hours = 130 miles", 120),
 ]
 UNREAD = r"""2x + 3 = 7

@@ -12,7 +12,7 @@ from itertools import pairwise
 from math import trunc
 from typing import NamedTuple
 
-from mechdx.grading import numbers, spans
+from mechdx.grading import numbers, phrases, spans
 from mechdx.grading.cleaning import blank, plain
 from mechdx.grading.expressions import MATHS, Program, Token, Unreadable, program_of, tokens_of, value_of
 
@@ -24,8 +24,8 @@ _EQUALS = re.compile(r"[=≈]|equal|\\approx")
 _CALCULATOR = re.compile(r"<<([^<>\n]{1,400})>>")
 _GOVERNED = re.compile(
     r"(?:\b(?:half|thirds?|quarters?|fourths?|fifths?|percent|roots?|square|cube|average|mean|double|twice|triple|times"
-    r"|than|mod|modulo|log|ln|sin|cos|tan|sqrt|if|negative|[b-z])(?: of| the| that)?|[%\d] of|[√∛|_'!%]"
-    r"|\\(?!begin)[a-z]{2,12}|\d[.,:]?)[ $]{0,3}$",
+    r"|than|mod|modulo|log|ln|sin|cos|tan|sqrt|if|negative|(?<!')[b-z])(?: of| the| that)?|[%\d] of|[√∛|_'!%]"
+    r"|\\(?!begin)[a-z]{2,12})[ $]{0,3}$",
     re.I,
 )
 _GOES_ON = re.compile(
@@ -34,8 +34,13 @@ _GOES_ON = re.compile(
     r"| (?:hours?|minutes?|feet|foot|pounds?|years?|weeks?|days?|dollars?),? (?:and )?\d{1,3} (?:min|sec|inch|ounce|"
     r"month|day|hour|cent)"
 )
-_WHOLE = re.compile(r"\b(?:round|remainder|left ?over|whole|full|complete|at least|at most|R ?\d|r ?\d)")
-_FACTORS = (3, 7, 12, 16, 24, 36, 52, 60, 100, 365, 1000, 3600, 5280)
+_WHOLE = re.compile(
+    r"\b(?:round|remainder|left ?over|whole|full|complete|at least|at most|maximum|minimum|R ?\d|r ?\d)"
+)
+_DIFFERENCE = re.compile(r" (?:\w{1,20} )?(?:less|fewer|short|lower)\b")
+_UNSPACED = re.compile(f"[{phrases.UNSPACED}]")
+_COMMON_FACTORS = (12, 24, 60, 100, 1000)
+_FACTORS = (*_COMMON_FACTORS, 3, 7, 16, 36, 52, 365, 3600, 5280)
 _OVER = ["over", "number"]
 _NOISE, _ROUGHLY = Fraction(1, 10**12), Fraction(1, 20)
 
@@ -120,6 +125,7 @@ def _in_line(line: str) -> list[Equation]:
         if outer and outer.start < note.start() and prose.pop(outer.start, None):
             # "40 * 20 = <<40*20*.01=8>>8" only abbreviates what was calculated.
             abbreviates = _operands(outer) <= _operands(inner) and _near(inner.exact, outer.stated, outer.step)
+            abbreviates &= "%" not in outer.program or _operands(outer) != _operands(inner)
             # What the calculator got right may then be rounded either way, or be given as a difference without sign.
             gap = abs(abs(outer.exact) - abs(outer.stated))
             if inner.holds and inner.exact == outer.exact and (not gap or gap < outer.step):
@@ -151,8 +157,11 @@ def _links(line: str) -> Iterator[Equation]:
 
 def _is_governed(line: str, before: Token, first: Token) -> bool:
     """Whether the expression is the tail of a longer one: "half of 4 + 2", "x - 3 + 4", "f(2) + 1"."""
-    if before.kind == "word" and (before.stop == first.start or first.kind == "minus"):
-        return before.stop == first.start or line[first.stop] == " " or before.stop - before.start == 1
+    if first.kind == "minus":
+        symbol = before.kind == "word" and before.stop - before.start == 1
+        return symbol or before.stop == first.start or line[first.stop] == " " or line[before.stop - 1].isdigit()
+    if before.kind == "word" and before.stop == first.start and not _UNSPACED.match(line, before.start):
+        return True
     return bool(_GOVERNED.search(line, max(first.start - 24, 0), first.start))
 
 
@@ -163,8 +172,10 @@ def _balanced(side: list[Token], loose: str) -> list[Token]:
         depth += (token.kind in ("open", "close")) * (-1 if token.kind == loose else 1)
         if depth < 0:
             return side[len(side) - at :] if loose == "open" else side[:at]
-    aside = loose == "close" and len(side) > 1 and side[-1].kind == "open" and side[-2].stop < side[-1].start
-    return side[:-1] if aside else side
+    if loose == "close" and depth:  # an aside in words: "= 7 (2 are red)"
+        at = max(at for at, token in enumerate(side) if token.kind == "open")
+        return side[:at] if at and side[at - 1].stop < side[at].start else side
+    return side
 
 
 def _checked(line: str, left: list[Token], right: list[Token], roughly: bool) -> Equation:
@@ -183,7 +194,9 @@ def _checked(line: str, left: list[Token], right: list[Token], roughly: bool) ->
         with suppress(Unreadable):
             if _near(value := value_of(other), stated, step):
                 return one._replace(program=other, exact=value)
-    if step == 1 and abs(exact - stated) < 1 and _WHOLE.search(line, span[1], span[1] + 80):
+    if step == 1 and abs(exact - stated) < 1 and _WHOLE.search(line, max(span[0] - 80, 0), span[1] + 80):
+        return one
+    if exact == -stated and _DIFFERENCE.match(line, span[1]):
         return one
     if len(results) > 1 and right[0].kind == "number":  # "3 + 4 = 7 * 2 = 14" runs on from its result
         lead = right[0]
@@ -236,14 +249,15 @@ def _is_doubtful(line: str, left: list[Token], result: Token, one: Equation) -> 
         if "*" not in program_of(left) and len({token.percent for token in operands}) > 1:
             return True  # 80 + 10% = 88
     if (unit or units != {None}) and units - {None} != {unit} and one.exact and one.stated:
-        converted = (value for factor in _FACTORS for value in (one.exact * factor, one.exact / factor))
+        factors = _FACTORS if unit and units != {None} else _COMMON_FACTORS
+        converted = (value for factor in factors for value in (one.exact * factor, one.exact / factor))
         return any(_near(value, one.stated, one.step * (one.step < 1)) for value in converted)
     return False
 
 
 def _measure(line: str, token: Token) -> str | None:
     """The number's unit of measure, if it has a common one."""
-    if line[max(token.start - 1, 0)] in "$€£":
+    if line[max(token.start - 420, 0) : token.start].rstrip(" ").endswith(("$", "€", "£")):  # past a blanked note
         return "dollar"
     if token.unit:
         return numbers.followed(f" {token.unit}", None, 0, 0).unit

@@ -16,7 +16,7 @@ _NO_UNIT = (
     "|plus|minus|divided|multiplied|equals|squared|cubed|pi|more|less|fewer|(?:times|per ?cent)"
 )
 _WORD = rf"(?!(?:{_NO_UNIT})\b)[a-z]{{2,20}}+\b"
-_NEXT_NUMBER = r"(?= {0,2}(?:\\?[$€£])?\(?\.?\d)"
+_NEXT_NUMBER = r"(?= {0,2}\({0,24}(?:(?:\\?[$€£])?\.?\d|\\[dt]?frac))"
 _TOKEN = re.compile(
     r"(?P<skip>[ $€£¥₹&]++|\\[ ,;!$()\[\]]|\\(?:left|right|quad|displaystyle|boxed|mathbf)\b"
     r"|(?:\\\\ *+)?\n(?= {0,20}&?=)|(?<![\d)])\*\*(?! \d)|\*\*(?! ?[\d(])|(?m:^ {0,8}(?:[-*•]|\d\d?[.)])(?= )))"
@@ -26,14 +26,15 @@ _TOKEN = re.compile(
     r"|(?P<digits>(?:\d{1,3}(?:(?:,|\{,\})\d{3}(?!\d)){1,20}+|\d{1,60}+)(?:\.\d{1,60}+)?+|\.\d{1,60}+)"
     r"(?![.,:]?\d)(?:[eE](?P<power>[-+]?\d\d?)(?!\d))?)"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?(?P<percent> ?\\?%| per ?cent\b)?"
-    rf"(?:(?: ?/ ?| )(?P<unit>{_WORD})(?:(?: ?/ ?| an? | ){_WORD}){{0,3}}(?= {{0,2}}(?:[-+*/×÷·=≈)]|x ))"
+    rf"(?:(?: ?/ ?| )(?P<unit>{_WORD})(?:(?: ?/ ?| an? | ){_WORD}){{0,3}}(?![-/][a-z])(?= {{0,2}}(?:[-+*/×÷·=≈)]|x ))"
+    rf"|/{_WORD}"
     r"|(?: |\\[ ,])?\\(?:text|mathrm)\{ ?(?P<unit2>[A-Za-z][A-Za-z /]{0,30})\})?)"
     r"|(?P<equals>(?<![<>!=:])=(?![=>])|equals\b|is equal to\b)|(?P<about>≈|\\approx\b)"
     rf"|(?P<power_sign>\^|\*\*)|(?P<raised>[²³])|(?P<plus>\+|plus\b)|(?P<minus>-(?!>)|minus\b)"
     rf"|(?P<times>[*×·⋅]|\\(?:times|cdot)(?![a-z])|(?:times|multiplied by|(?<=% )of|(?<=/\d )of){_NEXT_NUMBER}"
     rf"|(?<=[\d)])[xX](?=\$?\.?\d)|(?<= )[xX]{_NEXT_NUMBER})"
     r"|(?P<over>[/÷]|\\div(?![a-z])|divided by\b)|(?P<frac>\\[dt]?frac(?=\{))|(?P<open>[(\[{])|(?P<close>[)\]}])"
-    r"|(?P<word>\\?[^\W\d]\w*+)|(?P<other>\d[\d.,:]*+|[\s\S])"
+    r"|(?P<word>\\?[A-Za-z_][A-Za-z_\d]*+|[^\W\d]++)|(?P<other>\d[\d.,:]*+|[\s\S])"
 )
 OPERATORS = {"plus": "+", "minus": "-", "times": "*", "over": "/", "power_sign": "^"}
 MATHS = {*OPERATORS, "number", "frac", "open", "close"}

@@ -101,8 +101,9 @@ class ArithAudit(Audit):
         by_operator = {
             name: _pooled(report, false[:, at], seen[:, at]) for at, name in enumerate(OPERATIONS) if seen[:, at].any()
         }
-        if wrong["compound"]["n"]:
-            estimate_bars(report, "classes", wrong, "Why the wrong answers are wrong", "share of wrong answers")
+        if n_wrong := wrong["compound"]["n"]:
+            label = f"share of {count(n_wrong, 'wrong answer')}"
+            estimate_bars(report, "classes", wrong, "Why the wrong answers are wrong", label)
         if by_operator:
             parts = {f"{name} ({one['n']:,})": one for name, one in by_operator.items()}
             estimate_bars(report, "operators", parts, "False equations, by operation", "share of its equations")
@@ -177,7 +178,8 @@ def _draw(data: Seen, said: Said) -> None:
     for one in _chain(said):
         text += said.whole[at : max(one.start, at)]
         shown = said.whole[max(one.start, at) : one.stop] + f" [{written(one.exact)}]" * (not one.holds)
-        ranges.append((len(text), len(text + shown)))
+        ranges.append((len(text), len(text) + len(shown)))
         values.append(1.0 if one.holds else -1.0)
-        text, at = text + shown, max(one.stop, at)
+        text += shown
+        at = max(one.stop, at)
     data.drawn["chains"] = passage(text + said.whole[at:], ranges, values)

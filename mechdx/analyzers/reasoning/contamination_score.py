@@ -157,7 +157,8 @@ class ContaminationScore(Asking):
             signals["replica"] = True
             if named != reference:
                 question = judging.question(_REPLICA, {"Reference": rest, "Candidate": spoken(guided.text) or ""})
-                signals["replica"] = judging.verdict(*(yield from judging.judged(inquiry, self.judge, [question])))
+                (judgement,) = yield from judging.judged(inquiry, self.judge, [question])
+                signals["replica"] = judging.verdict(judgement)
 
     def _completion(self, said: Said, first: list[str], size: int) -> list[str] | None:
         """Its words, less any echo of the first part; None if it declines, or is cut off too soon."""

@@ -237,6 +237,6 @@ def _draw(data: Seen, chain: Chain, rollouts: Rollouts) -> None:
     text, ranges = "", []
     for cut, step in enumerate(["(the empty prefix)", *chain.steps]):
         line = step + (f" [{sum(rollouts[cut])} of {len(rollouts[cut])}]" if cut in rollouts else "")
-        ranges.append((len(text), len(text + line)))
+        ranges.append((len(text), len(text) + len(line)))
         text += line + "\n"
     data.drawn["steps"] = passage(text.rstrip("\n"), ranges, 2 * data.drawn["curve"] - 1)
