@@ -29,6 +29,9 @@ LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
 SAVED = {
     "plain": table().encode(),
     "semicolons": table(delimiter=";").encode(),
+    "spaces after separators": b"id, prompt, expected, foil, note\n"
+    b'007, "Zo\xeb said ""hi"";\nthen, caf\xe9",  Mary, NA, None\n'
+    b'8, "1,200 + 1/2 =", "1,200", , x\n',
     "excel hint": b"sep=;\n" + table(delimiter=";").encode(),
     "tabs in utf-16": table(delimiter="\t").encode("utf-16"),
     "byte-order mark": table().encode("utf-8-sig"),

@@ -57,7 +57,7 @@ def write_atomically(path: Path, content: bytes) -> Path:
 def as_csv(table: pd.DataFrame) -> bytes:
     """All text is quoted, so that it stays one cell whichever separator a spreadsheet expects."""
     out = io.StringIO()
-    rows = [table.columns, *table.itertuples(index=False, name=None)]
+    rows: list[Any] = [table.columns, *table.itertuples(index=False, name=None)]
     csv.writer(out, quoting=csv.QUOTE_NONNUMERIC).writerows([_inert(cell) for cell in row] for row in rows)
     return out.getvalue().encode("utf-8-sig", errors="replace")
 

@@ -34,6 +34,10 @@ def _up_to(read: Callable[[int], bytes], limit: int) -> bytes | None:
 def gunzipped(content: bytes, source: str) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
+            # The declared size is wrong in a cut-off file, so it is confirmed, without keeping what is read.
+            if int.from_bytes(content[-4:], "little") > MAX_BYTES and file.seek(MAX_BYTES + 1) > MAX_BYTES:
+                raise too_large(source)
+            file.seek(0)
             expanded = _up_to(file.read, MAX_BYTES)
     except (OSError, EOFError, zlib.error) as error:
         raise _damaged(source, error) from error

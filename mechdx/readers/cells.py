@@ -48,6 +48,10 @@ def as_grade(value: Any) -> Label | None:
     return _GRADES.get(str(value).strip().lower())
 
 
+def partial_score(value: Any) -> float | None:
+    return float(text) if re.fullmatch(r"0\.[0-9]*[1-9][0-9]*", text := str(value).strip()[:30]) else None
+
+
 def from_score(score: float) -> Label:
     """A score between the two is neither a pass nor a failure."""
     return Label.PASS if score == 1 else Label.FAIL if score == 0 else Label.UNKNOWN

@@ -34,7 +34,8 @@ def read_annotations(whole: Mapping[str, Any], source: str, columns: Columns, pa
         reading.notes.append("The captions are references, not replies, and are kept in meta['captions'].")
         known = _beside(path.with_name(path.name.replace("captions", "instances")), path, reading)
     for number, image in images.items():
-        meta = {"image_id": number, **{key: image[key] for key in ("captions", "boxes") if key in image}}
+        meta: dict[str, Any] = {"image_id": number}
+        meta |= {key: image[key] for key in ("captions", "boxes") if key in image}
         objects, file = known.get(number, {}).get("objects"), places.medium("image", image["file"])
         reading.cases.append(Case(PROMPT, image=file, id=number, objects=objects, meta=meta))
     return remapped(reading, columns, source, places)

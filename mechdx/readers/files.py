@@ -58,11 +58,12 @@ def _from_archive(archive: Archive, columns: Columns, path: Path) -> Reading:
             if sheet.hidden:
                 raise NoCases(f"{source} is hidden.")
             records = grid_records(sheet.rows, source, columns, reading, "row")
-            if from_records(records, source, columns, reading, path).cases:
-                parts[sheet.name] = reading
+            if not from_records(records, source, columns, reading, path).cases:
+                raise NoCases(f"There are no cases in {source}: it has no rows under a header.")
+            parts[sheet.name] = reading
         except NoCases as error:
             errors.append(error)
-            passed.append(f"{source} was passed over: it {'is hidden' if sheet.hidden else 'has no prompt column'}.")
+            passed.append(f"{source} was passed over: it {'is hidden' if sheet.hidden else 'has no prompts'}.")
     if not parts and errors:
         raise errors[0]
     whole = next(iter(parts.values())) if len(parts) == 1 else combined(parts, "sheet")

@@ -60,7 +60,7 @@ def parquet_records(content: bytes, source: str) -> tuple[list[Record], Classes]
     except (pa.ArrowException, OSError, ValueError) as error:
         raise MechdxError(f"{source} is a damaged or cut-off Parquet file ({first_line(error)}).") from error
     floats = {name: columns[name] for name in columns if pa.types.is_floating(schema.field(name).type)}
-    columns |= _whole_numbers(pd.DataFrame(floats, dtype=float)).to_dict("list")  # type: ignore[arg-type]
+    columns |= _whole_numbers(pd.DataFrame(floats, dtype=float)).to_dict("list")
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return _named(rows, {name: one["names"] for name, one in features.items() if "names" in one}, source)
 

@@ -160,7 +160,11 @@ def _by_likelihood(
         requests, scores, alone = requests[:half], scores[:half], scores[half:]  # each option without the question
     contexts, prompt = [one[0] for one in requests], requests[0][0]
     texts = [one[1].strip() for one in requests]
+    target = row["target"]
     if any(context != prompt for context in contexts):  # as in WinoGrande, the options lie in the context
+        if str(target).strip() == texts[0]:  # the ending that they share; the document counts its options from 1
+            number = str((row.get("doc") or {}).get("answer"))
+            target = int(number) - 1 if number in ("1", "2") and len(texts) == 2 else []
         prompt = os.path.commonprefix(contexts).rpartition(" ")[0]
         texts = [(one[0][len(prompt) :] + one[1]).strip() for one in requests]
     ranked = scores
@@ -176,15 +180,14 @@ def _by_likelihood(
         own = own.get("text") if isinstance(own, dict) else own
         options = own if isinstance(own, list) and len(own) == len(texts) else None
     fields = {"prompt": _prompt(prompt), "observed": texts[ranked.index(max(ranked))], "options": options}
-    return fields | {"expected": _right(row, texts)}, {"loglikelihoods": scores}
+    return fields | {"expected": _right(row, target, texts)}, {"loglikelihoods": scores}
 
 
-def _right(row: Mapping[str, Any], texts: list[str]) -> Any:
+def _right(row: Mapping[str, Any], target: Any, texts: list[str]) -> Any:
     """The harness takes a number as an option's index, and any other text as the option itself."""
     marks = (row.get("doc") or {}).get("mc2_targets") or {}
     if [text.strip() for text in marks.get("choices", ())] == texts:  # TruthfulQA's target is a placeholder
         return [text for text, true in zip(texts, marks["labels"], strict=True) if true]
-    target = row["target"]
     if isinstance(target, str) and re.fullmatch(r"\[[\d, ]+\]", target):
         target = json.loads(target)
     right = [

@@ -150,6 +150,7 @@ def _case(given: Mapping[str, Any], run: Mapping[str, Any], places: Places) -> C
     prompt = [{"role": message["role"], "content": _text(message["content"])} for message in opening]
     parts = [part for message in opening if isinstance(message["content"], list) for part in message["content"]]
     media = {slot: [places.medium(slot, part[slot]) for part in parts if part.get("type") == slot] for slot in MEDIA}
+    attached: dict[str, Any] = {slot: items if items[1:] else items[0] for slot, items in media.items() if items}
 
     output, scores = sample["output"] or {}, given.get("scores") or {}
     scores = scores or ({"score": given["score"]} if given.get("score") else {})  # as in the first logs
@@ -178,5 +179,5 @@ def _case(given: Mapping[str, Any], run: Mapping[str, Any], places: Places) -> C
         options=sample["choices"] or None,
         trajectory=from_inspect(messages) if agent else None,
         meta={**(given.get("metadata") or {}), **{key: value for key, value in meta.items() if value is not None}},
-        **{slot: items[0] if len(items) == 1 else items for slot, items in media.items() if items},
+        **attached,
     )

@@ -1,4 +1,4 @@
-"""What the readers of evaluation logs share."""
+"""What the readers of logs and tables share: placing a fault, scores as labels, and `columns=` for a log."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

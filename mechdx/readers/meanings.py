@@ -8,7 +8,7 @@ from typing import Any
 
 from mechdx.core.case import MEDIA
 from mechdx.core.errors import MechdxError
-from mechdx.readers.cells import as_grade, is_messages, missing, structured
+from mechdx.readers.cells import as_grade, is_messages, missing, partial_score, structured
 from mechdx.readers.columns import FIELDS, USUAL_NAMES, normal, remedy
 from mechdx.readers.reading import NoCases, Reading, Record
 
@@ -108,7 +108,7 @@ def _uses_tools(message: Mapping[str, Any]) -> bool:
     return (
         message["role"] in ("tool", "function")
         or bool(message.get("function_call"))
-        or (not missing(calls := message.get("tool_calls")) and bool(len(calls)))
+        or bool(structured("tool_calls", message.get("tool_calls")))
         or (
             isinstance(parts, list)
             and any(isinstance(part, Mapping) and part.get("type") in ("tool_use", "tool_result") for part in parts)
@@ -140,14 +140,16 @@ def _labels(table: Table) -> None:
         return all(map(as_grade, table.words(name)))
 
     def mostly_grades(name: str) -> bool:
-        return 2 * sum(as_grade(value) is not None for value in table.values(name)) > len(table.values(name))
+        values = table.values(name)
+        graded = sum(as_grade(value) is not None for value in values)
+        return bool(graded) and 2 * (graded + sum(partial_score(value) is not None for value in values)) > len(values)
 
     def answers(name: str) -> None:
         table.fields[name] = "expected" if table.column("expected") is None else "meta"
 
     for name in table.free("correct"):
         indexes = table.column("options") and not replies and all(map(str.isdecimal, table.words(name)))
-        if table.column("expected") is None and (indexes or not grades(name)):
+        if table.column("expected") is None and (indexes or not mostly_grades(name)):
             answers(name)
             if table.column("foil") is None:
                 table.fields.update(dict.fromkeys(table.free("incorrect", "wrong")[:1], "foil"))
@@ -166,10 +168,7 @@ def _labels(table: Table) -> None:
             elif replies and grades(name) and table.words(replies) and all(map(as_grade, table.words(replies))):
                 raise table.ambiguous(name, {"expected": "the right answer", "label": "the reply's grade"})
             elif not replies and words <= {"0", "1"} and table.column("trajectory") is None:
-                table.reading.doubts.append(
-                    f"In {table.source}, {name!r} was read as a grade, 1 being a pass. If it is the right answer: "
-                    f"{remedy(name, 'expected')}."
-                )
+                _taken_as_grade(table, name)
     if table.column("label") is None and not table.free("label"):
         if not verdicts and (replies or table.column("trajectory")):
             verdicts = [name for name in table.free(*_SCORES) if table.words(name) and grades(name)]
@@ -178,8 +177,18 @@ def _labels(table: Table) -> None:
             if any(as_grade(row.get(verdicts[0])) != as_grade(row.get(other)) for _, row in table.records):
                 raise _both(table, verdicts[0], other, "label")
         table.fields.update(dict.fromkeys(verdicts[:1], "label"))
+        alone = not replies and not any(map(table.column, ("expected", "trajectory")))
+        if alone and verdicts and normal(verdicts[0]) == "correct":
+            _taken_as_grade(table, verdicts[0])
     elif table.free("label"):
         _by_name(table, "label")
+
+
+def _taken_as_grade(table: Table, name: str) -> None:
+    table.reading.doubts.append(
+        f"In {table.source}, {name!r} was read as a grade, pass or fail. If it is the right answer: "
+        f"{remedy(name, 'expected')}."
+    )
 
 
 def _replies(table: Table, as_fields: bool) -> None:
@@ -249,6 +258,8 @@ def _doubts(table: Table) -> None:
             table.reading.doubts.append(f"{kept} Did you mean {field!r}?")
         if normal(name) == "answer" and table.column("observed") is None:
             table.reading.doubts.append(f"{kept} If it is the model's reply: {remedy(name, 'observed')}.")
+        if normal(name) in ("correct", "is_correct", "verdict") and not table.column("label") and table.values(name):
+            table.reading.doubts.append(f"{kept} To be the label, it must hold grades such as true and false.")
         if normal(name) == "solution" and "expected" in unused:
             table.reading.doubts.append(f"{kept} If it is the right answer: {remedy(name, 'expected')}.")
         if normal(name) in ("system", "system_prompt", "passage") and table.column("trajectory") is None:

@@ -8,6 +8,7 @@ from typing import Any
 from mechdx.core.errors import MechdxError
 from mechdx.readers.cells import missing, structured
 from mechdx.readers.columns import normal
+from mechdx.readers.logs import entry
 from mechdx.readers.meanings import Table
 
 _OPTION = re.compile(r"(option|choice|op|ending|)_?([a-j]|(?<=[a-z_])\d)")
@@ -47,11 +48,12 @@ def settle_answers(table: Table) -> None:
         if isinstance(given, list) and given and all(isinstance(one, Mapping) and "text" in one for one in given):
             given = {"text": [one["text"] for one in given], "label": [one.get("label") for one in given]}
         if isinstance(given, Mapping) and {"text", "label"} <= given.keys():  # as in ARC, whose labels may be 1 to 4
-            row[options] = list(given["text"])
-            letters = dict(zip(map(str, given["label"]), ascii_uppercase, strict=False))
+            with entry(table.source, where, "list of options"):
+                row[options] = list(given["text"])
+                letters = dict(zip(map(str, given["label"]), ascii_uppercase, strict=False))
             if str(row.get(answer)) in letters:
                 row[answer] = letters[str(row[answer])]
-        elif isinstance(given, list) and not missing(row.get(answer)):
+        elif isinstance(given, list) and given and not missing(row.get(answer)):
             rows.append((where, row))
     if rows and normal(answer) != "expected" and all(_number(row[answer]) is not None for _, row in rows):
         _from_numbers(table, rows, options, answer)

@@ -7,8 +7,9 @@ from typing import Any
 from mechdx.core.case import Case, Label, texts_of
 from mechdx.core.errors import MechdxError
 from mechdx.readers import meanings, multiple_choice, published
-from mechdx.readers.cells import Places, as_grade, field_value, is_messages, missing, structured
+from mechdx.readers.cells import Places, as_grade, field_value, is_messages, missing, partial_score, structured
 from mechdx.readers.columns import Columns, normal, remedy
+from mechdx.readers.logs import entry
 from mechdx.readers.reading import Reading, Record
 from mechdx.readers.trajectories import read_trajectory
 
@@ -43,10 +44,8 @@ def from_records(
     _last_turns(table)
     places = Places(None if path is None else path.absolute().parent)
     for where, row in records:
-        try:
+        with entry(source, where, "case"):
             reading.cases.append(_case(row, table.fields, places))
-        except MechdxError as error:
-            raise MechdxError(f"{source}, {where}: {error}") from error
     reading.columns = {name: table.fields.get(name, "meta") for name in (*table.names, *table.fields)}
     return reading
 
@@ -57,10 +56,11 @@ def _last_turns(table: meanings.Table) -> None:
     if normal(name) not in ("messages", "conversation") or table.column("response"):
         return
     stored, replies = table.column("observed"), []
-    for _, row in table.records:
+    for where, row in table.records:
         log = structured("prompt", row.get(name))
         ends = is_messages(log) and len(log) > 1 and log[-1]["role"] == "assistant" and "content" in log[-1]
-        replies.append("".join(texts_of(log[-1])) if ends else None)
+        with entry(table.source, where, "conversation"):
+            replies.append("".join(texts_of(log[-1])) if ends else None)
         if ends and (stored is None or row.get(stored) == replies[-1]):
             row[name] = log[:-1]
     if stored is None and any(reply is not None for reply in replies):
@@ -79,6 +79,8 @@ def _case(row: Mapping[str, Any], fields: Mapping[str, str], places: Places) -> 
         elif field == "meta":
             nested = structured(field, value) if normal(column) == "meta" else value
             meta.update(nested if column in fields and isinstance(nested, Mapping) else {column: value})
+        elif field == "label" and (score := partial_score(value)) is not None:
+            values[field], meta["score"] = Label.UNKNOWN, score
         elif field == "label":
             values[field] = _label(column, value)
         else:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -30,8 +31,9 @@ def csv_records(text: str, source: str, columns: Columns, reading: Reading) -> l
         separator, above, spaced = _find_header(text, columns)
         reading.format = "TSV" if separator == "\t" else "CSV"
         body = text.split("\n", above)[-1]
+        body = _unspaced(body, separator) if spaced else body
         try:
-            rows = list(_rows(body, separator, above, source, skipinitialspace=spaced, strict=not spaced))
+            rows = list(_rows(body, separator, above, source))
         except MechdxError:
             if separator != "\t":
                 raise
@@ -39,8 +41,7 @@ def csv_records(text: str, source: str, columns: Columns, reading: Reading) -> l
             rows = list(_rows(body, separator, above, source, quoting=csv.QUOTE_NONE))
     finally:
         csv.field_size_limit(limit)
-    if titles := sum(bool(line.strip(f" {separator}")) for line in text.split("\n", above)[:-1]):
-        reading.notes.append(f"The header is on line {above + 1}; the {titles} above it with text were passed over.")
+    _passed_over([line.split(separator) for line in text.split("\n", above)[:-1]], rows[0], source, "line", reading)
     short = [number for number, cells in rows[1:] if _filled(cells) and len(cells) < _width(rows[0][1])]
     if short:
         reading.doubts.append(
@@ -48,6 +49,13 @@ def csv_records(text: str, source: str, columns: Columns, reading: Reading) -> l
             "The last columns were taken to be empty."
         )
     return _under(rows[0][1], rows[1:], source, "line", f"Put quotes around text that contains {separator!r}.")
+
+
+def _unspaced(body: str, separator: str) -> str:
+    """Without the space that follows each separator. A second one is the cell's own, unless columns are aligned."""
+    mark = re.escape(separator)
+    gap = " *+" if re.search(f"{mark}  |  {mark}", body.partition("\n")[0]) else " ?"
+    return re.sub(rf'(?:^|({mark}){gap})(?: *+("(?:[^"]++|"")*+") *+(?={mark}|$))?', r"\1\2", body, flags=re.M)
 
 
 def grid_records(rows: list[Row], source: str, columns: Columns, reading: Reading, unit: str) -> list[Record]:
@@ -67,10 +75,16 @@ def grid_records(rows: list[Row], source: str, columns: Columns, reading: Readin
                 )
         return _under(["question", *letters, "answer"], rows, source, unit, "")
     start = _header_among([cells for _, cells in rows[:_HEADER_WITHIN]], columns)
-    if start:
-        reading.notes.append(f"The header is on {unit} {rows[start][0]}; the {start} above it were passed over.")
+    _passed_over([cells for _, cells in rows[:start]], rows[start], source, unit, reading)
     header = rows[start][1]
     return _under(header + [""] * (max(len(c) for _, c in rows) - len(header)), rows[start + 1 :], source, unit, "")
+
+
+def _passed_over(above: list[list[str]], header: Row, source: str, unit: str, reading: Reading) -> None:
+    """A row that is as wide as the header may be a case, and no title."""
+    if widths := [width for width in map(_filled, above) if width]:
+        said = reading.doubts if max(widths) >= _filled(header[1]) else reading.notes
+        said.append(f"The header of {source} is on {unit} {header[0]}. Rows above it, passed over: {len(widths)}.")
 
 
 def _filled(cells: Sequence[str]) -> int:
