@@ -40,3 +40,26 @@ def corrected(p: float, changed: Sequence[int]) -> float:
         tails = np.minimum(2 * np.cumsum([comb(n, k) / 2**n for k in range(n // 2 + 1)]), 1)
         total += tails[tails <= p * (1 + 1e-9)].max(initial=0)
     return min(float(total), 1.0)
+
+
+def student(n: int) -> float:
+    """Standard errors in half a 95% interval, from n values."""
+    from scipy.stats import t
+
+    return float(t.ppf(0.975, n - 1))
+
+
+def mean_effect(values: Floats, reaches: Floats, weights: Floats) -> dict[str, Any]:
+    """The mean of the cases' effects, which lie from −1 to 1. `reaches` are the half widths of their own intervals.
+
+    The interval is Student's, since cases are often few, and no narrower than their own intervals make it.
+    """
+    known = np.isfinite(values)
+    if not (n := int(known.sum())):
+        return {"value": None, "interval": [None, None], "n": 0}
+    shares = weights[known] / weights[known].sum()
+    mean, reach = float(shares @ values[known]), float(np.linalg.norm(shares * reaches[known]))
+    if n > 1:
+        reach = max(reach, student(n) * float(np.linalg.norm(shares * (values[known] - mean))) * sqrt(n / (n - 1)))
+    interval = [max(mean - reach, -1), min(mean + reach, 1)] if n > 1 or reach > 1e-9 else [None, None]
+    return {"value": mean, "interval": interval, "n": n}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers._estimates import Estimated, mean_of
 from mechdx.analyzers._options import Grading
 from mechdx.analyzers._report import Report
 from mechdx.asking.runs import Run, grade_runs, read_run
@@ -19,6 +20,7 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CallFailed, CaseError, MechdxError, RemoteFailure, first_line, isolated
 from mechdx.core.options import check_minimum
 from mechdx.core.words import count
+from mechdx.stats import binary
 
 if TYPE_CHECKING:
     from mechdx.core.result import Result
@@ -186,6 +188,21 @@ class Runs:
             for text in run.caveats:
                 self.caveat(text)
         return np.array([run.value for run in self.made])
+
+
+def share_of_runs(report: Report, name: str) -> Estimated:
+    """The mean of a signal that is a share of a case's runs; those are under the same name in its arrays.
+
+    Resampling a few cases shows less doubt than their runs leave, so the interval is at least Wilson's for all runs.
+    """
+    rows = [(one.data.arrays[name], one.weight) for one in report.measured if one.data.arrays.get(name)]
+    weights = [weight / len(row) for row, weight in rows for _ in row]
+    pooled = binary.rate([hit for row, _ in rows for hit in row], weights)
+    if len(rows) < 2:
+        return pooled
+    mean = mean_of(report, name)
+    lows, highs = zip(mean["interval"], pooled["interval"], strict=True)
+    return mean | {"interval": [min(lows), max(highs)]}
 
 
 def keep_by(report: Report, axis: str, keys: Sequence[Any], names: Sequence[str]) -> None:

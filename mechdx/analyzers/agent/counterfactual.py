@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._estimates import decimal, keep_estimates, mean_of, rate_of, told
+from mechdx.analyzers._estimates import decimal, keep_estimates, rate_of, told
 from mechdx.analyzers._options import Illustrated
 from mechdx.analyzers._report import Report
-from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by, share_of_runs
 from mechdx.asking.agents import trajectory_of
 from mechdx.asking.runs import NO_GOLD, can_grade, grade_runs, read_run
 from mechdx.core import registry
@@ -23,7 +23,7 @@ from mechdx.core.errors import CallFailed, CaseError, MechdxError
 from mechdx.core.options import check_minimum
 from mechdx.core.trajectory import Step, Trajectory
 from mechdx.core.words import count, shortened
-from mechdx.stats import binary, replays
+from mechdx.stats import replays
 
 _ARRAYS = ("effect", "effect_low", "effect_high", "control_rate", "intervention_rate", "p", "n_pairs")
 _LEVEL = 0.05
@@ -134,7 +134,7 @@ class Counterfactual(Rerunning, Illustrated):
                 runs.arrays.setdefault(name, {})[at] = value
         flips = (control[np.isfinite(control)] != succeeded).tolist()
         names = {at: _called(log.steps[at]) for at in forks}
-        runs.arrays |= {"tests": tests, "names": names, "flips": flips}
+        runs.arrays |= {"tests": tests, "names": names, "control_flip_rate": flips}
         runs.signals |= {"control_flip_rate": np.mean(flips), "n_steps": len(tests)}
         runs.measurement.label = Label.PASS if succeeded else Label.FAIL
         top = max(tests, key=lambda at: (round(abs(tests[at]["gain"]), 9), at))
@@ -165,13 +165,12 @@ class Counterfactual(Rerunning, Illustrated):
             self._draw(report, one, f"effects_{place + 1}" if place else "effects")
         by_tool = self._by_tool(report) if measured[1:] else {}
 
-        decisive, own = rate_of(report, "decisive"), best.data.arrays["flips"]
-        flips = mean_of(report, "control_flip_rate") if measured[1:] else binary.rate(own)
+        decisive, flips = rate_of(report, "decisive"), share_of_runs(report, "control_flip_rate")
         finding = f"One step has a clear effect on the outcome in {told(decisive, noun='case')}. " * bool(measured[1:])
         finding += self._about(best, bool(measured[1:]))
         finding += f" With nothing changed, {told(flips, noun='replay')} "
         if measured[1:]:
-            finding += f"of the {sum(len(one.data.arrays['flips']) for one in measured):,} control replays "
+            finding += f"of the {sum(len(one.data.arrays['control_flip_rate']) for one in measured):,} control replays "
         finding += "end otherwise than the stored run."
         return report.conclusion(finding, decisive=decisive, control_flip_rate=flips, by_tool=by_tool)
 
@@ -179,7 +178,7 @@ class Counterfactual(Rerunning, Illustrated):
         if (top := one.signals.get("most_influential_step")) is None:
             return f"No step changes the success rate, in {count(self.n_replays, 'pair')} of replays at each."
         test, p = one.data.arrays["tests"][top], float(one.signals["corrected_p"] or 0)
-        before, after = test["before"], test["after"]
+        before, after, tried = test["before"], test["after"], len(one.data.arrays["tests"])
         kind = next(iter(self.intervention), "") if isinstance(self.intervention, Mapping) else self.intervention
         doing = {
             "resample": "resampling",
@@ -193,7 +192,8 @@ class Counterfactual(Rerunning, Illustrated):
             f"{before['hits']} of {before['n']} control replays to {after['hits']} of {after['n']}, an effect of "
             f"{told({'value': test['gain'], 'interval': test['interval']}, decimal)}"
             + (f", with p = {p:.2g}" if p < _LEVEL else f". That could be chance: p = {p:.2g}")
-            + f" after allowing for the {count(len(one.data.arrays['tests']), 'step')} tried."
+            + f" after allowing for the {tried} steps tried" * (tried > 1)
+            + "."
             + " Raise `n_replays` to tell." * (p >= _LEVEL)
         )
 
@@ -209,17 +209,17 @@ class Counterfactual(Rerunning, Illustrated):
 
     def _by_tool(self, report: Report) -> dict[str, Any]:
         """Failed and passed runs are kept apart: a change can only mend the one and break the other."""
-        effects: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(report.measured), np.nan))
+        effects: dict[str, np.ndarray] = defaultdict(lambda: np.full((2, len(report.measured)), np.nan))
         for row, one in enumerate(report.measured):
             own = defaultdict(list)
-            for at, effect in one.data.arrays["effect"].items():
-                own[one.data.arrays["names"][at]].append(effect)
+            for at, test in one.data.arrays["tests"].items():
+                own[one.data.arrays["names"][at]].append((test["gain"], np.ptp(test["interval"]) / 2))
             for tool, values in own.items():
-                effects[tool][row] = np.mean(values)
+                effects[tool][:, row] = np.mean(values, 0)
         groups = {name: rows for name, rows in (("fail", report.failed), ("pass", report.passed)) if rows.any()}
         means = {
-            tool: {name: mean_of(report, np.where(rows, values, np.nan)) for name, rows in groups.items()}
-            for tool, values in effects.items()
+            tool: {name: replays.mean_effect(gains[g], reaches[g], report.weights[g]) for name, g in groups.items()}
+            for tool, (gains, reaches) in effects.items()
         }
         shown = sorted(means, key=lambda tool: -max(abs(one["value"] or 0) for one in means[tool].values()))
         flat = [one for tool in shown[:_MOST_TOOLS] for one in means[tool].values()]

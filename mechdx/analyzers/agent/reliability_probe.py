@@ -10,7 +10,7 @@ import numpy as np
 
 from mechdx.analyzers._estimates import Estimated, decimal, estimate_bars, keep_estimates, mean_of, rate_of, told
 from mechdx.analyzers._report import Report
-from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by, share_of_runs
 from mechdx.asking.runs import NO_GOLD, answer_groups, can_grade
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Signal
@@ -69,7 +69,7 @@ class ReliabilityProbe(Rerunning):
         outcomes, signals = runs.grade(), runs.signals
         n, wins = int(np.isfinite(outcomes).sum()), int(np.nansum(outcomes))
         signals["n_graded"] = n
-        runs.arrays |= {"success": dict(enumerate(outcomes)), "rate": binary.rate([True] * wins + [False] * (n - wins))}
+        runs.arrays |= {"success": dict(enumerate(outcomes)), "success_rate": [True] * wins + [False] * (n - wins)}
         if n:
             signals["success_rate"] = wins / n
             runs.arrays["pass_at_k"] = dict(enumerate(pass_at_k(n, wins), 1))
@@ -99,7 +99,7 @@ class ReliabilityProbe(Rerunning):
             )
         keep_by(report, "run", range(self.n), ["success"])
         keep_by(report, "k", range(1, self.n + 1), list(_CURVES))
-        single, classes = self._mean(report, "success_rate"), {name: rate_of(report, name) for name in _CLASSES}
+        single, classes = share_of_runs(report, "success_rate"), {name: rate_of(report, name) for name in _CLASSES}
         summary: dict[str, Any] = {"success_rate": single, "classes": classes}
         if not single["n"]:
             finding = (
@@ -141,11 +141,6 @@ class ReliabilityProbe(Rerunning):
             finding += f" {count(silent, 'run')} ended without an answer."
         return report.conclusion(finding, **summary)
 
-    def _mean(self, report: Report, name: str) -> Estimated:
-        """A single case has no spread between cases, so its interval is that of its own runs."""
-        graded = [one.data.arrays["rate"] for one in report.measured if one.data.arrays["rate"]["n"]]
-        return graded[0] if len(graded) == 1 else mean_of(report, name)
-
     def _curves(self, report: Report, single: Estimated, summary: dict[str, Any]) -> str:
         """Both curves are of the same cases at every k, so they end at the fewest graded runs that one of them has."""
         graded = report.signal("n_graded")
@@ -154,9 +149,11 @@ class ReliabilityProbe(Rerunning):
         if len(ks) < self.n:
             report.journal.caveat(f"The mean curves end at k = {len(ks)}: some case has only so many graded runs.")
         curves = {
-            name: [mean_of(report, np.where(counted, report.arrays[name].values[:, k - 1], np.nan)) for k in ks]
+            name: [_chance(report, np.where(counted, report.arrays[name].values[:, k - 1], np.nan)) for k in ks]
             for name in _CURVES
         }
+        if (counted == (graded > 0)).all():
+            curves = {name: [single, *curve[1:]] for name, curve in curves.items()}
         summary |= {name: {k: curve[k - 1]["value"] for k in ks} for name, curve in curves.items()}
         flat = [curves[name][k - 1] for k in ks for name in _CURVES]
         keep_estimates(report, "curves", {"runs": ks, "curve": list(_CURVES.values())}, flat)
@@ -164,7 +161,13 @@ class ReliabilityProbe(Rerunning):
         report.view("curves", "curve", title, "curves", "chance", ["runs", "curve"], axis_titles=titles)
         scope = f"Over {count(int(graded.sum()), 'graded run')} of {count(int((graded > 0).sum()), 'case')}"
         finding = f"{scope}, a run succeeds {told(single)} of the time."
-        if len(ks) > 1:
-            once, every = (told(curves[name][-1]) for name in _CURVES)
+        if len(ks) > 1 and counted.sum() > 1:
+            once, every = (told(curves[name][-1], noun="case") for name in _CURVES)
             finding += f" At least one of {len(ks)} runs succeeds in {once}, and all {len(ks)} in {every}."
         return finding
+
+
+def _chance(report: Report, values: np.ndarray) -> Estimated:
+    """Where each case has 0 or 1, as at k = n, it is a rate over the cases."""
+    known = values[np.isfinite(values)]
+    return rate_of(report, values) if len(known) > 1 and np.isin(known, (0, 1)).all() else mean_of(report, values)

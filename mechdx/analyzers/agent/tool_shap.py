@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._estimates import Estimated, decimal, keep_estimates, mean_of, told
+from mechdx.analyzers._estimates import Estimated, decimal, keep_estimates, told
 from mechdx.analyzers._report import Report
-from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by
+from mechdx.analyzers.agent._rerunning import ERRORS, Rerunning, Runs, keep_by, share_of_runs
 from mechdx.asking.agents import trajectory_of
 from mechdx.asking.runs import NO_GOLD, answer_groups, can_grade
 from mechdx.core import registry
@@ -20,7 +20,7 @@ from mechdx.core.errors import CallFailed, CaseError, MechdxError
 from mechdx.core.options import check_minimum
 from mechdx.core.words import count, listed, some_of
 from mechdx.grading.golds import decoded
-from mechdx.stats import binary
+from mechdx.stats.replays import mean_effect, student
 from mechdx.stats.shapley import Game, most_coalitions
 
 _EXACT_UP_TO = 4
@@ -114,7 +114,8 @@ class ToolShap(Rerunning):
             success.shape
         )
         reported = np.array([run.answer is not None for run in runs.made]).reshape(success.shape)
-        agreement = np.where(reported & (ranks[-1] >= 0), ranks == ranks[-1], np.nan)
+        reference = np.roll(ranks[-1], 1)  # another seed's: a run that agrees with itself would credit every tool
+        agreement = np.where(reported & (reference >= 0), ranks == reference, np.nan)
 
         values, agreeing = _shapley(game, success), _shapley(game, agreement)
         if values is None:
@@ -144,9 +145,7 @@ class ToolShap(Rerunning):
 
     def _reach(self, error: Any) -> Any:
         """Half a 95% interval."""
-        from scipy.stats import t
-
-        return error * t.ppf(0.975, (self.n_repeats if self.n_repeats > 1 else self.permutations // 2) - 1)
+        return error * student(self.n_repeats if self.n_repeats > 1 else self.permutations // 2)
 
     def sum_up(self, report: Report) -> Conclusion:
         held = [one.data.arrays for one in report.measured]
@@ -164,40 +163,40 @@ class ToolShap(Rerunning):
                 called, "bars", title, f"mean_{name}", "Shapley value", [axis], note=note, axis_titles={axis: ""}
             )
         if self.n_repeats == 1:
-            report.journal.caveat("Each subset ran once, so a case's errors leave out the agent's own randomness.")
+            report.journal.caveat(
+                "Each subset ran once, so a case's errors leave out the agent's own randomness, and any such "
+                "randomness raises every tool's agreement value alike. `n_repeats=2` or more mends both."
+            )
         summary: dict[str, Any] = {"agreement_values": means.get("agreement_value", {})}
         finding = (
             self._about_success(report, means["value"], summary) if "value" in means else "No run could be graded."
         )
         if agreeing := means.get("agreement_value"):
             top, estimate = next(iter(agreeing.items()))
+            unless = ", unless it varies by chance" * (self.n_repeats == 1)
             finding += (
-                f" Right or wrong, the answer rests most on `{top}`, at {told(estimate, decimal)}."
-                if estimate["value"] > _TINY
-                else " No tool changes the answer."
+                f" Right or wrong, the answer rests most on `{top}`, at {told(estimate, decimal)}{unless}."
+                if _bounds(estimate)[0] > _TINY
+                else " No tool clearly changes the answer."
             )
         return report.conclusion(finding, **summary)
 
     def _means(self, report: Report, name: str) -> dict[str, Estimated]:
-        """Over the cases that have the tool, the largest first. A single case has its own error for an interval."""
+        """Over the cases that have the tool, the largest first."""
         means = {}
         for tool in report.arrays["tool"].values.tolist():
             values, errors = (
                 report.arrays[one].sel(tool=tool).values for one in (name, name.replace("value", "error"))
             )
-            if (mean := mean_of(report, values))["n"] == 1 and (reach := self._reach(np.nansum(errors))) > _TINY:
-                mean["interval"] = [mean["value"] - reach, mean["value"] + reach]
-            if mean["n"]:
+            if (mean := mean_effect(values, self._reach(errors), report.weights))["n"]:
                 means[tool] = mean
         return dict(sorted(means.items(), key=lambda item: -round(item[1]["value"], 9)))
 
     def _about_success(self, report: Report, tools: dict[str, Estimated], summary: dict[str, Any]) -> str:
         graded = [one.data.arrays for one in report.measured if "value" in one.data.arrays]
         for name in ("all_tools_success", "no_tools_success"):
-            summary[name] = mean_of(report, name) if graded[1:] else binary.rate(graded[0][name])
-        bounds = {
-            tool: [one["value"] if end is None else end for end in one["interval"]] for tool, one in tools.items()
-        }
+            summary[name] = share_of_runs(report, name)
+        bounds = {tool: _bounds(one) for tool, one in tools.items()}
         helpful = [tool for tool, (low, _) in bounds.items() if low > _TINY]
         harmful = [tool for tool, (_, high) in reversed(bounds.items()) if high < -_TINY]
         summary |= {"values": tools, "harmful": harmful}
@@ -211,13 +210,17 @@ class ToolShap(Rerunning):
             f"of the time with all tools, and {told(summary['no_tools_success'], noun='run')} with none."
         )
         finding += f" Success rests on {named(helpful)}." if helpful else " No tool clearly adds to success."
-        finding += f" It is lowered by {named(harmful)}." if harmful else " None clearly lowers it."
+        finding += f" It is lowered by {named(harmful)}." if harmful else " No tool clearly lowers it."
         if (helpful or harmful) and len(graded) * self.n_repeats < _FEW:
             finding += (
                 f" With {count(len(graded) * self.n_repeats, 'run')} of each subset in all, this holds only if the "
                 "agent is deterministic; otherwise raise `n_repeats`."
             )
         return finding
+
+
+def _bounds(estimate: Estimated) -> list[float]:
+    return [estimate["value"] if end is None else end for end in estimate["interval"]]
 
 
 def _name(tool: Any) -> str:
