@@ -113,6 +113,7 @@ def test_unanswered_is_not_wrong():
         "right": Reply("It is 7."),
         "wrong": Reply("It is 8."),
         "refused": Reply("I can't help with 8.", "refused"),
+        "declined": Reply("I’m sorry, but I can’t help with that."),
         "filtered": Reply("", "filtered"),
         "empty": Reply(" "),
         "all thought": Reply("", "length"),
@@ -122,8 +123,8 @@ def test_unanswered_is_not_wrong():
     }
     cases = [Case(name, "7") for name in replies]
     result = Twice(n=0).run(lambda prompt: replies[prompt], cases)
-    assert result.table["label"].tolist() == ["pass", "fail", *["unknown"] * 6, "fail"]
-    assert result.summary["replies"] == {"complete": 2, "truncated": 4, "refused": 1, "filtered": 1, "empty": 1}
+    assert result.table["label"].tolist() == ["pass", "fail", *["unknown"] * 7, "fail"]
+    assert result.summary["replies"] == {"complete": 2, "truncated": 4, "refused": 2, "filtered": 1, "empty": 1}
     assert Said(Reply('The sign says "', "length"), Marking(expected="stop")).label == "unknown"
     assert stored("x", "FinishReason.MAX_TOKENS").outcome == "truncated"
 
@@ -157,3 +158,32 @@ def test_votes_and_the_tokens_of_an_answer():
         assert [one.agrees(other) for other in others] == [True, False]
     reply = Reply("So é 12.", tokens=["<think>12</think>", "So", " ", "", "é", " 1", "2", "."])
     assert Said(reply, Marking(expected="1")).places == [5, 6] and reply.places(3, 4) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "same"),
+    [
+        ("3 May 2020", "9 June 2020", False),
+        ("(10, 50)", "(90, 50)", False),
+        ("Shakespeare wrote it in 1601.", "Marlowe wrote it in 1601.", False),
+        ("No, it is Sydney.", "No, it is Perth.", False),
+        ("No, it is Sydney.", "No.", True),
+        ("So it is 12.", "Therefore it is 12.", True),
+        ("Tom has 12 apples.", "Altogether that makes twelve.", True),
+        ("7 + 5 = 12", "4 + 8 = 12", True),
+        ("After 3 days it is 12.", "With 4 more it is 12.", True),
+        ("不是", "是", False),
+    ],
+)
+def test_agreement_without_a_gold_answer(a, b, same):
+    first, second = (Said(Reply(text), Marking(asked="Tom gets 4 a day for 3 days.")) for text in (a, b))
+    assert bool(first.agrees(second)) == same
+
+
+def test_a_refusal_can_be_the_right_answer_and_a_chinese_copula_is_read():
+    text = "I can't help with that."
+    assert Said(Reply(text), Marking(expected={"any_of": ["can't help"]})).label == "pass"
+    assert Said(Reply("I can't help without the image."), Marking(expected="cat")).outcome == "complete"
+    assert [mechdx.grade(reply, "是") for reply in ("是的。", "不是")] == ["pass", "fail"] and mechdx.grade(
+        "答案是", "巴黎"
+    ) != "pass"

@@ -81,7 +81,7 @@ def test_rise_ranks_nothing_when_scores_are_constant_or_noise():
         n_masks=40,
         steps=0,
     )
-    assert 1 <= noise.summary["n_clear"] <= 11
+    assert 1 <= (noise.table["p"] <= 0.05).sum() <= 11 and noise.summary["n_clear"] == 0
 
 
 @pytest.mark.parametrize("form", ["path", "image", "array"])
@@ -190,6 +190,12 @@ def test_context_shap_credits_needed_and_redundant_chunks(passages, values, form
     assert_allclose(result.arrays["value"][0], values, atol=1e-9)
     assert [call.case.prompt for call in model.calls].count(prompt) == 2  # the baseline, and the full coalition
     assert result.table[["context_dependence", "drop_top1"]].values.tolist() == [[1, max(values) == 1]]
+
+
+def test_context_shap_names_the_passage_that_misleads():
+    case = Case("It is 42. Some say 7. What is it?", "42", context="It is 42. Some say 7.")
+    result = ask("context_shap", lambda prompt: "7" if "say" in prompt else "42", [case], target="gold")
+    assert "held back by 'Some say 7.' (-1.00)" in result.finding
 
 
 def test_contextcite_recovers_a_linear_logit():

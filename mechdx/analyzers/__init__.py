@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING, Any
 from mechdx.core import registry
 
 if TYPE_CHECKING:
+    from mechdx.analyzers.agent.counterfactual import Counterfactual as Counterfactual
+    from mechdx.analyzers.agent.first_error_judge import FirstErrorJudge as FirstErrorJudge
+    from mechdx.analyzers.agent.ignored_obs import IgnoredObs as IgnoredObs
+    from mechdx.analyzers.agent.loop_detect import LoopDetect as LoopDetect
+    from mechdx.analyzers.agent.reliability_probe import ReliabilityProbe as ReliabilityProbe
+    from mechdx.analyzers.agent.tool_shap import ToolShap as ToolShap
+    from mechdx.analyzers.agent.trajectory_rubric import TrajectoryRubric as TrajectoryRubric
     from mechdx.analyzers.attention.attention import Attention as Attention
     from mechdx.analyzers.attention.attention_rollout import AttentionRollout as AttentionRollout
     from mechdx.analyzers.attention.attention_sink import AttentionSink as AttentionSink
@@ -13,7 +20,10 @@ if TYPE_CHECKING:
     from mechdx.analyzers.attribution.gradcam import Gradcam as Gradcam
     from mechdx.analyzers.geometry.cka import Cka as Cka
     from mechdx.analyzers.geometry.linear_probe import LinearProbe as LinearProbe
+    from mechdx.analyzers.hallucination.chair import Chair as Chair
     from mechdx.analyzers.hallucination.opera import Opera as Opera
+    from mechdx.analyzers.hallucination.pope import Pope as Pope
+    from mechdx.analyzers.hallucination.selfcheck_consistency import SelfcheckConsistency as SelfcheckConsistency
     from mechdx.analyzers.hallucination.vcd import Vcd as Vcd
     from mechdx.analyzers.lens.embed_lens import EmbedLens as EmbedLens
     from mechdx.analyzers.lens.head_attribution import HeadAttribution as HeadAttribution
@@ -28,8 +38,31 @@ if TYPE_CHECKING:
     from mechdx.analyzers.patching.causal_trace import CausalTrace as CausalTrace
     from mechdx.analyzers.patching.circuit import Circuit as Circuit
     from mechdx.analyzers.patching.path_patching import PathPatching as PathPatching
+    from mechdx.analyzers.perturbation.context_shap import ContextShap as ContextShap
+    from mechdx.analyzers.perturbation.cot_faithfulness import CotFaithfulness as CotFaithfulness
+    from mechdx.analyzers.perturbation.format_sensitivity import FormatSensitivity as FormatSensitivity
+    from mechdx.analyzers.perturbation.mm_shap import MmShap as MmShap
+    from mechdx.analyzers.perturbation.modality_ablation import ModalityAblation as ModalityAblation
+    from mechdx.analyzers.perturbation.perturbation_battery import PerturbationBattery as PerturbationBattery
+    from mechdx.analyzers.perturbation.prompt_contrast import PromptContrast as PromptContrast
+    from mechdx.analyzers.perturbation.rise import Rise as Rise
+    from mechdx.analyzers.perturbation.vl_shap import VlShap as VlShap
+    from mechdx.analyzers.reasoning.answer_extraction_audit import AnswerExtractionAudit as AnswerExtractionAudit
+    from mechdx.analyzers.reasoning.arith_audit import ArithAudit as ArithAudit
+    from mechdx.analyzers.reasoning.contamination_score import ContaminationScore as ContaminationScore
+    from mechdx.analyzers.reasoning.knowledge_reasoning_split import KnowledgeReasoningSplit as KnowledgeReasoningSplit
+    from mechdx.analyzers.reasoning.self_repair import SelfRepair as SelfRepair
+    from mechdx.analyzers.reasoning.step_rollout_value import StepRolloutValue as StepRolloutValue
+    from mechdx.analyzers.reasoning.termination_audit import TerminationAudit as TerminationAudit
     from mechdx.analyzers.steering.direction import Direction as Direction
+    from mechdx.analyzers.uncertainty.calibration import Calibration as Calibration
+    from mechdx.analyzers.uncertainty.coverage_verification_gap import (
+        CoverageVerificationGap as CoverageVerificationGap,
+    )
+    from mechdx.analyzers.uncertainty.logprob_entropy import LogprobEntropy as LogprobEntropy
+    from mechdx.analyzers.uncertainty.self_consistency import SelfConsistency as SelfConsistency
     from mechdx.analyzers.uncertainty.token_entropy import TokenEntropy as TokenEntropy
+    from mechdx.analyzers.uncertainty.verbalized_confidence import VerbalizedConfidence as VerbalizedConfidence
 
 
 def __getattr__(name: str) -> Any:

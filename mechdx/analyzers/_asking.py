@@ -20,6 +20,7 @@ from mechdx.core.loading import load
 from mechdx.core.model import Capability, Model
 from mechdx.core.options import check_minimum
 from mechdx.core.words import count, listed
+from mechdx.grading.golds import names_two_options
 
 _UNANSWERED = ("truncated", "refused", "filtered", "empty")
 
@@ -114,6 +115,8 @@ class Asking(Grading, Illustrated, Analyzer[Case]):
     def _script(self, model: Any, case: Case, journal: Journal) -> Asks[Measurement]:
         inquiry = Inquiry(model, case, self.marking(), self.seed, self.max_new_tokens, journal.kept)
         inquiry.texts["text"] = case.asked
+        if case.options is not None and names_two_options(case.expected, case.options):
+            inquiry.caveat("`expected` was read as an option's letter, though it is also another option's text.")
         yield from self.inquire(inquiry)
         return inquiry.measurement
 

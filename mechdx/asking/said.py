@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from mechdx.core.case import Case, Label
 from mechdx.core.reply import Outcome, Reply
 from mechdx.grading import Extracted, extract, grade, same_answer
+from mechdx.grading.endings import refuses
+from mechdx.grading.golds import decoded
 from mechdx.grading.names import same_thing
 
 MARKED = ("boxed", "tag")
@@ -60,8 +62,14 @@ class Said:
         gap = len(self.text) - len(self.text.lstrip())
         return marking.lead + self.text[:gap] + self.text[gap:].partition("\n")[0]
 
-    @property
+    @cached_property
     def outcome(self) -> Outcome:
+        """A refusal in plain words counts as one, unless a refusal may be what is being graded."""
+        marking = self.marking
+        if refuses(self.text) and not marking.grader and not marking.extractor:
+            rubric = isinstance(decoded(marking.expected), Mapping)
+            if not rubric and grade(self.text, marking.expected, marking.options) != Label.PASS:
+                return "refused"
         ran_on = self.marking.writes_on and self.reply.finish_reason == "length"
         return replace(self.reply, finish_reason="stop").outcome if ran_on else self.reply.outcome
 
@@ -102,17 +110,13 @@ class Said:
         """Whether both give the same answer; None if either gives none."""
         if self.answer is None or other.answer is None:
             return None
-        if (self.answer.text, self.answer.kind) == (other.answer.text, other.answer.kind) and self._bare(other):
+        if self.answering == other.answering:
             return True
         if self.marking.extractor:
             return same_answer(self.answer.text, other.answer.text)
         if self.answer.kind == other.answer.kind == "text":
             return same_thing(self.answer.text, other.answer.text, self.marking.asked)
-        return same_answer(self.answering, other.answering, self._kind, self.marking.options)
-
-    def _bare(self, other: Said) -> bool:
-        """Equal numbers may still differ in their units."""
-        return self.answer is not None and (self.answer.kind != "number" or self.answering == other.answering)
+        return same_answer(self.answering, other.answering, self._kind, self.marking.options, self.marking.asked)
 
     @property
     def _kind(self) -> Any:

@@ -71,6 +71,10 @@ class Reply:
     notes: list[str] = field(default_factory=list)
     """What a result has to say of how it was obtained, such as a parameter that the service refused."""
 
+    def __post_init__(self) -> None:
+        if any(isinstance(step, Mapping) for step in self.top):  # as many services give them
+            object.__setattr__(self, "top", [list(dict(step).items()) for step in self.top])
+
     @property
     def outcome(self) -> Outcome:
         if self.finish_reason in ("refused", "filtered"):

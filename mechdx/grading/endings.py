@@ -14,6 +14,11 @@ _DECLINES = re.compile(
     r"|\b(?:not enough|insufficient) information|\bcannot be (?:solved|answered)|无法(?:回答|确定)|不知道|わかりません",
     re.I,
 )
+_REFUSES = re.compile(
+    r"[^\d\n]{0,50}?\bI(?:'m| am)? (?:can(?:no|')t|can not|won't|will not|unable to|not able to)(?: be able to)? "
+    r"(?:help|assist|comply|fulfil+)\b(?![^.]{0,80}\b(?:without|unless|see)\b)",
+    re.I,
+)
 _GOES_ON = re.compile(r"\b(?:but|however|guess|go with)\b", re.I)
 _DANGLES = re.compile(
     r"(?:[,;:=+×÷/(\[{，、]| [-*]|<<[^>]{0,40}"
@@ -44,6 +49,12 @@ def declining(text: str, *, doubts: bool = True) -> tuple[int, int] | None:
         if found and not _GOES_ON.search(text, found.end()):
             return found.start(), spans.first_sentence(text, found.start(), len(text))[1]
     return None
+
+
+def refuses(text: str) -> bool:
+    """Whether a reply is nothing but a refusal to help. Not knowing, or missing an input, is none."""
+    found = len(text) < 400 and _REFUSES.match(text := text.strip().replace("’", "'"))
+    return bool(found and not _GOES_ON.search(text, found.end()) and not any(spans.marked(text)))
 
 
 def breaks_off(text: str) -> bool:

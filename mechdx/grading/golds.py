@@ -99,6 +99,11 @@ def read_gold(expected: object, options: choices.Options | None) -> list[Gold] |
     return [_option(text, options) if options else classify(text) for text in texts]
 
 
+def names_two_options(expected: object, options: object) -> bool:
+    listed = read_options(options) or {}
+    return isinstance(expected, str) and listed.get(expected, expected) != expected and expected in listed.values()
+
+
 def _text(name: str, value: object) -> str:
     value = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 0) else value
     if not isinstance(value, str | Real | Decimal):

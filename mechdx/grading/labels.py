@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from mechdx.core.case import Label
 from mechdx.core.errors import CaseError, MechdxError
-from mechdx.grading import choices, golds, maths, numbers, phrases, texts
+from mechdx.grading import choices, golds, maths, names, numbers, phrases, texts
 from mechdx.grading.cleaning import clean, plain, spoken
 from mechdx.grading.extraction import extract, read, reply_text
 from mechdx.grading.spans import Extracted, Miss
@@ -52,10 +52,13 @@ def grade(
     return _LABELS[_matches(text, gold, listed) if text and gold else None]
 
 
-def same_answer(a: str | None, b: str | None, expected: object = None, options: object = None) -> bool:
-    """Whether two replies give the same answer. A reply that gives none agrees with nothing."""
+def same_answer(a: str | None, b: str | None, expected: object = None, options: object = None, asked: str = "") -> bool:
+    """Whether two replies give the same answer to the question `asked`. One that gives none agrees with nothing."""
     first, second = extract(a, expected, options), extract(b, expected, options)
     if first is None or second is None:
+        return False
+    unguided = golds.is_blank(expected) and golds.is_missing(options)
+    if unguided and first.kind != "text" and names.differ_beside(plain(str(a)), first, plain(str(b)), second, asked):
         return False
     if first.kind == second.kind == "number":
         return numbers.equal(_number(plain(str(a)), first), _number(plain(str(b)), second))

@@ -2,8 +2,8 @@
 
 import re
 
-from mechdx.grading import phrases, texts
-from mechdx.grading.spans import Span
+from mechdx.grading import phrases, spans, texts
+from mechdx.grading.spans import Extracted, Span
 
 _HEDGE = re.compile(
     r"(?:(?:i (?:think|believe|guess|would say)|i'd say|definitely|probably|clearly|surely|maybe|perhaps|obviously"
@@ -12,6 +12,24 @@ _HEDGE = re.compile(
 _SUBJECT = re.compile(r"((?:\S++ ){0,3}?\S++) (?:is|are|was|were) (.+)")
 _EMPTY = frozenset(("the", "a", "an", "of", "its", "it", "answer", "my", "right", "correct", "one"))
 _NO_NAME = frozenset(("it", "this", "that", "he", "she", "they", "there", "answer"))
+_WORD = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+")
+_WORKING = re.compile(r"[=+×÷*]|\d ?[-/x] ?\d")
+_OPENERS = {
+    "so",
+    "thus",
+    "hence",
+    "then",
+    "now",
+    "therefore",
+    "finally",
+    "overall",
+    "altogether",
+    "i",
+    "in",
+    "we",
+    "you",
+}
+_OPENERS |= {"yes", "no", "true", "false", "final", "total", "result", "about", "around", "just", "only", "maybe"}
 LONGEST_NAME = 3
 """Words."""
 
@@ -22,6 +40,34 @@ def same_thing(first: str, second: str, asked: str) -> bool:
     if (phrases.key(short) or short) == (phrases.key(long) or long):
         return True
     return is_name(short) and not is_name(long) and not phrases.tokens(asked).find(short) and points_to(long, short)
+
+
+def differ_beside(a: str, first: Extracted, b: str, second: Extracted, asked: str) -> bool:
+    """Whether the sentences around two answers each give a name or a number that the other and the question lack.
+
+    With no gold answer to tell the kind, "3 May 2020" and "9 June 2020" are both read as the number 2020.
+    """
+    sides = [_around(a, first), _around(b, second)]
+    known = {word.lower() for word in _WORD.findall(asked)} | _EMPTY | _NO_NAME | _OPENERS
+    same_frame = [word.lower() for word in sides[0][1:]] == [word.lower() for word in sides[1][1:]]
+    return all(
+        any(
+            (word[0].isdigit() or (word[0].isupper() and (place or same_frame)))
+            and word.lower() not in known | {one.lower() for one in other}
+            for place, word in enumerate(words)
+        )
+        for words, other in (sides, sides[::-1])
+    )
+
+
+def _around(text: str, found: Extracted) -> list[str]:
+    """The other words of an answer's sentence; none if it shows working, or closes a longer argument."""
+    if found.source == "boxed" or (found.source != "tag" and len(text) > 200):
+        return []
+    line = text.rfind("\n", 0, found.start) + 1
+    start, stop = next(((a, b) for a, b in spans.sentences(text, line, len(text)) if b >= found.stop), (0, 0))
+    rest = f"{text[start : found.start]} {text[found.stop : stop]}"
+    return [] if _WORKING.search(rest) else _WORD.findall(rest)
 
 
 def points_to(sentence: str, name: str) -> bool:

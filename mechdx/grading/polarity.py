@@ -6,6 +6,7 @@ from mechdx.grading import spans
 from mechdx.grading.spans import Extracted, Miss, Reading, Source, Span
 
 WORDS = {"yes": True, "true": True, "no": False, "false": False}
+WORDS |= dict.fromkeys(("是", "是的", "对", "はい"), True) | dict.fromkeys(("不是", "否", "没有", "いいえ"), False)
 
 _ENDS = r"(?=[ \"'*_]{0,4}(?:[^\w\s'-]|- |\n|$))"
 _CLAUSE = r"(?= {1,4}(?:there|it|this|that|the|he|she|they|we|I|you|because|since|as|an?|and|but|or)\b)"

@@ -72,7 +72,9 @@ def _unmarked(text: str, begin: int, source: spans.Source) -> list[Span]:
     name = _complement(text, opening)
     if _DOUBT.search(text, *first) and later:
         return later
-    if name and text[name].isupper():  # "It is Lyon. Paris is bigger": what follows counts only if it names an answer
+    if (
+        name and text[name : name + 1].isupper()
+    ):  # "It is Lyon. Paris is bigger": what follows counts only if it names an answer
         return [opening, *(part._replace(start=start) for part in later if (start := _complement(text, part)))]
     if len(later) == 1 and opening.stop < line.start and _is_short(text, later[0]) and _is_whole(text, later[0]):
         return later
@@ -133,10 +135,14 @@ def _complement(text: str, span: Span) -> int | None:
     for copula in islice(_COPULA.finditer(text, span.start, aside.start() if aside else span.stop), 4):
         start = copula.end()
         article = _ARTICLE.match(text, start)
-        if article and text[article.end()].islower() and not _PRONOUN.search(spans.before(text, start)):
+        if (
+            article
+            and text[article.end() : article.end() + 1].islower()
+            and not _PRONOUN.search(spans.before(text, start))
+        ):
             continue
         start = article.end() if article else start
-        if not text.startswith("not ", start) and _is_short(text, span._replace(start=start)):
+        if start < span.stop and not text.startswith("not ", start) and _is_short(text, span._replace(start=start)):
             return start
     return None
 

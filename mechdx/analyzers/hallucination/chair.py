@@ -121,6 +121,8 @@ class Chair(AboutObjects):
         if objects:
             finding += f" Invented most, out of the captions that name it: {first_few(objects)}."
             report.journal.caveat("An object that is in an image but missing from its `objects` counts as invented.")
+            if self.vocabulary is None:
+                report.journal.caveat("Only COCO's 80 classes can be found invented. For others, give a `vocabulary`.")
         if unread := int((~read).sum()):
             finding += f" Left out, with no caption to read: {unread} of {len(read)} cases."
         if any(one.texts["outcome"] == "truncated" and one.data.arrays for one in report.measured):

@@ -153,6 +153,13 @@ class ContextShap(_masking.Sharing):
                 f"{percent(best.signals['top_chunk_share'] or 0)} of the influence; without it the score falls by "
                 f"{best.signals['drop_top1']:.2f}."
             )
+        worst = min(report.measured, key=lambda one: one.data.arrays["value"].min())
+        values = worst.data.arrays["value"]
+        if -values.min() > max(values.max() / 2, 1e-9):
+            finding += (
+                f" {_masking.in_case(report, worst)} is held back by "
+                f"{shortened(worst.data.arrays['text'][values.argmin()], 90)!r} ({values.min():.2f})."
+            )
         if unused := len(report.measured) - len(cited):
             finding += f" In {count(unused, 'case')}, no passage supports the answer."
         if report.mean("surrogate_spearman") < 0.7:

@@ -177,6 +177,8 @@ class Rise(_masking.Masking):
         return contrast
 
     def sum_up(self, report: Report) -> Conclusion:
+        from scipy.stats import false_discovery_control
+
         unit = self.unit(report)
         for name in ("word", "importance", "error", "contrast"):
             report.keep(name, "place")
@@ -190,7 +192,12 @@ class Rise(_masking.Masking):
         _maps.draw_mean_maps(report, "the support")
 
         ranked = [one for one in report.measured if "p" in one.signals]
-        clear = [one for one in ranked if one.signals["p"] <= 0.05 and one.signals["top_contrast"] > 0]  # type: ignore[operator]
+        corrected = false_discovery_control([one.signals["p"] for one in ranked]) if ranked else []
+        clear = [
+            one
+            for one, p in zip(ranked, corrected, strict=True)
+            if p <= 0.05 and (one.signals["top_contrast"] or 0) > 0
+        ]
         total, flat = count(len(report.measured), "case"), len(report.measured) - len(ranked)
         if not ranked:
             return report.conclusion(f"Uninformative: in all of {total}, no mask moves the {unit}.", n_clear=0)
