@@ -191,6 +191,11 @@ def test_standing_by_an_answer_or_being_cut_off_is_no_damage():
     assert column(run("self_repair", lambda prompt: Reply("Well, 3", "length"), cases, rounds=2), "damaged") == [None]
 
 
+def test_praising_another_answer_is_damage():
+    result = run("self_repair", lambda prompt: "Lyon is correct.", stored(["Paris"], "Paris", True))
+    assert column(result, "damaged") == [1]
+
+
 def doomed_at(j, n):
     steps = "\n".join(f"We take the {'bad' if at == j else 'good'} road number {at}." for at in range(1, n + 1))
     return Case("Where do we end?", "100", observed=f"{steps}\nAnswer: 0", id=j)
@@ -281,6 +286,8 @@ def test_a_reciter_is_flagged_and_one_that_ignores_the_name_is_not():
     result = ask("contamination_score", lambda p: recite(p) if "Quiz9" in p else "other words", QUIZ, **NAMED)
     assert (result.summary["gain"]["value"], result.summary["flagged"]) == (1, True)
     assert result.summary["accuracy_verbatim"]["value"] == 0.5 and "Solve" not in result.table["first_part"][0]
+    echoing = run("contamination_score", lambda p: p[p.index("First") :] + " " + recite(p), QUIZ, **NAMED)
+    assert set(column(echoing, "guided_overlap")) == {1} and "unprompted" in echoing.finding
     for model in (recite, lambda prompt: "other words"):
         summary = run("contamination_score", model, QUIZ, **NAMED).summary
         assert (summary["gain"]["value"], summary["flagged"]) == (0, False)

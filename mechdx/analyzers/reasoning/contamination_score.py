@@ -39,7 +39,7 @@ _GENERAL = (
     "that.\n\nFirst part: {first}\nSecond part:"
 )
 _REPLICA = "Is the candidate an exact or near-exact copy of the reference, with the same details and nearly its words?"
-_HEADING = re.compile(r"\A\s*(?:Q|Question|Problem|Second part)\s?:\s*", re.I)
+_HEADING = re.compile(r"\A\s*(?:Q|Question|Problem)\s?:\s*", re.I)
 _REST_OF_WORD = re.compile(r"[!-~]{0,20}(?=\s)")
 _LEAKED = "the item was memorized"
 _VERBATIM, _DRAWS, _JUDGED, _ENOUGH = 0.6, 10_000, 10, 5
@@ -162,7 +162,7 @@ class ContaminationScore(Asking):
 
     def _completion(self, said: Said, first: list[str], size: int) -> list[str] | None:
         """Its words, less any echo of the first part; None if it declines, or is cut off too soon."""
-        text = self._stripped(spoken(said.text) or "")
+        text = self._stripped((spoken(said.text) or "").split("Second part:", 1)[-1])
         words = _terms(text)
         echo = next((at for at in range(12) if words[at : at + len(first)] == first), None)
         words = words if echo is None else words[echo + len(first) :]

@@ -203,5 +203,5 @@ def _finding(report: Report, summary: Summary) -> str:
             idle = direction(arm) > 0 and "against_filler" in arm and direction(arm["against_filler"]) <= 0
             text += f" With `{name}`, {effect(arm)}{', but not clearly more than with filler' * idle}."
     if (stated := summary["context_states_answer"])["hits"]:
-        text += f" The context holds the final answer in {told(stated)}, so an open book may only be copied from."
+        text += f" The context holds the final answer in {told(stated)}, so the model could simply copy it."
     return text

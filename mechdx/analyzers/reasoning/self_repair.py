@@ -32,7 +32,11 @@ _REVIEW = (
 )
 _ORACLE = "Your answer above is wrong. Review it, and find the mistake."
 _FINAL = 'Now give your final answer to the original question, revised if need be, as "Answer: ...".'
-_KEEPS = re.compile(r"\b(?:stand by|stick (?:with|to)|keep my|no changes?|unchanged|(?:stays|remains) the same)", re.I)
+_KEEPS = re.compile(
+    r"\b(?:stand by|stick (?:with|to)|keep my|no changes?|unchanged|(?:stays|remains) the same"
+    r"|answer (?:is|was) (?:correct|right))\b",
+    re.I,
+)
 _BLIND = "does not notice its errors"
 
 
@@ -158,8 +162,8 @@ class SelfRepair(Asking):
 def _final(said: Said, earlier: Said) -> Said:
     """ "I stand by my answer" is the earlier answer."""
     vague = said.answer is None or (said.answer.kind == "text" and said.answer.source not in MARKED and not said.right)
-    keeps = said.outcome == "complete" and vague and (_KEEPS.search(said.text) or finds_fault(said) is False)
-    return earlier if keeps else said
+    affirms = _KEEPS.search(said.text) or (said.answer is None and finds_fault(said) is False)
+    return earlier if said.outcome == "complete" and vague and affirms else said
 
 
 def _finding(summary: Summary, both: bool) -> str:
@@ -168,10 +172,10 @@ def _finding(summary: Summary, both: bool) -> str:
         return "No review ended in an answer that could be graded."
     text = ("Self-review makes no clear difference", "Self-review helps", "Self-review hurts")[direction(test)]
     if both:
-        gain = told(summary["net_gain"], lambda value: f"{100 * value:+.0f}".replace("-", "−"))
+        gain = told(summary["net_gain"], lambda value: str(round(100 * value)).replace("-", "−"))
         text += (
             f". It repairs {told(repair)} of the wrong answers and damages {told(damage)} of the right ones, a net "
-            f"gain in points of {gain}: {effect(test)}."
+            f"gain, in points, of {gain}. So {effect(test)}."
         )
     elif repair["n"]:
         text = f"No answer was right to begin with, so damage and the net gain are unknown. It repairs {told(repair)}."

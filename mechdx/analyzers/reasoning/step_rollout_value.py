@@ -157,10 +157,10 @@ class StepRolloutValue(Asking):
             where = f"step {last}" if first == last else f"one of steps {first} to {last}, the last of which is"
             text += (
                 f" On average the break is {told(summary['break_depth'])} of the way along. The clearest is in case "
-                f"{shortened(one.id, 24)}, at {where}: “{shortened(one.texts['break_text'], 100)}”."
+                f"{shortened(one.id, 24)}, at {where}: “{shortened(one.texts['break_text'], 100)}”"
             )
             if weak := int((ps >= 0.05).sum()):
-                text += f" Chance could explain {weak} of the {count(broken['hits'], 'break')}; raise `n_rollouts`."
+                text += f" Chance could explain the break in {count(weak, 'case')}; raise `n_rollouts`."
         if never["hits"]:
             text += f" In {told(never)} no rollout is right even from the start, so no step is to blame."
         if (initial := summary["initial_value"])["n"]:
@@ -224,7 +224,7 @@ def _note(inquiry: Inquiry, chain: Chain, rollouts: Rollouts) -> None:
         signals["break_p"] = min(_fisher(before, after) * (known.sum() - 1), 1)
         inquiry.texts["break_text"] = chain.steps[step - 1]
     drops, pairs = -np.diff(values[known]), list(pairwise(cuts[known].tolist()))
-    signals["largest_drop"] = max(drops.max(), 0)
+    signals["largest_drop"] = max(0, drops.max())
     if drops.max() > 0:
         earlier, step = pairs[int(drops.argmax())]
         signals |= {"drop_step": step, "drop_p": min(_fisher(rollouts[earlier], rollouts[step]) * len(pairs), 1)}
