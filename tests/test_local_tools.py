@@ -34,6 +34,13 @@ FORMS = {
     "llama": ONE + f"<|python_tag|>{JSON}}}".replace('"arguments"', '"parameters"').join(EACH),
     "mistral": "[TOOL_CALLS] [" + (NINE + JSON + ', "id": "{{ c.id }}"}{{ ", " * (not loop.last) }}').join(EACH) + "]",
     "mistral_args": (NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}").join(EACH),
+    "gemma": (
+        '{% macro t(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is sequence %}[{% for x in v %}{{ t(x) }}'
+        "{{ ',' * (not loop.last) }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+        "<|tool_call>call:{{ f.name }}{{ '{' }}"
+        + "{{ k }}:{{ t(v) }}{{ ',' * (not loop.last) }}".join(PAIRS)
+        + "}<tool_call|>"
+    ).join(EACH),
     "shipped": f"<invoke>{JSON}}}</invoke>".join(EACH),
 }
 SHIPPED = {
@@ -53,18 +60,22 @@ def send(code: str, n: int, fast: bool, tags: list[str], note: str) -> str:
 
 @pytest.fixture(scope="module")
 def loaded(words):
-    module = tiny.llama(max_position_embeddings=2048)
+    """One model, whose template is changed: loading takes longer than all else here."""
+    own = copy.deepcopy(words)
+    own.add_special_tokens({"extra_special_tokens": ["<tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]})
+    own.chat_template = tiny.TEMPLATE
+    model = mechdx.load(tiny.llama(max_position_embeddings=2048, num_hidden_layers=2), tokenizer=own)
 
     def load(calls, shown="{{ tools | tojson if tools }}", results="", opening="", shipped=None):
-        own = copy.deepcopy(words)
-        own.add_special_tokens({"extra_special_tokens": ["<tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]})
+        own = model.encoder.tokenizer
+        vars(model).pop("tool_use", None)
         own.response_template = shipped
         own.chat_template = (
             shown
             + ("{% for m in messages" + results + " %}{{ m.role }}\n{{ m.content + '' }}{% if m.tool_calls %}" + calls)
             + ("{% endif %}</s>{% endfor %}{% if add_generation_prompt %}assistant\n" + opening + "{% endif %}")
         )
-        return mechdx.load(module, tokenizer=own)
+        return model
 
     return load
 
@@ -99,17 +110,25 @@ def test_calls_come_back_as_the_template_wrote_them(loaded, monkeypatch, name):
     assert "Send a parcel." in prompts[0] and prompts[1].index("sent 007") < prompts[1].index("sent 008")
 
 
-def test_the_reason_why_not(loaded, model):
-    for unable, why in [
-        (model, "no chat template"),
-        (loaded(FORMS["hermes"], shown=""), "does not show tools"),
-        (loaded(FORMS["hermes"], results=" if m.role != 'tool'"), "does not show what a tool returns"),
-        (loaded("{{ raise_exception('no calls') }}"), "fails on tools .no calls"),
-        (loaded(FORMS["shipped"]), "cannot be read back: '<invoke>"),
-        (loaded(""), "cannot be read back"),
-    ]:
-        with pytest.raises(MechdxError, match=why):
-            Agent(unable, [send])
+@pytest.mark.parametrize(
+    ("calls", "changes", "why"),
+    [
+        (FORMS["hermes"], {"shown": ""}, "does not show tools"),
+        (FORMS["hermes"], {"results": " if m.role != 'tool'"}, "does not show what a tool returns"),
+        ("{{ raise_exception('no calls') }}", {}, "fails on tools .no calls"),
+        (FORMS["shipped"], {}, "cannot be read back: '<invoke>"),
+        ("", {}, "cannot be read back"),
+    ],
+    ids=range(5),
+)
+def test_the_reason_why_not(loaded, calls, changes, why):
+    with pytest.raises(MechdxError, match=why):
+        Agent(loaded(calls, **changes), [send])
+
+
+def test_a_base_model_takes_no_tools(model):
+    with pytest.raises(MechdxError, match="no chat template"):
+        model.answer([Call(Case("Go."), tools=[{"name": "a"}])], Journal())
 
 
 def test_a_thought_is_no_call(loaded, monkeypatch):
@@ -126,6 +145,7 @@ def test_a_thought_is_no_call(loaded, monkeypatch):
         ("hermes", '<tool_call>{"name": "a", "arguments": {"x": </tool_call>', ["a"]),
         ("hermes", "<tool_call>[1]</tool_call>", [""]),
         ("qwen_xml", "<tool_call><function=a><parameter=x>1</function></tool_call>", ["a"]),
+        ("gemma", '<|tool_call>call:a{x:<|"|>1}<tool_call|>', ["a"]),
         ("mistral", '[TOOL_CALLS]a[ARGS]{"x"', ["a"]),
         ("llama", '{"name": "a", "parameters": {"x}', ["a"]),
         ("llama", '{"name": "Paris", "country": "France"}', []),

@@ -19,6 +19,7 @@ _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']*)""")
 _BARE = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)"')
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PAIR = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_BARE_KEY = re.compile(r"([{,])\s*([\w.-]+)\s*:")
 _CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -55,7 +56,20 @@ def llama(text: str, tools: Tools) -> Read:
     return ("", list(_from_json(body))) if _BARE.match(body) else (text, [])
 
 
-FORMS: tuple[Form, ...] = (hermes, qwen_xml, glm, mistral, llama)
+def gemma(text: str, tools: Tools) -> Read:
+    """<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>}<tool_call|>, after any thoughts: Gemma 4."""
+    said, *bodies = text.rpartition("<channel|>")[2].split("<|tool_call>")
+    calls = []
+    for body in bodies:
+        name, brace, rest = body.removeprefix("call:").partition("{")
+        parts = enumerate((brace + rest).split('<|"|>'))
+        quoted = (json.dumps(part) if at % 2 else _BARE_KEY.sub(r'\1"\2":', part) for at, part in parts)
+        arguments = _arguments("".join(quoted))
+        calls.append(ToolCall(name.strip(), body if isinstance(arguments, str) else arguments))
+    return said, calls
+
+
+FORMS: tuple[Form, ...] = (hermes, qwen_xml, glm, mistral, llama, gemma)
 
 
 def shipped(tokenizer: Any) -> Form:

@@ -78,8 +78,8 @@ class ToolShap(Rerunning):
 
     def _kit(self, case: Case) -> tuple[list[str], bool]:
         """The tools' names, and whether they are only those that a log shows in use."""
-        given: Any
-        for given in (self.tools, decoded(case.meta.get("tools")), getattr(self.runner, "tools", None)):
+        sources: list[Any] = [self.tools, decoded(case.meta.get("tools")), getattr(self.runner, "tools", None)]
+        for given in sources:
             if isinstance(given, str):
                 given = [name.strip() for name in given.split(",") if name.strip()]
             if given is not None and len(given):
