@@ -77,8 +77,9 @@ def test_tabs_without_quoting_keep_their_quotes(read):
     assert [case.prompt for case in read('prompt\tgold\n"Hi" he said\ta\n"open\tb\n')] == ['"Hi" he said', '"open']
 
 
-def test_partial_score_among_grades_is_kept(read):
-    cases = read("prompt,output,correct\na,b,1\na,b,0.5\na,b,0.0")
+@pytest.mark.parametrize("column", ["correct", "score"])
+def test_partial_score_among_grades_is_kept(read, column):
+    cases = read(f"prompt,output,{column}\na,b,1\na,b,0.5\na,b,0.0")
     assert [(case.label, case.meta) for case in cases] == [("pass", {}), ("unknown", {"score": 0.5}), ("fail", {})]
 
 
@@ -190,6 +191,7 @@ def test_a_name_with_two_meanings_shows_what_settles_it(read, content, message, 
     [
         ("question,answer,response\nq,4,It is 4.", "read as a stored reply", "observed", "It is 4."),
         ("prompt,response\np,Let us see.\nq,Let us see.", "read as the forced start", "response", "Let us see."),
+        ("question,answer,response\nq,4,5", "read as a stored reply", "observed", "5"),
         ("input,output\nq,4", "output=expected", "observed", "4"),
         ("text,label\nq,1", "label=expected", "label", "pass"),
         ("question,choices,answer\nq,['x' 'y'],1", "counting from 0", "expected", "B"),

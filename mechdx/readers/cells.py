@@ -80,7 +80,10 @@ def _reply(value: Any) -> str:
     if isinstance(value, Mapping) and "content" in value:
         value = value["content"] or ""
     if not isinstance(value, str | Real):
-        raise MechdxError(f"a stored reply is one text; got {value!r:.80}. Give each reply a row of its own.")
+        raise MechdxError(
+            f"a stored reply is one text; got {value!r:.80}. Give each reply a row of its own, or map the column "
+            "to 'meta'."
+        )
     return str(value)
 
 

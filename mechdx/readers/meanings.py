@@ -144,6 +144,11 @@ def _labels(table: Table) -> None:
         graded = sum(as_grade(value) is not None for value in values)
         return bool(graded) and 2 * (graded + sum(partial_score(value) is not None for value in values)) > len(values)
 
+    def scores(name: str) -> bool:
+        """Few of them are partial; a column of confidences is the other way round."""
+        others = [value for value in table.values(name) if as_grade(value) is None]
+        return all(map(partial_score, others)) and 0 < len(table.values(name)) >= 2 * len(others)
+
     def answers(name: str) -> None:
         table.fields[name] = "expected" if table.column("expected") is None else "meta"
 
@@ -171,7 +176,7 @@ def _labels(table: Table) -> None:
                 _taken_as_grade(table, name)
     if table.column("label") is None and not table.free("label"):
         if not verdicts and (replies or table.column("trajectory")):
-            verdicts = [name for name in table.free(*_SCORES) if table.words(name) and grades(name)]
+            verdicts = [name for name in table.free(*_SCORES) if scores(name)]
             verdicts = [name for name in verdicts if normal(name) != "status" or table.words(name) & {"pass", "fail"}]
         for other in verdicts[1:]:
             if any(as_grade(row.get(verdicts[0])) != as_grade(row.get(other)) for _, row in table.records):
@@ -229,6 +234,8 @@ def _response(table: Table, name: str, as_fields: bool) -> str:
         field = "observed"
     elif as_fields or 2 * sum(unfinished) > len(texts) or (len(texts) > 1 and len(set(texts)) == 1):
         field = "response"
+    elif all(table.column(own) and normal(table.column(own)) != own for own in ("prompt", "expected")):
+        field = "observed"  # the file does not speak in the names of `Case`
     else:
         raise table.ambiguous(name, {"observed": stored, "response": forced})
     taken, other, instead = (forced, stored, "observed") if field == "response" else (stored, forced, "response")
