@@ -53,6 +53,14 @@ def test_suspects_have_the_gold_in_their_answer_region():
     assert "`exact_match`'s" in result.finding and any("Over 5%" in text for text in result.caveats)
 
 
+@pytest.mark.parametrize(
+    "written", ["$1,250.00", "1250", "1{,}250", "1.25 thousand", "-1250", "11250", "0.1250", "125"]
+)
+def test_the_gold_is_sighted_by_value(written):
+    result = run("answer_extraction_audit", None, stored([f"First {written} of them.\nAnswer: 7"], "1250"))
+    assert column(result, "gold_anywhere") == [mechdx.grade(written, "1250") == "pass"]
+
+
 def test_recited_options_are_not_suspect_and_yes_is_counted():
     cases = stored(["A. Paris\nB. Rome\nC. Oslo", "Not Rome; C.", "Rome"], "B", options=["Paris", "Rome", "Oslo"])
     result = run("answer_extraction_audit", None, cases + stored(["Yes, there is no doubt.", "Yes"], "no"))

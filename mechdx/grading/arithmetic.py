@@ -118,6 +118,8 @@ def _in_line(line: str) -> list[Equation]:
     for note in notes:
         while outer and outer.stop <= note.start():
             outer = next(around, None)
+        if outer and outer.start < note.start() and outer.holds:
+            continue
         inner = next(_links(note[1]), None)
         if inner is None:
             continue

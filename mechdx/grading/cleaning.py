@@ -1,6 +1,7 @@
 """Blank out what cannot be an answer. Every character keeps its place, so a range in the result is one in the reply."""
 
 import re
+from functools import lru_cache
 
 _PLAIN = str.maketrans(
     {
@@ -86,6 +87,7 @@ def own_turn(observed: str) -> str | None:
     return text
 
 
+@lru_cache(maxsize=8)  # a reply is extracted from and then graded
 def clean(observed: str) -> str | None:
     """The part of a reply that may hold its answer; None if there is none."""
     text = own_turn(observed)

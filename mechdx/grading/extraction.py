@@ -1,7 +1,7 @@
 """From a reply to its answer."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 
 from mechdx.core.errors import CaseError
@@ -52,6 +52,15 @@ def cleaned(observed: object) -> str | None:
 
 def read(text: str, kind: Kind, options: choices.Options | None = None) -> Reading:
     """The answer of one kind in a cleaned reply."""
+    return _read(text, kind, options) if options else _read_again(text, kind)
+
+
+@lru_cache(maxsize=8)  # a reply is extracted from and then graded
+def _read_again(text: str, kind: Kind) -> Reading:
+    return _read(text, kind, None)
+
+
+def _read(text: str, kind: Kind, options: choices.Options | None) -> Reading:
     if kind == "text":
         return texts.read(text, texts.places(text))
     in_span: Callable[[str, Span], Reading]

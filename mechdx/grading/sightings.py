@@ -1,6 +1,7 @@
 """Where the gold answer is written in a reply that was not read as giving it."""
 
 import re
+from collections.abc import Iterator
 
 from mechdx.grading import choices, golds, numbers, phrases, spans
 from mechdx.grading.cleaning import clean, plain
@@ -41,9 +42,21 @@ def sighting(
     return None, True
 
 
+def _candidates(text: str, gold: numbers.Number) -> Iterator[numbers.Number]:
+    """For a whole number, only those written with its digits are read: reading all is most of an audit's time."""
+    if not gold.value or gold.value.denominator > 1 or gold.percent:
+        yield from numbers.in_digits(text, 0, len(text))
+        return
+    digits = r"[,. {}\\!]{0,3}".join(str(abs(gold.value)).rstrip("0"))
+    for hit in re.finditer(rf"(?<!\d){digits}(?![1-9])", text):
+        near = numbers.in_digits(text, max(hit.start() - 10, 0), hit.end() + 48)
+        if (one := next((one for one in near if one.stop > hit.start()), None)) and one.start <= hit.start():
+            yield one
+
+
 def _places(text: str, gold: golds.Gold, options: choices.Options | None) -> list[Range]:
     if gold.number:
-        found = numbers.in_digits(text, 0, len(text))
+        found = _candidates(text, gold.number)
         return [(one.start, one.stop) for one in found if numbers.equal(one, gold.number)]
     if gold.kind == "math":
         return [one.span() for one in re.finditer(re.escape(gold.text), text)]

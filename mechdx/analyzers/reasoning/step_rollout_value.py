@@ -154,7 +154,7 @@ class StepRolloutValue(Asking):
             ps = np.where(among, report.signal("break_p"), np.nan)
             one = report.measured[int(np.nanargmin(ps))]
             first, last = (int(one.signals[name] or 0) for name in ("break_earliest", "break_step"))
-            where = f"step {last}" if first == last else f"one of steps {first} to {last}, the last of which is"
+            where = f"step {last}" if first == last else f"one of steps {first} to {last}"
             text += (
                 f" On average the break is {told(summary['break_depth'])} of the way along. The clearest is in case "
                 f"{shortened(one.id, 24)}, at {where}: “{shortened(one.texts['break_text'], 100)}”"
@@ -222,7 +222,7 @@ def _note(inquiry: Inquiry, chain: Chain, rollouts: Rollouts) -> None:
         )
         signals |= {"break_step": step, "break_earliest": last + 1, "break_depth": step / n}
         signals["break_p"] = min(_fisher(before, after) * (known.sum() - 1), 1)
-        inquiry.texts["break_text"] = chain.steps[step - 1]
+        inquiry.texts["break_text"] = "\n".join(chain.steps[last:step])
     drops, pairs = -np.diff(values[known]), list(pairwise(cuts[known].tolist()))
     signals["largest_drop"] = max(0, drops.max())
     if drops.max() > 0:
