@@ -87,7 +87,8 @@ class ToolShap(Rerunning):
         log = None if case.trajectory is None else trajectory_of(case)
         if log is None or not (log.tools or log.actions):
             raise CaseError("No tools are known. Name them in `tools`, or give the case a trajectory that calls some.")
-        return list(dict.fromkeys(map(_name, log.tools or [one.tool for _, one in log.actions]))), not log.tools
+        names = [_name(tool) for tool in log.tools] or [action.tool for _, action in log.actions]
+        return list(dict.fromkeys(names)), not log.tools
 
     def _orders(self, n: int) -> int:
         for orders in range(self.permutations + self.permutations % 2, _FEWEST_ORDERS - 1, -2):
