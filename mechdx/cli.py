@@ -173,7 +173,7 @@ def cache(
 @listing.command("analyzers")
 def list_analyzers(as_json: AsJson = False) -> None:
     """Each analyzer's key, question and options."""
-    from dataclasses import fields
+    from dataclasses import MISSING, fields
 
     entries: list[dict[str, Any]] = [
         {
@@ -181,7 +181,7 @@ def list_analyzers(as_json: AsJson = False) -> None:
             "family": analyzer.family,
             "question": analyzer.question,
             "requires": sorted(analyzer.requires),
-            "options": {option.name: option.default for option in fields(analyzer)},
+            "options": {one.name: None if one.default is MISSING else one.default for one in fields(analyzer)},
         }
         for analyzer in mechdx.list_analyzers()
     ]
