@@ -175,13 +175,18 @@ def list_analyzers(as_json: AsJson = False) -> None:
     """Each analyzer's key, question and options."""
     from dataclasses import MISSING, fields
 
+    def default(option: Any) -> Any:
+        if option.default_factory is not MISSING:
+            return option.default_factory()
+        return None if option.default is MISSING else option.default
+
     entries: list[dict[str, Any]] = [
         {
             "key": analyzer.key,
             "family": analyzer.family,
             "question": analyzer.question,
             "requires": sorted(analyzer.requires),
-            "options": {one.name: None if one.default is MISSING else one.default for one in fields(analyzer)},
+            "options": {option.name: default(option) for option in fields(analyzer)},
         }
         for analyzer in mechdx.list_analyzers()
     ]
