@@ -19,7 +19,7 @@ import sys
 
 class Absent:
     def find_spec(self, name, *_):
-        if name.partition(".")[0] in ("torch", "transformers", "nnsight", "einops", "jaxtyping", "av", "soxr", "openai"):
+        if name.partition(".")[0] in ("torch", "transformers", "nnsight", "einops", "jaxtyping", "av", "openai"):
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Absent())

@@ -11,8 +11,8 @@ from tests import oracle, tiny
 from tests.conftest import analyze, token
 from tests.contract import assert_same_result
 from tests.test_attribution import NOISED, UNEQUAL
-from tests.tiny import uneven
 from tests.test_models import Packed
+from tests.tiny import uneven
 
 
 def split_forward(module, embedded, arriving):

@@ -158,8 +158,6 @@ def test_usual_names(read, content, fields):
 @pytest.mark.parametrize(
     ("content", "message", "columns", "fields"),
     [
-        ("question,response\nq,Paris.", "--column response=observed", {"response": "observed"}, {"observed": "Paris."}),
-        ("prompt,response\nq,Hmm.", "--column response=response", {"response": "response"}, {"response": "Hmm."}),
         (
             "question,answer,ground_truth\nq,5,4",
             "--column answer=observed",
@@ -191,6 +189,7 @@ def test_a_name_with_two_meanings_shows_what_settles_it(read, content, message, 
     [
         ("question,answer,response\nq,4,It is 4.", "read as a stored reply", "observed", "It is 4."),
         ("prompt,response\np,Let us see.\nq,Let us see.", "read as the forced start", "response", "Let us see."),
+        ("prompt,response\nq,Hmm.", "--column response=observed", "response", "Hmm."),
         ("question,answer,response\nq,4,5", "read as a stored reply", "observed", "5"),
         ("input,output\nq,4", "output=expected", "observed", "4"),
         ("text,label\nq,1", "label=expected", "label", "pass"),

@@ -135,6 +135,8 @@ def _listed(answer: Answer | None, metric: Metric, caveats: list[str]) -> list[s
         if metric == "prob_diff":
             return re.findall(r"[-\d.]+", answer)
         caveats.append('An answer such as [1, 2] was read as that text. For a list of answers, write ["1", "2"].')
+    if isinstance(answer, str) and re.match(r'\{\s*"(?:all|any|none)_of"', answer):
+        raise CaseError("`expected` is a rubric, which has no tokens to score. Give an answer, or target='prediction'.")
     answers = [] if answer is None else [answer] if isinstance(answer, str) else list(answer)
     if "" in answers:
         raise CaseError("An answer is empty. Fill it in, or leave it out.")

@@ -29,18 +29,20 @@ _PLACEHOLDER = (
     r"|\$(?:answer|letter|number)\b|your (?:final )?answer(?: here)?\b|_{3,}+|(?:\.\.\.|…)(?= {0,3}(?:[\"'\n]|$)))"
 )
 _NOISE = re.compile(
+    r"(?=[#\\<`\d]|ans|con|ste|que)(?:"  # tried first, since it fails fast
     rf"(?:answer(?: is)?[*:]{{0,5}}|(?<!#)####) {{0,3}}{_PLACEHOLDER}"
     rf"|\\boxed\{{ {{0,3}}(?:\\text\{{)?(?:<?(?:your )?(?:final )?{_SLOT}(?: here)?>?|\.\.\.|\?)? {{0,3}}\}}"
     r"|<answer> {0,3}(?:\.\.\.|(?:your )?answer(?: here)?)? {0,3}</answer>"
     r"|<<[^<>\n]{0,200}=[^<>\n=]{0,50}>>|<\|\w{1,30}\|>"
     r"|\bconfidence(?: level| score)?[*: ]{1,6}(?:is )?[\d./]{1,8} ?%?|\b\d{1,3}% (?=sure|certain|confident)"
-    r"|\b(?:step|question) \d{1,2}\b|`",
+    r"|\b(?:step|question) \d{1,2}\b|`)",
     re.I,
 )
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\d(])|(?<!\w)__|__(?!\w)")
 _ITALIC = re.compile(r"(?<![\w*)])\*(?=[^\s*])([^*\n]{1,60}+)(?<! )\*(?![\w*(])")
 _RETRACTION = re.compile(
-    r"\b(?:(?:wait|actually|oops|sorry)[,.! ]{1,3}(?:no[,.!]|that(?:'s| is) (?:wrong|not right|incorrect)|I was wrong)"
+    r"\b(?=[waosi])(?:(?:wait|actually|oops|sorry)[,.! ]{1,3}"
+    r"(?:no[,.!]|that(?:'s| is) (?:wrong|not right|incorrect)|I was wrong)"
     r"|(?<!if )I made (?:a mistake|an error)|on second thought|scratch that)",
     re.I,
 )

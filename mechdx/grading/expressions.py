@@ -4,12 +4,14 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 Program = tuple[Fraction | str, ...]
 """In postfix order. "~" negates, and "%" divides by a hundred."""
 
 _MOST_TOKENS, _MOST_DEPTH, _MOST_EXPONENT, _MOST_BITS = 400, 24, 256, 4096
+_ZERO = Fraction(0)
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NO_UNIT = (
     "and|or|so|is|are|was|were|be|has|have|had|the|an|of|to|in|on|at|by|as|if|then|that|which|with|from|than|am|pm|mod"
@@ -17,8 +19,13 @@ _NO_UNIT = (
 )
 _WORD = rf"(?!(?:{_NO_UNIT})\b)[a-z]{{2,20}}+\b"
 _NEXT_NUMBER = r"(?= {0,2}\({0,24}(?:(?:\\?[$€£])?\.?\d|\\[dt]?frac))"
+_PROSE = (
+    r"(?!plus|minus|times|divided|multiplied|equal|is equal|of |[xX] )[A-Za-z]++ (?=[A-Za-z]++ [A-Za-z]++ [A-Za-z])"
+)
+"""A word that is too far from any number to bear on it. A run of them is one token, which halves the time."""
 _TOKEN = re.compile(
-    r"(?P<skip>[ $€£¥₹&]++|\\[ ,;!$()\[\]]|\\(?:left|right|quad|displaystyle|boxed|mathbf)\b"
+    rf" ?(?P<prose>(?:{_PROSE})++)"
+    r"|(?P<skip>[ $€£¥₹&]++|\\[ ,;!$()\[\]]|\\(?:left|right|quad|displaystyle|boxed|mathbf)\b"
     r"|(?:\\\\ *+)?\n(?= {0,20}&?=)|(?<![\d)])\*\*(?! \d)|\*\*(?! ?[\d(])|(?m:^ {0,8}(?:[-*•]|\d\d?[.)])(?= )))"
     r"|(?P<number>(?:(?P<whole>\d{1,9}) ?(?P<glyph>[¼-¾⅐-⅞])|(?P<glyph1>[¼-¾⅐-⅞])"
     r"|(?P<whole2>\d{1,9})(?: (?:and )?(?P<top>\d\d?)/(?P<bottom>[1-9]\d?)(?![\d/]|\.\d)"
@@ -71,12 +78,9 @@ def tokens_of(text: str, start: int, stop: int) -> list[Token]:
 
 
 def _number(found: re.Match[str]) -> Token:
-    scale, step = _SCALES.get(found["scale"], 1), Fraction(0)
+    scale, step = _SCALES.get(found["scale"], 1), _ZERO
     if digits := found["digits"]:
-        whole, _, decimals = digits.replace("{,}", "").replace(",", "").partition(".")
-        power = int(found["power"] or 0) - len(decimals)
-        top, bottom = scale * 10 ** max(power, 0), 10 ** max(-power, 0)
-        value, step = Fraction(int(whole + decimals) * top, bottom), Fraction(top, bottom)
+        value, step = _decimal(digits, found["power"], scale)
     elif glyph := found["glyph"] or found["glyph1"]:
         value = scale * (int(found["whole"] or 0) + Fraction(unicodedata.numeric(glyph)).limit_denominator(10))
     else:
@@ -84,6 +88,15 @@ def _number(found: re.Match[str]) -> Token:
         value = scale * (int(found["whole2"]) + part)
     unit = (found["unit"] or found["unit2"] or "").strip()
     return Token("number", found.start(), found.end(), value, step, scale, bool(found["percent"]), unit)
+
+
+@lru_cache(maxsize=2**14)
+def _decimal(digits: str, exponent: str | None, scale: int) -> tuple[Fraction, Fraction]:
+    """Its value, and the worth of its last digit."""
+    whole, _, decimals = digits.replace("{,}", "").replace(",", "").partition(".")
+    power = int(exponent or 0) - len(decimals)
+    top, bottom = scale * 10 ** max(power, 0), 10 ** max(-power, 0)
+    return Fraction(int(whole + decimals) * top, bottom), Fraction(top, bottom)
 
 
 def program_of(tokens: Sequence[Token], *, tight: bool = False, scaled: bool = True) -> Program:

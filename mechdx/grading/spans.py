@@ -54,6 +54,22 @@ _MARK = re.compile(
     r"|I meant?|correction:)(?= {1,3}(?!the |an? )\S{1,30}(?: \S{1,30})? {0,3}$))",
     re.I | re.M,
 )
+_MARK_WORDS: tuple[str, ...] = (
+    "\\boxed",
+    "\\fbox",
+    "answer",
+    "答",
+    "correct",
+    "best ",
+    "right ",
+    "####",
+    "a:",
+    "a :",
+    "a  :",
+    "actually",
+)
+_MARK_WORDS += ("wait", "sorry", "no,", "i mean")
+"""Every mark has one of these within its first 20 characters, so the slow search starts there."""
 _BRACE = re.compile(r"\\.|[{}]")
 _OR_BOX = re.compile(r"\}[ $,]{0,6}(?:or|\\text\{ ?or ?\})[ $]{0,4}\\boxed\{$")
 _EXPLANATION = re.compile(r"[\s#]*+(?:explanation|reason|justification|solution|note|here's)", re.I)
@@ -101,7 +117,10 @@ UNSURE = re.compile(
 
 def marked(text: str, *, letters: bool = False) -> Iterator[Span]:
     """The spans that a reply marks as its answer, last first. With `letters`, "A:" is an option and marks nothing."""
-    marks = (mark for mark in _MARK.finditer(text) if not (letters and mark["letter"]))
+    lower = text.lower()
+    first = min((at for word in _MARK_WORDS if (at := lower.find(word)) >= 0), default=len(text))
+    since = max(first - 20, 0) if len(lower) == len(text) else 0
+    marks = (mark for mark in _MARK.finditer(text, since) if not (letters and mark["letter"]))
     for mark in reversed(deque(marks, maxlen=_MOST_MARKS)):
         start = skip(_FILLER, text, mark.end())
         stop = line_end(text, start)

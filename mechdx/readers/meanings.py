@@ -237,7 +237,7 @@ def _response(table: Table, name: str, as_fields: bool) -> str:
     elif all(table.column(own) and normal(table.column(own)) != own for own in ("prompt", "expected")):
         field = "observed"  # the file does not speak in the names of `Case`
     else:
-        raise table.ambiguous(name, {"observed": stored, "response": forced})
+        field = "response"
     taken, other, instead = (forced, stored, "observed") if field == "response" else (stored, forced, "response")
     table.reading.doubts.append(
         f"In {table.source}, {name!r} was read as {taken}. If it is {other}: {remedy(name, instead)}."
