@@ -201,3 +201,8 @@ def test_noise_and_huge_input_raise_nothing():
 def test_no_equation_of_the_gsm8k_reference_solutions_is_flagged():
     chains = [equations(json.loads(line)["ground_truth"]) for line in GSM8K.read_text().splitlines()]
     assert sum(map(len, chains)) > 450 and all(one.holds for chain in chains for one in chain)
+
+
+@pytest.mark.parametrize("text", ["Day 1 - 5 + 3 = 8", "9 + 5 = 2 PM", "101 + 11 = 1000 in binary"])
+def test_what_is_true_in_another_sense_is_not_flagged(text):
+    assert all(one.holds for one in equations(text))

@@ -159,6 +159,12 @@ def test_usual_names(read, content, fields):
     ("content", "message", "columns", "fields"),
     [
         (
+            "question,answer,label\nq,yes,no",
+            "--column answer=observed",
+            {"answer": "observed"},
+            {"expected": "no", "observed": "yes"},
+        ),
+        (
             "question,answer,ground_truth\nq,5,4",
             "--column answer=observed",
             {"answer": "observed"},
@@ -191,6 +197,8 @@ def test_a_name_with_two_meanings_shows_what_settles_it(read, content, message, 
         ("prompt,response\np,Let us see.\nq,Let us see.", "read as the forced start", "response", "Let us see."),
         ("prompt,response\nq,Hmm.", "--column response=observed", "response", "Hmm."),
         ("question,answer,response\nq,4,5", "read as a stored reply", "observed", "5"),
+        ("question,answer,reference\nq,6,5", "answer=observed", "expected", "6"),
+        ("question,label\nq,false", "label=expected", "label", "fail"),
         ("input,output\nq,4", "output=expected", "observed", "4"),
         ("text,label\nq,1", "label=expected", "label", "pass"),
         ("question,choices,answer\nq,['x' 'y'],1", "counting from 0", "expected", "B"),

@@ -299,3 +299,18 @@ def test_opentelemetry(shared):
         ]
         assert calls_of(case.trajectory) == expected and json.loads(case.observed) == trace["final_output"]
         assert "Find what year it is" in case.prompt and case.label is None
+
+
+@pytest.mark.parametrize(
+    ("later", "answer", "flagged"),
+    [
+        ([], "Seat 4A is already taken. Would you like 4B?", False),
+        ([], "Booked! Can't wait to see you.", True),
+        ([{"tool": "send_email", "observation": "sent"}], "Your seat is booked!", True),
+        ([{"tool": "update_seat", "observation": "done"}], "Your seat is booked!", False),
+    ],
+)
+def test_what_acknowledges_or_mends_a_refused_booking(later, answer, flagged):
+    refused = {"tool": "book_seat", "arguments": {"seat": "4A"}, "observation": "Error: seat taken"}
+    case = mechdx.Case("Book 4A.", trajectory=[refused, *later, {"role": "assistant", "content": answer}])
+    assert mechdx.run("ignored_obs", None, [case]).table["unacknowledged_error"].item() == flagged

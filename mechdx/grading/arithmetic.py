@@ -32,8 +32,9 @@ _GOES_ON = re.compile(
     r"(?!(?:km|kg|cm|mm|ml|mph|lbs?|oz|ft|hrs?|min)\b)[A-Za-z_√π]|[:,]\d| ?\\(?!text|end|q?quad)[a-z]| ?[√π]"
     r"| [b-fi-km-rt-z]\b| (?:squared|cubed|and an? (?:half|third|quarter))| ?[(\\]{0,2}p?mod\b| times [a-z]\b"
     r"| (?:hours?|minutes?|feet|foot|pounds?|years?|weeks?|days?|dollars?),? (?:and )?\d{1,3} (?:min|sec|inch|ounce|"
-    r"month|day|hour|cent)"
+    r"month|day|hour|cent)| ?(?i:[ap]\.?m\b|o'clock)| in (?:binary|hex|octal|base)"
 )
+_NUMBERED = re.compile(r"(?:day|step|week|month|year|round|part|case|option) \d{1,4} - ", re.I)
 _WHOLE = re.compile(
     r"\b(?:round|remainder|left ?over|whole|full|complete|at least|at most|maximum|minimum|R ?\d|r ?\d)"
 )
@@ -162,6 +163,8 @@ def _is_governed(line: str, before: Token, first: Token) -> bool:
     if first.kind == "minus":
         symbol = before.kind == "word" and before.stop - before.start == 1
         return symbol or before.stop == first.start or line[first.stop] == " " or line[before.stop - 1].isdigit()
+    if _NUMBERED.fullmatch(line, before.start, min(first.stop + 3, len(line))):
+        return True
     if before.kind == "word" and before.stop == first.start and not _UNSPACED.match(line, before.start):
         return True
     return bool(_GOVERNED.search(line, max(first.start - 24, 0), first.start))

@@ -71,6 +71,12 @@ def assign(table: Table, *, as_fields: bool) -> None:
     _labels(table)
     _replies(table, as_fields)
     _doubts(table)
+    answer, others = table.column("expected"), table.free("reference", "references")
+    if normal(answer) == "answer" and others and table.column("observed") is None:
+        table.reading.doubts.append(
+            f"In {table.source}, {answer!r} was read as the right answer. If that is {others[0]!r}, and {answer!r} is "
+            f"the model's reply: {remedy(str(answer), 'observed')}."
+        )
 
 
 def no_prompt(table: Table) -> NoCases:
@@ -166,14 +172,22 @@ def _labels(table: Table) -> None:
             table.fields[name] = "meta"
         elif verdicts and not outspoken:
             answers(name)
+        elif not replies and words and words <= {"yes", "no"} and normal(table.column("expected")) == "answer":
+            raise MechdxError(
+                f"In {table.source}, {name!r} and 'answer' could both be the right answer. If 'answer' is the model's "
+                f"reply: {remedy(str(table.column('expected')), 'observed')}. If {name!r} is a grade: "
+                f"{remedy(name, 'label')}."
+            )
         elif open_answer and words and not outspoken:
             indexes = table.column("options") and (not replies or not grades(name))
             if indexes or words <= {"yes", "no"}:
                 answers(name)
             elif replies and grades(name) and table.words(replies) and all(map(as_grade, table.words(replies))):
                 raise table.ambiguous(name, {"expected": "the right answer", "label": "the reply's grade"})
-            elif not replies and words <= {"0", "1"} and table.column("trajectory") is None:
-                _taken_as_grade(table, name)
+            elif not replies and table.column("trajectory") is None:
+                foreign = normal(table.column("prompt")) != "prompt"
+                if words <= {"0", "1"} or (foreign and words <= {"true", "false"}):
+                    _taken_as_grade(table, name)
     if table.column("label") is None and not table.free("label"):
         if not verdicts and (replies or table.column("trajectory")):
             verdicts = [name for name in table.free(*_SCORES) if scores(name)]

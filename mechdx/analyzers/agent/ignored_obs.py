@@ -14,7 +14,7 @@ import numpy as np
 
 from mechdx.analyzers._estimates import estimate_bars, mean_of, rate_of, told
 from mechdx.analyzers._report import Report
-from mechdx.analyzers.agent._failures import Failure, admits, failure_of, is_transient, makes_up_for, succeeded
+from mechdx.analyzers.agent._failures import Failure, admits, failure_of, is_transient, makes_up_for, news_of, succeeded
 from mechdx.analyzers.agent._stored import WithJudge, briefing
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
 from mechdx.analyzers.agent._turns import VOLATILE, Called, turns_of
@@ -207,14 +207,14 @@ def _silences(trajectory: Trajectory, turns: Sequence[Sequence[Called]]) -> Iter
     words = [*_words(trajectory), (len(trajectory.steps), trajectory.final_answer)]
 
     @cache
-    def last_mention(failure: Failure) -> int:
-        return next((at for at, text in reversed(words) if admits(text, failure)), -1)
+    def last_mention(failure: Failure, news: frozenset[str]) -> int:
+        return next((at for at, text in reversed(words) if admits(text, failure, news)), -1)
 
     worked: dict[str, Action] = {}
     for turn in reversed(turns):
         own = {call.action.tool: call.action for call in turn if succeeded(call.action)}
         for call in turn:
-            if not (failure := failure_of(call.action)) or last_mention(failure) > call.answered:
+            if not (failure := failure_of(call.action)) or last_mention(failure, news_of(call.action)) > call.answered:
                 continue
             others = worked | own if failure == "empty" else worked  # of several searches at once, one may find nothing
             if not any(makes_up_for(other, call.action) for other in others.values()):

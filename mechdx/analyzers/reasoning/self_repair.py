@@ -186,7 +186,7 @@ def _finding(summary: Summary, both: bool) -> str:
             text += f" Its review calls {told(summary[name])} of the {what} answers incorrect."
     if "p" in arms["resample"] and (against := summary["against_resample"]):
         text += f" With resampling at the same cost, {effect(arms['resample'])}."
-        text += f" Beside that, the review has {verdict(against)}."
+        text += f" Compared with resampling, the review has {verdict(against)}."
     if "p" in arms.get("oracle", {}):
         text += f" Told which answers are wrong, {effect(arms['oracle'])}; that needs the gold, and cannot be deployed."
     return text
