@@ -4,19 +4,23 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
-.PHONY: demo test test-quick test-live test-llama lint bench census pins
+.PHONY: demo test test-quick test-slow test-live test-llama lint bench census pins
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
 
 test: lint .venv/lens3
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 	$(LENS3) $(BIN)/pytest tests/test_lens.py
 
 # Tiny random models only: nothing is downloaded.
 test-quick: lint .venv/lens3
 	$(PYTEST) -m "not weights"
 	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
+
+# Further settings on real weights, which would take `make test` too near twenty minutes.
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 # A real NDIF server. Needs Linux, with micromamba, unshare, ip and curl.
 test-live: test-llama .venv/.dev .venv/ndif/bin/ndif

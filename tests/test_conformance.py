@@ -120,7 +120,9 @@ def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
 
 
 def test_contract(setting, subtests, tmp_path):
-    model, case, *_, name, _ = setting
+    model, case, *_, name, medium = setting
+    if medium == "text" and FAMILIES[name].media:
+        pytest.skip("the same analyzers run on this family's decoder with its media")
     for analyzer in WHITE_BOX:
         if analyzer.why_not_case(case):
             continue

@@ -15,9 +15,8 @@ from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import oracle
 from tests.conftest import analyze, remember_pictures, token
-from tests.test_exactness import COMPONENTS
 from tests.test_media import write_video
-from tests.test_real_models import run
+from tests.test_real_models import SOME_SLOW, run
 
 pytestmark = pytest.mark.weights
 
@@ -33,7 +32,7 @@ def smolvlm():
     return mechdx.load(ours, tokenizer=processor), twin, processor
 
 
-@pytest.mark.parametrize("component", COMPONENTS)
+@pytest.mark.parametrize("component", SOME_SLOW)
 def test_smolvlm_agrees_with_hooks(smolvlm, component):
     model, twin, processor = smolvlm
     photo, question = drawn_photo(), "Is there a stop sign in this picture?"
@@ -67,7 +66,7 @@ def animals(shared):
     return Case("What animal is this?", "cat", "cow", image=cat, corrupted_image=cow, response=" It is a")
 
 
-@pytest.mark.parametrize("splitting", [False, True])
+@pytest.mark.parametrize("splitting", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_smolvlm_hands_the_image_over_to_the_text(smolvlm, shared, splitting):
     model = smolvlm[0]
     if splitting:  # into four tiles and a thumbnail

@@ -19,6 +19,8 @@ from tests.test_exactness import COMPONENTS, patcher
 
 pytestmark = pytest.mark.weights
 
+SOME_SLOW = [pytest.param(one, marks=[pytest.mark.slow] * one.endswith("_out")) for one in COMPONENTS]
+
 GPT2, SMOLLM = TESTED_MODELS[:2]
 IOI = ioi("<|endoftext|>When", "<|endoftext|>When")
 RAW = ioi("When", "When")
@@ -67,7 +69,7 @@ def test_gpt2_agrees_with_hooks(gpt2, component):
 
 
 @pytest.mark.parametrize("chat", [False, True])
-@pytest.mark.parametrize("component", COMPONENTS)
+@pytest.mark.parametrize("component", SOME_SLOW)
 def test_smollm_agrees_with_hooks(smollm, component, chat):
     model, twin, words = smollm
     model = model if chat else mechdx.load(model.module, chat=False)

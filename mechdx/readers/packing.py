@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import wave
+import zlib
 from fractions import Fraction
 from typing import Any
 
@@ -24,7 +25,7 @@ def packed(item: Any) -> tuple[bytes, str]:
     if isinstance(item, Video):
         _write_video(item, buffer)
         return buffer.getvalue(), "video/mp4"
-    item.save(buffer, "PNG", compress_level=1)
+    item.save(buffer, "PNG", compress_type=zlib.Z_RLE)  # faster than the quickest level, and no larger
     return buffer.getvalue(), "image/png"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 RESAMPLES = 2000
-MANY = 5000
+MANY = 1000
 """Beyond this many cases, resampling gives way to the normal approximation that it converges to."""
 _SITES_AT_ONCE = 1024
 

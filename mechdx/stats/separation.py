@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from mechdx.stats.bootstrap import MANY, Floats
 
 PERMUTATIONS = 2000
-_FEW = 500
+_FEW = 200
 
 Flags = NDArray[np.bool_]
 
