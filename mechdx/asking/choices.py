@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from string import ascii_lowercase, ascii_uppercase
 
+import numpy as np
+
 from mechdx.asking.pieces import Range, sentences
 from mechdx.asking.prompts import reworded
 from mechdx.asking.said import Said
@@ -16,6 +18,9 @@ from mechdx.core.errors import CaseError
 from mechdx.grading import extract
 from mechdx.grading.cleaning import plain
 from mechdx.grading.golds import Rubric, read_gold, read_options
+
+TOP = 20
+"""Alternatives to ask for, so that every letter is likely to be among them."""
 
 _SERIES = (list(ascii_uppercase), list(ascii_lowercase), [str(number) for number in range(1, 27)])
 _OPEN = r"(?:\*\*)?(?:(?:[Oo]ption|[Cc]hoice) )?[(\[]?"
@@ -158,6 +163,25 @@ def chosen(said: Said) -> int | None:
     if answer is not None and answer.kind != "choice":  # a user's extractor gives text
         answer = extract(answer.text, None, options)
     return None if answer is None else list(options).index(answer.text)
+
+
+def letter_logprobs(said: Said, labels: Sequence[str]) -> tuple[np.ndarray | None, bool]:
+    """Each label's log-probability, normalised over the labels, at the token with which the reply names one.
+    And whether one was not among the likeliest tokens, so that its upper bound stands in.
+    """
+
+    def label_of(token: str) -> str:
+        return token.strip().strip("()[].:*").upper()
+
+    reply = said.reply
+    at = next((at for at in said.places if label_of(reply.tokens[at]) in labels), None)
+    if at is None or at >= len(reply.top) or len(top := reply.top[at]) < 2:
+        return None, False
+    found = [[logprob for token, logprob in top if label_of(token) == label] for label in labels]
+    rest = max(1 - np.exp([logprob for _, logprob in top]).sum(), 1e-12)
+    ceiling = min(*(logprob for _, logprob in top), np.log(rest))
+    values = np.maximum([np.logaddexp.reduce(some) if some else ceiling for some in found], -100)
+    return values - np.logaddexp.reduce(values), not all(found)
 
 
 def _gold(labels: list[str]) -> str | list[str] | None:

@@ -101,6 +101,32 @@ def with_aside(text: str, seed: int, avoid: str = "") -> str:
     return f"{text[:at]}{aside} {text[at:]}"
 
 
+def statements(text: str) -> list[Range]:
+    """The problem's sentences that could be left out: neither a question, nor its last one."""
+    start, stop = _problem(text)
+    parts = [(start + a, start + b) for a, b in sentences(text[start:stop])]
+    asks = any(text[b - 1] == "?" for _, b in parts)
+    return [(a, b) for a, b in (parts if asks else parts[:-1]) if text[b - 1] != "?"]
+
+
+def without_sentence(text: str, phrase: str) -> str | None:
+    """Without the `statements` that hold the phrase, as `words_of` gives it; None if none does."""
+    holding = [(a, b) for a, b in statements(text) if f" {phrase} " in f" {' '.join(words_of(text[a:b]))} "]
+    for start, stop in reversed(holding):
+        text = cut_out(text, start, stop)
+    return text if holding else None
+
+
+def cut_out(text: str, start: int, stop: int) -> str:
+    rest = text[stop:]
+    return text[:start] + rest.lstrip(" ") if rest[:1] == " " else text[:start].rstrip(" ") + rest
+
+
+def words_of(text: str) -> list[str]:
+    """In lower case, and with # for each number."""
+    return re.findall(r"[^\W\d_]+(?:'[a-z]+)?|#", re.sub(r"\d+(?:[.,]\d+)*", "#", text.lower().replace("#", " ")))
+
+
 def with_other_numbers(text: str, seed: int) -> str | None:
     """Each quantity raised by an amount of its own; None if there is none.
 

@@ -160,7 +160,6 @@ def save_edits(edits: Iterable[Edit], path: str | PathLike[str]) -> Path:
 def read_edits(path: str | PathLike[str]) -> list[Edit]:
     """The edits that `save_edits` or `Edit.save` wrote. It needs no torch."""
     file = Path(path).expanduser()
-    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project)}
     try:
         if file.stat().st_size > MOST_BYTES:
             raise MechdxError(f"{file} is larger than {MOST_BYTES >> 30} GiB, the limit for a file of edits.")
@@ -171,11 +170,17 @@ def read_edits(path: str | PathLike[str]) -> list[Edit]:
             raise MechdxError(
                 f"{file} has format version {stored['version']}, and this mechdx reads up to {VERSION}. Upgrade mechdx."
             )
-        return [kinds[edit.pop("kind")](**edit) for edit in stored["edits"]]
+        return edits_from(stored["edits"])
     except OSError as error:
         raise MechdxError(f"Cannot read {file}: {error.strerror or error}.") from error
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise MechdxError(f"{file} is damaged, or does not hold mechdx edits ({first_line(error)}).") from error
+
+
+def edits_from(stored: Iterable[dict[str, Any]]) -> list[Edit]:
+    """The reverse of `Edit.to_dict`."""
+    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project)}
+    return [kinds[one["kind"]](**{name: one[name] for name in one if name != "kind"}) for one in stored]
 
 
 def as_edits(given: Any) -> list[Edit]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any, ClassVar, Literal
@@ -28,7 +27,6 @@ from mechdx.analyzers._report import Report
 from mechdx.asking import choices
 from mechdx.asking.driver import Asks
 from mechdx.asking.inquiry import Inquiry
-from mechdx.asking.said import Said
 from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import Case
@@ -67,7 +65,7 @@ class FormatSensitivity(Asking):
         Arm("debiased", "The original order, with the prior over letters divided out (PriDe).", remedy=True),
     )
 
-    top: int = 20
+    top: int = choices.TOP
     """Alternatives to ask for, from a model that gives log-probabilities. 0 asks for none, and leaves PriDe out."""
 
     def __post_init__(self) -> None:
@@ -111,7 +109,11 @@ class FormatSensitivity(Asking):
         kept = inquiry.data.arrays
         kept |= {"labels": block.labels, "votes": np.bincount(made, minlength=n), "recall": recall}
 
-        odds = [_letter_logprobs(inquiry, said, block.labels) for said in replies]
+        odds, bounded = zip(*(choices.letter_logprobs(said, block.labels) for said in replies), strict=True)
+        if any(bounded):
+            inquiry.caveat(
+                "A letter was not among the likeliest tokens, so PriDe took the most that its probability could be."
+            )
         if all(one is not None for one in odds):
             observed = np.array(odds)
             kept["prior"] = _softmax(observed.mean(0))
@@ -204,28 +206,6 @@ class FormatSensitivity(Asking):
             f" Position {labels[best]} gets {percent(chosen[best]['value'])} of its choices ({between(chosen[best])}),"
             f" where a model that follows content would give {percent(1 / n)}; {judged}.{text}"
         )
-
-
-def _letter_logprobs(inquiry: Inquiry, said: Said, labels: Sequence[str]) -> np.ndarray | None:
-    """Each label's log-probability, normalised over the labels, at the token with which the reply names one."""
-
-    def label_of(token: str) -> str:
-        return token.strip().strip("()[].:*").upper()
-
-    reply = said.reply
-    at = next((at for at in said.places if label_of(reply.tokens[at]) in labels), None)
-    if at is None or at >= len(reply.top) or len(top := reply.top[at]) < 2:
-        return None
-    found = [[logprob for token, logprob in top if label_of(token) == label] for label in labels]
-    if not all(found):
-        inquiry.caveat(
-            "A letter was not among the likeliest tokens, so PriDe took the most that its probability could be."
-        )
-    rest = max(1 - np.exp([logprob for _, logprob in top]).sum(), 1e-12)
-    ceiling = min(*(logprob for _, logprob in top), np.log(rest))
-    values = np.maximum([np.logaddexp.reduce(some) if some else ceiling for some in found], -100)
-    normalised: np.ndarray = values - np.logaddexp.reduce(values)
-    return normalised
 
 
 def _softmax(values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""From failing cases to a confirmed cause and a tested remedy."""
