@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mechdx.asking.agent_loop import Agent
     from mechdx.asking.cache import cache_info, clear_cache
     from mechdx.core import registry
+    from mechdx.core.analyzer import Analyzer, Signal
     from mechdx.core.case import Case, Label
     from mechdx.core.edits import Ablate, Add, Project, Scale, read_edits, save_edits
     from mechdx.core.errors import CheckFailed, MechdxError
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from mechdx.core.specs import list_specs
     from mechdx.core.storage import read_result
     from mechdx.core.trajectory import Action, Step, Trajectory
+    from mechdx.diagnosis.comparing import compare
+    from mechdx.diagnosis.pipeline import diagnose
+    from mechdx.diagnosis.report import Report
+    from mechdx.diagnosis.storage import read_report
     from mechdx.grading import grade
     from mechdx.readers import read_cases
 
@@ -54,6 +59,11 @@ _HOMES = {
     "read_result": "core.storage",
     "run": "api",
     "activations": "api",
+    "compare": "diagnosis.comparing",
+    "diagnose": "diagnosis.pipeline",
+    "read_report": "diagnosis.storage",
+    "Report": "diagnosis.report",
+    **dict.fromkeys(("Analyzer", "Signal"), "core.analyzer"),
     **dict.fromkeys(("Ablate", "Add", "Project", "Scale", "read_edits", "save_edits"), "core.edits"),
     **dict.fromkeys(("Action", "Step", "Trajectory"), "core.trajectory"),
 }
@@ -64,6 +74,7 @@ __all__ = [
     "Action",
     "Add",
     "Agent",
+    "Analyzer",
     "Capability",
     "Case",
     "CheckFailed",
@@ -72,8 +83,10 @@ __all__ = [
     "Model",
     "Project",
     "Reply",
+    "Report",
     "Result",
     "Scale",
+    "Signal",
     "Step",
     "ToolCall",
     "Trajectory",
@@ -81,6 +94,8 @@ __all__ = [
     "analyzers",
     "cache_info",
     "clear_cache",
+    "compare",
+    "diagnose",
     "estimate",
     "grade",
     "list_analyzers",
@@ -89,6 +104,7 @@ __all__ = [
     "patch",
     "read_cases",
     "read_edits",
+    "read_report",
     "read_result",
     "registry",
     "run",
