@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mechdx.core import registry
     from mechdx.core.analyzer import Analyzer, Signal
     from mechdx.core.case import Case, Label
-    from mechdx.core.edits import Ablate, Add, Project, Scale, read_edits, save_edits
+    from mechdx.core.edits import Ablate, Add, Attend, Project, Scale, read_edits, save_edits
     from mechdx.core.errors import CheckFailed, MechdxError
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
@@ -64,7 +64,7 @@ _HOMES = {
     "read_report": "diagnosis.storage",
     "Report": "diagnosis.report",
     **dict.fromkeys(("Analyzer", "Signal"), "core.analyzer"),
-    **dict.fromkeys(("Ablate", "Add", "Project", "Scale", "read_edits", "save_edits"), "core.edits"),
+    **dict.fromkeys(("Ablate", "Add", "Attend", "Project", "Scale", "read_edits", "save_edits"), "core.edits"),
     **dict.fromkeys(("Action", "Step", "Trajectory"), "core.trajectory"),
 }
 _MODULES = {"analyzers": "analyzers", "registry": "core.registry"}
@@ -75,6 +75,7 @@ __all__ = [
     "Add",
     "Agent",
     "Analyzer",
+    "Attend",
     "Capability",
     "Case",
     "CheckFailed",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, fields
-from numbers import Real
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -43,7 +43,7 @@ class Edit:
         return save_edits([self], path)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
         plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
         return {"kind": type(self).__name__, **plain, "site": str(self.site)}
 
@@ -55,12 +55,12 @@ class Edit:
 
     def __repr__(self) -> str:
         shown = [repr(str(self.site))]
-        for field in sorted(fields(self)[1:], key=lambda field: field.name == "on"):
-            value = getattr(self, field.name)
+        for name in sorted((one.name for one in fields(self)[1:]), key=lambda name: name == "on"):
+            value = getattr(self, name)
             if isinstance(value, np.ndarray):
-                shown.append(f"{field.name}=<{'×'.join(map(str, value.shape))}, length {np.linalg.norm(value):.3g}>")
-            elif value is not None and field.name != "over":
-                shown.append(f"{field.name}={value!r}")
+                shown.append(f"{name}=<{'×'.join(map(str, value.shape))}, length {np.linalg.norm(value):.3g}>")
+            elif value is not None and name != "over":
+                shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _settle_number(self, name: str) -> None:
@@ -146,6 +146,48 @@ class Project(Edit):
             raise MechdxError("`direction` is all zeros, so there is nothing to project out.")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Attend(Edit):
+    """Multiply the attention that other tokens pay to a `source` by `weight`, and renormalise.
+
+    The source is a medium or a named span of the case. An input that lacks it is left as it is.
+    """
+
+    site: Any = field(default=Site("pattern"), init=False)
+    source: str = "image"
+    weight: float = 2.0
+    layers: Any = None
+    """By default, all that have softmax attention."""
+    _: KW_ONLY
+    elsewhere: int | None = None
+    """For a control: a seed, by which as many other tokens are drawn to take the weight instead."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.source, str) and self.source) or self.source in ("last", "between"):
+            raise MechdxError(f"`source` is a medium, or the name of one of a case's `spans`; got {self.source!r:.80}.")
+        self._settle_number("weight")
+        if self.weight < 0:
+            raise MechdxError(f"`weight` is 0 or more; got {self.weight:g}. Below 1 it lessens the attention.")
+        if self.elsewhere is not None:
+            check_option("elsewhere", self.elsewhere, int)
+            object.__setattr__(self, "elsewhere", int(self.elsewhere))
+        if self.layers is not None:
+            layers = list(self.layers) if np.iterable(self.layers) else [self.layers]
+            if not layers or not all(isinstance(one, Integral) and not isinstance(one, bool) for one in layers):
+                raise MechdxError(f"`layers` is a layer's number, or a list of them; got {self.layers!r:.80}.")
+            object.__setattr__(self, "layers", tuple(map(int, layers)))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: value for name, value in super().to_dict().items() if name != "site"}
+        return {**values, "layers": self.layers and list(self.layers)}
+
+    def __repr__(self) -> str:
+        given = {name: getattr(self, name) for name in ("weight", "layers", "elsewhere", "on")}
+        shown = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
+        return f"Attend({self.source!r}, {shown})"
+
+
 def save_edits(edits: Iterable[Edit], path: str | PathLike[str]) -> Path:
     """Write edits, such as an edited model's `.edits`, to one JSON file. An earlier one is replaced atomically."""
     edits = as_edits(edits)
@@ -179,7 +221,7 @@ def read_edits(path: str | PathLike[str]) -> list[Edit]:
 
 def edits_from(stored: Iterable[dict[str, Any]]) -> list[Edit]:
     """The reverse of `Edit.to_dict`."""
-    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project)}
+    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project, Attend)}
     return [kinds[one["kind"]](**{name: one[name] for name in one if name != "kind"}) for one in stored]
 
 
@@ -188,5 +230,5 @@ def as_edits(given: Any) -> list[Edit]:
     if isinstance(given, Edit):
         return [given]
     if not isinstance(given, list | tuple):
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add or Project; got {given!r:.80}.")
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {given!r:.80}.")
     return [edit for item in given for edit in as_edits(item)]

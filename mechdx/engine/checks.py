@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _PROBE_LENGTHS = (9, 96)
 """A text probe is the user's own prompt, repeated or cut to between these many tokens."""
 _REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
+_REMEDIES["attend"] = ("`Attend` needs sdpa or eager attention",)
 _STEP_FALLBACKS = {"cached_steps": "Each token took a whole pass", "padded_steps": "Prompts were not batched"}
 
 
@@ -74,7 +75,7 @@ class Checks:
             for name, verdict in verdicts.items():
                 found[name] = self._check(name, example, verdict)
         for name in self._needed:
-            self.require(found[name], "Edit another site")
+            self.require(found[name], *_REMEDIES.get(name, ("Edit another site",)))
         return found
 
     def found(self, example: Encoded, name: str) -> Any:
@@ -143,6 +144,7 @@ class Checks:
             verdicts = model.execute(verify_steps, *inputs, filler, self.tolerance(example))
             found |= {name: self._check(name, example, verdict) for name, verdict in verdicts.items()}
             journal.announce("")
+        journal.checks.update({found[name].name: found[name] for name in self._needed})
         passed = []
         for name, instead in _STEP_FALLBACKS.items():
             journal.checks[found[name].name] = found[name]

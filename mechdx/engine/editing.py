@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from mechdx.core.edits import Ablate, Add, Edit, Project, Scale
+from mechdx.core.case import MEDIA
+from mechdx.core.edits import Ablate, Add, Attend, Edit, Project, Scale
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import Site
 from mechdx.engine.activations import activations, mean_activation, site_shape
 from mechdx.engine.graph import Spec
+from mechdx.engine.sources import key_of
 from mechdx.readers import read_cases
 
 if TYPE_CHECKING:
@@ -24,14 +26,50 @@ def edited(model: WhiteBoxModel, edits: list[Edit]) -> WhiteBoxModel:
     standing = {site: list(some) for site, some in model.layout.get("edits", {}).items()}
     settled = [one for edit in edits for one in _settled(model, edit)]
     for edit in settled:
+        if isinstance(edit, Attend):
+            for layer in _attending_layers(model, edit):
+                spec = {"source": key_of(edit), "weight": edit.weight, "on": edit.on}
+                standing.setdefault((layer, "pattern"), []).append(spec)
+            continue
         for layer in edit.site.layers_in(model.layout):
             spec = _spec(edit, site_shape(model, replace(edit.site, layer=layer)))
             standing.setdefault((layer, edit.site.name), []).append(spec)
     twin = copy(model)
     twin.layout, twin.edits = {**model.layout, "edits": standing}, (*model.edits, *settled)
     twin.name = model.name if model.edits or not edits else f"{model.name} (edited)"
-    twin.checks = model.checks.needing([name for _, name in standing])
+    twin.checks = model.checks.needing(["attend" if name == "pattern" else name for _, name in standing])
+    if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend)):
+        twin.encoder = copy(model.encoder)
+        twin.encoder.attended = attended
+        vars(twin).pop("tool_use", None)  # it holds the encoder
+        others = {layer["kind"] for layer in model.layout["layers"]} - {"softmax", "mlp"}
+        if others and any(edit.layers is None for edit in attended):
+            hybrid = (
+                f"`Attend` acts in the softmax layers alone. The {' and '.join(sorted(others))} ones have no scores."
+            )
+            twin.caveats = tuple(dict.fromkeys([*model.caveats, hybrid]))
     return twin
+
+
+def _attending_layers(model: WhiteBoxModel, edit: Attend) -> list[int]:
+    if edit.source in MEDIA and edit.source not in model.modalities:
+        raise MechdxError(
+            f"{model.name} takes no {edit.source}. As `source`, give the name of one of a case's `spans`."
+        )
+    layers = model.layout["layers"]
+    softmax = [index for index, layer in enumerate(layers) if layer["kind"] == "softmax"]
+    if not softmax:
+        raise MechdxError(f"{model.name} has no softmax attention, so `Attend` has nothing to weigh.")
+    for index in edit.layers or softmax:
+        if not -len(layers) <= index < len(layers):
+            raise MechdxError(f"There is no layer {index} for `Attend`. Give 0 to {len(layers) - 1}.")
+        if "pattern" not in layers[index]["sites"]:
+            usable = [at for at, layer in enumerate(layers) if "pattern" in layer["sites"]]
+            raise MechdxError(
+                f"Layer {index} ({layers[index]['kind']}) has no attention scores that `Attend` can reach. "
+                + (f"Choose `layers` among {usable}." if usable else "Nor has any other.")
+            )
+    return sorted({index % len(layers) for index in edit.layers or softmax})
 
 
 def _settled(model: WhiteBoxModel, edit: Edit) -> list[Edit]:
@@ -65,7 +103,7 @@ def _spec(edit: Edit, shape: tuple[int, ...]) -> Spec:
     elif isinstance(edit, Ablate):
         op, value = "replace", 0.0 if edit.value is None else _shaped(edit, edit.value, shape)
     else:
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add or Project; got {edit!r:.80}.")
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {edit!r:.80}.")
     return {"op": op, "value": value, "index": edit.site.index, "on": edit.on}
 
 

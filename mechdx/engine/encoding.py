@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import Any
 
 from mechdx.core.case import MEDIA, Case, Prompt, texts_of
+from mechdx.core.edits import Attend
 from mechdx.core.errors import CaseError, MechdxError, first_line
 from mechdx.engine.grids import Grid, MediaRules
 from mechdx.readers.media import Media, read_media
@@ -36,6 +37,8 @@ class Encoded:
     """The images and clips themselves."""
     reply: int = 0
     """How many of the final tokens stand for the model's own reply."""
+    sources: dict[str, list[int]] = field(default_factory=dict)
+    """For an edited model, the positions that its `Attend` edits need beside `media`; see `engine.sources`."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,6 +50,9 @@ class Encoded:
 
 class Encoder:
     """A tokenizer or processor, with the choices of `chat` and `thinking` made."""
+
+    attended: tuple[Attend, ...] = ()
+    """The edits of its model whose sources it has to find."""
 
     def __init__(
         self,
@@ -94,7 +100,12 @@ class Encoder:
         return media
 
     def encode_case(self, case: Case) -> Encoded:
-        return self.encode(case.prompt, self.read(case), case.response)
+        return self.with_sources(case, self.encode(case.prompt, self.read(case), case.response))
+
+    def with_sources(self, case: Case, encoded: Encoded) -> Encoded:
+        from mechdx.engine.sources import with_sources
+
+        return with_sources(self, case, encoded) if self.attended else encoded
 
     def encode(
         self,

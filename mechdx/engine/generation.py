@@ -10,6 +10,7 @@ from mechdx.core.analyzer import Journal
 from mechdx.core.reply import Reply
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.jobs import in_jobs
+from mechdx.engine.sources import note_absent
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -54,12 +55,15 @@ def generate(
 
     replies: list[list[Reply]] = [[] for _ in requests]
     kinds: dict[Any, list[int]] = {}
+    note_absent(model.encoder, (request.prompt for request in requests), journal)
     for index, request in enumerate(requests):
         if room(model, request.prompt, decoding.max_new_tokens):
             kinds.setdefault((*request.prompt.tensors, request.contrast is None), []).append(index)
         else:
             replies[index] = [Reply("", "context") for _ in request.seeds]
     for alike in kinds.values():
+        for caveat in model.caveats if model.encoder.attended else ():
+            journal.caveat(caveat)
         shortcuts = model.checks.before_steps(requests[alike[0]].prompt, journal)
         settings = {**asdict(decoding), **stepping(model, shortcuts), **({"ends": []} if decoding.endless else {})}
         batches = list(_batches(model, requests, alike, decoding.max_new_tokens, "padded_steps" in shortcuts))

@@ -24,6 +24,7 @@ from mechdx.engine.generation import Decoding, Request, generate
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.scores import choose_spelling
+from mechdx.engine.sources import framed
 from mechdx.engine.tools import ToolUse, tool_use
 
 if TYPE_CHECKING:
@@ -198,8 +199,8 @@ class WhiteBoxModel(Model):
         """The model's keyword arguments for a batch, padded on the left."""
         pad, width = self.encoder.tokenizer.pad_token_id, max(map(len, batch))
         inputs = collate(batch, pad or 0, self.dtype, self.layout["takes_positions"])
-        frame = {"starts": [width - len(one) for one in batch], "replies": [width - one.reply for one in batch]}
-        return {**inputs, FRAME: frame} if self.edits else inputs
+        frame: Spec = {"starts": [width - len(one) for one in batch], "replies": [width - one.reply for one in batch]}
+        return {**inputs, FRAME: frame | framed(self.encoder.attended, batch)} if self.edits else inputs
 
     @property
     def end_tokens(self) -> list[int]:

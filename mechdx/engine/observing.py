@@ -17,6 +17,7 @@ from mechdx.core.errors import CaseError
 from mechdx.engine.answers import Target, scoring
 from mechdx.engine.encoding import Encoded
 from mechdx.engine.jobs import in_jobs
+from mechdx.engine.sources import note_absent
 from mechdx.engine.spans import case_spans
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ def looked_at(
 
     module, function = look.split(".")
     options = {**options, "look": getattr(import_module(f"mechdx.engine.graph.{module}"), function)}
+    note_absent(model.encoder, (one for one, _ in work), journal)
     for _, group in groupby(work, key=lambda item: item[0].media.keys()):
         alike = list(group)
         shortcuts = model.checks.before_sweep(alike[0][0], "resid_pre", options.get("shortcuts", True), journal, names)

@@ -11,6 +11,7 @@ from mechdx.core.case import MEDIA, Case, Region, Span, region
 from mechdx.core.errors import CaseError, suggest
 from mechdx.engine.answers import Metric, Scoring, Target, scoring
 from mechdx.engine.encoding import Encoded, Encoder
+from mechdx.engine.sources import carried_over
 from mechdx.engine.spans import common_ends, differing, find_spans, medium_of
 from mechdx.readers.media import Media, blanked, fitted, same
 
@@ -85,7 +86,7 @@ def make_pair(
         others = (
             _other_media(encoder, case, clean, caveats) if corruption == "pair" else _blank(clean, str(source), spans)
         )
-        corrupted = encoder.encode(prompt, others, case.response)
+        corrupted = carried_over(clean, encoder.encode(prompt, others, case.response))
         changed = [medium for medium, items in others.items() if not all(map(same, items, clean.items[medium]))]
         if corrupted.ids == clean.ids and not changed:
             what = "prompts and media" if clean.media else "prompts"

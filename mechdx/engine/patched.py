@@ -13,7 +13,7 @@ from nnsight.intervention.tracer import InterleavingTracer, Invoker
 from nnsight.tracing.tracer import WithBlockNotFoundError
 from torch import Tensor
 
-from mechdx.core.case import Case
+from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.result import Check
 from mechdx.core.sites import NAMES
@@ -116,6 +116,7 @@ class Patched(Names):
         # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
         # is passed on as it is. Stock prompts stand in for both.
         ready = x is None or (isinstance(x, Mapping) and "input_ids" in x)
+        self._refuse_unplaced({**(x if isinstance(x, Mapping) else {}), **kwargs})
         batch = self._encode(["One, two.", "One, two, three, four, five."] if ready else x)
         batch = [self.loaded.example] if ready and self.loaded.example.media else batch
         self._check(batch[0])
@@ -141,6 +142,11 @@ class Patched(Names):
         if not self.loaded.remote:
             tracer.patched = self
         return tracer
+
+    def _refuse_unplaced(self, given: Mapping[str, Any]) -> None:
+        media = [name for name in given if any(word in name for word in ("pixel", "features", *MEDIA))]
+        if media and any(edit.source in MEDIA for edit in self.loaded.encoder.attended):
+            raise MechdxError(f"`Attend` cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
 
     def _check(self, example: Encoded) -> None:
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
@@ -174,11 +180,14 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     lengths: set[int]
 
     def invoke(self, x: Any = None, **kwargs: Any) -> Any:
+        self.patched._refuse_unplaced({**(x if isinstance(x, Mapping) else {}), **kwargs})
         if x is None or (isinstance(x, Mapping) and "input_ids" in x):
             return Invoker(self, **(x or {}), **kwargs)
         batch = self.patched._encode(x)
         if batch[0].media:
             raise MechdxError("nnsight cannot batch invokes that have media. Trace a list of the cases instead.")
+        if any(one.sources for one in batch):
+            raise MechdxError("`Attend` cannot follow a span among invokes. Trace a list of the cases instead.")
         self.lengths.update(map(len, batch))
         if self.padding and len(self.lengths) > 1:
             raise CheckFailed(self.padding)

@@ -15,6 +15,7 @@ from mechdx.core.analyzer import Journal
 from mechdx.core.result import Check
 from mechdx.engine.jobs import in_jobs
 from mechdx.engine.pairs import Pair
+from mechdx.engine.sources import note_absent
 from mechdx.engine.spans import ranges
 from mechdx.engine.variants import Variant
 
@@ -67,6 +68,7 @@ class Sweep:
         """Each pair's scores, as they come in."""
         from mechdx.engine.graph.sweep import sweep
 
+        note_absent(model.encoder, (pair.clean for pair, _ in work), journal)
         for _, alike in groupby(work, key=lambda item: item[0].clean.media.keys()):
             pairs, variants = zip(*alike, strict=True)
             example = pairs[0].clean

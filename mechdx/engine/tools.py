@@ -41,7 +41,8 @@ class ToolUse:
 
     def encode(self, case: Case, tools: Tools) -> Encoded:
         prompt, offered = _for_template(case.prompt, self.parallel), [as_function(tool) for tool in tools]
-        return self.encoder.encode(prompt, self.encoder.read(case), case.response, tools=offered)
+        encoded = self.encoder.encode(prompt, self.encoder.read(case), case.response, tools=offered)
+        return self.encoder.with_sources(replace(case, prompt=prompt), encoded)
 
     def parsed(self, prompt: Encoded, reply: Reply, tools: Tools) -> Reply:
         """The reply, with its calls taken out of its text. What it only thought of calling is no call."""

@@ -70,6 +70,14 @@ def mix(pattern: Float[Tensor, "batch head query key"], call: Spec) -> Float[Ten
     return mixed
 
 
+def additive_mask(call: Spec) -> Float[Tensor, "... query key"]:
+    """The call's mask, whatever form it has, as what is added to the scores."""
+    query, mask = call["query"], call.get("attention_mask")
+    floating = mask is not None and mask.ndim == 4 and mask.is_floating_point()
+    added = call["attention_mask"][..., : call["key"].shape[2]] if floating else query.new_zeros(())
+    return torch.where(_visible(call, _ALL), added, torch.finfo(added.dtype).min)
+
+
 def hidden(additive_mask: Tensor) -> Tensor:
     return additive_mask <= torch.finfo(additive_mask.dtype).min / 2
 

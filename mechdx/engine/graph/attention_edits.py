@@ -8,10 +8,14 @@ An edit is a dict for one `row`, with the `source` and the `queries` as ranges o
 
 A linear layer has no scores, so it takes `weight` alone, as absent + weight × (real − absent), where absent is its
 output on the sequence without the source.
+
+A standing edit is a `weight` too, but goes in ahead of the softmax: the model's own kernel then makes it for all rows
+at once, and whatever forms or differentiates a pattern meets it there. It is checked against the edit above.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from math import log
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +23,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.caches import is_cache
-from mechdx.engine.graph.sites import handle, main_input, module_at, scores_behind
+from mechdx.engine.graph.sites import add_to_scores, handle, main_input, module_at, scores_behind
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -51,16 +55,43 @@ def attend(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
         return _rerun(root, layer, edits, end)
     site = layer["sites"]["pattern"]
     pattern, scores = handle(root, site), scores_behind(root, site)
-    n_query, n_key = pattern.shape[2:]
-    end = end or n_query
-    keys = torch.arange(n_key, device=pattern.device) + max(end - n_key, 0)
-    queries = torch.arange(end - n_query, end, device=pattern.device)
+    queries, keys = _positions(pattern, pattern.shape[2], pattern.shape[3], end or pattern.shape[2])
     for edit in edits:
         source = _within(keys, edit["source"])
         rows = _readers(queries, edit).nonzero()[:, 0]
         current = pattern[edit["row"]][:, rows]
         pattern[edit["row"]][:, rows] = _reweighted(current, scores[edit["row"]][:, rows], source, edit)
     return None
+
+
+def weigh(root: Any, site: Spec, edits: list[Spec], frame: Spec | None, end: int) -> None:
+    """Standing edits of a `pattern`. Each has `weight`, `on`, and as its `source` a key of the frame."""
+    if present := [edit for edit in edits if frame and any(frame.get(edit["source"], ()))]:
+        add_to_scores(root, site, partial(_log_weights, present, frame or {}, end))
+
+
+def _log_weights(
+    edits: list[Spec], frame: Spec, end: int, like: Tensor, n_rows: int, n_query: int, n_key: int
+) -> Float[Tensor, "row 1 query key"]:
+    queries, keys = _positions(like, n_query, n_key, end)
+    generated = queries >= torch.tensor(frame["replies"], device=like.device)[:, None]
+    total = torch.zeros(len(generated), n_query, n_key, device=like.device)
+    for edit in edits:
+        most = max(map(len, frame[edit["source"]]))
+        bounds = [[*row, *[(0, 0)] * (most - len(row))] for row in frame[edit["source"]]]
+        starts, stops = torch.tensor(bounds, device=like.device)[:, None].unbind(-1)
+        inside, source = (((at[:, None] >= starts) & (at[:, None] < stops)).any(-1) for at in (queries, keys))
+        readers = ~inside if edit["on"] == "both" else ~inside & (generated == (edit["on"] == "generated"))
+        total += torch.where(
+            readers[:, :, None] & source[:, None], log(edit["weight"]) if edit["weight"] else -torch.inf, 0
+        )
+    return (total.repeat_interleave(n_rows // len(total), 0) if 1 < len(total) < n_rows else total)[:, None]
+
+
+def _positions(like: Tensor, n_query: int, n_key: int, end: int) -> tuple[Tensor, Tensor]:
+    """Of the queries and of the keys. A sliding window may have dropped the earliest keys."""
+    keys = torch.arange(n_key, device=like.device) + max(end - n_key, 0)
+    return torch.arange(end - n_query, end, device=like.device), keys
 
 
 def _reweighted(

@@ -2,9 +2,10 @@
 
 `layout["edits"]` lists them by (layer, name), in the order in which they are made. Each has an `op` ("replace",
 "resample", "scale", "add" or "project") with its `value`, an `index` (a head or a neuron) or None, and `on`:
-"prompt", "generated" or "both".
+"prompt", "generated" or "both". Those of a `pattern` are as `attention_edits.weigh` takes them.
 
-A frame says where each row's prompt `starts` and where its `replies` start. One entry may stand for all rows.
+A frame says where each row's prompt `starts`, where its `replies` start, and which stretches each source of those
+covers. One entry may stand for all rows.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import torch
 from nnsight.intervention.interleaver import Mediator, OutOfOrderError
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention_edits import weigh
 from mechdx.engine.graph.sites import handle
 
 if TYPE_CHECKING:
@@ -101,5 +103,8 @@ def _stand(root: Any, layout: Spec, frame: Spec | None) -> None:
             frame = frame or {"starts": (mask == 0).sum(1).tolist() if padded else [0], "replies": [width]}
         for index, layer in enumerate(layout["layers"]):
             for name, site in layer["sites"].items():
-                if edits := layout["edits"].get((index, name)):
+                edits = layout["edits"].get((index, name))
+                if edits and name == "pattern":
+                    weigh(root, site, edits, frame, width + step)
+                elif edits:
                     apply_edits(handle(root, {**site, "rows": len(tokens)}), edits, frame, width + step)

@@ -38,7 +38,7 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention_edits import EDITED_AT, attend
+from mechdx.engine.graph.attention_edits import EDITED_AT, attend, weigh
 from mechdx.engine.graph.caches import for_layer, is_cache
 from mechdx.engine.graph.edits import FRAME, apply_edits, with_edits, without_frame
 from mechdx.engine.graph.sandbox import stop
@@ -168,7 +168,11 @@ def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any,
     flat = any(layer["sites"][name].get("flat") for name in busy)
     rows = module_at(root, layer["path"]).input.shape[0] if flat else None
     end = plan.get("offset", 0) + n_tokens(plan["inputs"])
+    weights = edits.get((index, "pattern"))
     for name, site in layer["sites"].items():
+        if weights and name in ("_mixing", "pattern"):  # ahead of the first name that is formed from the scores
+            weigh(root, site, weights, plan["inputs"].get(FRAME), end)
+            weights = None
         if trim and name in ("mlp_out", "resid_post"):
             trim = _trim_mlp(module_at(root, layer["mlp"]), plan["scored"])
         if attention and name == EDITED_AT[layer["kind"]]:
@@ -178,7 +182,7 @@ def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any,
         site, steps = {**site, "rows": rows} if flat else site, actions.get((index, name), ())
         for action in (action for action in steps if action.get("early")):
             _act(root, site, (index, name), action, plan, reads)
-        if (index, name) in edits:
+        if (index, name) in edits and name != "pattern":
             target = handle(root, site)
             joining = len(plan.get("joins", {}).get(index, ())) if name == "resid_pre" else 0  # stored as edited
             apply_edits(target[: len(target) - joining], edits[index, name], plan["inputs"].get(FRAME), end)

@@ -10,7 +10,7 @@ from nnsight.intervention.eproperty import WriteBack
 from nnsight.intervention.interleaver import Mediator
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention import arguments, hidden, masked_scores, mix, probabilities
+from mechdx.engine.graph.attention import additive_mask, arguments, hidden, masked_scores, mix, probabilities
 from mechdx.engine.graph.sandbox import keep_write_backs
 
 if TYPE_CHECKING:
@@ -69,6 +69,26 @@ def unformed(root: Any, site: Spec) -> Spec:
     if site["at"] == "attention":
         return arguments(*_owner(root, site).inputs)
     return {"pattern": peek(root, site), "scores": _note(root, site)}
+
+
+def add_to_scores(root: Any, site: Spec, amounts: Any) -> None:
+    """Add `amounts(like, n_rows, n_query, n_key)` before a `pattern` is formed, by the model or by any reader of it."""
+    if site["at"] != "attention":
+        hook = module_at(root, site["before"])
+        scores = hook.output
+        hook.output = _added(scores, amounts(scores, len(scores), *scores.shape[2:]))
+        return
+    owner = _owner(root, site)
+    args, kwargs = owner.inputs
+    call = arguments(args, kwargs)
+    query = call["query"]
+    mask = _added(additive_mask(call), amounts(query, len(query), query.shape[2], call["key"].shape[2]))
+    owner.inputs = ((*args[:4], mask, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "attention_mask": mask})
+
+
+def _added(scores: Tensor, amounts: Tensor) -> Tensor:
+    total = (scores + amounts).clamp_min(torch.finfo(scores.dtype).min).to(scores.dtype)
+    return torch.where(hidden(scores), scores, total)
 
 
 def final_norm(root: Any, layout: Spec, residual: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:

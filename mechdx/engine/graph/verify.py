@@ -17,7 +17,7 @@ from mechdx.engine.graph.runs import draw_noise, noise_actions
 from mechdx.engine.graph.sites import final_norm, handle, module_at, unembed
 from mechdx.engine.graph.sweep import difference
 from mechdx.engine.graph.verdicts import attempt, compare, refused
-from mechdx.engine.graph.verify_attention import check_attention_edits
+from mechdx.engine.graph.verify_attention import check_attention_edits, check_standing_weights
 from mechdx.engine.graph.verify_edges import check_edges
 from mechdx.engine.graph.verify_names import check_name
 from mechdx.engine.graph.verify_shortcuts import check_shortcuts, probe_case
@@ -29,7 +29,8 @@ _LOOSEST = 0.1
 
 
 def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settings: Spec) -> dict[str, Spec]:
-    """Verdicts on what is `wanted`: standard names, "unembed", "gradients", "attention", "edges" or "sweep:NAME".
+    """Verdicts on what is `wanted`: standard names, "unembed", "gradients", "attention", "attend", "edges" or
+    "sweep:NAME".
 
     "edges" and "reinjection" also say what they `found`.
     `probe` holds two inputs that differ in a token. "sweep:NAME" gives verdicts named "SHORTCUT:NAME".
@@ -42,7 +43,11 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
     tolerance, entered = settings["tolerance"], None
     others: Spec = {"unembed": _check_unembed, "gradients": _check_gradients, "reinjection": _find_reinjection}
     text = None if settings["media_sites"] else probe[0]
-    others |= {"attention": partial(check_attention_edits, text), "edges": check_edges}
+    others |= {
+        "attention": partial(check_attention_edits, text),
+        "attend": check_standing_weights,
+        "edges": check_edges,
+    }
     for name in wanted:
         if name in others:
             verdicts[name] = attempt(others[name], root, layout, plan, native, tolerance)

@@ -8,10 +8,13 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.attention_edits import EDITED_AT, obstacle
+from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.executor import forward, n_tokens
 from mechdx.engine.graph.runs import draw_noise, noise_actions
 from mechdx.engine.graph.sweep import difference
 from mechdx.engine.graph.verdicts import compare, refused
+
+_TRIED_WEIGHT = 4.0
 
 
 def check_attention_edits(
@@ -44,6 +47,29 @@ def check_attention_edits(
         return refused("after a cut in every layer, the source still reaches later positions by another route", leak)
     detail = f"{neutral['detail']}, and after a cut in every layer they do not depend on the source"
     return {"passed": True, "difference": max(neutral["difference"], float(before), leak), "detail": detail}
+
+
+def check_standing_weights(root: Any, layout: Spec, plan: Spec, native: torch.Tensor, tolerance: float) -> Spec:
+    """A standing weight is harmless at 1, and at another value does what the same edit of the pattern does."""
+    layers = [index for index, layer in enumerate(layout["layers"]) if "pattern" in layer["sites"]]
+    length = n_tokens(plan["inputs"])
+    source = [(1, max(2, length // 2))]
+    framed = {**plan, "inputs": {**plan["inputs"], FRAME: {"starts": [0], "replies": [length], "source": [source]}}}
+    logits = []
+    for weight in (1, _TRIED_WEIGHT):
+        edits = {(index, "pattern"): [{"source": "source", "weight": weight, "on": "both"}] for index in layers}
+        logits.append(forward(root, {**layout, "edits": edits}, framed)["logits"])
+    neutral = compare(difference(logits[0], native), tolerance, "a weight of 1")
+    if not neutral["passed"]:
+        return neutral
+    if float(difference(logits[1], logits[0])) < 1e-5:
+        return refused("a weight that must change the logits does not", 0.0)
+    actions = {(index, "attention"): [{"row": 0, "source": source, "weight": _TRIED_WEIGHT}] for index in layers}
+    gap = float(difference(logits[1], forward(root, layout, {**plan, "actions": actions})["logits"]))
+    if not gap <= tolerance:
+        return refused("a weight on the scores does not do what the same weight on the pattern does", gap)
+    detail = f"{neutral['detail']}, and a real weight does what the same edit of the pattern does"
+    return {"passed": True, "difference": max(neutral["difference"], gap), "detail": detail}
 
 
 def _edited(root: Any, layout: Spec, plan: Spec, source: tuple[int, int], weight: float) -> torch.Tensor:
