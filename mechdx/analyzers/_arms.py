@@ -12,12 +12,12 @@ from mechdx.analyzers._report import Report
 from mechdx.asking.inquiry import Inquiry
 from mechdx.asking.said import Said
 from mechdx.core.case import Label
+from mechdx.core.leads import BASELINE as BASELINE
 from mechdx.core.words import count, listed, percent, shortened
 from mechdx.grading.golds import is_blank
 from mechdx.stats import binary, bootstrap
 from mechdx.stats.arms import friedman, holm
 
-BASELINE = "baseline"
 UNFINISHED = ("truncated", "refused", "filtered", "empty")
 _GRID_ROWS = 20
 

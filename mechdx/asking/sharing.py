@@ -17,6 +17,7 @@ from mechdx.core.model import Capability, Model
 from mechdx.core.reply import Call, Reply
 
 _OF_REPLIES = (Capability.GENERATE, Capability.LOGPROBS, Capability.TOOL_CALLS)
+_BETWEEN_CLOCKS = 32
 SPENT = "The budget was spent before this call."
 
 
@@ -88,6 +89,9 @@ class Shared(InFront):
         self._held: dict[Hashable, tuple[int, Reply]] = {}
 
     def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
+        if self.purse.deadline is not None and len(calls) > _BETWEEN_CLOCKS:
+            parts = (calls[at : at + _BETWEEN_CLOCKS] for at in range(0, len(calls), _BETWEEN_CLOCKS))
+            return [reply for part in parts for reply in self.answer(part, journal)]
         keys = [self._key(call) or at for at, call in enumerate(calls)]
         replies: dict[Hashable, Reply | Exception] = {}
         wanted: dict[Hashable, Call] = {}

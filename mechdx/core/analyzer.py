@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.leads import BASELINE, Lead, Role, arm_leads, signal_leads
 from mechdx.core.loading import LOAD_OPTIONS
 from mechdx.core.model import Capability, Model
 from mechdx.core.options import check_minimum, check_option
@@ -47,6 +48,8 @@ class Arm:
     meaning: str
     remedy: bool = False
     """Whether a user could adopt it to mend failures."""
+    cause: str | None = None
+    """The cause of failure that a gain over the arm named "baseline" points to."""
 
 
 @dataclass
@@ -243,6 +246,38 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         if others := case.modalities - cls.applies_to_modalities:
             return f"{cls.key} does not take {' or '.join(sorted(others))}."
         return None
+
+    @classmethod
+    def causes(cls) -> set[str]:
+        """Those that `diagnose` can test with it.
+
+        Beside a baseline arm, signals compare other replies with the case's own. Chance alone makes a wrong reply
+        the odd one out, so there the arms are tested instead.
+        """
+        if any(arm.name == BASELINE for arm in cls.arms):
+            return {arm.cause for arm in cls.arms if arm.cause}
+        return {one.cause for one in cls.signals if one.cause and one.bad and not one.from_correctness}
+
+    @classmethod
+    def finds(cls) -> Role:
+        """Being unsure goes with failing, and does not say why. Nor does a remedy that helps."""
+        helping = [arm.remedy for arm in cls.arms if arm.cause]
+        return "symptom" if cls.family == "uncertainty" or (helping and all(helping)) else "cause"
+
+    @classmethod
+    def for_diagnosis(cls, cases: Sequence[Case]) -> Mapping[str, Any] | str:
+        """The options with which `diagnose` runs it, or why it does not."""
+        if cls.causes() or cls.leads is not Analyzer.leads:
+            return {}
+        return "It describes, and none of its signals can be tested as a cause. Run it by hand to look closer."
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterable[Lead]:
+        """What a result suggests about why cases fail. By default, what its signals and arms declare."""
+        for arm in self.arms:
+            yield from arm_leads(result, arm)
+        for signal in () if any(arm.name == BASELINE for arm in self.arms) else self.signals:
+            if signal.cause and signal.bad and not signal.from_correctness:
+                yield from signal_leads(result, signal, self.finds())
 
     def settle(self, model: Any, cases: Sequence[Case]) -> Self:
         """Fill in the options whose defaults depend on the model or on the cases as a whole."""

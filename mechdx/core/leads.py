@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from mechdx.core.analyzer import Arm, Signal
@@ -18,6 +18,17 @@ BASELINE = "baseline"
 Role = Literal["cause", "symptom", "weakness"]
 Values = Any
 """A number for each of a lead's `ids`, as a list or an array. NaN leaves the case out."""
+
+# Causes that more than one source can point to.
+FOLLOWS_ORDER, DISTRACTED, MEMORIZED = "follows the options' order", "is distracted", "the item was memorized"
+
+
+class Proposal(NamedTuple):
+    """A remedy worth trying. `kind` and `settings` are those of a `diagnosis.remedies.Treatment`."""
+
+    name: str
+    kind: Literal["prompt", "drop_sentence", "debias", "longer", "edits"]
+    settings: Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,6 +46,7 @@ class Lead:
     """Plain data for the finding, such as the `heads`."""
     plot: tuple[str, str | None] | None = None
     """The key in `Report.results` and the view that show it. By default its analyzer's first."""
+    remedy: Proposal | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +56,8 @@ class Flag(Lead):
     marked: Values
     where: str
     """Completes "cases ...", as in "with a false equation"."""
+    levels: Sequence[str] | None = None
+    """A value for each of all the cases, by which to plot it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
+from functools import cache
 from importlib.metadata import version
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, cast
@@ -246,7 +247,6 @@ def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> di
             return f"function {getattr(value, '__name__', type(value).__name__)}"
         return value
 
-    libraries = [name for name in ("torch", "transformers", "nnsight", "transformer_lens") if name in sys.modules]
     return {
         "question": analyzer.question,
         "evidence": analyzer.evidence,
@@ -254,5 +254,13 @@ def _about(analyzer: Analyzer[Any], model: Model | None, journal: Journal) -> di
         "options": {option.name: recorded(getattr(analyzer, option.name)) for option in fields(analyzer)},
         "model": None if model is None else model.describe(),
         "calls": journal.calls,
-        "versions": {"mechdx": mechdx.__version__} | {name: version(name) for name in libraries},
+        "versions": versions(),
     }
+
+
+def versions() -> dict[str, str]:
+    libraries = [name for name in ("torch", "transformers", "nnsight", "transformer_lens") if sys.modules.get(name)]
+    return {"mechdx": mechdx.__version__} | {name: _version(name) for name in libraries}
+
+
+_version = cache(version)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def count(number: int, noun: str) -> str:
-    plural = noun[:-1] + "ies" if noun.endswith(("ply", "ery")) else noun + "s"
+    plural = noun[:-1] + "ies" if noun.endswith(("ply", "ery", "edy")) else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
 
 

@@ -137,7 +137,9 @@ class Examiner:
         top = None if model.lacks(Capability.LOGPROBS, prove=False) else choices.TOP if shown.options else 5
         (reply,) = yield [Call(shown, max_new_tokens=self.max_new_tokens, top=top)]
         said = Said(reply, Marking(grader=self.grader, writes_on=model.writes_on).of(shown))
-        reason = "stop" if model.writes_on and reply.finish_reason == "length" else reply.finish_reason
+        reason: str | None = "stop" if model.writes_on and reply.finish_reason == "length" else reply.finish_reason
+        if model.backend == "function" and reason == "stop":  # its text does not say why it ended
+            reason = None
         return Graded(replace(case, observed=said.answering, finish_reason=reason, label=_label(said)), ours=True)
 
     def _stored(self, case: Case) -> Graded:

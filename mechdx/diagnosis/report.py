@@ -101,7 +101,7 @@ class Plan:
         return sum(step.calls for step in self.steps)
 
     def __repr__(self) -> str:
-        lines = [f"Plan ({self.budget}): at most {count(self.calls, 'call')}."]
+        lines = [f"Plan ({self.budget}): at most {count(self.calls, 'call')}." if self.calls else "Plan: no calls."]
         for step in self.steps:
             cost = f"at most {count(step.calls, 'call')}" if step.calls else "no calls"
             lines.append(f"- {step.key} ({count(step.cases, 'case')}, {cost}): {step.question}")
@@ -166,7 +166,7 @@ class Report:
         lines = [self.verdict]
         for at, one in enumerate(self.findings, 1):
             lines += ["", f"{at}. [{'confirmed' if one.confirmed else 'not confirmed'}, {one.kind}] {one.text}"]
-        if self.groups and self.status != "confirmed":
+        if self.groups[self.status == "confirmed" :]:
             lines += ["", "Groups of failures:", *(f"- {one.count:,}: {one.name}" for one in self.groups)]
         if self.remedies:
             lines += ["", "Remedies:", *(f"- {one.text}" for one in self.remedies)]

@@ -50,9 +50,10 @@ class Study:
     def row_of(self) -> dict[str, int]:
         return {str(case.id): row for row, case in enumerate(self.cases)}
 
-    def rows(self, *, confirming: bool, most: int | None = None, among: Any = None) -> Rows:
-        """Graded cases of one half, in a seeded order that ignores their outcomes. `among` is a mask."""
-        mask = np.isfinite(self.failed) & (self.confirming == confirming) & (True if among is None else among)
+    def rows(self, *, confirming: bool, most: int | None = None, among: Any = None, apart: bool = False) -> Rows:
+        """Graded cases of one half, in a seeded order that ignores their outcomes. `among` is a mask, and
+        with `apart` it may hold cases that are set apart."""
+        mask = (np.isfinite(self.failed) | apart) & (self.confirming == confirming) & (True if among is None else among)
         rows: Rows = self._order[mask[self._order]][:most]
         return rows
 

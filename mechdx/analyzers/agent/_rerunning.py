@@ -57,6 +57,10 @@ class Rerunning(Grading, Analyzer[Case]):
         except TypeError as error:
             raise MechdxError(f"{self._needs()} The one given cannot be called so: {error}.") from error
 
+    @classmethod
+    def for_diagnosis(cls, cases: Sequence[Case]) -> Mapping[str, Any] | str:
+        return "It runs the agent again, so it needs your `runner`. Give it one in `options`, or run it by hand."
+
     @property
     def function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(self.runner, self.method, self.runner)

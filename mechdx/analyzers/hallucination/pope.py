@@ -95,6 +95,10 @@ class Pope(AboutObjects):
             return "The case has no image."
         return super().why_not_case(case)
 
+    @classmethod
+    def for_diagnosis(cls, cases: Sequence[Case]) -> Mapping[str, Any] | str:
+        return "A leaning to yes is tested without it, from the gold answers. Run it by hand for precision and recall."
+
     def posed(self, case: Case) -> Case:
         return replace(case, options=None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from random import Random
 from typing import Any, ClassVar, Literal
@@ -31,11 +32,13 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError
+from mechdx.core.leads import FOLLOWS_ORDER, Change, Proposal, arm_outcomes
 from mechdx.core.options import check_minimum
+from mechdx.core.result import Result
 from mechdx.core.words import count, percent, shortened
 from mechdx.stats.arms import friedman
 
-_CAUSE = "follows the options' order"
+_CAUSE = FOLLOWS_ORDER
 _FEWEST = 5
 """Cases below which Friedman's approximation claims too much."""
 
@@ -157,6 +160,31 @@ class FormatSensitivity(Asking):
             finding += f" With its prior over letters divided out (PriDe), {effect(debiased)}."
         arms.draw_grid("The option chosen in each order")
         return report.conclusion(finding + arms.unanswered(), **summary)
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Change]:
+        """That a choice moves with the order may be noise. A position that makes the right option win is not."""
+        ids, arms = arm_outcomes(result)
+        rotated = [values for name, values in arms.items() if name != "debiased"]
+        recalls: dict[str, dict[str, float]] = {}
+        for at, name in enumerate(ids):
+            case, block = choices.listed(cases[name])
+            if len(right := choices.right_places(case)) == 1:
+                turns = ((right[0] - place) % len(block.labels) for place in range(len(block.labels)))
+                recalls[name] = {label: rotated[turn][at] for label, turn in zip(block.labels, turns, strict=True)}
+        for label in sorted({label for recall in recalls.values() for label in recall}):
+            own = [recalls[name] if label in recalls.get(name, ()) else {label: np.nan, "": np.nan} for name in ids]
+            yield Change(
+                cause=_CAUSE,
+                headline=f"The model has a position bias: it favours option {label}, whatever the options' order.",
+                ids=ids,
+                before=[np.mean([value for other, value in recall.items() if other != label]) for recall in own],
+                after=[recall[label] for recall in own],
+                own=arms[BASELINE],
+                before_as="with the right option in another position",
+                after_as=f"with it moved to {label}",
+                details={"position": label},
+                remedy=Proposal("Asking in every order of the options and taking the vote", "debias", {}),
+            )
 
     def _positions(self, report: Report, summary: Summary) -> str:
         """Positions compare only among questions with equally many options, so this takes the commonest number."""

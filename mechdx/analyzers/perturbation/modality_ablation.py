@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -21,6 +21,8 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Signal
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, isolated
+from mechdx.core.leads import Flag, Lead, Share, arm_outcomes
+from mechdx.core.result import Result
 from mechdx.core.words import count, percent
 
 _DONE = {"drop": "taken away", "blank": "blanked", "swap": "swapped for another case's"}
@@ -136,6 +138,27 @@ class ModalityAblation(Asking):
         if any(rate["hits"] < rate["n"] for rate in rates.values()):
             finding += " A changed answer shows that the medium matters, not that it is read correctly."
         return report.conclusion(finding, ungrounded_rate=rates, unchanged_by_chance=chances, **summary)
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Lead]:
+        """A wrong yes-or-no answer always equals a wrong blind one, so on those that alone would show nothing."""
+        ids, arms = arm_outcomes(result)
+        golds = Counter(_posing(cases[name])[1] for name in ids)
+        for medium in (medium for medium in MEDIA if f"without_{medium}" in arms and len(golds) > 1):
+            same, blind = 1 - result.arrays["answer_changed"].sel(slot=medium).values, arms[f"without_{medium}"]
+            shared: dict[str, Any] = {"cause": f"ignores the {medium}", "ids": ids, "intervention": True}
+            shared["headline"] = f"The model ignores the {medium}: it answers as it would from the text alone."
+            what = f"the answer is the same with the {medium} {_DONE[self.mode]}"
+            # Guessing a commonest gold answer would leave that many unchanged.
+            yield Share(marked=same, floor=max(0.8, max(golds.values()) / len(ids)), what=what, **shared)
+            if len(golds) > 2:
+                wrong = np.where(arms[BASELINE] == 0, same, np.nan)
+                yield Share(marked=wrong, floor=0.5, among="failures", what=what, **shared)
+            # One blind answer to every yes-or-no question is a leaning, which the gold answers show by themselves.
+            answers = Counter(result.arrays["answer"].sel(arm=f"without_{medium}").values.tolist())
+            if len(golds) > 2 or max(answers.values()) < 0.9 * len(ids):
+                where = f"that are answered wrongly with the {medium} {_DONE[self.mode]}"
+                if np.nansum(same * (arms[BASELINE] == 0)) >= (arms[BASELINE] == 0).sum() / 2:
+                    yield Flag(marked=1 - blind, where=where, **shared)
 
 
 def _posing(case: Case) -> tuple[str, str]:

@@ -35,12 +35,15 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import Case, last_turn, texts_of
 from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.leads import DISTRACTED, MEMORIZED, Change, Lead, Proposal, Share, arm_outcomes
 from mechdx.core.options import check_minimum
+from mechdx.core.result import Result
 from mechdx.core.words import count, listed, percent, shortened
 from mechdx.grading.extraction import kinds_of
 
 _BUILT_IN = {"rename": "preserving", "preamble": "preserving", "noop": "noop", "numbers": "altering"}
 _KEEPING = ("preserving", "noop")
+_FOCUS = "The problem may hold information that is irrelevant to the question. Ignore it."
 _NUMERIC = {"number", "math"}
 
 
@@ -69,7 +72,7 @@ class PerturbationBattery(Asking):
             bad="high",
             cause="depends on the wording",
         ),
-        Signal("noop_break_rate", "The same for irrelevant clauses alone.", "high", cause="is distracted"),
+        Signal("noop_break_rate", "The same for irrelevant clauses alone.", "high", cause=DISTRACTED),
         Signal(
             "sensitivity_rate",
             "The share of the edits that change the problem which change the answer.",
@@ -243,6 +246,47 @@ class PerturbationBattery(Asking):
         report.text("edits", "The edits, with each answer in brackets", "as it should be (1) or not (−1)")
         return report.conclusion(
             " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered(), **summary
+        )
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Lead]:
+        """Only another answer counts against an edit. A reply that gives none may not have been understood."""
+        ids, arms = arm_outcomes(result)
+        for name in arms.keys() - {BASELINE}:
+            silent = np.char.startswith(result.arrays["answer"].sel(arm=name).values.astype(str), "(")
+            arms[name] = np.where(silent, np.nan, arms[name])
+        weakness: dict[str, Any] = {"ids": ids, "role": "weakness"}
+        if {"noop", "preamble"} <= arms.keys():
+            yield Change(
+                cause=DISTRACTED,
+                headline="The model is distracted by an irrelevant clause that mentions a number.",
+                before=arms["noop"],
+                after=np.where(np.isnan(arms["preamble"]), arms[BASELINE], arms["preamble"]),
+                before_as="with such a clause added",
+                after_as="with a neutral sentence added instead",
+                remedy=Proposal(f"Adding “{_FOCUS}” to the prompt", "prompt", {"template": f"{{prompt}}\n\n{_FOCUS}"}),
+                **weakness,
+            )
+        for name, how in (("rename", "with other first names"), ("preamble", "after a neutral sentence")):
+            if name in arms:
+                yield Change(
+                    cause="depends on the wording",
+                    headline="Right answers depend on the exact wording, as those to memorized problems would.",
+                    before=arms[name],
+                    after=arms[BASELINE],
+                    before_as=how,
+                    after_as="as they are",
+                    **weakness,
+                )
+        repeats = 1 - result.table.set_index("id")["sensitivity_rate"][ids].to_numpy(float)
+        yield Share(
+            cause=MEMORIZED,
+            headline="The model recites memorized answers: it gives the same one when the problem's numbers change.",
+            marked=np.where((arms[BASELINE] == 1) & np.isfinite(repeats), repeats > 0.5, np.nan),
+            floor=0.25,
+            among="right answers",
+            what="the answer stays although all the numbers were changed",
+            intervention=True,
+            **weakness,
         )
 
     def _instances(self, arms: Arms, names: Sequence[str], summary: Summary) -> list[str]:

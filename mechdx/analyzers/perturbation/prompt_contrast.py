@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -21,6 +21,8 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, MechdxError, suggest
+from mechdx.core.leads import Change, Proposal, arm_leads
+from mechdx.core.result import Result
 from mechdx.core.words import listed
 
 _FOR_TEXT = {
@@ -64,11 +66,16 @@ class PromptContrast(Asking):
     )
     arms: ClassVar[tuple[Arm, ...]] = (
         Arm(BASELINE, "The prompt as it is."),
-        Arm("step_by_step", "Asked to think step by step.", remedy=True),
-        Arm("answer_only", "Asked for the answer alone.", remedy=True),
-        Arm("restate_first", "Asked to restate the question first.", remedy=True),
-        Arm("describe_first", "Asked to describe the relevant part of the medium first.", remedy=True),
-        Arm("sensitive", "Asked to report faint findings too.", remedy=True),
+        Arm("step_by_step", "Asked to think step by step.", True, _SUGGESTS["step_by_step"]),
+        Arm("answer_only", "Asked for the answer alone.", True, _SUGGESTS["answer_only"]),
+        Arm("restate_first", "Asked to restate the question first.", True, _SUGGESTS["restate_first"]),
+        Arm(
+            "describe_first",
+            "Asked to describe the relevant part of the medium first.",
+            True,
+            _SUGGESTS["describe_first"],
+        ),
+        Arm("sensitive", "Asked to report faint findings too.", True, _SUGGESTS["sensitive"]),
     )
 
     strategies: Mapping[str, Any] | Sequence[str] | str | None = None
@@ -150,6 +157,16 @@ class PromptContrast(Asking):
             parts.append("To see which wording is better, give the cases `expected`.")
         finding = " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered()
         return report.conclusion(finding, prompt_sensitivity=mean_of(sensitivity, report.weights, self.seed), **summary)
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Change]:
+        templates = {name: one for case in cases.values() for name, one in self._templates(self.posed(case)).items()}
+        for name, template in templates.items():
+            said = f"“{template.replace('{prompt}', '').strip()}”" if isinstance(template, str) else f"`{name}`"
+            remedy = Proposal(f"Adding {said} to the prompt", "prompt", {"template": template})
+            hint = f", which suggests that {_SUGGESTS[name]}" if name in _SUGGESTS else ""
+            for lead in arm_leads(result, Arm(name, name, True, "a poor prompt")):
+                more: dict[str, Any] = {"after_as": f"with {said}", "remedy": None if callable(template) else remedy}
+                yield replace(lead, headline=f"Another prompt mends failures{hint}.", **more)
 
     def _told(self, tests: Mapping[str, Summary], accuracy: Summary) -> str:
         ranked = sorted(tests, key=lambda name: (-direction(tests[name]), -tests[name]["gain"]))

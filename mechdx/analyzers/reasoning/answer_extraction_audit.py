@@ -47,7 +47,7 @@ class AnswerExtractionAudit(Audit):
         Signal("false_pass", "For a PASS: 1 if strict grading does not pass it.", "high", True, _MISGRADED),
         Signal("reask_right", "For a suspect, with `reask`: 1 if it restates the gold.", "high", True, _MISGRADED),
         Signal("unfinished", "1 if it was cut off, refused, filtered or empty before any answer.", "high"),
-        Signal("missing_tag", "1 if no box or tag marks its answer.", "high", cause="the answer is not marked"),
+        Signal("missing_tag", "1 if no box or tag marks its answer.", "high"),
         Signal("answered_yes", "On a yes-or-no question: 1 if it says yes."),
         Signal("gold_yes", "On a yes-or-no question: 1 if the gold answer is yes."),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -21,8 +21,10 @@ from mechdx.asking.pieces import passage
 from mechdx.asking.said import Said
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Seen, Signal
-from mechdx.core.case import Label
+from mechdx.core.case import Case, Label
+from mechdx.core.leads import Flag, above
 from mechdx.core.reply import Reply
+from mechdx.core.result import Result
 from mechdx.core.words import count, shortened
 from mechdx.grading import numbers
 from mechdx.grading.arithmetic import OPERATIONS, Equation, equations, replayed, written
@@ -87,6 +89,12 @@ class ArithAudit(Audit):
             kind = "chain_break" if not errors else "computation_slip" if _mends(inquiry, said, chain) else "compound"
             signals |= {name: kind == name for name in _WRONG}
         inquiry.texts["class"] = kind
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Flag]:
+        read = (result.table["status"] == "ok").to_numpy()
+        errors = np.where(read, np.nan_to_num(result.table["n_errors"].to_numpy(float)), np.nan)
+        headline, where = "The model makes arithmetic slips.", "whose reply has a false equation"
+        yield Flag(cause=_SLIPS, headline=headline, ids=list(result.table["id"]), marked=above(errors, 0), where=where)
 
     def sum_up(self, report: Report) -> Conclusion:
         n, errors = report.signal("n_equations"), report.signal("n_errors")

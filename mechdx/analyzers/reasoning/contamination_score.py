@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,7 +23,9 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Journal, Signal
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.leads import MEMORIZED, Flag, Lead, Share
 from mechdx.core.options import check_minimum
+from mechdx.core.result import Result
 from mechdx.core.words import count
 from mechdx.grading import phrases, spans
 from mechdx.grading.cleaning import spoken
@@ -41,7 +43,7 @@ _GENERAL = (
 _REPLICA = "Is the candidate an exact or near-exact copy of the reference, with the same details and nearly its words?"
 _HEADING = re.compile(r"\A\s*(?:Q|Question|Problem)\s?:\s*", re.I)
 _REST_OF_WORD = re.compile(r"[!-~]{0,20}(?=\s)")
-_LEAKED = "the item was memorized"
+_LEAKED = MEMORIZED
 _VERBATIM, _DRAWS, _JUDGED, _ENOUGH = 0.6, 10_000, 10, 5
 
 
@@ -90,6 +92,31 @@ class ContaminationScore(Asking):
                 'contamination_score needs `dataset_name` and `split`, such as "GSM8K" and "test": it measures what '
                 "naming them changes."
             )
+
+    @classmethod
+    def for_diagnosis(cls, cases: Sequence[Case]) -> Mapping[str, Any] | str:
+        def named(*columns: str) -> str | None:
+            values = Counter(str(case.meta[name]) for case in cases for name in columns if case.meta.get(name))
+            return values.most_common(1)[0][0] if values else None
+
+        if all(case.modalities != {"text"} for case in cases):
+            return "Half of a question does not identify an item whose content is in its media."
+        name = named("dataset", "dataset_name", "benchmark", "task") or "benchmark"
+        return {"dataset_name": name, "split": named("split") or "test", "max_new_tokens": 96}
+
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Lead]:
+        """Memorizing makes cases pass, so it is the others that fail."""
+        ids, exact = list(result.table["id"]), result.table["exact"].to_numpy(float)
+        yield Flag(
+            cause=_LEAKED,
+            headline="The model has memorized part of the benchmark, and fails where it cannot recite.",
+            ids=ids,
+            marked=1 - np.where(np.isnan(exact), np.nan, result.table["guided_overlap"].to_numpy(float) >= 0.9),
+            where="that it cannot complete word for word from their first half",
+        )
+        headline = "The model has memorized the benchmark, so its passes may overstate it."
+        what = "it completes the item word for word from its first half"
+        yield Share(cause=_LEAKED, headline=headline, ids=ids, role="weakness", marked=exact, floor=0.1, what=what)
 
     def settle(self, model: Any, cases: Sequence[Case]) -> Self:
         settled = super().settle(model, cases)

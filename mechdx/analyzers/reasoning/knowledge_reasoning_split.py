@@ -64,7 +64,7 @@ class KnowledgeReasoningSplit(Asking):
         Arm(BASELINE, "The question as it is, closed book."),
         Arm("self_ask", "Asked to break it into sub-questions and answer those.", remedy=True),
         Arm("own_facts", "Given the facts that it had listed itself.", remedy=True),
-        Arm("open_book", "Given the case's `context`.", remedy=True),
+        Arm("open_book", "Given the case's `context`.", remedy=True, cause=_LACKS),
         Arm("filler", "Given as many dots as the longer of those two has words: a control."),
     )
 

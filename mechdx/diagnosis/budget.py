@@ -1,0 +1,50 @@
+"""What a diagnosis may spend."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+from mechdx.core.errors import MechdxError
+from mechdx.core.words import count
+
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
+
+
+@dataclass(frozen=True)
+class Budget:
+    calls: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, given: Any) -> Budget:
+        """A number of calls; or text such as "500 calls" or "5 minutes"; or a timedelta."""
+        if given is None:
+            return cls()
+        amount, unit = given, ""
+        if isinstance(given, timedelta):
+            amount, unit = given.total_seconds(), "s"
+        elif isinstance(given, Mapping) and len(given) == 1:
+            ((unit, amount),) = given.items()
+        elif isinstance(given, str) and (found := re.fullmatch(r"\s*(\d[\d,_]*(?:\.\d+)?)\s*([A-Za-z]*)\s*", given)):
+            amount, unit = float(re.sub(r"_|,(?=\d{3}(?!\d))", "", found[1]).replace(",", ".")), found[2].lower()
+        unit = unit if unit in ("s", "ms") else str(unit).removesuffix("s")
+        if isinstance(amount, Real) and not isinstance(amount, bool) and 0 <= (number := float(amount)) < math.inf:
+            if unit in ("", "call") and number.is_integer():
+                return cls(calls=int(number))
+            if unit in _SECONDS and number:
+                return cls(seconds=number * _SECONDS[unit])
+        raise MechdxError(
+            f'`budget` is a number of model calls, such as 2000, or a time, such as "5 minutes"; got {given!r:.60}.'
+        )
+
+    def __str__(self) -> str:
+        if self.seconds is not None:
+            time = f"{self.seconds / 60:g} min" if self.seconds >= 60 else f"{self.seconds:g} s"
+            return f"a budget of {time}" + f", or about {self.calls or 0:,} calls here" * (self.calls is not None)
+        return "the default budget" if self.calls is None else f"a budget of {count(self.calls, 'call')}"

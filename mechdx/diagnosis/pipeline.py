@@ -1,0 +1,289 @@
+"""`diagnose`: the steps, in order."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mechdx.asking.sharing import Purse
+from mechdx.core import registry
+from mechdx.core.case import Label
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.loading import load
+from mechdx.core.options import check_minimum, check_option
+from mechdx.core.runner import versions
+from mechdx.core.words import count
+from mechdx.diagnosis import grouping, intake, probing, sifting, splitting, telling, trials
+from mechdx.diagnosis.answering import Examiner
+from mechdx.diagnosis.budget import Budget
+from mechdx.diagnosis.planning import INNER, Probe, plan
+from mechdx.diagnosis.remedies import Remedy
+from mechdx.diagnosis.report import Finding, Plan, Report, Status, Step
+from mechdx.diagnosis.study import Found, Study
+from mechdx.diagnosis.triage import ENDINGS, GRADING, triage
+from mechdx.diagnosis.weighing import Pool
+
+_TIMED = 8
+"""Cases that are answered to turn minutes into calls."""
+
+
+def diagnose(
+    model: Any,
+    cases: Any,
+    budget: Any = None,
+    grader: Callable[..., Any] | None = None,
+    *,
+    group: str | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Find out why a model fails these cases, confirm it on held-out ones, and test what helps.
+
+    `model` is anything that `load` takes, or None for stored replies, and `cases` anything that `read_cases` takes.
+    `budget` is the most model calls, or a time such as "5 minutes". `grader(answer, expected)` replaces the built-in
+    one. `group` names a column whose cases must stay in one half. `options` are analyzers' own, by key. The plan is
+    printed first, unless `progress` is off; `plan_diagnosis` gives it alone.
+    """
+    work = _Diagnosis(model, cases, budget, grader, group, options or {}, max_new_tokens, seed, progress)
+    return work.run()
+
+
+def plan_diagnosis(
+    model: Any,
+    cases: Any,
+    budget: Any = None,
+    grader: Callable[..., Any] | None = None,
+    *,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    max_new_tokens: int | None = None,
+) -> Plan:
+    """What `diagnose` would run, and the most calls that it would make. None is made, so a time is not yet applied."""
+    work = _Diagnosis(model, cases, budget, grader, None, options or {}, max_new_tokens, 0, False)
+    return plan(work.examiner, work.cases, work.budget, work.options)[0]
+
+
+class _Diagnosis:
+    def __init__(
+        self,
+        model: Any,
+        cases: Any,
+        budget: Any,
+        grader: Callable[..., Any] | None,
+        group: str | None,
+        options: Mapping[str, Mapping[str, Any]],
+        max_new_tokens: int | None,
+        seed: int,
+        progress: bool,
+    ) -> None:
+        for name, value, hint in (
+            ("grader", grader, Callable[..., Any] | None),
+            ("options", options, Mapping),
+            ("max_new_tokens", max_new_tokens, int | None),
+            ("seed", seed, int),
+        ):
+            check_option(name, value, hint)
+        check_minimum("max_new_tokens", max_new_tokens, 1)
+        check_minimum("seed", seed, 0)
+        self.budget, self.found = Budget.parse(budget), Found()
+        self.cases = intake.identified(cases, self.found.caveats)
+        splitting.check_group(self.cases, group)
+        for key, own in options.items():
+            kind = registry.analyzers.get(key)
+            check_option(f"options[{key!r}]", own, Mapping)
+            given = kind.for_diagnosis(self.cases)
+            kind(**{**({} if isinstance(given, str) else given), **own})
+        self.group, self.options, self.seed, self.progress = group, options, seed, progress
+        self.purse = Purse(self.budget.calls)
+        loaded = None if model is None else load(model)
+        self.examiner = Examiner(
+            loaded, self.cases, self.purse, grader=grader, max_new_tokens=max_new_tokens, progress=progress
+        )
+        self.ends: float | None = None
+
+    def run(self) -> Report:
+        self._time()
+        self.plan, probes = plan(self.examiner, self.cases, self.budget, self.options)
+        if self.progress:
+            print(repr(self.plan), file=sys.stderr, flush=True)
+        study = self._study()
+        pool, remedies = Pool(study), list[Remedy]()
+        sifting.sift(study, pool, self.found.not_run)
+        for step in [step for step in self.plan.steps if step.key != "answers"]:
+            if step.calls and not (np.nansum(study.failed) or (study.set_apart and step.key == "remedies")):
+                self.found.not_run[step.key] = "No failure is left to explain."
+            if step.key in self.found.not_run:
+                self.plan.steps.remove(step)
+                continue
+            with self._doing(step):
+                if step.key == "remedies":
+                    remedies = self._remedies(study, pool, step)
+                elif step.key in INNER:
+                    self._inside(study, pool, step)
+                else:
+                    self._analyze(study, pool, probes[step.key], step)
+        return self._report(study, pool, remedies)
+
+    def _time(self) -> None:
+        """Turn a time into calls, by the speed of a few replies. The first one warms the model up."""
+        if self.budget.seconds is None or self.examiner.model is None:
+            return
+        self.ends = time.monotonic() + self.budget.seconds
+        usable = [case for case in self.cases if self.examiner.gradable(case) and case.trajectory is None]
+        some = sorted(usable, key=lambda case: case.seed(self.seed, "answered"))
+        self.examiner.right(some[:1])
+        start, made = time.monotonic(), self.purse.made
+        self.examiner.right(some[: 1 + max(_TIMED, self.examiner.model.concurrency)])
+        rate = (self.purse.made - made) / max(time.monotonic() - start, 1e-6)
+        calls = self.purse.made + int(0.8 * rate * max(self.ends - time.monotonic(), 0))
+        self.budget = replace(self.budget, calls=min(calls, 100_000))
+        self.purse.limit = self.budget.calls
+
+    @contextmanager
+    def _doing(self, step: Step) -> Iterator[None]:
+        """A step that breaks is reported, and the rest go on. None takes what the later ones were promised."""
+        made, later = self.purse.made, self.plan.steps[self.plan.steps.index(step) + 1 :]
+        promised = sum(one.calls for one in later)
+        self.purse.limit = (self.plan.calls if self.budget.calls is None else self.budget.calls) - promised
+        if self.ends is not None:
+            share = min(1.5 * (step.calls + 1) / (step.calls + promised + 1), 1.0)
+            self.purse.deadline = time.monotonic() + share * max(self.ends - time.monotonic(), 0)
+        refused = self.purse.refused
+        try:
+            yield
+        except Exception as error:
+            if step.key == "answers":
+                raise
+            step.broke, step.outcome = True, str(error) if isinstance(error, MechdxError) else first_line(error)
+        step.made = self.purse.made - made
+        if self.purse.refused > refused:
+            self.found.caveats.append(f"`{step.key}` ran out of budget, and saw fewer cases than planned.")
+
+    def _study(self) -> Study:
+        answers = next((step for step in self.plan.steps if step.key == "answers"), None)
+        if answers is None:
+            graded = intake.graded_within(self.examiner, self.cases, 0, self.seed)
+        else:
+            with self._doing(answers):
+                graded = intake.graded_within(self.examiner, self.cases, answers.cases, self.seed)
+            answers.made = self.purse.made
+        caveats, cases = self.found.caveats, [one.case for one in graded]
+        sorted_out = triage(graded, self.examiner.grader is not None, self.progress)
+        apart = sorted_out.set_apart
+        failed = np.array(
+            [np.nan if c.id in apart or c.label == Label.UNKNOWN else c.label == Label.FAIL for c in cases]
+        )
+        if np.isnan(failed := failed.astype(float)).all() and not apart:
+            raise MechdxError(f"No case could be graded. {' '.join(intake.ungraded(graded)[:2])}".strip())
+        caveats += intake.ungraded(graded) + sorted_out.caveats
+        self.found.results |= sorted_out.results
+        self.found.not_run |= sorted_out.not_run
+        groups = splitting.groups_of(self.cases, self.group, caveats)
+        return Study(
+            examiner=self.examiner,
+            cases=cases,
+            failed=failed,
+            margins=np.array([one.margin for one in graded]),
+            groups=groups,
+            confirming=splitting.halves(cases, groups, failed, self.seed),
+            set_apart=apart,
+            seed=self.seed,
+            progress=self.progress,
+        )
+
+    def _analyze(self, study: Study, pool: Pool, probe: Probe, step: Step) -> None:
+        result = self.found.results.get(step.key) if step.key in (GRADING, ENDINGS) else None
+        if step.key != GRADING:
+            result = probing.probe(study, pool, probe, result)
+        assert result is not None
+        step.outcome, step.cases = result.finding, result.summary["n_cases"]
+        step.broke = result.summary["n_error"] > result.summary["n_ok"]
+        if step.broke:
+            errors = result.table["reason"][result.table["status"] == "error"]
+            step.outcome = f"It failed on {count(len(errors), 'case')}: {errors.mode().iloc[0]}"
+        self.found.results[step.key] = result
+        self.found.caveats += probing.against_stored(study, result)
+
+    def _inside(self, study: Study, pool: Pool, step: Step) -> None:
+        self.found.leads = [(one.analyzer, one.lead) for one in pool.chosen()]
+        found: Found = INNER[step.key].investigate(study, step, self.found)
+        for key, lead in found.leads:
+            seen = {study.row_of[name] for name in lead.ids}
+            pool.add(key, lead, scale=max(np.isfinite(study.failed).sum() / max(len(seen), 1), 1.0))
+        self.found.candidates += found.candidates
+        self.found.results |= found.results
+        self.found.not_run |= found.not_run
+        self.found.caveats += found.caveats
+        step.outcome = found.outcome
+
+    def _remedies(self, study: Study, pool: Pool, step: Step) -> list[Remedy]:
+        chosen = list(self.found.candidates)
+        if step.calls:
+            if result := probing.follow_up(study, pool):
+                self.found.results[probing.WITHOUT_PHRASE] = result
+            chosen += trials.candidates(pool)
+        tested = trials.test(study, chosen)
+        step.outcome = (
+            f"{count(len(tested), 'remedy')} tested on the confirmation half."
+            if chosen
+            else "Nothing that was tried helped on the discovery half."
+        )
+        return tested
+
+    def _report(self, study: Study, pool: Pool, remedies: list[Remedy]) -> Report:
+        findings, results = telling.findings(study, pool.weigh()), self.found.results
+        for finding in findings:
+            shown = results.get(str(finding.plot and finding.plot[0]))
+            finding.plot = finding.plot if shown and shown.views else None
+        graded, apart = np.isfinite(study.failed), len(study.set_apart)
+        counts = {
+            "cases": len(study.cases),
+            "passed": int((study.failed == 0).sum()),
+            "failed": int((study.failed == 1).sum()) + apart,
+            "set_apart": apart,
+            "ungraded": int((~graded).sum()) - apart,
+            "discovery": int((graded & ~study.confirming).sum()),
+            "confirmation": int((graded & study.confirming).sum()),
+            "leads": pool.tried,
+        }
+        status, model = _status(study, counts, findings), study.model
+        not_run = self.plan.not_run | self.found.not_run
+        self.plan.not_run = {key: why for key, why in not_run.items() if key not in results}
+        return Report(
+            status=status,
+            verdict=telling.verdict(status, counts, findings, model.name if model and self.purse.made else None),
+            counts=counts,
+            findings=findings,
+            remedies=remedies,
+            groups=grouping.groups(study, results),
+            plan=self.plan,
+            cases=intake.case_table(study),
+            results=results,
+            caveats=list(dict.fromkeys(self.found.caveats + self.examiner.journal.caveats)),
+            about={
+                "model": model and model.describe(),
+                "seed": self.seed,
+                "calls": {"made": self.purse.made, "shared": self.purse.shared},
+                "checks": [str(check) for check in self.examiner.journal.checks.values()],
+                "versions": versions(),
+            },
+        )
+
+
+def _status(study: Study, counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
+    if not counts["failed"]:
+        return "no_failures"
+    if not counts["passed"]:
+        return "all_failed"
+    if any(one.confirmed for one in findings):
+        return "confirmed"
+    distinct = len(set(study.groups[np.isfinite(study.failed)]))
+    few = min(counts["failed"], counts["passed"]) < 10 or counts["failed"] + counts["passed"] < 40 or distinct < 12
+    return "too_few" if few else "nothing_confirmed"

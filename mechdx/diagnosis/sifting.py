@@ -1,0 +1,104 @@
+"""Leads that need no analyzer: slices of the cases, and an answer that the model gives too often."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mechdx.asking.choices import with_options
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.core.leads import FOLLOWS_ORDER, Flag, Proposal
+from mechdx.core.words import listed, shortened
+from mechdx.diagnosis import slices
+from mechdx.diagnosis.study import Study
+from mechdx.diagnosis.weighing import Pool
+from mechdx.grading import extract, golds
+
+SLICES = "slices"
+_PHRASES = 12
+_CAUTION = {
+    "yes": "Answer yes only if there is clear evidence for it. Otherwise answer no.",
+    "no": "Answer no only if there is clear evidence against it. Otherwise answer yes.",
+}
+
+
+def sift(study: Study, pool: Pool, not_run: dict[str, str]) -> None:
+    ids, left_out = list(study.row_of), list[str]()
+    for one in (*slices.by_metadata(study.cases, study.failed, left_out), *slices.by_length(study.cases)):
+        lead = _flag(ids, f"the slice by {one.topic}", one.where, one.marked, levels=one.levels)
+        pool.add(SLICES, lead, family="slices")
+    if left_out:
+        names = listed([f"`{name}`" for name in left_out])
+        not_run["some slices"] = f"{names} may have been computed from the reply or its grade, so cannot explain it."
+    _wording(study, pool, ids)
+    for lead in _by_answer(study, ids):
+        pool.add(SLICES, lead, family="slices", named=lead.cause != "the slice by answer")
+
+
+def _flag(ids: list[str], cause: str, where: str, marked: Any, **more: Any) -> Flag:
+    more = {"headline": f"Failures are concentrated in the cases {where}.", **more}
+    return Flag(cause=cause, ids=ids, marked=marked, where=where, **more)
+
+
+def _wording(study: Study, pool: Pool, ids: list[str]) -> None:
+    """Only the phrases that do best on the discovery half become leads, but all count as tried."""
+    found, rows = slices.phrases(study.cases), study.rows(confirming=False)
+    if not found or not len(rows):
+        return
+    seen, excess = np.zeros(len(ids)), np.zeros(len(ids))
+    seen[rows], excess[rows] = 1, study.failed[rows] - study.failed[rows].mean()
+
+    def strength(phrase: str) -> float:
+        n = seen[found[phrase]].sum()
+        return float(excess[found[phrase]].sum() / np.sqrt(max(n * (len(rows) - n), 1)))
+
+    for phrase in sorted(found, key=strength, reverse=True)[:_PHRASES]:
+        marked = np.bincount(found[phrase], minlength=len(ids)).astype(float)
+        where = f"whose prompt says “{phrase.replace('#', '<number>')}”"
+        pool.add(
+            SLICES, _flag(ids, "the slice by wording", where, marked, details={"phrase": phrase}), family="phrases"
+        )
+    pool.unlisted["phrases"] = max(len(found) - _PHRASES, 0)
+
+
+def answers_of(case: Case) -> tuple[str, str, str]:
+    """The gold answer, its kind, and the reply's answer, all normalised; empty where there is none."""
+    gold = kind = given = ""
+    with suppress(CaseError):
+        case = with_options(case)
+        read = golds.read_gold(case.expected, golds.read_options(case.options))
+        if isinstance(read, list) and read:
+            gold, kind = read[0].text, read[0].kind
+        if case.observed is not None and (found := extract(str(case.observed), case.expected, case.options)):
+            given = found.text
+    return gold, kind, given
+
+
+def _by_answer(study: Study, ids: list[str]) -> Iterator[Flag]:
+    """Where the same few answers recur. A model that leans to one is right when that one is, and wrong otherwise."""
+    if len({str(case.expected) for case in study.cases}) > len(ids) / 4 and not any(c.options for c in study.cases):
+        return
+    gold, kinds, given = (np.array(part) for part in zip(*map(answers_of, study.cases), strict=True))
+    wrong = [given[row] for row in study.rows(confirming=False) if study.failed[row] and given[row]]
+    for (answer, kind), size in Counter(zip(gold.tolist(), kinds.tolist(), strict=True)).most_common(10):
+        if not answer or size < max(6, len(ids) / 25):
+            continue
+        said, alike = f"“{shortened(answer, 40)}”", kinds == kind
+        levels = np.where(alike, gold, "").tolist() if len(set(gold[alike])) <= 8 else None
+        marked, more = np.where(alike, gold == answer, np.nan), dict[str, Any](levels=levels)
+        if kind != "yes_no":
+            yield _flag(ids, "the slice by answer", f"whose right answer is {said}", marked, **more)
+            if not wrong or wrong.count(answer) < 0.45 * len(wrong):
+                continue
+        cause, more["headline"] = f"a leaning to {answer}", f"The model is biased towards answering {said}."
+        if kind == "choice":
+            cause, more["headline"] = FOLLOWS_ORDER, f"The model favours the option in position {answer}."
+        elif answer in _CAUTION:
+            template = {"template": f"{{prompt}}\n\n{_CAUTION[answer]}"}
+            more["remedy"] = Proposal(f"Adding “{_CAUTION[answer]}” to the prompt", "prompt", template)
+        yield _flag(ids, cause, f"whose right answer is not {said}", 1 - marked, **more)

@@ -1,0 +1,130 @@
+"""Failures that are not wrong answers: grading mistakes, and replies that never got to an answer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from mechdx.core import registry
+from mechdx.core.case import Case, Label
+from mechdx.core.result import Result
+from mechdx.core.words import count
+from mechdx.diagnosis.answering import Graded
+from mechdx.stats.one_sided import more_often
+
+GRADING, ENDINGS = "answer_extraction_audit", "termination_audit"
+MISGRADED, CUT_OFF = "misgraded", "cut off"
+
+
+class Reason(NamedTuple):
+    analyzer: str
+    cause: str
+    headline: str
+    told: str
+    """Completes "12 of the 80 failures ..."."""
+
+
+REASONS = {
+    MISGRADED: Reason(
+        GRADING,
+        "the grading is wrong",
+        "The grader marks right answers as wrong.",
+        "give the expected answer when they are graded again: these are grading mistakes, not the model's",
+    ),
+    CUT_OFF: Reason(
+        ENDINGS,
+        "the reply is cut off",
+        "Replies are cut off before they reach an answer.",
+        "are truncated, so they do not show whether the model could have answered",
+    ),
+    "looping": Reason(
+        ENDINGS, "the reply loops", "Replies repeat themselves and never answer.", "repeat half or more of their text"
+    ),
+    "filtered": Reason(ENDINGS, "a filter blocks the reply", "A content filter blocks replies.", "were blocked"),
+    "refused": Reason(ENDINGS, "the model refuses", "The model refuses to answer.", "are refusals"),
+    "empty": Reason(ENDINGS, "the reply is empty", "Replies come back empty.", "have no text"),
+}
+
+_SOURCES = ("grader", "graded_by", "scorer", "judge", "judge_model", "evaluator", "label_source")
+_MATCHES = re.compile(
+    r"match|exact|regex|pattern|string|includes|contains|inspect (?:choice|answer)|^is_correct$|\bem\b"
+)
+_JUDGES = re.compile(r"judge|model.?graded|llm|human|test|pass@|rubric")
+
+
+@dataclass
+class Triage:
+    set_apart: dict[str, str] = field(default_factory=dict)
+    """By id, a key of `REASONS`."""
+    results: dict[str, Result] = field(default_factory=dict)
+    not_run: dict[str, str] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
+
+
+def by_string_match(case: Case) -> bool:
+    """Whether string matching may dispute a stored label: unless it names a grader that does something else."""
+    if case.trajectory is not None or re.search(r"```|^\s*(?:def|assert) ", f"{case.expected}\n{case.observed}", re.M):
+        return False
+    names = [str(case.meta[name]).lower() for name in _SOURCES if case.meta.get(name)]
+    return all(_MATCHES.search(name) and not _JUDGES.search(name) for name in names)
+
+
+def triage(graded: Sequence[Graded], own_grader: bool, progress: bool) -> Triage:
+    found = Triage()
+    replied = [one for one in graded if one.case.observed is not None and not one.problem]
+    stored = [one.case for one in replied if not one.ours and one.case.expected is not None]
+    if disputable := [case for case in stored if not own_grader and by_string_match(case)]:
+        _grading(found, disputable, progress)
+    else:
+        found.not_run[GRADING] = (
+            "The labels come from a grader, a judge or tests, which string matching does not second-guess."
+            if stored or own_grader
+            else "No case has a stored label, reply and expected answer to compare."
+        )
+    if written := [one.case for one in replied if one.case.trajectory is None]:
+        _endings(found, written, progress)
+    else:
+        found.not_run[ENDINGS] = "No case has a reply to read."
+    return found
+
+
+def _grading(found: Triage, cases: list[Case], progress: bool) -> None:
+    found.results[GRADING] = result = registry.analyzers.get(GRADING)().run(None, cases, progress=progress)
+    table = result.table
+    found.set_apart |= dict.fromkeys(table["id"][table["false_fail"] == 1], MISGRADED)
+    if doubted := int(((table["suspect"] == 1) & (table["false_fail"] == 0)).sum()):
+        found.caveats.append(
+            f"In {count(doubted, 'failure')} the expected answer stands near the one that was given. They count as "
+            f"failures; `{GRADING}` lists them."
+        )
+    if lenient := int((table["false_pass"] == 1).sum()):
+        found.caveats.append(
+            f"Strict grading would not pass {count(lenient, 'case')} labelled PASS. The labels were kept; "
+            f"`{GRADING}` lists them."
+        )
+
+
+def _endings(found: Triage, cases: list[Case], progress: bool) -> None:
+    found.results[ENDINGS] = result = registry.analyzers.get(ENDINGS)().run(None, cases, progress=progress)
+    table = result.table
+    if "class" not in table:
+        return
+    lost, guessed = np.array([case.label != Label.PASS for case in cases]), (table["guessed"] == 1).to_numpy()
+    # A missing full stop means something only if the right replies have theirs.
+    telling = lost.all() or (
+        more_often(lost, guessed, np.arange(len(cases))) < 0.01 and guessed[~lost].mean() < guessed[lost].mean() / 4
+    )
+    for case, kind, outcome, guess in zip(cases, table["class"], table["outcome"], guessed, strict=True):
+        reason = {"truncated": CUT_OFF, "degenerate": "looping", "filtered": "filtered"}.get(kind)
+        reason = outcome if outcome in ("refused", "empty") and kind != "truncated" else reason
+        if reason and case.label != Label.PASS and (telling or not guess):
+            found.set_apart.setdefault(str(case.id), reason)
+    if telling and (guesses := int((guessed & lost).sum())):
+        found.caveats.append(
+            f"That a reply is cut off is a guess from its punctuation in {count(guesses, 'case')}. Store "
+            "`finish_reason` to be sure."
+        )

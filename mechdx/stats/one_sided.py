@@ -1,0 +1,83 @@
+"""One-sided tests in which related cases do not count as independent. `groups` gives those one number."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mechdx.stats.bootstrap import Floats
+
+Groups = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+_ENUMERATED = 16
+
+
+def more_often(outcome: Flags, marked: Flags, groups: Groups) -> float:
+    """Fisher's p that the marked cases have the outcome no more often than the others."""
+    from scipy.stats import hypergeom
+
+    if marked.all() or not marked.any() or outcome.all() or not outcome.any():
+        return 1.0
+    p = float(hypergeom.sf((outcome & marked).sum() - 1, len(outcome), outcome.sum(), marked.sum()))
+    return _by_group(p, (marked - marked.mean()) * (outcome - outcome.mean()), groups)
+
+
+def more_often_within(outcome: Flags, marked: Flags, strata: Flags) -> float:
+    """The same, among cases that are alike in `strata` (Mantel and Haenszel)."""
+    from scipy.stats import norm
+
+    excess = variance = 0.0
+    for rows in (strata, ~strata):
+        if (n := rows.sum()) > 1:
+            x, y = marked[rows], outcome[rows]
+            excess += (x & y).sum() - n * x.mean() * y.mean()
+            variance += n**2 / (n - 1) * x.var() * y.var()
+    return float(norm.sf((excess - 0.5) / np.sqrt(variance))) if variance else 1.0
+
+
+def gains(before: Floats, after: Floats, groups: Groups) -> float:
+    """The p that `after` is no higher. On right-or-wrong outcomes it is McNemar's exact test.
+
+    Where `before` is the mean of several such outcomes, `after` is under the null any one of them all. Flipping
+    signs would overstate that evidence, since the differences are skewed.
+    """
+    arms = next((n for n in range(1, 26) if np.allclose(before * n, np.round(before * n))), None)
+    if arms is None or not np.isin(after, (0, 1)).all():
+        return _flipped(np.bincount(groups, after - before))
+    chances = (np.round(before * arms) + after) / (arms + 1)
+    open_ = (chances > 0) & (chances < 1)
+    odds = np.ones(1)
+    for chance in chances[open_]:
+        odds = np.convolve(odds, [1 - chance, chance])
+    return _by_group(min(float(odds[int(after[open_].sum()) :].sum()), 1.0), after - before, groups)
+
+
+def exceeds(marked: Flags, floor: float, groups: Groups) -> float:
+    """The binomial p that no more than `floor` of the cases are marked."""
+    from scipy.stats import binom
+
+    return _by_group(float(binom.sf(marked.sum() - 1, len(marked), floor)), marked - floor, groups)
+
+
+def _by_group(p: float, scores: Floats, groups: Groups) -> float:
+    """Where most cases have relatives, the groups' sums have to agree. Where few have, the variance is widened."""
+    from scipy.stats import norm
+
+    if (distinct := len(np.unique(groups))) == len(groups):
+        return p
+    sums = np.bincount(groups, scores)
+    if distinct <= len(groups) / 2:
+        return max(p, _flipped(sums))
+    centred = scores - scores.mean()
+    widening = np.square(np.bincount(groups, centred)).sum() / max(np.square(centred).sum(), 1e-12)
+    return max(p, float(norm.sf(norm.isf(p) / np.sqrt(max(widening, 1)))))
+
+
+def _flipped(sums: Floats) -> float:
+    from scipy.stats import norm
+
+    sums = sums[np.abs(sums) > 1e-12]
+    if len(sums) > _ENUMERATED:
+        return float(norm.sf(sums.sum() / np.sqrt(np.square(sums).sum())))
+    totals = np.zeros(1)
+    for one in sums:
+        totals = np.concatenate([totals + one, totals - one])
+    return float((totals >= sums.sum() - 1e-9).mean())
