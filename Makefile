@@ -4,17 +4,17 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
-.PHONY: demo test test-quick test-slow test-live test-llama lint bench census pins
+.PHONY: demo test test-quick test-slow test-live test-llama lint bench census pins chromium
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
 
-test: lint .venv/lens3
+test: lint .venv/lens3 chromium
 	$(PYTEST) -m "not slow"
 	$(LENS3) $(BIN)/pytest tests/test_lens.py
 
 # Tiny random models only: nothing is downloaded.
-test-quick: lint .venv/lens3
+test-quick: lint .venv/lens3 chromium
 	$(PYTEST) -m "not weights"
 	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
 
@@ -35,7 +35,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev .venv/lens3
+bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.long_prompts
@@ -43,6 +43,7 @@ bench: .venv/.dev .venv/lens3
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.stored
+	$(BIN)/python -m benchmarks.report_page
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census
@@ -51,6 +52,17 @@ pins: .venv/.dev
 	$(BIN)/pip install --upgrade --upgrade-strategy eager -e ".[dev]"
 	(head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable) > constraints.new
 	mv constraints.new constraints.txt
+
+# For the tests of the report's page, which skip without it. Debian's is installed if that needs no password.
+chromium:
+	@for name in "$$MECHDX_CHROMIUM" chromium chromium-browser google-chrome google-chrome-stable; do \
+		if [ -n "$$name" ] && command -v "$$name" >/dev/null; then exit 0; fi; \
+	done; \
+	sudo=$$([ "$$(id -u)" = 0 ] || echo "sudo -n"); \
+	echo "Installing Chromium with apt-get."; \
+	{ $$sudo apt-get update -qq && $$sudo env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --yes --no-install-recommends chromium fonts-liberation >/dev/null; } \
+	|| echo "Chromium was not installed, so the browser tests will skip. MECHDX_CHROMIUM can give its path."
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,32 @@
+"""Data for a page's script: gzipped and in base64, which is small and cannot end the element that holds it."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import json
+from functools import cache
+from typing import Any
+
+
+def packed(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(errors="replace"), compresslevel=6, mtime=0)).decode()
+
+
+def packed_json(data: Any) -> str:
+    return packed(json.dumps(data, separators=(",", ":"), allow_nan=False))
+
+
+def script_hash(source: str) -> str:
+    """What lets one inline script through a Content Security Policy."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+@cache
+def packed_plotly() -> tuple[str, str]:
+    """Plotly's own code, and its `script_hash`."""
+    from plotly.offline import get_plotlyjs
+
+    source = get_plotlyjs()
+    return packed(source), script_hash(source)
