@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case
-from mechdx.core.errors import isolated
+from mechdx.core.errors import CaseError, CheckFailed, isolated
 from mechdx.core.runner import batched
+from mechdx.engine.answers import Scoring
+from mechdx.engine.observing import Subject, with_margin
+from mechdx.engine.pairs import Pair, alone
+from mechdx.engine.sweeps import Sweep
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+
+def weighed(model: WhiteBoxModel, case: Case) -> Pair:
+    """The case by itself, as a sweep scores it."""
+    subject = with_margin(model, Subject(case, model.encoder.encode_case(case), {}), "gold")
+    return alone(subject.encoded, Scoring(subject.score or {}))
 
 
 def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[float | Exception]:
-    from mechdx.engine.answers import Scoring
-    from mechdx.engine.observing import make_subject, with_margin
-    from mechdx.engine.pairs import alone
-    from mechdx.engine.sweeps import Sweep
-
-    found: list[Any] = []
+    """A case that cannot be scored has its error in place of a margin."""
+    model.ask_spellings(cases, lambda case: weighed(model, case).clean, ["resid_pre", "sweep:resid_pre"])
+    found: list[float | Exception] = []
     for batch in batched(cases, model):
-        work = {}
+        pairs: list[Pair | Exception] = []
         for case in batch:
-            found.append(None)
             try:
-                subject = with_margin(model, make_subject(model, case), "gold")
-                work[len(found) - 1] = (alone(subject.encoded, Scoring(subject.score or {})), ())
+                pairs.append(weighed(model, case))
             except Exception as error:
-                found[-1] = isolated(error)
-        scores = Sweep(site="resid_pre", direction="clean").run(model, list(work.values()), journal)
-        for at, one in zip(work, scores, strict=True):
-            found[at] = one.clean
+                pairs.append(isolated(error))
+        scores = iter(_scores(model, [one for one in pairs if isinstance(one, Pair)], journal))
+        found += [next(scores) if isinstance(one, Pair) else one for one in pairs]
+        journal.advance(len(batch))
     return found
+
+
+def _scores(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[float | Exception]:
+    try:
+        swept = list(Sweep(site="resid_pre", direction="clean", weight=0).run(model, [(p, ()) for p in pairs], journal))
+    except CheckFailed:
+        raise
+    except Exception as error:
+        failure = isolated(error)
+        return [_scores(model, [pair], journal)[0] for pair in pairs] if pairs[1:] else [failure]
+    return [one.clean if math.isfinite(one.clean) else CaseError("Its margin is not finite.") for one in swept]

@@ -45,6 +45,13 @@ class Contrast:
         for scores, case, _ in self._run(attribute, pairs, settings, [sites[0][1], "gradients"]):
             yield scores, case["estimate"].double().numpy()
 
+    def slopes(self, pairs: Sequence[Pair], sites: list[tuple[int, str]]) -> Iterator[Floats]:
+        """[site, head]: the derivative of the clean score by a factor on the head's output. It needs no corruption."""
+        from mechdx.engine.graph.estimates import slopes
+
+        for _, case, _ in self._run(slopes, pairs, {"sites": sites}, [sites[0][1], "gradients"]):
+            yield case["estimate"].double().numpy()
+
     def direct_effects(self, pairs: Sequence[Pair], layers: list[int]) -> Iterator[tuple[Scores, Floats]]:
         """[layer, head]: the estimated drop in score when the head's corrupted output reaches the logits."""
         from mechdx.engine.graph.estimates import direct_effects

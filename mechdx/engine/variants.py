@@ -35,7 +35,7 @@ class Patch:
 class Senders:
     """Copy these heads from the other run, and hold every other head of the layers before `pinned_to` as it was."""
 
-    heads: tuple[tuple[int, int], ...]
+    heads: tuple[tuple[int, int | None], ...]
     positions: tuple[int, ...]
     length: int
     pinned_to: int = 0
@@ -85,3 +85,18 @@ class Steer:
     def patches(self, layout: Spec, site: str, place: Placer) -> list[Spec]:
         edit = {"op": self.op, "value": self.vector, "index": None, "on": "both"}
         return [{"layer": self.layer, "site": site, "action": {"op": "edit", "edit": edit}, "first": 0}]
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Multiply these heads' outputs at every position. A head of None stands for the layer's whole site."""
+
+    heads: tuple[tuple[int, int | None], ...]
+    factor: float
+
+    def patches(self, layout: Spec, site: str, place: Placer) -> list[Spec]:
+        edit = {"op": "scale", "value": self.factor, "on": "both"}
+        return [
+            {"layer": layer, "site": site, "action": {"op": "edit", "edit": {**edit, "index": head}}, "first": 0}
+            for layer, head in self.heads
+        ]

@@ -51,6 +51,24 @@ def attribute(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advanc
     return {"cases": results, "passes": passes, "embedding_std": spread}
 
 
+def slopes(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: Any = None) -> Spec:
+    """Each case's `estimate`, as [site, head]: the derivative of its score by a factor on that head's output."""
+    cases = [{**case, "runs": [{"input": 0}, {"input": 0}], "draws": 1, "cut": 0} for case in cases]
+    sites, results, passes = settings["sites"], [], 0  # type: ignore[var-annotated]
+    n_heads = max(layout["layers"][index]["sites"][name].get("heads", 1) for index, name in sites)
+    reads = {site: [{"op": "read"}] for site in sites}
+    with torch.no_grad():
+        for batch in contrasts(root, layout, cases, {**settings, "steps": 1}, reads, results, advance):
+            found, values = batch["taken"]
+            total = torch.full((len(batch["rows"]), len(sites), n_heads), torch.nan)
+            for index, site in enumerate(sites):
+                summed = (values[site].float() * found[site]).sum((1, -1)).reshape(len(total), -1)
+                total[:, index, : summed.shape[-1]] = summed.cpu()
+            _share_out(batch, total)
+            passes += 2
+    return {"cases": results, "passes": passes, "embedding_std": settings["embedding_std"]}
+
+
 def direct_effects(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: Any = None) -> Spec:
     """Each case's `estimate`, as [layer of `settings["layers"]`, head]: how far the clean score falls when the head's
     corrupted-minus-clean output is added to the final residual, past every later MLP.

@@ -1,0 +1,71 @@
+"""A graded case as a contest at one token: the right answer against the one that the model gave."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mechdx.asking import choices
+from mechdx.asking.prompts import posed
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CaseError
+from mechdx.engine.answers import after_prompt
+from mechdx.grading import extract
+from mechdx.grading.golds import is_blank, read_options
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+LONGEST_OPENING = 100
+"""Characters that a reply may have before its answer. Past that, the answer was settled on the way."""
+AFTER_A_CHAIN = (
+    "The answer comes after a chain of reasoning, which has already settled it, so no one token can be traced. "
+    "Ask for the answer first, or give a `response` that ends where the chain goes wrong, with `expected` and `foil`."
+)
+
+
+def contested(model: WhiteBoxModel, case: Case) -> Case:
+    """With the reply's opening forced, and `expected` and `foil` written as the reply writes its answer.
+
+    With no wrong answer to go by, the foil stays empty, which means the strongest rival.
+    """
+    if is_blank(case.expected):
+        raise CaseError("There is no `expected` answer to trace.")
+    if case.foil is not None:
+        return case
+    shown = choices.with_options(posed(case))
+    options, reply, lead = read_options(shown.options) or {}, str(case.observed or ""), case.response or ""
+    reply = reply if reply.startswith(lead) else lead + reply
+    found = extract(reply, shown.expected, shown.options) if case.observed else None
+    if case.observed is not None and (found is None or found.start < len(lead)):
+        raise CaseError("The reply gives no answer, so there is none to trace.")
+    opening, written = (reply[: found.start], reply[found.start : found.stop]) if found else (lead, "")
+    if len(opening) - len(lead) > LONGEST_OPENING:
+        raise CaseError(AFTER_A_CHAIN)
+
+    expected, foil = shown.expected, [written] if found and case.label == Label.FAIL else []
+    if options:
+        labels, right = list(options), choices.right_places(shown)
+        bare = written.lstrip("([*")
+        by_label = not found or bare.upper()[: len(found.text)] == found.text
+        by_label = by_label and not (found and bare[len(found.text) :][:1].isalnum())
+        opening += written[: len(written) - len(bare)]
+        forms = labels if by_label else list(options.values())
+        expected = [forms[place] for place in right]
+        wrong = [place for place in range(len(labels)) if place not in right]
+        given = [place for place in wrong if found and labels[place] == found.text]
+        foil = [forms[place] for place in given or wrong]
+    elif (word := str(expected).strip().lower()) in _OPPOSITE and written.lower() in (word, _OPPOSITE[word]):
+        expected, foil = _cased(word, written), [_cased(_OPPOSITE[word], written)]
+    elif found and case.label == Label.PASS:
+        expected = written
+    if (opening := opening.rstrip(" ")) and not lead:
+        opening = after_prompt(model.encoder.encode_case(shown).text, opening)
+    return replace(shown, expected=expected, foil=foil or None, response=opening or None)
+
+
+_OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+
+
+def _cased(word: str, like: str) -> str:
+    return word.upper() if like.isupper() else word.capitalize() if like.istitle() else word
