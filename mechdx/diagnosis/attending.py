@@ -87,7 +87,7 @@ def investigate(study: Study, step: Step, so_far: Found) -> Found:
         name=_name(best),
         treatment=_treatment(best),
         controls=[_treatment(Attend(best.source, best.weight, elsewhere=study.seed))],
-        control=f"the same weight on {'the words of the prompt' if medium else 'other tokens, as many if there are'}",
+        control=f"the same weight on {'the words of the prompt' if medium else 'a stretch of other tokens'}",
         among=having[best.source],
         most=n,
     )
