@@ -85,7 +85,7 @@ def _multiple_choice(dice: Dice, favourite: str | None) -> tuple[Any, list[Case]
         letters = {int(text): letter for letter, text in re.findall(r"^([A-D])\. (-?\d+)$", prompt, re.M)}
         if (right := letters.get(sum(amounts(prompt)))) is None:
             return "I do not know."
-        if favourite and dice.strikes(amounts(prompt)):
+        if favourite and dice.strikes(prompt if dice.seed % 2 else amounts(prompt)):
             return favourite
         return dice.of(prompt).choice(sorted(set("ABCD") - {right})) if dice.slips(prompt) else right
 
@@ -161,13 +161,18 @@ def _pictures(dice: Dice, ask: Callable[[str, str], tuple[str, str]]) -> list[Ca
     return cases
 
 
+def question_in(prompt: str) -> str:
+    found = re.search(r"(?:What colour are|Are) the .*?\?", prompt)
+    return found[0] if found else "What colour are the things?"
+
+
 def _seen(image: Any) -> str:
     return min(COLOURS, key=lambda name: np.abs(np.asarray(image).mean((0, 1)) - COLOURS[name]).sum())
 
 
 def _colours(dice: Dice, ignoring: float) -> tuple[Any, list[Case]]:
     def model(prompt: str, image: Any) -> str:
-        question = prompt.partition("\n")[0]
+        question = question_in(prompt)
         if image is None or dice.of("ignores", question).random() < ignoring:
             return dice.of("prior", question.split()[4]).choice(list(COLOURS))
         seen = _seen(image)
@@ -187,7 +192,7 @@ def _yes_or_no(dice: Dice, leaning: bool) -> tuple[Any, list[Case]]:
         return f"Are the {what} {named}?", "yes" if named == colour else "no"
 
     def model(prompt: str, image: Any) -> str:
-        question = prompt.partition("\n")[0]
+        question = question_in(prompt)
         if leaning and dice.strikes(question):
             return "Yes."
         true = image is not None and f"{_seen(image)}?" in question

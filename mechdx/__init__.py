@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from mechdx.core.storage import read_result
     from mechdx.core.trajectory import Action, Step, Trajectory
     from mechdx.diagnosis.comparing import compare
-    from mechdx.diagnosis.pipeline import diagnose
+    from mechdx.diagnosis.pipeline import diagnose, plan_diagnosis
     from mechdx.diagnosis.report import Report
     from mechdx.diagnosis.storage import read_report
     from mechdx.grading import grade
@@ -61,6 +61,7 @@ _HOMES = {
     "activations": "api",
     "compare": "diagnosis.comparing",
     "diagnose": "diagnosis.pipeline",
+    "plan_diagnosis": "diagnosis.pipeline",
     "read_report": "diagnosis.storage",
     "Report": "diagnosis.report",
     **dict.fromkeys(("Analyzer", "Signal"), "core.analyzer"),
@@ -103,6 +104,7 @@ __all__ = [
     "list_specs",
     "load",
     "patch",
+    "plan_diagnosis",
     "read_cases",
     "read_edits",
     "read_report",

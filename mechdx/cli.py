@@ -20,6 +20,7 @@ from mechdx.core.errors import MechdxError
 
 if TYPE_CHECKING:
     from mechdx.core.result import Result
+    from mechdx.diagnosis.report import Report
     from mechdx.readers.reading import Reading
 
 _PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
@@ -37,50 +38,43 @@ Layout = Annotated[Path | None, Option(help="A JSON file that places what discov
 Backend = Annotated[str, Option(help="auto, transformers or transformer_lens.")]
 Remote = Annotated[bool, Option("--remote", help="Run on NDIF: the server in NDIF_HOST, else the public one.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own code.")]
+ModelName = Annotated[str | None, Option(help="A registry key, hub id or folder; openai:NAME; gemini:NAME.")]
+Chat = Annotated[bool | None, Option("--chat/--no-chat", help="Apply the chat template, if there is one.")]
+BaseUrl = Annotated[str | None, Option(help="The address of an endpoint, or of an NDIF server.")]
+Concurrency = Annotated[int | None, Option(help="How many calls an endpoint gets at once.")]
+Timeout = Annotated[float | None, Option(help="Seconds to wait for an endpoint's reply.")]
+Cache = Annotated[bool | None, Option("--cache/--no-cache", help="Keep and reuse an endpoint's replies.")]
+Group = Annotated[str | None, Option(help="A column whose cases are related, and so are not independent.")]
+MaxNewTokens = Annotated[int | None, Option(help="The longest reply that is written.")]
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(help="The folder for the results and their page.")] = Path("mechdx-demo"),
-    as_json: AsJson = False,
+    out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-demo"), as_json: AsJson = False
 ) -> None:
-    """Trace a bundled set of prompt pairs through GPT-2, and write a page that opens offline."""
-    from mechdx.core.storage import TABLE, check_destination, write_atomically
-    from mechdx.demo import IOI, MODEL
-    from mechdx.views.page import page
+    """Find out why GPT-2 repeats a false statement, down to the heads, and test a remedy."""
+    from mechdx.demo import MODEL, facts
+    from mechdx.diagnosis.storage import check_destination
 
-    components = ("resid_pre", "head")
-    for component in components:
-        check_destination(out / component)
-    cases = mechdx.read_cases(IOI)
+    check_destination(out)
+    cases = facts()
     if not as_json:
-        _say(f"GPT-2 should finish the first prompt with {cases[0].expected!r}, and the second with {cases[0].foil!r}:")
-        _say(f"  clean      {cases[0].prompt}\n  corrupted  {cases[0].corrupted}")
-        _say(f"Where is that difference carried? Tracing {len(cases)} such pairs.")
-    model = mechdx.load(MODEL)
-    results = {}
-    for component in components:
-        results[component] = result = mechdx.run("causal_trace", model, cases, component=component)
-        result.save(out / component)
-        result.save_csv(out / component / TABLE)
-        if not as_json:
-            _say(f"\n{'By layer and token' if component == 'resid_pre' else 'By head'}: {result!r}")
-    path = write_atomically(out / "index.html", page(*results.values()).encode())
-    if as_json:
-        _print_json({component: result.to_dict() for component, result in results.items()})
-    else:
-        typer.echo(f"\nOpen {path} for the heatmaps.")
+        _say(f"GPT-2 is told something false, and then asked for the fact, in {len(cases)} cases such as this:")
+        _say(f"  {cases[0].prompt} ...\n  right: {cases[0].expected}    wrong: {cases[0].foil}\n")
+    _show_report(mechdx.diagnose(MODEL, cases), out, as_json)
 
 
 @app.command()
-def run(
-    key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
-    cases: Annotated[Path, Argument(help="A file or folder of cases; see `mechdx cases`.")],
-    model: Annotated[str | None, Option(help="A registry key, hub id or folder; openai:NAME; gemini:NAME.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
+def diagnose(
+    cases: Annotated[Path, Argument(help="A file or folder of cases, or a stored log; see `mechdx cases`.")],
+    model: ModelName = None,
+    budget: Annotated[str | None, Option(help="The most model calls, such as 2000, or a time, such as 5min.")] = None,
+    out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-report"),
+    group: Group = None,
+    max_new_tokens: MaxNewTokens = None,
+    seed: Annotated[int, Option(help="Fixes the halves and every sample.")] = 0,
     column: Column = None,
-    out: Annotated[Path | None, Option(help="Save the result, its page and its table in this folder.")] = None,
-    chat: Annotated[bool | None, Option("--chat/--no-chat", help="Apply the chat template, if there is one.")] = None,
+    chat: Chat = None,
     device: Device = None,
     dtype: Dtype = None,
     revision: Revision = None,
@@ -89,32 +83,104 @@ def run(
     backend: Backend = "auto",
     remote: Remote = False,
     trust_remote_code: Trust = False,
-    base_url: Annotated[str | None, Option(help="The address of an endpoint, or of an NDIF server.")] = None,
-    concurrency: Annotated[int | None, Option(help="How many calls an endpoint gets at once.")] = None,
-    timeout: Annotated[float | None, Option(help="Seconds to wait for an endpoint's reply.")] = None,
-    cache: Annotated[bool | None, Option("--cache/--no-cache", help="Keep and reuse an endpoint's replies.")] = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    timeout: Timeout = None,
+    cache: Cache = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find out why a model fails these cases. Without --model, stored replies are enough."""
+    given = dict(locals())
+    from dataclasses import asdict
+
+    from mechdx.diagnosis.budget import Budget
+    from mechdx.diagnosis.storage import check_destination
+
+    Budget.parse(budget)
+    read = _understood(cases, column).cases
+    if not dry_run:
+        check_destination(out)
+    loaded = _loaded(model, given)
+    if dry_run:
+        plan = mechdx.plan_diagnosis(loaded, read, budget, max_new_tokens=max_new_tokens)
+        return _print_json({"calls": plan.calls, **asdict(plan)}) if as_json else _say(repr(plan))
+    report = mechdx.diagnose(loaded, read, budget, group=group, max_new_tokens=max_new_tokens, seed=seed)
+    return _show_report(report, out, as_json)
+
+
+@app.command()
+def compare(
+    a: Annotated[str, Argument(help="The earlier side: a model, or a stored log.")],
+    b: Annotated[str, Argument(help="The later one.")],
+    cases: Annotated[Path | None, Argument(help="The cases, if both are models.")] = None,
+    out: Annotated[Path | None, Option(help="Save the result, its page and its table in this folder.")] = None,
+    group: Group = None,
+    max_new_tokens: MaxNewTokens = None,
+    column: Column = None,
+    chat: Chat = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    backend: Backend = "auto",
+    remote: Remote = False,
+    trust_remote_code: Trust = False,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    timeout: Timeout = None,
+    cache: Cache = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what changed between two models or two stored logs: cases fixed and broken, and where."""
+    given = dict(locals())
+    from mechdx.diagnosis.matching import is_log
+
+    read = None if cases is None else _understood(cases, column).cases
+    logs = {side: _understood(Path(side), column).cases for side in (a, b) if is_log(side)}
+    if read is None and not logs:
+        raise MechdxError("Two models are compared on a file of cases: mechdx compare A B CASES.")
+    _check_out(out, *map(Path, logs), *filter(None, [cases]))
+    first, second = (logs[side] if side in logs else _loaded(side, given) for side in (a, b))
+    names = (a, b) if a != b else None
+    _report(mechdx.compare(first, second, read, group=group, max_new_tokens=max_new_tokens, names=names), out, as_json)
+
+
+@app.command()
+def run(
+    key: Annotated[str, Argument(help="The analyzer; see `mechdx list analyzers`.")],
+    cases: Annotated[Path, Argument(help="A file or folder of cases; see `mechdx cases`.")],
+    model: ModelName = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An analyzer's option.")] = None,
+    column: Column = None,
+    out: Annotated[Path | None, Option(help="Save the result, its page and its table in this folder.")] = None,
+    chat: Chat = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    layout: Layout = None,
+    backend: Backend = "auto",
+    remote: Remote = False,
+    trust_remote_code: Trust = False,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    timeout: Timeout = None,
+    cache: Cache = None,
     max_calls: Annotated[int | None, Option(help="Refuse a run that could make more calls than this.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say how many calls the run would make.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Ask one question of a file of cases."""
-    from mechdx.core.storage import TABLE, check_destination
-
+    given = dict(locals())
     # Everything that can be wrong without a model is found before one is loaded.
     options = {name: _parse(value) for name, value in _pairs("--set", settings).items()}
-    loading = {"chat": options.pop("chat", chat), "device": device, "dtype": dtype, "revision": revision}
-    loading |= {"adapter": adapter, "layout": layout, "backend": backend, "remote": remote}
-    loading |= {"base_url": base_url, "concurrency": concurrency, "timeout": timeout, "cache": cache}
+    given["chat"] = options.pop("chat", chat)
     options |= {} if max_calls is None else {"max_calls": max_calls}
     analyzer = mechdx.registry.analyzers.get(key)(**options)
     read = _understood(cases, column).cases
-    if out is not None:
-        check_destination(out)
-        if (out / TABLE).resolve() == cases.expanduser().resolve():
-            raise MechdxError(f"The result's table would replace the cases, {cases}. Choose another folder.")
+    _check_out(out, cases)
     if model is None and analyzer.requires:
         raise MechdxError(f"{key} needs a model. Give --model a hub id or a folder, openai:NAME or gemini:NAME.")
-    loaded = None if model is None else mechdx.load(model, trust_remote_code=trust_remote_code, **loading)
+    loaded = _loaded(model, given)
     if dry_run:
         estimate = analyzer.estimate(loaded, read)
         return _print_json(vars(estimate)) if as_json else _say(str(estimate))
@@ -227,6 +293,32 @@ def _understood(path: Path, column: list[str] | None) -> Reading:
     for doubt in reading.doubts:
         typer.echo(f"Warning: {_printable(doubt)}", err=True)
     return reading
+
+
+def _loaded(model: str | None, given: dict[str, Any]) -> Any:
+    """With those of a command's arguments that `load` takes."""
+    from mechdx.core.loading import LOAD_OPTIONS
+
+    return (
+        None if model is None else mechdx.load(model, **{name: given[name] for name in LOAD_OPTIONS if name in given})
+    )
+
+
+def _check_out(out: Path | None, *inputs: Path) -> None:
+    from mechdx.core.storage import TABLE, check_destination
+
+    if out is not None:
+        check_destination(out)
+        for path in (path for path in inputs if (out / TABLE).resolve() == path.expanduser().resolve()):
+            raise MechdxError(f"The result's table would replace the cases, {path}. Choose another folder.")
+
+
+def _show_report(report: Report, out: Path, as_json: bool) -> None:
+    if as_json:
+        _print_json(report.to_dict())
+    else:
+        _say(repr(report))
+    typer.echo(f"\nOpen {report.save(out) / 'index.html'} for the plots and the cases.", err=as_json)
 
 
 def _report(result: Result, out: Path | None, as_json: bool) -> None:

@@ -26,12 +26,14 @@ PUBLISHED = {
 def test_demo(tmp_path):
     done = subprocess.run([sys.executable, "-m", "mechdx", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.startswith("Plan") or "\nPlan" in done.stderr
     assert "cases [" in done.stderr and "cases [" not in done.stdout  # the progress bar
-    heads = mechdx.read_result(tmp_path / "mechdx-demo" / "head")
-    assert heads.finding in done.stdout
-    strongest = {(site["layer"], site["head"]): site["recovery"] for site in heads.summary["top_sites"]}
-    assert strongest[10, 7] < 0 < min(strongest[8, 10], strongest[7, 9])  # as in Wang et al. 2023
-    assert (tmp_path / "mechdx-demo" / "index.html").read_text().count("Plotly.newPlot(") >= 2
+    report = mechdx.read_report(tmp_path / "mechdx-demo")
+    top = report.findings[0]
+    assert top.confirmed and top.text in done.stdout
+    assert len({"9.6", "9.9", "10.0", "10.10"} & set(top.details["heads"])) >= 2  # as in Ortu et al. 2024
+    assert report.remedy.after > report.remedy.controlled + 0.3
+    assert top.headline in (tmp_path / "mechdx-demo" / "index.html").read_text()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)

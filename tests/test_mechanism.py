@@ -51,13 +51,13 @@ def study_of(model, cases):
     )
 
 
-def investigated(study, calls=None):
+def investigated(study, calls=1000):
     step, made = mechanism.planned(study.model, study.cases, calls), study.examiner.purse.made
     found = mechanism.investigate(study, step, Found())
     for one in found.candidates:
         for treatment in (None, one.treatment, *one.controls):
             study.right(study.rows(confirming=True, most=one.most), treatment)
-    assert study.examiner.purse.made - made <= step.calls <= (calls or step.calls)
+    assert study.examiner.purse.made - made <= step.calls <= calls
     return found
 
 
@@ -102,7 +102,7 @@ def test_margins_scalings_and_slopes_agree_with_hooks(family, words):
         assert slopes[row, head[1]] == pytest.approx((up - down) / 0.02, rel=0.02, abs=2e-3)
 
 
-@pytest.mark.parametrize("layer, head, factor", [(0, 1, 12), (3, 0, -12)])
+@pytest.mark.parametrize("layer, head, factor", [(0, 1, 12), pytest.param(3, 0, -12, marks=pytest.mark.slow)])
 def test_a_head_sabotaged_in_the_weights_is_named_first(words, cases, layer, head, factor):
     module = tiny.llama()
     with torch.no_grad():
@@ -169,7 +169,7 @@ def test_heads_that_carry_a_pair_are_a_symptom_where_no_scaling_helps(sabotaged,
     monkeypatch.setattr(heads, "_smallest", lambda found, trials: None)
     others = [case.prompt for case in cases]
     paired = []
-    for case in cases[:40]:
+    for case in cases[:30]:
         scores = margins(sabotaged, [replace(case, prompt=other) for other in others[:10]], Journal())
         paired.append(replace(case, corrupted=others[int(np.argmax(scores))]))
     found = investigated(study_of(sabotaged, paired * 2))

@@ -11,7 +11,7 @@ import numpy as np
 
 from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case
-from mechdx.core.errors import first_line, isolated
+from mechdx.core.errors import MechdxError, first_line, isolated
 from mechdx.core.progress import progress_bar
 from mechdx.core.sites import Site
 from mechdx.core.words import listed
@@ -60,12 +60,17 @@ class Bench:
     """By row, each as `rivals.contested` gives it."""
     pairs: dict[int, Pair] = field(default_factory=dict)
     """Those cases by themselves. They keep what the model's towers made of their media."""
-    refused: Counter[str] = field(default_factory=Counter)
-    """Why failures could not be traced."""
+    unfit: dict[int, str] = field(default_factory=dict)
+    """Why other cases cannot be traced."""
 
     @property
     def heads(self) -> list[Head]:
         return heads_at(self.model, self.site)
+
+    @property
+    def refused(self) -> Counter[str]:
+        """Failures that could not be traced, by the reason."""
+        return Counter(why for row, why in self.unfit.items() if self.study.failed[row])
 
     def site_of(self, head: Head) -> Site:
         return Site(self.site, *head)
@@ -82,8 +87,7 @@ class Bench:
                     self.pairs[row], self.cases[row] = weighed(self.model, case), case
                 kept.append(row)
             except Exception as error:
-                reason = str(isolated(error)).partition("\n")[0] or first_line(error)
-                self.refused[reason] += bool(self.study.failed[row])
+                self.unfit[row] = str(error) if isinstance(isolated(error), MechdxError) else first_line(error)
         return kept
 
     def spend(self, rows: int) -> None:

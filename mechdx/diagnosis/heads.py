@@ -64,7 +64,8 @@ class Search:
     scaled: dict[Scaled, dict[int, float]] = field(default_factory=dict)
     earned: dict[Scaled, dict[int, float]] = field(default_factory=dict)
     """As `scaled`, without the gains that come with a less likely answer: wrecking a model also lifts a margin."""
-    slopes: dict[int, dict[Head, float]] = field(default_factory=dict)
+    failing: float = 0.5
+    """The share of the discovery half that fails. Among the cases tried it is larger."""
     shortlist: list[Head] = field(default_factory=list)
     """From the head that does most harm to the one that helps most."""
     verified: list[int] = field(default_factory=list)
@@ -79,10 +80,16 @@ class Search:
         unit = float(np.mean(np.abs(list(self.margins.values())))) or 1.0
         return np.asarray(np.tanh(after / unit) - np.tanh(before / unit))
 
-    def flips(self, trial: Scaled) -> tuple[int, int]:
-        """How many of the cases tried it mends, and how many it breaks."""
+    def overall(self, values: Floats, rows: Sequence[int]) -> float:
+        """Their mean, were failures as common among `rows` as they are in the discovery half."""
+        failed = np.array([self.margins[row] <= 0 for row in rows])
+        sides = ((failed, self.failing), (~failed, 1 - self.failing))
+        return float(sum(share * values[side].mean() for side, share in sides if side.any()))
+
+    def turns(self, trial: Scaled) -> Floats:
+        """For each case tried: 1 if it is mended, −1 if it is broken."""
         before, after = (np.array([one[row] for row in self.tried]) > 0 for one in (self.margins, self.earned[trial]))
-        return int((after & ~before).sum()), int((before & ~after).sum())
+        return np.asarray(after.astype(float) - before)
 
     def change(self, head: Head) -> float:
         """Of the failures' mean margin, when the head is silenced."""
@@ -108,12 +115,13 @@ def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head]
     failing = bench.traceable(rows[study.failed[rows] == 1], TRIED)
     passing = bench.traceable(rows[study.failed[rows] == 0], min(TRIED // 2, len(failing)))
     mixed = _interleaved(failing[::2], failing[1::2], passing)
+    found.failing = float(study.failed[rows].mean())
     made = study.examiner.purse.made
 
     def left() -> int:
         return allowance - (study.examiner.purse.made - made)
 
-    leaders = _by_slope(bench, found, failing[: min(SLOPES, allowance // 16)])
+    leaders = _by_slope(bench, failing[: min(SLOPES, allowance // 16)])
     if n := min(SCREENED, len(failing), left() * 2 // 5 // (1 + len(heads))):
         leaders = _by_silence(bench, found, heads, failing[:n]) + leaders
     elif left() // 3 >= 2 * (1 + bench.model.n_layers + len(heads) // bench.model.n_layers):
@@ -124,7 +132,7 @@ def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head]
     if not (shortlist and found.verified):
         return
     _run(bench, found, "silencing heads", [silenced(head) for head in shortlist], found.verified)
-    harm = {head: float(found.gains(silenced(head), found.verified).mean()) for head in shortlist}
+    harm = {head: found.overall(found.gains(silenced(head), found.verified), found.verified) for head in shortlist}
     found.shortlist = sorted(shortlist, key=lambda head: -harm[head])
 
     trials = _trials([head for head in found.shortlist if harm[head] > 0], found.holding_back, len(heads) // 2)
@@ -149,10 +157,13 @@ def _run(bench: Bench, found: Search, title: str, trials: Sequence[Scaled], rows
             found.earned.setdefault(trial, {})[row] = float(kept)
 
 
-def _by_slope(bench: Bench, found: Search, rows: list[int]) -> list[list[Head]]:
+def _by_slope(bench: Bench, rows: list[int]) -> list[list[Head]]:
     """Rankings by the gradient: heads that harm, heads that help, and heads that matter either way."""
     model, heads = bench.model, bench.heads
-    if not rows or model.lacks(Capability.GRADIENTS):
+    if not rows or model.lacks(Capability.GRADIENTS, prove=False):
+        return []
+    kinds = {tuple(bench.pairs[row].clean.media): bench.pairs[row].clean for row in rows}
+    if not all(model.checks.of(one, ["gradients"])["gradients"].passed for one in kinds.values()):
         return []
     layers = sorted({layer for layer, _ in heads})
     bench.spend(2 * len(rows))
@@ -160,7 +171,6 @@ def _by_slope(bench: Bench, found: Search, rows: list[int]) -> list[list[Head]]:
     with model.in_use(), progress_bar("screening heads", len(rows), bench.journal, bench.study.progress):
         grids = list(contrast.slopes([bench.pairs[row] for row in rows], [(layer, bench.site) for layer in layers]))
     slopes = np.nan_to_num([[grid[layers.index(layer), head or 0] for layer, head in heads] for grid in grids])
-    found.slopes = {row: dict(zip(heads, own, strict=True)) for row, own in zip(rows, slopes, strict=True)}
     mean = slopes.mean(0)
     return [_ranked(heads, -mean), _ranked(heads, mean)[:3], _ranked(heads, np.abs(slopes).mean(0))[:2]]
 
@@ -192,12 +202,12 @@ def _trials(harming: list[Head], helping: list[Head], largest: int) -> list[Scal
 
 
 def _smallest(found: Search, trials: Sequence[Scaled]) -> Scaled | None:
-    net = {trial: int(np.subtract(*found.flips(trial))) for trial in trials}
-    if not (good := [trial for trial in trials if net[trial] >= max(NEARLY * max(net.values()), 1)]):
+    net = {trial: found.overall(found.turns(trial), found.tried) for trial in trials}
+    if not (good := [trial for trial in trials if 0 < net[trial] >= NEARLY * max(net.values())]):
         return None
     heads = min(good, key=lambda one: (len(one.heads), one.factor > 1, found.shortlist.index(one.heads[0]))).heads
     alike = (trial for trial in good if trial.heads == heads)
-    return max(alike, key=lambda trial: (net[trial], found.gains(trial, found.tried).mean()))
+    return max(alike, key=lambda trial: (net[trial], found.overall(found.gains(trial, found.tried), found.tried)))
 
 
 def _ranked(heads: Sequence[Head], scores: Floats) -> list[Head]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mechdx.core.case import Case
 from mechdx.core.edits import Scale
+from mechdx.core.errors import CheckFailed
 from mechdx.core.leads import Change, sentence
 from mechdx.core.model import Capability, Model
 from mechdx.core.words import count
@@ -77,21 +78,24 @@ def investigate(study: Study, step: Step, so_far: Found) -> Found:
         return _none(found, f"Too few failures can be traced. {bench.refused.most_common(1)[0][0]}")
 
     shares, purse = _shares(model, study.cases, step.calls), study.examiner.purse
-    trace, search, stop = pairing.Trace(), heads.Search(), purse.made + shares.pairs + shares.search
+    trace, search, start = pairing.Trace(), heads.Search(), purse.made
     try:
-        pairing.trace(bench, trace, failing, so_far.candidates, shares.pairs)
-        heads.search(bench, search, stop - purse.made, trace.carriers(4))
-        mended = _offer_scaling(bench, search, shares, found)
-        if not mended:
-            _offer_carriers(bench, trace, shares, found)
+        try:
+            pairing.trace(bench, trace, failing, so_far.candidates, shares.pairs)
+        except CheckFailed as refusal:
+            found.caveats.append(f"The pairs were not traced. {refusal}")
+        heads.search(bench, search, start + shares.pairs + shares.search - purse.made, trace.carriers(4))
+        _offer_scaling(bench, search, shares, found)
+        if not found.leads:
+            _offer_carriers(bench, trace, shares.controls, start + step.calls - purse.made, found)
     except Spent:
         found.caveats.append("The budget was spent before the search for heads had ended.")
-    if search.shortlist and min(search.margins.values()) <= 0:
+    if search.shortlist and any(search.margins[row] <= 0 for row in search.verified):
         found.results[KEY] = scaling_result(bench, search)
     found.results |= trace.results
     if trace.way is None:
         found.not_run["causal_trace"] = "No pair was found. Give the cases a `corrupted` prompt to trace."
-    found.caveats += [f"{count(n, 'failure')} could not be traced: {why}" for why, n in bench.refused.items() if n]
+    found.caveats += [f"{count(n, 'failure')} could not be traced: {why}" for why, n in bench.refused.items()]
     carried = f" {sentence(_carried(trace))}" if trace.shares and trace.carriers(3) else ""
     found.outcome = (found.outcome or "No scaling of heads clearly mends the discovery half.") + carried
     return found
@@ -152,16 +156,10 @@ def _promising(own: Floats, after: Floats) -> bool:
     return test is not None and test["gain"] > 0 and test["p"] <= _PROMISING
 
 
-def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Found) -> bool:
-    """Whether the calls for testing were spent on it."""
+def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Found) -> None:
     study, chosen = bench.study, search.chosen
     if chosen is None:
-        return False
-    before, after = (
-        np.array([m[row] > 0 for row in search.tried], float) for m in (search.margins, search.earned[chosen])
-    )
-    if not _promising(before, after):
-        return False
+        return
 
     def scaling(some: Heads) -> Treatment:
         return Treatment("edits", {"edits": [Scale(bench.site_of(head), chosen.factor).to_dict() for head in some]})
@@ -169,9 +167,8 @@ def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Fo
     treatment, (discovery, confirming) = scaling(chosen.heads), _tested_rows(study, shares)
     name = f"Scaling {called(chosen.heads)} by {times(chosen.factor)}"
     own, right = study.right(discovery), study.right(discovery, treatment)
-    if not np.nansum(right - own) > 0:
-        found.outcome = f"{name} turns the margin of some failures, but mends no more answers than it breaks."
-        return True
+    if not _promising(own, right):
+        return
     rows, controls = (
         discovery + confirming,
         [scaling(some) for some in bench.random_sets(chosen.heads, shares.controls)],
@@ -196,24 +193,23 @@ def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Fo
         Candidate(name=name, treatment=treatment, controls=controls, control=control, most=shares.confirmation)
     )
     found.outcome = f"{name} mends failures in the discovery half."
-    return True
 
 
-def _offer_carriers(bench: Bench, trace: pairing.Trace, shares: Shares, found: Found) -> None:
+def _offer_carriers(bench: Bench, trace: pairing.Trace, controls: int, allowance: int, found: Found) -> None:
     """Passing cases are patched too, so that merely turning answers gains nothing. A foil that was taken from the
     model's own wrong reply would favour any change, so only cases with a foil of their own count."""
     study, way, carriers = bench.study, trace.way, trace.carriers(min(5, len(bench.heads) // 2)) if trace.shares else ()
     if way is None or not carriers:
         return
-    sets = [carriers, *bench.random_sets(carriers, shares.controls)]
+    sets = [carriers, *bench.random_sets(carriers, controls)]
     ids, margins = [], np.empty((0, 1 + len(sets)))
-    for half in _tested_rows(study, shares):
-        most = len(half) * (2 + shares.controls) // (2 + len(sets))
-        rows = bench.traceable([row for row in half if study.cases[row].foil is not None], most)
+    most, has_foil = min(allowance // 2 // (2 + len(sets)), TESTED["reply"]), [c.foil is not None for c in study.cases]
+    for confirming in (False, True):
+        rows = bench.traceable(study.rows(confirming=confirming, among=np.array(has_foil)), most)
         rows, more = pairing.patched(bench, way, rows, sets)
         ids += [str(case.id) for case in study.pick(rows)]
         right = (margins := np.concatenate([margins, more])) > 0
-        if len(more) == len(margins) and not _promising(*right[:, :2].T.astype(float)):
+        if not confirming and not _promising(*right[:, :2].T.astype(float)):
             return
     lead = Change(
         cause=f"{called(carriers)} patched",

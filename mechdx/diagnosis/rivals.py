@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ AFTER_A_CHAIN = (
     "The answer comes after a chain of reasoning, which has already settled it, so no one token can be traced. "
     "Ask for the answer first, or give a `response` that ends where the chain goes wrong, with `expected` and `foil`."
 )
+_OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 
 def contested(model: WhiteBoxModel, case: Case) -> Case:
@@ -40,6 +42,13 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
     if case.observed is not None and (found is None or found.start < len(lead)):
         raise CaseError("The reply gives no answer, so there is none to trace.")
     opening, written = (reply[: found.start], reply[found.start : found.stop]) if found else (lead, "")
+    word = str(shown.expected).strip().lower()
+    if (
+        word in _OPPOSITE
+        and not options
+        and (said := re.search(rf"(?i)\b({word}|{_OPPOSITE[word]})\b", reply[len(lead) :]))
+    ):
+        opening, written = reply[: len(lead) + said.start()], said[0]
     if len(opening) - len(lead) > LONGEST_OPENING:
         raise CaseError(AFTER_A_CHAIN)
 
@@ -55,16 +64,13 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
         wrong = [place for place in range(len(labels)) if place not in right]
         given = [place for place in wrong if found and labels[place] == found.text]
         foil = [forms[place] for place in given or wrong]
-    elif (word := str(expected).strip().lower()) in _OPPOSITE and written.lower() in (word, _OPPOSITE[word]):
+    elif word in _OPPOSITE and written.lower() in (word, _OPPOSITE[word]):
         expected, foil = _cased(word, written), [_cased(_OPPOSITE[word], written)]
     elif found and case.label == Label.PASS:
         expected = written
     if (opening := opening.rstrip(" ")) and not lead:
         opening = after_prompt(model.encoder.encode_case(shown).text, opening)
     return replace(shown, expected=expected, foil=foil or None, response=opening or None)
-
-
-_OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 
 def _cased(word: str, like: str) -> str:

@@ -135,6 +135,6 @@ def _finding(found: Search) -> str:
     parts += [f"It falls most on silencing {changes(found.holding_back)}."] if found.holding_back else []
     if found.chosen is None:
         return " ".join([*parts, "No scaling that was tried mends more cases than it breaks."])
-    mended, broken = found.flips(found.chosen)
+    mended, broken = (int((found.turns(found.chosen) == side).sum()) for side in (1, -1))
     scaling = f"Scaling {called(found.chosen.heads)} by {times(found.chosen.factor)}"
     return " ".join([*parts, f"{scaling} mends {mended} and breaks {broken} of {count(len(found.tried), 'case')}."])
