@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from string import ascii_lowercase, ascii_uppercase
 
 import numpy as np
@@ -192,7 +192,24 @@ def _names_label(case: Case, block: Block) -> bool:
     return str(case.expected).upper() in block.labels
 
 
+def _plainly_listed(text: str, options: Mapping[str, str]) -> Block | None:
+    """The usual form, a line each, which needs no pattern of its own to be compiled."""
+    lines = [f"\n{label}. {option}" for label, option in options.items()]
+    start = text.rfind(listing := "".join(lines))
+    rest = text[start + len(listing) :]
+    if start < 0 or rest[:1] not in ("", "\n") or all(option.lower() in rest.lower() for option in options.values()):
+        return None
+    ends = list(accumulate(map(len, lines), initial=start))[1:]
+    ranges = tuple((end - len(option), end) for end, option in zip(ends, options.values(), strict=True))
+    return Block(text, tuple(options), ranges, start + 1)
+
+
 def _listing_of(text: str, options: Mapping[str, str]) -> Block | None:
+    lowered = plain(text).lower()
+    if any(word.isascii() and word not in lowered for option in options.values() for word in option.lower().split()):
+        return None
+    if "".join(options) == ascii_uppercase[: len(options)] and (block := _plainly_listed(text, options)):
+        return block
     entries = [r"\s+".join(map(re.escape, option.split())) for option in options.values()]
     for marker in (rf"{_OPEN}([A-Za-z]|\d\d?){_CLOSE}\s*[\"'*]*?", "()"):
         pattern = _GAP.join(rf"(?<!\w){marker}((?i:{entry}))(?!\w)" for entry in entries)
