@@ -31,16 +31,16 @@ _CALLS_TO_CONFIRM = 3
 def planned(model: Model, cases: Sequence[Case], calls: int | None) -> Step | str:
     """The step, within `calls` (None for its default), or why there is none. It runs nothing."""
     if model.lacks(Capability.ATTENTION, prove=False):
-        return "it needs a model whose attention can be edited"
+        return "It needs a model whose attention can be edited."
     sources = _sources(model, cases)
     if not sources:
-        return f"fewer than {2 * _FEWEST_CASES} cases share a medium or a named span to attend to"
+        return f"Fewer than {2 * _FEWEST_CASES} cases share a medium or a named span to attend to."
     each, having = _calls_a_case(sources), [case for case in cases if _names(case) & sources.keys()]
     usual = _USUAL_CASES["media" if any(case.modalities - {"text"} for case in having) else "text"]
     # The halves are not drawn yet, and related cases can make them unequal.
     n = min(ceil(0.6 * max(sources.values())), usual if calls is None else calls // each)
     if n < _FEWEST_CASES:
-        return f"it needs at least {each * _FEWEST_CASES} calls"
+        return f"It needs at least {each * _FEWEST_CASES} calls."
     question = f"Does more attention on {' or on '.join(map(_called, sources))} fix failures?"
     return Step(key=KEY, question=question, cases=min(2 * n, len(having)), calls=n * each)
 
@@ -76,7 +76,7 @@ def investigate(study: Study, step: Step, so_far: Found) -> Found:
     except CheckFailed as error:
         return Found(not_run={KEY: str(error)}, outcome="The edit was refused on this model.")
     if not any(np.isfinite(outcomes).any() for outcomes in after.values()):
-        reason = "no case could be answered under the edit: its span was not found, or the budget was spent"
+        reason = "No case could be answered under the edit: its span was not found, or the budget was spent."
         return Found(not_run={KEY: reason}, outcome="No case could be answered under the edit.")
     if best is None:
         nothing = f"No weight up to {WEIGHTS[-1]:g} fixed any of {count(len(wrong), 'failure')} of the discovery half."

@@ -116,7 +116,8 @@ class Patched(Names):
         # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
         # is passed on as it is. Stock prompts stand in for both.
         ready = x is None or (isinstance(x, Mapping) and "input_ids" in x)
-        self._refuse_unplaced({**(x if isinstance(x, Mapping) else {}), **kwargs})
+        attends_media = any(edit.source in MEDIA for edit in self.loaded.encoder.attended)
+        _refuse_unplaced(attends_media, x, kwargs)
         batch = self._encode(["One, two.", "One, two, three, four, five."] if ready else x)
         batch = [self.loaded.example] if ready and self.loaded.example.media else batch
         self._check(batch[0])
@@ -139,14 +140,10 @@ class Patched(Names):
         )
         tracer.padding = padding and self.loaded.checks.refusal(padding, _ONE_AT_A_TIME)
         tracer.lengths, tracer.chat, tracer.frame = set(), self.loaded.encoder.chat, frame
+        tracer.attends_media = attends_media
         if not self.loaded.remote:
             tracer.patched = self
         return tracer
-
-    def _refuse_unplaced(self, given: Mapping[str, Any]) -> None:
-        media = [name for name in given if any(word in name for word in ("pixel", "features", *MEDIA))]
-        if media and any(edit.source in MEDIA for edit in self.loaded.encoder.attended):
-            raise MechdxError(f"`Attend` cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
 
     def _check(self, example: Encoded) -> None:
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
@@ -178,9 +175,10 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     patched: Patched
     padding: str | None
     lengths: set[int]
+    attends_media: bool
 
     def invoke(self, x: Any = None, **kwargs: Any) -> Any:
-        self.patched._refuse_unplaced({**(x if isinstance(x, Mapping) else {}), **kwargs})
+        _refuse_unplaced(self.attends_media, x, kwargs)
         if x is None or (isinstance(x, Mapping) and "input_ids" in x):
             return Invoker(self, **(x or {}), **kwargs)
         batch = self.patched._encode(x)
@@ -221,14 +219,23 @@ class _RemoteTracer(InterleavingTracer):  # type: ignore[misc]
 
     padding: str | None
     chat: bool
+    attends_media: bool
 
     def invoke(self, x: Any = None, **kwargs: Any) -> Any:
+        _refuse_unplaced(self.attends_media, x, kwargs)
         texts = [x] if isinstance(x, str) else x if isinstance(x, list) else []
         if self.chat and any(isinstance(text, str) for text in texts):
             raise MechdxError("A remote `invoke` cannot apply the chat template. Give it ids, or trace a list instead.")
         if self.padding:
             raise CheckFailed(self.padding)
         return Invoker(self, *([] if x is None else [x]), **kwargs)
+
+
+def _refuse_unplaced(attends_media: bool, x: Any, kwargs: dict[str, Any]) -> None:
+    given = [*(x if hasattr(x, "keys") else ()), *kwargs]
+    media = [name for name in given if any(word in name for word in ("pixel", "features", *MEDIA))]
+    if media and attends_media:
+        raise MechdxError(f"`Attend` cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
 
 
 def _as_lists(x: Any) -> Any:
