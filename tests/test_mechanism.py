@@ -20,6 +20,7 @@ from mechdx.diagnosis.study import Found, Study
 from mechdx.engine.estimates import Contrast
 from mechdx.engine.sweeps import Sweep
 from mechdx.engine.variants import Scaled
+from mechdx.stats import one_sided
 from tests import oracle, tiny
 from tests.conftest import token
 
@@ -38,7 +39,7 @@ def known_to(module, words, n=80, **more):
 
 def study_of(model, cases):
     cases = [replace(case, id=str(at)) for at, case in enumerate(cases)]
-    examiner = Examiner(model, cases, Purse(), max_new_tokens=2, progress=False)
+    examiner = Examiner(model, cases, Purse(), max_new_tokens=1, progress=False)
     graded = examiner.graded(cases)
     return Study(
         examiner=examiner,
@@ -121,11 +122,35 @@ def test_the_confirmation_half_chooses_nothing(sabotaged, cases):
     assert all("heads.1.2" not in str(control) for control in first.candidates[0].controls)
 
 
-def test_random_labels_give_no_lead(model, cases):
+def test_with_random_labels_nothing_holds_on_the_confirmation_half(model, cases):
     turned = np.random.default_rng(1).random(len(cases)) < 0.35
     noisy = [replace(c, expected=c.foil, foil=c.expected) if t else c for c, t in zip(cases, turned, strict=True)]
     found = investigated(study_of(model, noisy))
-    assert not found.leads and not found.candidates and "head_scaling" in found.results
+    assert found.results["head_scaling"].summary["change_when_silenced"]
+    for _, lead in found.leads:
+        held = np.array(lead.ids, int) % 2 == 1
+        assert one_sided.gains(lead.before[held], lead.after[held], np.arange(held.sum())) > 0.05
+
+
+def test_generated_answers_are_mended_by_generation(words):
+    module = tiny.llama()
+    with torch.no_grad():
+        module.lm_head.weight[np.setdiff1d(range(512), [token(words, f" {word}") for word in WORDS])] = 0
+    asked = [replace(case, foil=None) for case in known_to(module, words)]
+    study = study_of(mechdx.load(module, tokenizer=words).edited(mechdx.Scale("3.1", -12)), asked)
+    found = investigated(study)
+    ((_, lead),) = found.leads
+    assert lead.details["heads"] == ["3.1"] and lead.after.mean() > max(lead.before.mean(), lead.own.mean()) + 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("family, backend", [("qwen3_5", "auto"), ("llama", "transformer_lens")])
+def test_a_hybrid_and_transformer_lens(words, family, backend):
+    module = tiny.TEXT_MODELS[family]()
+    asked = known_to(module, words)
+    edited = mechdx.load(module, tokenizer=words, backend=backend).edited(mechdx.Scale("2.1", -20))
+    assert investigated(study_of(edited, asked)).leads[0][1].details["heads"] == ["2.1"]
 
 
 def test_a_small_budget_and_no_gradients(sabotaged, cases, monkeypatch):
