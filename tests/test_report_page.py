@@ -98,6 +98,8 @@ def test_the_first_screen_and_the_bars_need_no_javascript(opened):
 def test_plots_draw_their_own_numbers_when_opened(opened):
     stored = mechdx.read_result(Path(__file__).parent / "stored" / "result-v2")
     report = made.report(results={"causal_trace": made.result(), "other": made.result(2.0), "pictures": stored})
+    for result in report.results["other"], stored:
+        del result.views[1:]
     with opened(reports.page(report), width=375) as page:
         settle(page)
         assert page.locator(".js-plotly-plot").count() == page.locator("#finding-1 .hm image").count() == 1
@@ -174,14 +176,13 @@ def hostile():
         remedies=[replace(report.remedy, name=text, text=text, control=text)],
         groups=[Group(name=text, cases=["c0"])],
         plan=Plan(budget=text, steps=[Step(key=text, question=text, cases=1, calls=1)], not_run={text: text}),
-        results={text: result},
+        results={text: replace(result, views=result.views[:1])},
         caveats=[text],
         about={"model": {"name": text}},
     )
 
 
 def check_text_stays_text(page):
-    open_everything(page)
     assert page.locator("img, iframe, .plot a[*|href]").count() == page.locator("b:text-is('bold')").count() == 0
     assert page.locator(".verdict").text_content() == HOSTILE.replace("`", "")
     assert page.locator(".verdict code").text_content() == "<b>bold</b>"
@@ -193,6 +194,7 @@ def test_text_stays_text_even_without_the_policy(opened):
     html, found = re.subn(r'<meta http-equiv="Content-Security-Policy".*', "", reports.page(hostile()))
     assert found == 1
     with opened(html) as page:
+        open_everything(page)
         check_text_stays_text(page)
 
 
@@ -203,6 +205,8 @@ def test_inline_it_keeps_to_its_frame(opened):
         page.locator("div").evaluate("(cell, html) => { cell.innerHTML = html }", outputs)
         first, second = (one.element_handle().content_frame() for one in page.locator("iframe").all())
         first.locator("#finding-1 [data-state=ready]").wait_for()
+        first.locator("#cases details").evaluate("one => one.open = true")
+        first.locator("#cases [data-state=ready]").wait_for()
         check_text_stays_text(first)
         assert page.locator("[id], style, img").count() == 0
         assert page.locator("h1").evaluate("one => getComputedStyle(one).font") == before
@@ -256,3 +260,18 @@ def test_a_notebook_is_kept_small(monkeypatch):
 def test_a_share_is_never_rounded_to_all_or_none():
     shares = [report_words.share(value) for value in (0, 0.001, 0.5, 0.999, 1, None, float("nan"))]
     assert shares == ["0%", "<1%", "50%", ">99%", "100%", "not measured", "not measured"]
+
+
+def test_a_real_diagnosis_opens_into_the_cases_that_were_planted(opened):
+    cases = [
+        mechdx.Case(f"What is {at} + 1?", id=f"c{at}", expected=str(at + 1), meta={"shelf": "ab"[at % 4 == 0]})
+        for at in range(120)
+    ]
+    stored = [replace(one, observed=HOSTILE if at % 4 == 0 else one.expected) for at, one in enumerate(cases)]
+    with opened(reports.page(mechdx.diagnose(None, stored, progress=False))) as page:
+        assert "shelf" in page.locator(".answers b").first.inner_text()
+        place = page.locator("#finding-1")
+        place.get_by_text("The cases behind it (30)").click()
+        expect(place.locator(".case")).to_have_count(10)
+        assert all(int(one[1:]) % 4 == 0 for one in ids(place))
+        assert place.locator("dt:text-is('reply') + dd").all_text_contents() == [HOSTILE] * 10

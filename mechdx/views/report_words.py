@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from mechdx.diagnosis.report import Finding, Report
 
 KINDS = {
-    "correlation": "It was observed, and nothing was changed to test it. It need not be the cause.",
-    "intervention": "Something was changed on purpose, and the effect was measured.",
+    "correlation": "it was observed, not tested by a change, so it need not be the cause.",
+    "intervention": "something was changed on purpose, and the effect was measured.",
 }
 ROLES = {
     "audit": "A count of cases that were set apart.",
@@ -49,10 +49,10 @@ def reach(finding: Finding, failed: int) -> str:
 
 
 def by_reason(not_run: dict[str, str]) -> list[tuple[str, list[str]]]:
-    """Each reason with its names, the commonest first. A reason's mention of its own analyzer does not set it apart."""
+    """Each reason with its names, the commonest first."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name, reason in not_run.items():
-        groups[re.sub(rf"^[`']?{re.escape(name)}[`']? (?=needs |reads |cannot )", "It ", reason)].append(name)
+        groups[reason].append(name)
     return sorted(groups.items(), key=lambda group: -len(group[1]))
 
 
