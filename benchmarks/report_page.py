@@ -47,7 +47,8 @@ def main() -> None:
                     note(f"{name}: first plot drawn", page.evaluate("performance.now()"))
                     if name == "peer":
                         continue
-                    note("page: loaded", page.evaluate("performance.getEntriesByType('navigation')[0].loadEventEnd"))
+                    paint = "performance.getEntriesByName('first-contentful-paint')[0].startTime"
+                    note("page: first screen shown", page.evaluate(paint))
                     start = page.evaluate("document.querySelector('#cases details').open = true, performance.now()")
                     page.locator("#cases .case").first.wait_for()
                     note("page: all cases opened", page.evaluate("performance.now()") - start)
