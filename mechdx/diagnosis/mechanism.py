@@ -187,7 +187,7 @@ def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Fo
         details={**_places(chosen.heads), "holding_back": [name_of(one) for one in holding], "factor": chosen.factor},
         plot=(KEY, "silenced"),
     )
-    found.leads.append((KEY, lead))
+    found.leads.append(("causal_trace", lead))  # a lead goes under a registered analyzer; its plot is the search's
     control = f"{random} (the mean of {len(controls)} draws)"
     found.candidates.append(
         Candidate(name=name, treatment=treatment, controls=controls, control=control, most=shares.confirmation)
