@@ -7,7 +7,7 @@ from benchmarks import planted_head
 from benchmarks.facts import HOLDING_BACK, PUSHING, contradicted
 from mechdx import demo
 
-pytestmark = pytest.mark.weights
+pytestmark = [pytest.mark.weights, pytest.mark.slow]
 
 
 def assert_the_published_heads(report):
@@ -21,18 +21,15 @@ def test_a_false_statement_on_a_small_budget():
     assert_the_published_heads(mechdx.diagnose(demo.MODEL, demo.facts()[::2], budget=1000, progress=False))
 
 
-@pytest.mark.slow
 def test_the_demo():
     assert_the_published_heads(mechdx.diagnose(demo.MODEL, demo.facts(), progress=False))
 
 
-@pytest.mark.slow
 def test_known_facts(shared):
     cases = contradicted(shared / "known_facts" / "known_1000.json", 200)
     assert_the_published_heads(mechdx.diagnose(demo.MODEL, cases, progress=False))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_planted_head(seed):
     model, cases, head = planted_head.planted(seed)

@@ -48,6 +48,7 @@ def scaling_result(bench: Bench, found: Search) -> Result:
         )
     table = pd.DataFrame({"id": ids, "status": "ok", "reason": None, "margin": own})
     caveats = [*bench.journal.caveats, "These cases chose the heads, so they flatter them; most are failures."]
+    caveats.append("A failure counts as mended only if its right answer also grows no less likely.")
     if (chosen := found.chosen) is not None:
         table["scaled_margin"] = [found.scaled[chosen].get(row, np.nan) for row in rows]
     summary = {
