@@ -108,7 +108,7 @@ def _none(found: Found, why: str) -> Found:
 
 def _site(model: Any, found: Found) -> str | None:
     """The finest that the model has and that passes the native-logit check."""
-    reasons = []
+    reasons: list[str] = []
     for site in ("heads", "attn_out"):
         why = (model.unproved("resid_pre") or model.unproved(site)) if heads_at(model, site)[1:] else "it has none"
         if why is None:

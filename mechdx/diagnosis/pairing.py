@@ -95,7 +95,7 @@ def trace(bench: Bench, found: Trace, failing: Sequence[int], candidates: Sequen
     if n and "recovery" in (arrays := run(analyzer.key, analyzer, n).arrays):
         shares = arrays["recovery"].to_series().dropna()
         found.key = analyzer.key
-        found.shares = {(at if isinstance(at, tuple) else (at, None)): float(v) for at, v in shares.items()}  # type: ignore[misc]
+        found.shares = {(at if isinstance(at, tuple) else (at, None)): float(v) for at, v in shares.items()}
     if n := min(TRACED, (stop - purse.made) // layer_rows):
         run("causal_trace_layers", CausalTrace(**shared, by="span"), n)
 
