@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from fractions import Fraction
 from itertools import combinations
@@ -109,12 +109,18 @@ def statements(text: str) -> list[Range]:
     return [(a, b) for a, b in (parts if asks else parts[:-1]) if text[b - 1] != "?"]
 
 
-def without_sentence(text: str, phrase: str) -> str | None:
-    """Without the `statements` that hold the phrase, as `words_of` gives it; None if none does."""
-    holding = [(a, b) for a, b in statements(text) if f" {phrase} " in f" {' '.join(words_of(text[a:b]))} "]
-    for start, stop in reversed(holding):
+def holding(text: str, phrases: Sequence[str]) -> list[Range]:
+    """The `statements` that hold one of the phrases, as `words_of` gives them."""
+    spaced = (((a, b), f" {' '.join(words_of(text[a:b]))} ") for a, b in statements(text))
+    return [where for where, words in spaced if any(f" {phrase} " in words for phrase in phrases)]
+
+
+def without_sentences(text: str, phrases: Sequence[str]) -> str | None:
+    """Without those; None if there are none."""
+    found = holding(text, phrases)
+    for start, stop in reversed(found):
         text = cut_out(text, start, stop)
-    return text if holding else None
+    return text if found else None
 
 
 def cut_out(text: str, start: int, stop: int) -> str:

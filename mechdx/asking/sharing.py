@@ -85,6 +85,7 @@ class Shared(InFront):
     def __init__(self, inner: Model, purse: Purse, cases: Iterable[Case]) -> None:
         super().__init__(inner)
         self.purse = purse
+        self.gives_logprobs = inner.learns or not inner.lacks(Capability.LOGPROBS, prove=False)
         self._media = {id(one): one for case in cases for name in MEDIA if (one := getattr(case, name)) is not None}
         self._held: dict[Hashable, tuple[int, Reply]] = {}
 
@@ -99,7 +100,7 @@ class Shared(InFront):
             if key not in wanted or _depth(call) > _depth(wanted[key]):
                 wanted[key] = call
         for key, call in list(wanted.items()):
-            if (held := self._held.get(key)) and held[0] >= _depth(call):
+            if (held := self._held.get(key)) and (held[0] >= _depth(call) or not self.gives_logprobs):
                 replies[key] = replace(held[1], cached=True)
                 del wanted[key]
         asked = list(wanted)[: self.purse.take(len(wanted), len(calls) - len(wanted))]
@@ -116,9 +117,16 @@ class Shared(InFront):
         media = [getattr(call.case, name) for name in MEDIA]
         if not all(one is None or isinstance(one, str | PathLike) or id(one) in self._media for one in media):
             return None
-        named = tuple(one if one is None or isinstance(one, str | PathLike) else id(one) for one in media)
+        named = tuple(str(one) if isinstance(one, str | PathLike) else id(one) for one in media)
         sample = (call.temperature, call.draw, call.seed) if call.temperature else None
-        return repr((call.case.prompt, call.tools)), call.case.response, named, sample, call.max_new_tokens, call.score
+        return (
+            repr((call.case.prompt, call.tools, call.case.spans)),
+            call.case.response,
+            named,
+            sample,
+            call.max_new_tokens,
+            call.score,
+        )
 
 
 def _depth(call: Call) -> int:

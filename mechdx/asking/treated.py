@@ -9,7 +9,7 @@ from itertools import islice
 
 from mechdx.asking import choices
 from mechdx.asking.prompts import reworded
-from mechdx.asking.rewrites import without_sentence
+from mechdx.asking.rewrites import without_sentences
 from mechdx.asking.said import Marking, Said
 from mechdx.asking.sharing import InFront
 from mechdx.core.analyzer import Journal
@@ -40,8 +40,8 @@ def prompted(model: Model, template: str) -> Model:
     return _rewording(model, lambda text: template.replace("{prompt}", text), "reprompted")
 
 
-def dropping(model: Model, phrase: str) -> Model:
-    return _rewording(model, lambda text: without_sentence(text, phrase) or text, "a sentence dropped")
+def dropping(model: Model, phrases: Sequence[str]) -> Model:
+    return _rewording(model, lambda text: without_sentences(text, phrases) or text, "a sentence dropped")
 
 
 def longer(model: Model, max_new_tokens: int) -> Model:

@@ -269,7 +269,7 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
         """The options with which `diagnose` runs it, or why it does not."""
         if cls.causes() or cls.leads is not Analyzer.leads:
             return {}
-        return "It describes, and none of its signals can be tested as a cause. Run it by hand to look closer."
+        return "It declares no signal that can be tested as a cause of failure. Run it by hand to look closer."
 
     def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterable[Lead]:
         """What a result suggests about why cases fail. By default, what its signals and arms declare."""

@@ -134,7 +134,7 @@ class Examiner:
             raise CaseError(f"The case has {' and '.join(sorted(unseen))}, which {model.name} does not take.")
         shown = choices.with_options(posed(case))
         # With as many alternatives as the analyzers will want, so that this reply serves them too.
-        top = None if model.lacks(Capability.LOGPROBS, prove=False) else choices.TOP if shown.options else 5
+        top = (choices.TOP if shown.options else 5) if self.asked and self.asked.gives_logprobs else None
         (reply,) = yield [Call(shown, max_new_tokens=self.max_new_tokens, top=top)]
         said = Said(reply, Marking(grader=self.grader, writes_on=model.writes_on).of(shown))
         reason: str | None = "stop" if model.writes_on and reply.finish_reason == "length" else reply.finish_reason

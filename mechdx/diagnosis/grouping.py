@@ -20,7 +20,7 @@ from mechdx.diagnosis.triage import REASONS
 _MOST_LEVELS = 6
 
 
-def groups(study: Study, results: Mapping[str, Result]) -> list[Group]:
+def groups(study: Study, results: Mapping[str, Result], by_column: bool) -> list[Group]:
     """Each failure is in the first that fits: why it was set apart, a flag, a common wrong answer, its metadata."""
     left = {name: row for name, row in study.row_of.items() if study.failed[row] == 1 or name in study.set_apart}
     found: dict[str, list[str]] = {}
@@ -46,7 +46,8 @@ def groups(study: Study, results: Mapping[str, Result]) -> list[Group]:
     for answer, size in Counter(filter(None, given.values())).most_common(_MOST_LEVELS):
         if size >= max(3, len(given) / 10):
             take(f"The reply answers “{shortened(answer, 60)}”.", [name for name in given if given[name] == answer])
-    _by_column(study, left, take)
+    if by_column:  # elsewhere a column is tested as a slice, and one that fails that test says nothing
+        _by_column(study, left, take)
     take("Other failures." if found else "Failures with nothing found in common.", list(left))
     ranked = sorted(found.items(), key=lambda one: (one[0] == "Other failures.", -len(one[1])))
     return [Group(name=name, cases=ids) for name, ids in ranked]

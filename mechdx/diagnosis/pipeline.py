@@ -258,11 +258,13 @@ class _Diagnosis:
         self.plan.not_run = {key: why for key, why in not_run.items() if key not in results}
         return Report(
             status=status,
-            verdict=telling.verdict(status, counts, findings, model.name if model and self.purse.made else None),
+            verdict=telling.verdict(
+                status, counts, findings, model.name if model and self.plan.steps[0].key == "answers" else None
+            ),
             counts=counts,
             findings=findings,
             remedies=remedies,
-            groups=grouping.groups(study, results),
+            groups=grouping.groups(study, results, by_column=status in ("all_failed", "too_few")),
             plan=self.plan,
             cases=intake.case_table(study),
             results=results,

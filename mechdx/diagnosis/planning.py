@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -26,7 +27,7 @@ CALLS_A_CASE = 14
 """By default, for all analyzers together."""
 FEWEST = 20
 """With fewer graded cases, no call is spent on analysis."""
-_SMALLEST, _LARGEST, _PRICED = 40, 1000, 24
+_SMALLEST, _LARGEST, _PRICED, _CHEAP = 40, 1000, 24, 6
 INNER = {"mechanism": mechanism, "attention_remedy": attending}
 
 
@@ -99,7 +100,7 @@ def _fitting(
         except Exception as error:
             probe = str(error) if isinstance(error, MechdxError) else f"It broke while planning: {first_line(error)}"
         if isinstance(probe, str):
-            not_run[kind.key] = probe[:1].upper() + probe[1:] if probe.startswith("it ") else probe
+            not_run[kind.key] = re.sub("^it ", "It ", probe).replace("The case has no", "No case has")
         else:
             probes.append(probe)
     return probes
@@ -129,7 +130,7 @@ def _probe(
             return "No case is graded by a reply that the model could write again."
     shared = {"grader": examiner.grader, "max_new_tokens": examiner.max_new_tokens}
     known = {option.name for option in fields(kind)}
-    settings = {name: value for name, value in shared.items() if name in known and value is not None}
+    settings: dict[str, Any] = {name: value for name, value in shared.items() if name in known and value is not None}
     analyzer = kind(**(settings | dict({} if isinstance(given, str) else given) | dict(own or {})))
     priced = sorted(usable, key=lambda case: case.seed("price"))[:_PRICED]
     estimate = analyzer.estimate(model, priced)
@@ -142,9 +143,16 @@ def _probe(
 
 
 def _within(probes: list[Probe], allowance: int, graded: int, grows: bool, not_run: dict[str, str]) -> list[Probe]:
-    """The cheapest that fit, those that can name a cause before those that see only symptoms."""
-    ranked = sorted(probes, key=lambda one: (one.price > 0, one.analyzer.finds() == "symptom", one.price))
-    wanted = sum(one.price for one in ranked if one.price <= CALLS_A_CASE / 2) or 1
+    """The cheapest that fit. Of the cheap ones, those that can name a cause or a remedy come before those that see
+    only symptoms.
+    """
+
+    def turn(one: Probe) -> tuple[bool, bool, bool, float]:
+        idle = one.analyzer.finds() == "symptom" and not any(arm.remedy and arm.cause for arm in one.analyzer.arms)
+        return one.price > 0, one.price > _CHEAP, idle, one.price
+
+    ranked = sorted(probes, key=turn)
+    wanted = sum(one.price for one in ranked if one.price <= _CHEAP) or 1
     size = int(min(max(allowance / wanted, _SMALLEST), _LARGEST)) if grows else SAMPLE
     chosen, covered = list[Probe](), dict[str, str]()
     for one in ranked:
@@ -154,9 +162,9 @@ def _within(probes: list[Probe], allowance: int, graded: int, grows: bool, not_r
             one.size = int(allowance / one.price)
         if one.price and graded < FEWEST:
             not_run[key] = "There are too few cases to confirm what it might find."
-        elif one.price and causes and causes <= covered.keys():
-            not_run[key] = f"`{covered[min(causes)]}` looks for the same thing, and costs no more."
-        elif one.price * one.size > allowance:
+        elif one.price and (same := causes & covered.keys()):
+            not_run[key] = f"`{covered[min(same)]}` looks for the same thing, and costs no more."
+        elif one.price * one.size > allowance or (one.price > _CHEAP and not grows):
             not_run[key] = f"At {count(math.ceil(one.price), 'call')} a case, it does not fit in the budget."
         else:
             allowance -= math.ceil(one.price * one.size)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from mechdx.asking.rewrites import without_sentence
+from mechdx.asking.rewrites import holding, without_sentences
 from mechdx.core import registry
 from mechdx.core.errors import MechdxError
 from mechdx.core.leads import BASELINE, DISTRACTED, Change, Lead, Proposal, arm_outcomes
 from mechdx.core.result import Result
+from mechdx.core.words import shortened
 from mechdx.diagnosis.planning import Probe
+from mechdx.diagnosis.slices import quoted
 from mechdx.diagnosis.study import Study
 from mechdx.diagnosis.weighing import Pool, Weighed
 
@@ -63,36 +66,37 @@ def against_stored(study: Study, result: Result) -> list[str]:
 
 
 def follow_up(study: Study, pool: Pool) -> Result | None:
-    """If a phrase goes with failure, ask again without the sentence that holds it."""
+    """If some wording goes with failure, ask again without the sentences that hold it."""
     examiner = study.examiner
-    for found in [one for one in pool.leads if one.family == "phrases" and one.promise < 0.01][:3]:
-        phrase = str(found.lead.details["phrase"])
-        among = np.array([without_sentence(case.asked, phrase) is not None for case in study.cases])
-        among &= np.isnan(study.margins) & [case.trajectory is None and examiner.gradable(case) for case in study.cases]
-        most = int(min(_MOST, examiner.purse.left / 6))
-        rows = np.concatenate([study.rows(confirming=side, most=most, among=among) for side in (False, True)])
-        if len(rows) < 12 or among.sum() < found.marked.sum() / 2:
-            continue
-        edits = {WITHOUT_PHRASE: ("preserving", partial(without_sentence, phrase=phrase))}
-        shared = {"grader": examiner.grader, "max_new_tokens": examiner.max_new_tokens, "seed": study.seed}
-        analyzer = registry.analyzers.get(_REWRITER)(edits=(), custom_edits=edits, **shared)  # type: ignore[call-arg,arg-type]
-        result = analyzer.run(examiner.asked, study.pick(rows), progress=study.progress)
-        ids, arms = arm_outcomes(result)
-        if WITHOUT_PHRASE not in arms:
-            continue
-        shown = f"“{phrase.replace('#', '<number>')}”"
-        lead = Change(
-            cause=DISTRACTED,
-            headline=f"The model is distracted by a clause that it does not need, the one with {shown}.",
-            ids=ids,
-            before=arms[BASELINE],
-            after=arms[WITHOUT_PHRASE],
-            before_as="with that sentence",
-            after_as="without it",
-            details={"phrase": phrase, "follows": found.lead.cause},
-            plot=(WITHOUT_PHRASE, None),
-            remedy=Proposal(f"Leaving out the sentences with {shown}", "drop_sentence", {"phrase": phrase}),
-        )
-        pool.add(_REWRITER, lead, scale=(among & np.isfinite(study.failed)).sum() / len(rows))
-        return result
-    return None
+    found = next((one for one in pool.leads if one.family == "phrases" and one.promise < 0.001), None)
+    if found is None:
+        return None
+    phrases = list(found.lead.details["phrases"])
+    among = np.array([bool(holding(case.asked, phrases)) for case in study.cases]) & np.isnan(study.margins)
+    among &= np.array([case.trajectory is None and examiner.gradable(case) for case in study.cases])
+    most = int(min(_MOST, examiner.purse.left / 6))
+    rows = np.concatenate([study.rows(confirming=side, most=most, among=among) for side in (False, True)])
+    if len(rows) < 12 or among.sum() < found.marked.sum() / 2:
+        return None
+    options: dict[str, Any] = {"grader": examiner.grader, "max_new_tokens": examiner.max_new_tokens, "edits": ()}
+    options["custom_edits"] = {WITHOUT_PHRASE: ("preserving", partial(without_sentences, phrases=phrases))}
+    result = registry.analyzers.get(_REWRITER)(**options).run(examiner.asked, study.pick(rows), progress=study.progress)
+    ids, arms = arm_outcomes(result)
+    if WITHOUT_PHRASE not in arms:
+        return None
+    text = study.cases[rows[0]].asked
+    example = shortened(text[slice(*holding(text, phrases)[0])], 120)
+    lead = Change(
+        cause=DISTRACTED,
+        headline=f"The model is distracted by a clause that it does not need, such as “{example}”",
+        ids=ids,
+        before=arms[BASELINE],
+        after=arms[WITHOUT_PHRASE],
+        before_as="with that sentence",
+        after_as="without it",
+        details={"phrases": phrases, "follows": found.lead.cause},
+        plot=(WITHOUT_PHRASE, None),
+        remedy=Proposal(f"Leaving out the sentences with {quoted(phrases)}", "drop_sentence", {"phrases": phrases}),
+    )
+    pool.add(_REWRITER, lead, scale=(among & np.isfinite(study.failed)).sum() / len(rows))
+    return result

@@ -14,7 +14,7 @@ class Treatment:
     """A change to a model. By `kind`, its `settings` are:
 
     prompt          `template`, with `{prompt}` in it
-    drop_sentence   `phrase`: sentences that hold it are left out
+    drop_sentence   `phrases`: sentences that hold one are left out
     debias          none: the options are asked in every cyclic order
     longer          `max_new_tokens`
     edits           `edits`, each as `Edit.to_dict` gives it

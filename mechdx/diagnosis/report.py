@@ -56,7 +56,9 @@ class Finding:
 
     @property
     def text(self) -> str:
-        return " ".join([self.headline, self.evidence, self.sureness, *(f"Likewise: {one}" for one in self.also)])
+        return " ".join(
+            [self.headline, self.evidence, self.sureness, *["The same shows elsewhere."] * bool(self.also), *self.also]
+        )
 
     def __repr__(self) -> str:
         return f"Finding({self.analyzer}, {self.kind}, confirmed={self.confirmed}: {self.text})"

@@ -16,11 +16,12 @@ from mechdx.core.leads import FOLLOWS_ORDER, Flag, Proposal
 from mechdx.core.words import listed, shortened
 from mechdx.diagnosis import slices
 from mechdx.diagnosis.study import Study
-from mechdx.diagnosis.weighing import Pool
+from mechdx.diagnosis.weighing import FALSE_DISCOVERIES, Pool
 from mechdx.grading import extract, golds
+from mechdx.stats.one_sided import more_often
 
 SLICES = "slices"
-_PHRASES = 12
+_PHRASES = 4
 _CAUTION = {
     "yes": "Answer yes only if there is clear evidence for it. Otherwise answer no.",
     "no": "Answer no only if there is clear evidence against it. Otherwise answer yes.",
@@ -46,24 +47,25 @@ def _flag(ids: list[str], cause: str, where: str, marked: Any, **more: Any) -> F
 
 
 def _wording(study: Study, pool: Pool, ids: list[str]) -> None:
-    """Only the phrases that do best on the discovery half become leads, but all count as tried."""
+    """The phrase that does best on the discovery half, and those that add to it there. All count as tried."""
     found, rows = slices.phrases(study.cases), study.rows(confirming=False)
-    if not found or not len(rows):
-        return
-    seen, excess = np.zeros(len(ids)), np.zeros(len(ids))
-    seen[rows], excess[rows] = 1, study.failed[rows] - study.failed[rows].mean()
-
-    def strength(phrase: str) -> float:
-        n = seen[found[phrase]].sum()
-        return float(excess[found[phrase]].sum() / np.sqrt(max(n * (len(rows) - n), 1)))
-
-    for phrase in sorted(found, key=strength, reverse=True)[:_PHRASES]:
-        marked = np.bincount(found[phrase], minlength=len(ids)).astype(float)
-        where = f"whose prompt says “{phrase.replace('#', '<number>')}”"
-        pool.add(
-            SLICES, _flag(ids, "the slice by wording", where, marked, details={"phrase": phrase}), family="phrases"
-        )
-    pool.unlisted["phrases"] = max(len(found) - _PHRASES, 0)
+    chosen, marked = list[str](), np.zeros(len(ids), bool)
+    while found and len(rest := rows[~marked[rows]]) and len(chosen) < _PHRASES:
+        seen, excess = np.zeros(len(ids)), np.zeros(len(ids))
+        seen[rest], excess[rest] = 1, study.failed[rest] - study.failed[rest].mean()
+        sizes, sums = (np.array([part[some].sum() for some in found.values()]) for part in (seen, excess))
+        phrase = list(found)[int(np.argmax(sums / np.sqrt(np.maximum(sizes * (len(rest) - sizes), 1))))]
+        has = np.bincount(found[phrase], minlength=len(ids)) > 0
+        p = more_often(study.failed[rest] == 1, has[rest], study.groups[rest])
+        if chosen and p * len(found) > FALSE_DISCOVERIES:
+            break
+        chosen, marked = [*chosen, phrase], marked | has
+        if p * len(found) > FALSE_DISCOVERIES:
+            break
+    if chosen:
+        where, details = f"whose prompt says {slices.quoted(chosen)}", {"phrases": chosen}
+        pool.add(SLICES, _flag(ids, "the slice by wording", where, marked, details=details), family="phrases")
+        pool.unlisted["phrases"] = len(found) - 1
 
 
 def answers_of(case: Case) -> tuple[str, str, str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mechdx.asking.pieces import sentences
 from mechdx.asking.rewrites import words_of
 from mechdx.core.case import Case
 from mechdx.core.leads import above, thresholds
@@ -24,6 +25,7 @@ _GRADES = re.compile(
     r"|pred(?:icted|ictions?)?|resps?|responses?|outputs?|completions?|reply|finish|stop"
 )
 _MAYBE_GRADES = {"score", "scores", "label", "result", "status", "match", "loss", "margin", "rating", "ok", "right"}
+_EMPTY = re.compile(r"(?:(?:#|an?|the|of|to|in|on|at|is|are|was|and|or|it|that|for|with|by|as|be|has|s)(?: |$))+")
 _NAMES = re.compile(r"(?:^|_)(?:id|idx|index|uuid|uid|hash|seed|row|line)$")
 
 
@@ -101,16 +103,20 @@ def phrases(cases: Sequence[Case]) -> dict[str, list[int]]:
     """Runs of one to three words, with the cases that have them. Of those in the very same cases, the longest."""
     rows: defaultdict[str, list[int]] = defaultdict(list)
     for row, case in enumerate(cases):
-        words = words_of(case.asked[-_READ:])
-        for phrase in dict.fromkeys(
-            " ".join(words[at : at + n]) for n in (3, 2, 1) for at in range(len(words) - n + 1)
-        ):
+        text = case.asked[-_READ:]
+        parts = [words_of(text[start:stop]) for start, stop in sentences(text)]
+        runs = (words[at : at + n] for words in parts for n in (3, 2, 1) for at in range(len(words) - n + 1))
+        for phrase in dict.fromkeys(map(" ".join, runs)):
             rows[phrase].append(row)
     fewest, kept = max(_FEWEST, len(cases) // 50), dict[tuple[int, ...], str]()
     for phrase, some in rows.items():
-        if fewest <= len(some) <= len(cases) - fewest and phrase.strip("# "):
+        if fewest <= len(some) <= len(cases) - fewest and not _EMPTY.fullmatch(phrase):
             kept[tuple(some)] = max(kept.get(tuple(some), ""), phrase, key=len)
     return {phrase: list(some) for some, phrase in kept.items()}
+
+
+def quoted(phrases: Sequence[str]) -> str:
+    return " or ".join(f"“{phrase.replace('#', '<number>')}”" for phrase in phrases)
 
 
 def _cuts(topic: str, values: Floats, over: str, under: str) -> Iterator[Slice]:

@@ -34,8 +34,11 @@ def p_value(p: float) -> str:
 
 
 def findings(study: Study, heads: Sequence[Weighed]) -> list[Finding]:
-    told = [*_audits(study), *map(_finding, heads)]
-    return sorted(told, key=lambda one: (not one.confirmed, ROLES[one.role], -one.failures))
+    told = [*_audits(study), *map(_finding, sorted(heads, key=lambda one: one.test(one.known)))]
+    # Where the counts are close, what names a cause comes before what only says where the failures are.
+    weights = [one.failures * (0.8 if one.cause.startswith("the slice") else 1) for one in told]
+    turns = [(not one.confirmed, ROLES[one.role], -weight) for one, weight in zip(told, weights, strict=True)]
+    return [told[at] for at in sorted(range(len(told)), key=turns.__getitem__)]
 
 
 def _of(values: Floats) -> str:
@@ -123,6 +126,8 @@ def _audits(study: Study) -> Iterator[Finding]:
         }
         first, second = (int(side.sum()) for side in sides.values())
         recurs = min(first, second) >= _RECURS
+        if number < 2 * _RECURS and number < lost.sum() / 10:  # the groups list it
+            continue
         yield Finding(
             headline=reason.headline,
             evidence=f"{number:,} of the {count(int(lost.sum()), 'failure')} {reason.told}. They were set apart.",
@@ -144,8 +149,8 @@ def _audits(study: Study) -> Iterator[Finding]:
 
 def verdict(status: Status, counts: dict[str, int], found: Sequence[Finding], name: str | None) -> str:
     graded, failed = counts["passed"] + counts["failed"], counts["failed"]
-    text = f"{failed:,} of {count(graded, 'case')} fail ({percent(failed / graded)})"
-    text = (f"With {name}, {text}" if name else text) + "."
+    some = f"{failed:,} of {count(graded, 'case')}"
+    text = f"{f'{name} fails {some}' if name else f'{some} fail'} ({percent(failed / graded)})."
     if counts["ungraded"]:
         text += f" Another {counts['ungraded']:,} could not be graded."
     if status == "no_failures":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,12 @@ def _candidate(one: Weighed) -> Candidate:
     among = asked & np.isin(list(study.row_of), list(one.lead.ids))
     if proposal.kind == "debias":
         return Candidate(name=proposal.name, treatment=treatment, among=among, most=MOST, calls=0)
-    more = {"controls": [_NEUTRAL], "control": "a neutral addition to the prompt", "among": among, "most": MOST}
+    more: dict[str, Any] = {
+        "controls": [_NEUTRAL],
+        "control": "a neutral addition to the prompt",
+        "among": among,
+        "most": MOST,
+    }
     return Candidate(name=proposal.name, treatment=treatment, **more)
 
 

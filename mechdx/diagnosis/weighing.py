@@ -56,11 +56,10 @@ class Weighed:
     @cached_property
     def known(self) -> Mask:
         parts = ("before", "after") if isinstance(self.lead, Change) else ("marked",)
-        mask: Mask = np.isfinite([self.study.failed, *map(self.values, parts)]).all(0)
-        return mask
+        return np.asarray(np.isfinite([self.study.failed, *map(self.values, parts)]).all(0))
 
     def half(self, confirming: bool) -> Mask:
-        return self.known & (self.study.confirming == confirming)
+        return self.known & (self.study.confirming if confirming else ~self.study.confirming)
 
     def test(self, rows: Mask) -> float:
         groups = self.study.groups[rows]
@@ -89,7 +88,7 @@ class Weighed:
         if isinstance(self.lead, Change):
             before = self.values("before") if self.lead.role == "weakness" else self.own
             return self.known & (self.values("after") > before)
-        return self.known & (self.values("marked") == 1)
+        return self.known & (self.values("marked") > 0.5)
 
     @cached_property
     def failures(self) -> int:
@@ -132,12 +131,12 @@ class Pool:
         families: defaultdict[str, list[Weighed]] = defaultdict(list)
         for one in sorted(self.leads, key=lambda one: one.promise):
             families[one.family].append(one)
-        best: dict[tuple[str, str], Weighed] = {}
+        best: dict[tuple[str, str, str], Weighed] = {}
         for family, ranked in families.items():
             step = FALSE_DISCOVERIES / (len(ranked) + self.unlisted[family])
             passed = max((at for at, one in enumerate(ranked, 1) if one.promise <= min(at * step, ALPHA)), default=0)
             for one in ranked[:passed]:
-                best.setdefault((one.analyzer, one.lead.cause), one)
+                best.setdefault((one.analyzer, one.lead.cause, one.lead.role), one)
         ranked = sorted(best.values(), key=lambda one: one.promise)
         return sorted(ranked, key=lambda one: (ROLES[one.lead.role], not one.named))[:_MOST_TESTED]
 
@@ -154,7 +153,9 @@ def _merged(leads: Sequence[Weighed]) -> list[Weighed]:
     for one in sorted(
         leads, key=lambda o: (not o.confirmed, ROLES[o.lead.role], -o.standing, o.test(o.known), _breadth(o))
     ):
-        if home := next((head for head in heads if _says_the_same(head, one)), None):
+        if home := next(
+            (head for head in heads if any(_says_the_same(part, one) for part in (head, *head.merged))), None
+        ):
             home.merged.append(one)
         else:
             heads.append(one)

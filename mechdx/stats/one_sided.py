@@ -41,7 +41,7 @@ def gains(before: Floats, after: Floats, groups: Groups) -> float:
     """
     arms = next((n for n in range(1, 26) if np.allclose(before * n, np.round(before * n))), None)
     if arms is None or not np.isin(after, (0, 1)).all():
-        return _flipped(np.bincount(groups, after - before))
+        return _flipped(sums_by(groups, after - before))
     chances = (np.round(before * arms) + after) / (arms + 1)
     open_ = (chances > 0) & (chances < 1)
     odds = np.ones(1)
@@ -54,7 +54,11 @@ def exceeds(marked: Flags, floor: float, groups: Groups) -> float:
     """The binomial p that no more than `floor` of the cases are marked."""
     from scipy.stats import binom
 
-    return _by_group(float(binom.sf(marked.sum() - 1, len(marked), floor)), marked - floor, groups)
+    return _by_group(float(binom.sf(marked.sum() - 1, len(marked), floor)), marked.astype(float) - floor, groups)
+
+
+def sums_by(groups: Groups, values: Floats) -> Floats:
+    return np.bincount(groups, values).astype(float)
 
 
 def _by_group(p: float, scores: Floats, groups: Groups) -> float:
@@ -63,7 +67,7 @@ def _by_group(p: float, scores: Floats, groups: Groups) -> float:
 
     if (distinct := len(np.unique(groups))) == len(groups):
         return p
-    sums = np.bincount(groups, scores)
+    sums = sums_by(groups, scores)
     if distinct <= len(groups) / 2:
         return max(p, _flipped(sums))
     centred = scores - scores.mean()

@@ -19,6 +19,7 @@ from mechdx.asking.said import Said
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Signal
 from mechdx.core.case import Case
+from mechdx.core.leads import Role
 from mechdx.core.options import check_minimum
 from mechdx.core.words import count, over, shortened
 from mechdx.grading.cleaning import own_turn
@@ -69,6 +70,10 @@ class SelfcheckConsistency(Judged):
     @property
     def _scorer(self) -> str:
         return "judge" if self.judge else "nli" if self.nli else "unigram"
+
+    @classmethod
+    def finds(cls) -> Role:
+        return "symptom"
 
     def cost(self, model: Any, prepared: Case) -> int:
         if prepared.observed is None:

@@ -150,15 +150,25 @@ class ModalityAblation(Asking):
             what = f"the answer is the same with the {medium} {_DONE[self.mode]}"
             # Guessing a commonest gold answer would leave that many unchanged.
             yield Share(marked=same, floor=max(0.8, max(golds.values()) / len(ids)), what=what, **shared)
-            if len(golds) > 2:
-                wrong = np.where(arms[BASELINE] == 0, same, np.nan)
-                yield Share(marked=wrong, floor=0.5, among="failures", what=what, **shared)
-            # One blind answer to every yes-or-no question is a leaning, which the gold answers show by themselves.
-            answers = Counter(result.arrays["answer"].sel(arm=f"without_{medium}").values.tolist())
-            if len(golds) > 2 or max(answers.values()) < 0.9 * len(ids):
+            misled = blind == 0
+            both = misled & (arms[BASELINE] == 0)
+            if len(golds) > 2 and both.any():
+                answers = result.arrays["answer"].sel(arm=[BASELINE, f"without_{medium}"]).values[both]
+                floor = max(0.25, 1 / (len(golds) - 1), min(_coinciding(answers) / (1 - 1 / len(golds)), 0.6))
+                among = "failures that are also wrong without it"
+                yield Share(marked=np.where(both, same, np.nan), floor=floor, among=among, what=what, **shared)
+            # Yes-or-no failures that go one way are a leaning, which the gold answers show by themselves.
+            gold = np.array([_posing(cases[name])[1] for name in ids])
+            rates = [both[rows].mean() if (rows := misled & (gold == one)).sum() >= 5 else 0 for one in golds]
+            if (len(golds) > 2 or min(rates) > max(rates) / 2) and np.nansum(same[both]) >= both.sum() / 2:
                 where = f"that are answered wrongly with the {medium} {_DONE[self.mode]}"
-                if np.nansum(same * (arms[BASELINE] == 0)) >= (arms[BASELINE] == 0).sum() / 2:
-                    yield Flag(marked=1 - blind, where=where, **shared)
+                yield Flag(marked=1 - blind, where=where, **shared)
+
+
+def _coinciding(answers: np.ndarray) -> float:
+    """How often the first of a random row equals the second of another."""
+    first, second = (Counter(column.tolist()) for column in answers.T)
+    return sum(n * second[answer] for answer, n in first.items()) / len(answers) ** 2
 
 
 def _posing(case: Case) -> tuple[str, str]:

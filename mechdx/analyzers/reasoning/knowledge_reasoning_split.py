@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -71,6 +71,10 @@ class KnowledgeReasoningSplit(Asking):
     @classmethod
     def why_not_case(cls, case: Case) -> str | None:
         return needs_gold(case) or super().why_not_case(case)
+
+    @classmethod
+    def for_diagnosis(cls, cases: Sequence[Case]) -> Mapping[str, Any] | str:
+        return {} if any(map(_book, cases)) else "No case has a `context` with which to test what the model knows."
 
     def posed(self, case: Case) -> Case:
         return with_options(super().posed(case))

@@ -61,7 +61,7 @@ class SelfRepair(Asking):
     )
     arms: ClassVar[tuple[Arm, ...]] = (
         Arm(BASELINE, "The stored answer, or else the model's own."),
-        Arm("self_repair", "The final answer after its own review.", True, "slips go unchecked"),
+        Arm("self_repair", "The final answer after its own review.", remedy=True),
         Arm("resample", "The majority of that answer and as many fresh samples as the review takes calls.", True),
         Arm("oracle", "With `oracle`: told that it is wrong, on wrong answers only. It needs the gold answer."),
     )
