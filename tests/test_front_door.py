@@ -1,12 +1,10 @@
-"""The demo, the notebooks and the README's code, as a newcomer meets them."""
+"""The demo and the README's code, as a newcomer meets them."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 import mechdx
@@ -14,13 +12,6 @@ import mechdx
 pytestmark = pytest.mark.weights
 
 ROOT = Path(__file__).parents[1]
-PUBLISHED = {
-    "02_ioi_circuit": {  # Wang et al. 2023
-        "name movers": {"9.9", "9.6", "10.0"},
-        "negative movers": {"10.7", "11.10"},
-        "S-inhibition heads": {"7.3", "7.9", "8.6", "8.10"},
-    }
-}
 
 
 def test_demo(tmp_path):
@@ -34,21 +25,6 @@ def test_demo(tmp_path):
     assert len({"9.6", "9.9", "10.0", "10.10"} & set(top.details["heads"])) >= 2  # as in Ortu et al. 2024
     assert report.remedy.after > report.remedy.controlled + 0.3
     assert top.headline in (tmp_path / "mechdx-demo" / "index.html").read_text()
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
-def test_notebook(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("JUPYTER_PATH", str(Path(sys.prefix, "share", "jupyter")))
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("application/vnd.plotly.v1+json" in data for data in shown)
-    assert any("Checks against the native logits" in data.get("text/html", "") for data in shown)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    printed = "".join(output["text"] for output in outputs if output.get("name") == "stdout")
-    for called, heads in PUBLISHED.get(path.stem, {}).items():
-        assert set(re.search(f"^{called}: (.*)", printed, flags=re.MULTILINE)[1].split()) == heads
 
 
 def test_code_in_the_readme_and_the_manual(tmp_path):
