@@ -38,7 +38,7 @@ def main() -> None:
     report = mechdx.diagnose(model, cases, seed=args.seed, progress=False)
     print(report, f"\n\n{time.perf_counter() - start:.0f} s")
     details = next((one.details for one in report.findings if "heads" in one.details), {})
-    for name, published in (("heads", PUSHING), ("holding_back", HOLDING_BACK)):
+    for name, published in (("heads", PUSHING), ("writing", PUSHING), ("holding_back", HOLDING_BACK)):
         ours = details.get(name, [])
         print(f"{name}: {ours}, of which {sorted(published & set(ours))} are among the published {sorted(published)}")
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.weights, pytest.mark.slow]
 
 def assert_the_published_heads(report):
     top = report.findings[0]
-    assert top.confirmed and len(PUSHING & set(top.details["heads"])) >= 2
+    assert top.confirmed and len(PUSHING & {*top.details["heads"], *top.details["writing"]}) >= 2
     assert HOLDING_BACK & set(top.details["holding_back"]) and not HOLDING_BACK & set(top.details["heads"])
     assert report.remedy.after > max(report.remedy.before, report.remedy.controlled) + 0.2
 

@@ -52,7 +52,7 @@ _RUNNERS_UP = 2
 def most_rows(n_heads: int, cases: int) -> int:
     """What a search takes when nothing limits it."""
     screen = 2 * min(SLOPES, cases) + min(SCREENED, cases) * (1 + n_heads)
-    trials = 1 + len(_PLAN) + _RUNNERS_UP
+    trials = 2 + len(_PLAN) + _RUNNERS_UP
     return screen + min(VERIFIED, cases) * (1 + min(SHORTLIST, n_heads)) + min(TRIED, cases) * trials
 
 
@@ -108,8 +108,11 @@ def silenced(head: Head) -> Scaled:
     return Scaled((head,), 0.0)
 
 
-def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head]) -> None:
-    """Fill in `found` with at most `allowance` rows. `suspects` get an exact trial whatever the screen says."""
+def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head], writers: Heads = ()) -> None:
+    """Fill in `found` with at most `allowance` rows. `suspects` get an exact trial whatever the screen says.
+
+    The `writers` of the wrong answer are negated together: they stand in for each other, so one alone does little.
+    """
     study, heads = bench.study, bench.heads
     rows = study.rows(confirming=False)
     failing = bench.traceable(rows[study.failed[rows] == 1], TRIED)
@@ -136,6 +139,7 @@ def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head]
     found.shortlist = sorted(shortlist, key=lambda head: -harm[head])
 
     trials = _trials([head for head in found.shortlist if harm[head] > 0], found.holding_back, len(heads) // 2)
+    trials = list(dict.fromkeys([*trials[:2], *([Scaled(writers, -1.0)] if writers else []), *trials[2:]]))
     found.tried = mixed[: min(TRIED, max(left() // (1 + len(trials)), min(16, left() // 4)))]
     if not (trials and found.tried):
         return
@@ -205,7 +209,8 @@ def _smallest(found: Search, trials: Sequence[Scaled]) -> Scaled | None:
     net = {trial: found.overall(found.turns(trial), found.tried) for trial in trials}
     if not (good := [trial for trial in trials if 0 < net[trial] >= NEARLY * max(net.values())]):
         return None
-    heads = min(good, key=lambda one: (len(one.heads), one.factor > 1, found.shortlist.index(one.heads[0]))).heads
+    rank = {head: at for at, head in enumerate(found.shortlist)}
+    heads = min(good, key=lambda one: (len(one.heads), one.factor > 1, rank.get(one.heads[0], -1))).heads
     alike = (trial for trial in good if trial.heads == heads)
     return max(alike, key=lambda trial: (net[trial], found.overall(found.gains(trial, found.tried), found.tried)))
 

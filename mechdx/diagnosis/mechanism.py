@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mechdx.analyzers.lens.head_attribution import HeadAttribution
 from mechdx.core.case import Case
 from mechdx.core.edits import Scale
-from mechdx.core.errors import CheckFailed
+from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.leads import Change, sentence
 from mechdx.core.model import Capability, Model
 from mechdx.core.words import count
@@ -84,8 +85,9 @@ def investigate(study: Study, step: Step, so_far: Found) -> Found:
             pairing.trace(bench, trace, failing, so_far.candidates, shares.pairs)
         except CheckFailed as refusal:
             found.caveats.append(f"The pairs were not traced. {refusal}")
-        heads.search(bench, search, start + shares.pairs + shares.search - purse.made, trace.carriers(4))
-        _offer_scaling(bench, search, shares, found)
+        writers = _writers(bench, failing[: shares.search // 20], found)
+        heads.search(bench, search, start + shares.pairs + shares.search - purse.made, trace.carriers(4), writers[0])
+        _offer_scaling(bench, search, writers, shares, found)
         if not found.leads:
             _offer_carriers(bench, trace, shares.controls, start + step.calls - purse.made, found)
     except Spent:
@@ -117,6 +119,25 @@ def _site(model: Any, found: Found) -> str | None:
         reasons.append(why)
     found.caveats.append(f"Neither heads nor attention layers can be changed in {model.name}: {reasons[-1]}.")
     return None
+
+
+def _writers(bench: Bench, rows: Sequence[int], found: Found) -> tuple[Heads, Heads]:
+    """The heads that write the failures' wrong answer straight to the output, and those that write against it."""
+    if bench.site != "heads" or not rows:
+        return (), ()
+    bench.spend(len(rows))
+    try:
+        result = HeadAttribution().run(bench.model, [bench.cases[row] for row in rows], progress=bench.study.progress)
+    except MechdxError as refusal:
+        found.not_run[HeadAttribution.key] = str(refusal)
+        return (), ()
+    if "contribution_mean" not in result.arrays:
+        return (), ()
+    found.results[HeadAttribution.key] = result
+    written: Any = result.arrays["contribution_mean"].to_series().dropna()
+    strong = written[written.abs() > written.abs().max() / 4]
+    wrong, right = strong[strong < 0].nsmallest(min(5, len(written) // 2)), strong[strong > 0].nlargest(2)
+    return tuple((int(a), int(b)) for a, b in wrong.index), tuple((int(a), int(b)) for a, b in right.index)
 
 
 def _default_calls(model: Any, cases: Sequence[Case]) -> int:
@@ -156,7 +177,9 @@ def _promising(own: Floats, after: Floats) -> bool:
     return test is not None and test["gain"] > 0 and test["p"] <= _PROMISING
 
 
-def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Found) -> None:
+def _offer_scaling(
+    bench: Bench, search: heads.Search, writers: tuple[Heads, Heads], shares: Shares, found: Found
+) -> None:
     study, chosen = bench.study, search.chosen
     if chosen is None:
         return
@@ -174,17 +197,23 @@ def _offer_scaling(bench: Bench, search: heads.Search, shares: Shares, found: Fo
         [scaling(some) for some in bench.random_sets(chosen.heads, shares.controls)],
     )
     random = f"{count(len(chosen.heads), 'random ' + _noun(bench))} scaled alike"
-    holding = [head for head in search.holding_back if head not in chosen.heads]
+    holding = [head for head in dict.fromkeys([*search.holding_back[:2], *writers[1]]) if head not in chosen.heads]
+    writing = [head for head in writers[0] if head not in chosen.heads]
     lead = Change(
         cause=f"{called(chosen.heads)} scaled",
-        headline=_headline(chosen.heads, chosen.factor, holding),
+        headline=_headline(chosen.heads, chosen.factor, writing, holding),
         ids=[str(case.id) for case in study.pick(rows)],
         own=study.right(rows),
         after=study.right(rows, treatment),
         before=np.mean([study.right(rows, control) for control in controls], 0),
         before_as=f"with {random}",
         after_as=f"with {called(chosen.heads)} scaled by {times(chosen.factor)}",
-        details={**_places(chosen.heads), "holding_back": [name_of(one) for one in holding], "factor": chosen.factor},
+        details={
+            **_places(chosen.heads),
+            "holding_back": [name_of(one) for one in holding],
+            "writing": [name_of(one) for one in writers[0]],
+            "factor": chosen.factor,
+        },
         plot=(KEY, "silenced"),
     )
     found.leads.append(("causal_trace", lead))  # a lead goes under a registered analyzer; its plot is the search's
@@ -234,11 +263,13 @@ def _carried(trace: pairing.Trace, most: int = 3) -> str:
     return f"{called(carriers)} {verb} more than others of the difference from the same case {trace.way.name}"
 
 
-def _headline(chosen: Heads, factor: float, holding: Sequence[Any]) -> str:
+def _headline(chosen: Heads, factor: float, writing: Sequence[Any], holding: Sequence[Any]) -> str:
     several = len(chosen) > 1
     if factor > 1:
         return sentence(f"{called(chosen)} {'push' if several else 'pushes'} the right answer, but too weakly")
     against = f"; {called(holding)} {'hold' if holding[1:] else 'holds'} it back" if holding else ""
+    if writing:
+        against = f"; {called(writing)} also {'write' if writing[1:] else 'writes'} it to the output{against}"
     return sentence(f"{called(chosen)} {'push' if several else 'pushes'} the model towards the wrong answer{against}")
 
 
