@@ -13,6 +13,7 @@ if (_checkout / "pyproject.toml").is_file() and (_checkout / "adapters").is_dir(
 
 if TYPE_CHECKING:
     from mechdx import analyzers
+    from mechdx.analyzers._own import CaseAnalyzer
     from mechdx.api import activations, estimate, list_analyzers, patch, run
     from mechdx.asking.agent_loop import Agent
     from mechdx.asking.cache import cache_info, clear_cache
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
     from mechdx.core.analyzer import Analyzer, Signal
     from mechdx.core.case import Case, Label
     from mechdx.core.edits import Ablate, Add, Attend, Project, Scale, read_edits, save_edits
-    from mechdx.core.errors import CheckFailed, MechdxError
+    from mechdx.core.errors import CaseError, CheckFailed, MechdxError
     from mechdx.core.loading import load
     from mechdx.core.model import Capability, Model
+    from mechdx.core.registry import register
     from mechdx.core.reply import Reply, ToolCall
     from mechdx.core.result import Result
     from mechdx.core.specs import list_specs
@@ -40,6 +42,9 @@ _HOMES = {
     "Agent": "asking.agent_loop",
     "Capability": "core.model",
     "Case": "core.case",
+    "CaseAnalyzer": "analyzers._own",
+    "CaseError": "core.errors",
+    "register": "core.registry",
     "CheckFailed": "core.errors",
     "Label": "core.case",
     "MechdxError": "core.errors",
@@ -79,6 +84,8 @@ __all__ = [
     "Attend",
     "Capability",
     "Case",
+    "CaseAnalyzer",
+    "CaseError",
     "CheckFailed",
     "Label",
     "MechdxError",
@@ -109,6 +116,7 @@ __all__ = [
     "read_edits",
     "read_report",
     "read_result",
+    "register",
     "registry",
     "run",
     "save_edits",

@@ -48,6 +48,14 @@ Group = Annotated[str | None, Option(help="A column whose cases are related, and
 MaxNewTokens = Annotated[int | None, Option(help="The longest reply that is written.")]
 
 
+@app.callback()
+def before_any_command(
+    plugin: Annotated[list[Path] | None, Option(help="A Python file that registers analyzers of your own.")] = None,
+) -> None:
+    for path in plugin or ():
+        mechdx.registry.load_plugin(path)
+
+
 @app.command()
 def demo(
     out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-demo"), as_json: AsJson = False
