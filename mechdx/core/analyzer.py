@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, ABCMeta, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_type_hints
 
 from mechdx.core.case import Case, Label
@@ -148,26 +150,47 @@ class Journal:
             self.calls[name] = self.calls.get(name, 0) + number
 
 
-class _NamesUnknownOptions(ABCMeta):
-    """A dataclass would answer a mistyped option with a bare TypeError."""
+class _NamesOptions(ABCMeta):
+    """Lets an option go by its aliases, and names a mistyped one, which a dataclass answers with a bare TypeError."""
 
     if not TYPE_CHECKING:
 
+        def __init__(cls, *args, **keywords):
+            super().__init__(*args, **keywords)
+            for alias, name in cls.aliases.items():
+                if not hasattr(cls, alias):
+                    setattr(cls, alias, property(attrgetter(name), doc=f"Another name for `{name}`."))
+
         def __call__(cls, *args, **options):
-            for alias in options.keys() & cls.aliases.keys():
-                if cls.aliases[alias] in options:
-                    raise MechdxError(f"`{alias}` is another name for `{cls.aliases[alias]}`. Give only one of them.")
-                options[cls.aliases[alias]] = options.pop(alias)
-            known = [*(option.name for option in fields(cls)), *cls.aliases]
+            # `dataclasses.replace` passes the old value under the field's name, beside the new one under the alias.
+            replacing = sys._getframe(1).f_globals.get("__name__") == "dataclasses"
+            used = {alias: name for alias, name in cls.aliases.items() if alias in options}
+            for alias, name in used.items():
+                value = options.pop(alias)
+                if name in options and not replacing and not _same(options[name], value):
+                    raise MechdxError(f"`{alias}` is another name for `{name}`. Give only one of them.")
+                options[name] = value
+            known = [option.name for option in fields(cls)]
             for name in options.keys() - set(known):
                 if name in LOAD_OPTIONS:
                     raise MechdxError(f"`{name}` belongs to the model: give it to `mechdx.load(model, {name}=...)`.")
-                raise MechdxError(f"{cls.key} has no option {name!r}.{suggest(name, known)}")
-            return super().__call__(*args, **options)
+                raise MechdxError(f"{cls.key} has no option {name!r}.{suggest(name, [*known, *cls.aliases])}")
+            try:
+                return super().__call__(*args, **options)
+            except MechdxError as error:
+                for alias, name in used.items():  # a bad value is refused under the name that it was given by
+                    error.args = (str(error).replace(f"`{name}`", f"`{alias}`"),)
+                raise
+
+
+def _same(first: object, second: object) -> bool:
+    """A result records a plain option under all its names, and that record can be given back whole."""
+    plain = isinstance(first, str | int | float | None)
+    return plain and type(first) is type(second) and first == second
 
 
 @dataclass(frozen=True, kw_only=True)
-class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
+class Analyzer(ABC, Generic[Prepared], metaclass=_NamesOptions):
     """One question, asked of many cases. A subclass is a frozen dataclass whose fields are its options."""
 
     key: ClassVar[str]
@@ -186,7 +209,7 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesUnknownOptions):
     signals: ClassVar[tuple[Signal, ...]] = ()
     arms: ClassVar[tuple[Arm, ...]] = ()
     aliases: ClassVar[Mapping[str, str]] = {}
-    """Other names for options, such as one that a field cannot have because a method has it."""
+    """Other names for options: as keywords, in `dataclasses.replace`, and as attributes that no method has."""
     streams: ClassVar[bool] = False
     """Whether `measure` takes all cases as one batch, and itself keeps few of them in hand."""
 

@@ -42,7 +42,7 @@ class Counterfactual(Rerunning, Illustrated):
     requires_trajectories: ClassVar[bool] = True
     method: ClassVar[str] = "rerun"
     takes: ClassVar[tuple[str, ...]] = ("trajectory", "step", "intervention", "seed")
-    aliases: ClassVar[Mapping[str, str]] = {"rerun": "runner"}
+    aliases: ClassVar[Mapping[str, str]] = {"rerun": "runner", "n_replays": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "most_influential_step", "The step with the largest effect of either sign; of equals, the last.", None, True
@@ -64,14 +64,14 @@ class Counterfactual(Rerunning, Illustrated):
     intervention: Any = "resample"
     """What the runner is handed: "resample", {"action": ...} or {"observation": ...}. A function
     `intervention(trajectory, step)` gives one for each step, or None to leave that step out."""
-    n_replays: int = 8
+    n_samples: int = 8
     """Runs at each step with the intervention, and as many without."""
     steps: int | Sequence[int] | None = None
     """Where to fork, as places in the trajectory. By default every step that calls a tool."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n_replays", self.n_replays, 1)
+        check_minimum("n_samples", self.n_samples, 1)
         if self.intervention is None:
             raise MechdxError('`intervention` cannot be None, which is the control. Leave it out for "resample".')
 
@@ -81,7 +81,7 @@ class Counterfactual(Rerunning, Illustrated):
     def cost(self, model: Any, prepared: Case) -> int:
         log = trajectory_of(prepared)
         self._outcome(prepared, log)
-        return 2 * self.n_replays * len(self._forks(log))
+        return 2 * self.n_samples * len(self._forks(log))
 
     def _outcome(self, case: Case, log: Trajectory) -> bool:
         if case.label in (Label.PASS, Label.FAIL):
@@ -115,12 +115,12 @@ class Counterfactual(Rerunning, Illustrated):
             raise CaseError("`intervention` gave None at every step.")
         gradable = can_grade(case, self.marking())
         for at in forks:
-            for seed in runs.seeds(self.n_replays):
+            for seed in runs.seeds(self.n_samples):
                 for change in (changes[at], None):
                     run = runs.make(deepcopy(given), at, deepcopy(change), seed)
                     if run.answer and not (gradable or run.stated or run.number is not None):
                         raise CaseError(NO_GOLD)
-        treated, control = runs.grade().reshape(len(forks), self.n_replays, 2).transpose(2, 0, 1)
+        treated, control = runs.grade().reshape(len(forks), self.n_samples, 2).transpose(2, 0, 1)
         found = map(replays.effect, control, treated)
         tests = {at: test for at, test in zip(forks, found, strict=True) if test}
         if not tests:
@@ -176,7 +176,7 @@ class Counterfactual(Rerunning, Illustrated):
 
     def _about(self, one: Measurement, several: bool) -> str:
         if (top := one.signals.get("most_influential_step")) is None:
-            return f"No step changes the success rate, in {count(self.n_replays, 'pair')} of replays at each."
+            return f"No step changes the success rate, in {count(self.n_samples, 'pair')} of replays at each."
         test, p = one.data.arrays["tests"][top], float(one.signals["corrected_p"] or 0)
         before, after, tried = test["before"], test["after"], len(one.data.arrays["tests"])
         kind = next(iter(self.intervention), "") if isinstance(self.intervention, Mapping) else self.intervention
@@ -194,7 +194,7 @@ class Counterfactual(Rerunning, Illustrated):
             + (f", with p = {p:.2g}" if p < _LEVEL else f". That could be chance: p = {p:.2g}")
             + f" after allowing for the {tried} steps tried" * (tried > 1)
             + "."
-            + " Raise `n_replays` to tell." * (p >= _LEVEL)
+            + " Raise `n_samples` to tell." * (p >= _LEVEL)
         )
 
     def _draw(self, report: Report, one: Measurement, name: str) -> None:
@@ -204,7 +204,7 @@ class Counterfactual(Rerunning, Illustrated):
         keep_estimates(report, name, {axis: [f"{at} · {shortened(tool, 40)}" for at, tool in names.items()]}, flat)
         title, label = "What changing each step does to success", "success rate, minus the control's"
         report.view(name, "bars", title, name, label, [axis], axis_titles={axis: "step"})
-        note = f"{count(self.n_replays, 'pair')} of replays a step · whiskers are 95% intervals"
+        note = f"{count(self.n_samples, 'pair')} of replays a step · whiskers are 95% intervals"
         report.views[-1] = replace(report.views[-1], subtitle=f"{report.name_of(one)} · {note}")
 
     def _by_tool(self, report: Report) -> dict[str, Any]:

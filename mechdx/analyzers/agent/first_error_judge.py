@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -54,6 +54,7 @@ class FirstErrorJudge(WithJudge):
     key: ClassVar[str] = "first_error_judge"
     question: ClassVar[str] = "Which agent made the decisive mistake, and when?"
     paper: ClassVar[str] = "Zhang et al. 2025"
+    aliases: ClassVar[Mapping[str, str]] = {"n_repeats": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("step", "The step that the judge blames, counted from 0.", None, True),
         Signal("position", "Where that is in the run, from 0 at its first step to 1 at its last.", None, True),
@@ -65,7 +66,7 @@ class FirstErrorJudge(WithJudge):
 
     protocol: Literal["all_at_once", "step_by_step", "binary_search"] = "all_at_once"
     """Show the whole log once; or ever longer beginnings, until one ends in the mistake; or halve it repeatedly."""
-    n_repeats: int = 1
+    n_samples: int = 1
     """With more than one, the judge is sampled that often and the commonest verdict wins; of equals, the earliest."""
     temperature: float = 0.7
     """Of those samples. A lone verdict is greedy."""
@@ -74,7 +75,7 @@ class FirstErrorJudge(WithJudge):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n_repeats", self.n_repeats, 1)
+        check_minimum("n_samples", self.n_samples, 1)
         check_minimum("temperature", self.temperature, 0)
 
     def settle(self, model: Any, cases: Sequence[Case]) -> Self:
@@ -86,16 +87,16 @@ class FirstErrorJudge(WithJudge):
             raise CaseError("The run succeeded, so it has no decisive mistake.")
         n = len(_suspects(prepared.trajectory))
         calls = {"all_at_once": 1, "step_by_step": n, "binary_search": (n - 1).bit_length()}
-        return self.n_repeats * calls[self.protocol]
+        return self.n_samples * calls[self.protocol]
 
     def examine(self, inquiry: Inquiry) -> Asks[None]:
         case, steps = inquiry.case, self.shown_steps(inquiry)
         if case.label != Label.FAIL:
             inquiry.caveat("The run's outcome is unknown, and the judge was told that it failed.")
         votes = []
-        for draw in range(self.n_repeats):
+        for draw in range(self.n_samples):
             votes.append((yield from self._vote(inquiry, steps, draw)))
-        if self.n_repeats > 1 and self.protocol == "all_at_once":
+        if self.n_samples > 1 and self.protocol == "all_at_once":
             inquiry.data.varied = len({vote.reply and vote.reply.text for vote in votes}) > 1
 
         tally = Counter(vote.step for vote in votes if vote.step is not None)
@@ -125,7 +126,7 @@ class FirstErrorJudge(WithJudge):
 
         def ask(asked: str, shown: int) -> Asks[Verdict]:
             prompt = briefing(case, steps[:shown], f"{_SOUGHT}\n{asked}", gold, whole=shown >= len(steps))
-            sampling = {"temperature": self.temperature, "draw": draw} if self.n_repeats > 1 else {}
+            sampling = {"temperature": self.temperature, "draw": draw} if self.n_samples > 1 else {}
             (said,) = yield from self.consult(inquiry, [prompt], **sampling)
             return Verdict(said)
 
@@ -192,8 +193,8 @@ class FirstErrorJudge(WithJudge):
                 f" It blames {some_of([f'{agent} ({n})' for agent, n in agents.most_common()], 3)}, on average "
                 f"{percent(mean_of(report, 'position')['value'])} of the way through a run."
             )
-        if agents and self.n_repeats > 1:
-            finding += f" Of its {self.n_repeats} repeats, {percent(report.mean('agreement'))} agree with the verdict."
+        if agents and self.n_samples > 1:
+            finding += f" Of its {self.n_samples} repeats, {percent(report.mean('agreement'))} agree with the verdict."
 
         rates = {name: rate_of(report, name) for name in _ACCURACIES if np.isfinite(report.signal(name)).any()}
         chances = [one.data.arrays["chance"] for one in report.measured if "chance" in one.data.arrays]

@@ -34,7 +34,7 @@ class ReliabilityProbe(Rerunning):
     paper: ClassVar[str] = "Chen et al. 2021; Yao et al. 2024"
     method: ClassVar[str] = "run"
     takes: ClassVar[tuple[str, ...]] = ("case", "seed")
-    aliases: ClassVar[Mapping[str, str]] = {"run": "runner"}
+    aliases: ClassVar[Mapping[str, str]] = {"run": "runner", "n": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("success_rate", "The share of the graded runs that succeed: pass@1, and pass^1.", "low", True),
         Signal("always", "1 if every graded run succeeds.", "low", True),
@@ -53,18 +53,18 @@ class ReliabilityProbe(Rerunning):
         ERRORS,
     )
 
-    n: int = 8
+    n_samples: int = 8
     """Runs a case. The runner resets the environment for each."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n", self.n, 2)
+        check_minimum("n_samples", self.n_samples, 2)
 
     def cost(self, model: Any, prepared: Case) -> int:
-        return self.n
+        return self.n_samples
 
     def probe(self, runs: Runs) -> None:
-        for seed in runs.seeds(self.n):
+        for seed in runs.seeds(self.n_samples):
             runs.make(runs.case, seed)
         outcomes, signals = runs.grade(), runs.signals
         n, wins = int(np.isfinite(outcomes).sum()), int(np.nansum(outcomes))
@@ -97,8 +97,8 @@ class ReliabilityProbe(Rerunning):
                 "In every case, all runs are identical in all that the runner reports. Either the agent is "
                 "deterministic, or the runner ignores its seed or reads a cache; then the repeats show nothing."
             )
-        keep_by(report, "run", range(self.n), ["success"])
-        keep_by(report, "k", range(1, self.n + 1), list(_CURVES))
+        keep_by(report, "run", range(self.n_samples), ["success"])
+        keep_by(report, "k", range(1, self.n_samples + 1), list(_CURVES))
         single, classes = share_of_runs(report, "success_rate"), {name: rate_of(report, name) for name in _CLASSES}
         summary: dict[str, Any] = {"success_rate": single, "classes": classes}
         if not single["n"]:
@@ -110,7 +110,7 @@ class ReliabilityProbe(Rerunning):
         if classes["flaky"]["n"]:
             always, flaky, never = classes.values()
             estimate_bars(
-                report, "classes", classes, f"How often a case succeeds in {self.n} runs", "share of the cases"
+                report, "classes", classes, f"How often a case succeeds in {self.n_samples} runs", "share of the cases"
             )
             if flaky["n"] == 1:
                 kind = next(name for name, rate in classes.items() if rate["hits"])
@@ -146,7 +146,7 @@ class ReliabilityProbe(Rerunning):
         graded = report.signal("n_graded")
         counted = graded >= min(2, graded.max())
         ks = range(1, int(graded[counted].min()) + 1)
-        if len(ks) < self.n:
+        if len(ks) < self.n_samples:
             report.journal.caveat(f"The mean curves end at k = {len(ks)}: some case has only so many graded runs.")
         curves = {
             name: [_chance(report, np.where(counted, report.arrays[name].values[:, k - 1], np.nan)) for k in ks]

@@ -43,7 +43,7 @@ class ToolShap(Rerunning):
     evidence: ClassVar = "interventional"
     method: ClassVar[str] = "run_with_tools"
     takes: ClassVar[tuple[str, ...]] = ("case", "subset", "seed")
-    aliases: ClassVar[Mapping[str, str]] = {"run_with_tools": "runner"}
+    aliases: ClassVar[Mapping[str, str]] = {"run_with_tools": "runner", "n_repeats": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("all_tools_success", "The success rate with every tool.", "low", True),
         Signal("no_tools_success", "The success rate with none.", None, True),
@@ -61,7 +61,7 @@ class ToolShap(Rerunning):
 
     tools: Sequence[Any] | None = None
     """Their names. By default the case's `meta["tools"]`, else the runner's `tools`, else the trajectory's."""
-    n_repeats: int = 1
+    n_samples: int = 1
     """Runs of each subset. All subsets share their seeds."""
     permutations: int = 16
     """Orders of the tools that are sampled, reversals included, where listing all subsets would cost more."""
@@ -70,7 +70,7 @@ class ToolShap(Rerunning):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n_repeats", self.n_repeats, 1)
+        check_minimum("n_samples", self.n_samples, 1)
         check_minimum("permutations", self.permutations, _FEWEST_ORDERS)
         check_minimum("max_runs", self.max_runs, 2)
         if self.tools is not None and not len(self.tools):
@@ -92,14 +92,14 @@ class ToolShap(Rerunning):
 
     def _orders(self, n: int) -> int:
         for orders in range(self.permutations + self.permutations % 2, _FEWEST_ORDERS - 1, -2):
-            needed = self.n_repeats * most_coalitions(n, orders, _EXACT_UP_TO)
+            needed = self.n_samples * most_coalitions(n, orders, _EXACT_UP_TO)
             if self.max_runs is None or needed <= self.max_runs:
                 return orders
         raise CaseError(f"{count(n, 'tool')} take at least {needed:,} runs, more than max_runs={self.max_runs}.")
 
     def cost(self, model: Any, prepared: Case) -> int:
         n = len(self._kit(prepared)[0])
-        return self.n_repeats * most_coalitions(n, self._orders(n), _EXACT_UP_TO)
+        return self.n_samples * most_coalitions(n, self._orders(n), _EXACT_UP_TO)
 
     def probe(self, runs: Runs) -> None:
         case, (names, guessed) = runs.case, self._kit(runs.case)
@@ -108,9 +108,9 @@ class ToolShap(Rerunning):
         game = Game(len(names), self._orders(len(names)), case.seed(self.seed, "shapley"), _EXACT_UP_TO)
         subsets = [[name for name, kept in zip(names, row, strict=True) if kept] for row in game.coalitions]
         for subset in subsets:
-            for seed in runs.seeds(self.n_repeats):
+            for seed in runs.seeds(self.n_samples):
                 runs.make(case, list(subset), seed)
-        success = runs.grade().reshape(len(subsets), self.n_repeats)
+        success = runs.grade().reshape(len(subsets), self.n_samples)
         ranks = np.array([-1 if rank is None else rank for rank in answer_groups(runs.made, case)]).reshape(
             success.shape
         )
@@ -121,7 +121,7 @@ class ToolShap(Rerunning):
         values, agreeing = _shapley(game, success), _shapley(game, agreement)
         if values is None:
             at = int(np.isnan(success).all(1).argmax())
-            errors = [run.error for run in runs.made[at * self.n_repeats :][: self.n_repeats] if run.error]
+            errors = [run.error for run in runs.made[at * self.n_samples :][: self.n_samples] if run.error]
             why = f"The run with {some_of(subsets[at]) or 'no tools'} has no known outcome, and every subset needs one."
             if errors:
                 raise CallFailed(f"{why} The runner raised {errors[0]}")
@@ -146,7 +146,7 @@ class ToolShap(Rerunning):
 
     def _reach(self, error: Any) -> Any:
         """Half a 95% interval."""
-        return error * student(self.n_repeats if self.n_repeats > 1 else self.permutations // 2)
+        return error * student(self.n_samples if self.n_samples > 1 else self.permutations // 2)
 
     def sum_up(self, report: Report) -> Conclusion:
         held = [one.data.arrays for one in report.measured]
@@ -157,16 +157,16 @@ class ToolShap(Rerunning):
             axis, shown = f"{name}_tool", sorted(tools, key=lambda tool: -abs(tools[tool]["value"]))[:_MOST_BARS]
             shown = [tool for tool in tools if tool in shown]
             keep_estimates(report, f"mean_{name}", {axis: shown}, [tools[tool] for tool in shown])
-            title, note = f"What each tool adds to {_VALUES[name]}", f"{count(self.n_repeats, 'run')} a subset"
+            title, note = f"What each tool adds to {_VALUES[name]}", f"{count(self.n_samples, 'run')} a subset"
             note += f" · the {len(shown)} largest of {len(tools)}" * (len(shown) < len(tools))
             called = "values" if name == "value" else "agreement"
             report.view(
                 called, "bars", title, f"mean_{name}", "Shapley value", [axis], note=note, axis_titles={axis: ""}
             )
-        if self.n_repeats == 1:
+        if self.n_samples == 1:
             report.journal.caveat(
                 "Each subset ran once, so a case's errors leave out the agent's own randomness, and any such "
-                "randomness raises every tool's agreement value alike. `n_repeats=2` or more mends both."
+                "randomness raises every tool's agreement value alike. `n_samples=2` or more mends both."
             )
         summary: dict[str, Any] = {"agreement_values": means.get("agreement_value", {})}
         finding = (
@@ -174,7 +174,7 @@ class ToolShap(Rerunning):
         )
         if agreeing := means.get("agreement_value"):
             top, estimate = next(iter(agreeing.items()))
-            unless = ", unless it varies by chance" * (self.n_repeats == 1)
+            unless = ", unless it varies by chance" * (self.n_samples == 1)
             finding += (
                 f" Right or wrong, the answer rests most on `{top}`, at {told(estimate, decimal)}{unless}."
                 if _bounds(estimate)[0] > _TINY
@@ -212,10 +212,10 @@ class ToolShap(Rerunning):
         )
         finding += f" Success rests on {named(helpful)}." if helpful else " No tool clearly adds to success."
         finding += f" It is lowered by {named(harmful)}." if harmful else " No tool clearly lowers it."
-        if (helpful or harmful) and len(graded) * self.n_repeats < _FEW:
+        if (helpful or harmful) and len(graded) * self.n_samples < _FEW:
             finding += (
-                f" With {count(len(graded) * self.n_repeats, 'run')} of each subset in all, this holds only if the "
-                "agent is deterministic; otherwise raise `n_repeats`."
+                f" With {count(len(graded) * self.n_samples, 'run')} of each subset in all, this holds only if the "
+                "agent is deterministic; otherwise raise `n_samples`."
             )
         return finding
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -34,6 +34,7 @@ class Attention(HeadAnalyzer):
 
     key: ClassVar[str] = "attention"
     question: ClassVar[str] = "Where does each head look?"
+    aliases: ClassVar[Mapping[str, str]] = {"query": "queries"}
     signals: ClassVar[tuple[Signal, ...]] = (
         *_inputs.SHARE_SIGNALS,
         Signal("entropy", "How evenly a head spreads its attention over what it can see, from 0 to 1; the mean."),
@@ -43,7 +44,7 @@ class Attention(HeadAnalyzer):
         *_maps.MAP_SIGNALS,
     )
 
-    query: int | str = "last"
+    queries: int | str = "last"
     """Whose attention is described: "last" (the answer position), a position, or the mean over a span or "all"."""
     keep_patterns: bool = False
     """Keep every chosen head's whole matrix, as `pattern(case, layer, head, query, key)`. It can be very large."""
@@ -51,7 +52,7 @@ class Attention(HeadAnalyzer):
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         parts, extras = [_inputs.parts_of(model, subject) for subject in batch], []
         for subject, own in zip(batch, parts, strict=True):
-            queries = positions_of(model, subject.case, subject.encoded, self.query, [])
+            queries = positions_of(model, subject.case, subject.encoded, self.queries, [])
             window = list(range(len(subject.encoded)))[-_WINDOW:] if self.shown(subject, journal) else []
             extras.append({"queries": queries, "spans": list(own.values()), "window": window})
         outs = self.by_head(model, batch, extras, journal, whole=self.keep_patterns)
@@ -77,10 +78,9 @@ class Attention(HeadAnalyzer):
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report, axes = self.report(model, measured, journal), ["layer", "head"]
-        who = {"last": "the answer position", "all": "the average token", "mean": "the average token"}.get(
-            str(self.query)
-        )
-        who = who or (_inputs.part_called(self.query) if isinstance(self.query, str) else f"position {self.query}")
+        usual = {"last": "the answer position", "all": "the average token", "mean": "the average token"}
+        at = self.queries
+        who = usual.get(at) or _inputs.part_called(at) if isinstance(at, str) else f"position {at}"
         shares = _inputs.draw_shares(report, f"Where {who} looks, on average over heads", "share of attention")
         bars = report.views.pop()
         report.add("mass", *axes, "span")

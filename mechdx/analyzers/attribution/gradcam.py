@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -36,6 +36,7 @@ class Gradcam(MarginObserver):
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.GRADIENTS, Capability.LOGITS})
     requires_checks: ClassVar[tuple[str, ...]] = ("gradients",)
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image", "video"})
+    aliases: ClassVar[Mapping[str, str]] = {"mask": "mask_share"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("margin", "The margin that is explained.", bad="low", from_correctness=True),
         Signal("media_grad_share", "The picture's share of all tokens' absolute gradient × activation.", bad="low"),
@@ -48,15 +49,15 @@ class Gradcam(MarginObserver):
     """The layer whose input is read."""
     elementwise: bool = False
     """Use each token's own gradient, not the mean over the picture."""
-    mask: float = 0.0
+    mask_share: float = 0.0
     """To test the map, the share of the patches to paint over: the strongest, and as many at random."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fraction("mask", self.mask)
+        check_fraction("mask_share", self.mask_share)
 
     def cost(self, model: WhiteBoxModel, prepared: Subject) -> int:
-        return 2 + 2 * bool(self.mask)
+        return 2 + 2 * bool(self.mask_share)
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         (layer,) = pick_layers(self.layer, model.n_layers)
@@ -76,14 +77,14 @@ class Gradcam(MarginObserver):
             if not out["map"].any():
                 why = "no patch pushes the margin up" if out["share"] else "no later layer reads the picture"
                 measurement.caveats.append(f"The map is all zero: {why}. Try another `layer`, or elementwise=True.")
-            elif self.mask and found.grids:
+            elif self.mask_share and found.grids:
                 measurement.signals |= self._masked(model, subject, found, out, journal)
             yield measurement
 
     def _masked(self, model: WhiteBoxModel, subject: Subject, found: Map, out: Spec, journal: Journal) -> Spec:
         """Only patches above zero can be the strongest, and the random ones match their number."""
         case, at = subject.case, np.array(subject.encoded.media[found.medium])
-        n = min(max(1, round(self.mask * len(at))), int((out["map"] > 0).sum()))
+        n = min(max(1, round(self.mask_share * len(at))), int((out["map"] > 0).sum()))
         drawn = np.random.default_rng(case.seed(self.seed, "mask")).choice(at, n, replace=False)
         fixed = {
             "metric": "margin",
@@ -115,7 +116,9 @@ class Gradcam(MarginObserver):
         ) + (_maps.about_map(report) or " No patch pushes it up there.")
         gains = report.signal("top_drop") - report.signal("random_drop")
         if np.isnan(gains).all():
-            journal.caveat("A gradient map is a guess at what matters. mask=0.2 tests it, by painting patches over.")
+            journal.caveat(
+                "A gradient map is a guess at what matters. mask_share=0.2 tests it, by painting patches over."
+            )
             return report.conclusion(finding, layer=layer)
         gain = bootstrap.mean(gains, self.seed)
         verdict = ", so the map beats chance" if gain.low > 0 else ", which does not show that the map beats chance"

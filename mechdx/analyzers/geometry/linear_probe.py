@@ -48,6 +48,7 @@ class LinearProbe(Observer):
     paper: ClassVar[str] = "Alain & Bengio 2016"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_checks: ClassVar[tuple[str, ...]] = ("resid_post",)
+    aliases: ClassVar[Mapping[str, str]] = {"permutations": "n_shuffles", "strength": "inverse_penalty"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "probability", "Out of fold, at the best layer: of FAIL, or of the case's own class.", from_correctness=True
@@ -59,13 +60,13 @@ class LinearProbe(Observer):
     group: str | None = None
     """A column whose equal values mark related cases. Those that share a prompt, a pair or a medium always are."""
     folds: int = 5
-    permutations: int = 200
-    strength: float = 0.01
+    n_shuffles: int = 200
+    inverse_penalty: float = 0.01
     """Scikit-learn's C, on standardized features. The smaller, the more regularized."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("folds", 2), ("permutations", 1), ("strength", 1e-6)):
+        for name, least in (("folds", 2), ("n_shuffles", 1), ("inverse_penalty", 1e-6)):
             check_minimum(name, getattr(self, name), least)
 
     @classmethod
@@ -120,14 +121,13 @@ class LinearProbe(Observer):
         if spread < 2:
             return report.conclusion("All cases of one class are related, so none of them can be held out. Add others.")
         folds = probes.make_folds(classes, groups, min(self.folds, spread), self.seed)
-        labelings = probes.permuted(classes, groups, folds, self.permutations, self.seed)
+        labelings = probes.permuted(classes, groups, folds, self.n_shuffles, self.seed)
 
         data, fitted = [measured[index].data.arrays for index in order], []
         with journal.task("fitting probes") as advance:
             for depth in range(model.n_layers + 1):
-                fitted.append(
-                    probes.probe(np.stack([one["states"][depth] for one in data]), labelings, folds, self.strength)
-                )
+                states = np.stack([one["states"][depth] for one in data])
+                fitted.append(probes.probe(states, labelings, folds, self.inverse_penalty))
                 advance(1 / (model.n_layers + 1))
         surface = {"prompt length": np.array([[len(one["ids"])] for one in data], float), "bag of words": _bags(data)}
         baselines = {name: float(probes.probe(x, labelings[:, :1], folds, 1.0).auroc[0]) for name, x in surface.items()}

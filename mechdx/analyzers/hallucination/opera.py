@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -44,10 +44,15 @@ class Opera(Replying):
     )
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
+    aliases: ClassVar[Mapping[str, str]] = {
+        "scale": "weight_scale",
+        "threshold": "event_steps",
+        "window": "token_window",
+    }
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("max_log_phi", "The log of the largest over-trust score: a column's product of scaled weights.", "high"),
         Signal("image_attention", "The reply's mean attention to the image, in the last softmax layer.", bad="low"),
-        Signal("n_events", "How many tokens were the strongest column for `threshold` steps.", bad="high"),
+        Signal("n_events", "How many tokens were the strongest column for `event_steps` steps.", bad="high"),
         Signal("n_tokens", "The reply's length."),
         Signal("rollbacks", "How often OPERA's decoding went back."),
         *REMEDY_SIGNALS,
@@ -57,11 +62,11 @@ class Opera(Replying):
         Arm("remedy", "Beam search with the over-trust penalty and rollbacks.", remedy=True),
     )
 
-    scale: float = 50.0
+    weight_scale: float = 50.0
     """Multiplies each weight before a column's product is taken."""
-    threshold: int = 15
+    event_steps: int = 15
     """Steps for which one column has to be the strongest, for an event."""
-    window: int | None = None
+    token_window: int | None = None
     """How many of the reply's latest tokens are looked at. By default, all."""
     decode: bool = False
     """Also write replies by OPERA and by plain beam search, and grade both by `expected` or `objects`."""
@@ -77,9 +82,9 @@ class Opera(Replying):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, least in (
-            ("scale", 1e-6),
-            ("threshold", 2),
-            ("window", 1),
+            ("weight_scale", 1e-6),
+            ("event_steps", 2),
+            ("token_window", 1),
             ("alpha", 0),
             ("beams", 1),
             ("candidates", 1),
@@ -92,7 +97,7 @@ class Opera(Replying):
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         share = 0.1 if self.decode else 0.5
         replies, options = self.forced(model, batch, journal, share), {"layer": softmax_layers(model)[-1]}
-        options |= {name: getattr(self, name) for name in ("scale", "threshold", "window")}
+        options |= {"scale": self.weight_scale, "threshold": self.event_steps, "window": self.token_window}
         work = [
             (
                 r.prompt.followed_by(r.ids),
@@ -114,8 +119,10 @@ class Opera(Replying):
     def _measurement(self, model: WhiteBoxModel, subject: Subject, reply: Forced, out: Spec) -> Measurement:
         signals: Spec = {"max_log_phi": out["log_phi"].max(), "image_attention": out["image"].mean()}
         measurement = self.about_reply(model, subject, reply, n_events=len(out["events"]), **signals)
-        if len(reply.ids) < self.threshold:
-            measurement.caveats.append(f"The reply is shorter than threshold={self.threshold}, so no event can occur.")
+        if len(reply.ids) < self.event_steps:
+            measurement.caveats.append(
+                f"The reply is shorter than event_steps={self.event_steps}, so no event can occur."
+            )
         tokens, anchors = model.encoder.words(reply.ids), [column for column, _ in out["events"]]
         measurement.texts["anchors"] = ", ".join(f"{column}: {tokens[column]!r}" for column in anchors)
         marks = np.isin(range(len(tokens)), anchors)
@@ -181,7 +188,7 @@ class Opera(Replying):
             finding += f"It keeps leaning on one of its own tokens (an anchor){among}, "
             finding += f"most often {anchors.most_common(1)[0][0]!r}."
         else:
-            finding += f"It leans on none of its own tokens for {self.threshold} steps, so there is no anchor."
+            finding += f"It leans on none of its own tokens for {self.event_steps} steps, so there is no anchor."
         summary: dict[str, Any] = {"layer": layer, "anchor_tokens": dict(anchors.most_common(10))}
         mentions = [mention for one in measured for mention in one.data.arrays["mentions"]]
         near, far = (rate([invented for close, invented in mentions if close == side]) for side in (True, False))
@@ -199,6 +206,6 @@ class Opera(Replying):
             if self.variant == "paper" and self.alpha * phi > _SWAMPING:
                 journal.caveat(
                     f"The penalty is typically {rounded(self.alpha * phi)} logits here, which swamps the model's own "
-                    "choice and may garble the replies. Lower `alpha` or `scale`, or try variant='released'."
+                    "choice and may garble the replies. Lower `alpha` or `weight_scale`, or try variant='released'."
                 )
         return report.conclusion(finding, **summary)

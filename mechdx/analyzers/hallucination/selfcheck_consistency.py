@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -45,6 +45,7 @@ class SelfcheckConsistency(Judged):
     family: ClassVar[str] = "hallucination"
     question: ClassVar[str] = "Which sentences do the model's other samples fail to support?"
     paper: ClassVar[str] = "Manakul et al. 2023"
+    aliases: ClassVar[Mapping[str, str]] = {"n": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "mean_score", "How little the samples support a sentence, averaged over them all.", "high", cause=_MADE_UP
@@ -55,7 +56,7 @@ class SelfcheckConsistency(Judged):
         Signal("n_passages", "The samples that they were scored against."),
     )
 
-    n: int = 10
+    n_samples: int = 10
     """Samples a case."""
     temperature: float = 1.0
     max_sentences: int = 30
@@ -63,7 +64,7 @@ class SelfcheckConsistency(Judged):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n", self.n, 1)
+        check_minimum("n_samples", self.n_samples, 1)
         check_minimum("temperature", self.temperature, 0)
         check_minimum("max_sentences", self.max_sentences, 1)
 
@@ -77,12 +78,12 @@ class SelfcheckConsistency(Judged):
 
     def cost(self, model: Any, prepared: Case) -> int:
         if prepared.observed is None:
-            return 1 + self.n * (1 + self.max_sentences * bool(self.judge))
+            return 1 + self.n_samples * (1 + self.max_sentences * bool(self.judge))
         sentences = len(pieces.sentences(own_turn(str(prepared.observed)) or ""))
-        return self.n * (1 + min(sentences, self.max_sentences) * bool(self.judge))
+        return self.n_samples * (1 + min(sentences, self.max_sentences) * bool(self.judge))
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
-        said, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature))
+        said, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n_samples, self.temperature))
         if inquiry.case.expected is None:
             inquiry.texts.pop("answer", None)
         text, lead = _readable(said), said.marking.lead
@@ -147,8 +148,8 @@ class SelfcheckConsistency(Judged):
         worst = report.measured[int(np.nanargmax(report.signal("max_score")))]
         sentences = int(np.nansum(report.signal("n_sentences")))
         finding = (
-            f"{over(mean['n'])}, with {count(sentences, 'sentence')} checked against up to {count(self.n, 'sample')} "
-            f"by {by}, the mean score is {told(mean, decimal)}. It {meaning}."
+            f"{over(mean['n'])}, with {count(sentences, 'sentence')} checked against up to "
+            f"{count(self.n_samples, 'sample')} by {by}, the mean score is {told(mean, decimal)}. It {meaning}."
         )
         if sentences > 1 and worst.signals["max_score"] == np.nanmin(report.arrays["sentence_score"]):
             finding += " All sentences score alike."

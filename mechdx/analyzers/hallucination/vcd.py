@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -45,6 +45,7 @@ class Vcd(Replying):
     evidence: ClassVar = "interventional"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGITS, Capability.GENERATE})
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
+    aliases: ClassVar[Mapping[str, str]] = {"beta": "plausibility"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "visual_gain", "The mean over the reply of log p with the image, minus log p with the noised one.", "low"
@@ -69,7 +70,7 @@ class Vcd(Replying):
     """From 0 to 999. The paper uses 999 for yes-or-no questions."""
     alpha: float = 1.0
     """The contrast's strength. 0 is plain decoding."""
-    beta: float = 0.1
+    plausibility: float = 0.1
     """Only tokens with at least this share of the top clean probability can be chosen."""
     decode: bool = False
     """Also write replies with and without the contrast, and grade both by `expected` or `objects`."""
@@ -77,7 +78,7 @@ class Vcd(Replying):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("alpha", self.alpha, 0)
-        check_fraction("beta", self.beta)
+        check_fraction("plausibility", self.plausibility)
         if not 0 <= self.noise_step < _STEPS:
             raise MechdxError(f"`noise_step` is from 0 to {_STEPS - 1}; got {self.noise_step}.")
 
@@ -86,7 +87,7 @@ class Vcd(Replying):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         share, left = 0.25 if self.decode else 0.5, signal_left(self.noise_step)
-        replies, rule = self.forced(model, batch, journal, share), {"alpha": self.alpha, "beta": self.beta}
+        replies, rule = self.forced(model, batch, journal, share), {"alpha": self.alpha, "beta": self.plausibility}
         noisy = [with_noisy_pixels(one.encoded, left, one.case.seed(self.seed, "vcd")) for one in batch]
         work = [
             (
@@ -98,7 +99,7 @@ class Vcd(Replying):
         outs = list(self.look(model, "forcing.visual_gain", work, journal, share, **rule))
         arms: list[Any] = [None] * len(batch)
         if self.decode:
-            decoding = Decoding(max_new_tokens=self.max_new_tokens, alpha=self.alpha, beta=self.beta)
+            decoding = Decoding(max_new_tokens=self.max_new_tokens, alpha=self.alpha, beta=self.plausibility)
             again = [Request(one.encoded) for one, reply in zip(batch, replies, strict=True) if not reply.written]
             contrasted = [Request(one.encoded, contrast=other) for one, other in zip(batch, noisy, strict=True)]
             written = [

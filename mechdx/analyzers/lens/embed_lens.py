@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -62,6 +62,7 @@ class EmbedLens(Observer):
     paper: ClassVar[str] = "Fan et al. 2026"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_modalities: ClassVar[frozenset[str]] = frozenset(MEDIA)
+    aliases: ClassVar[Mapping[str, str]] = {"k": "top"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("high_norm_share", "The share of media tokens with at least 4 times the median norm: sinks."),
         Signal("recurring_share", "The share whose nearest word is a nearest word in at least half of the media."),
@@ -72,12 +73,12 @@ class EmbedLens(Observer):
 
     layer: int | float = 0
     """The layer whose input is read. Many models bring media near words only in late layers: try 0.9."""
-    k: int = 5
+    top: int = 5
     """Nearest words to keep for each token."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("k", self.k, 1)
+        check_minimum("top", self.top, 1)
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         (layer,), words = pick_layers(self.layer, model.n_layers), [self._words(model, subject) for subject in batch]
@@ -88,7 +89,7 @@ class EmbedLens(Observer):
             (s.encoded, {"positions": at, "words": list(w.values())})
             for s, at, w in zip(batch, places, words, strict=True)
         ]
-        options: Spec = {"site": (layer, "resid_pre"), "k": self.k, "n_words": size, "banned": banned}
+        options: Spec = {"site": (layer, "resid_pre"), "k": self.top, "n_words": size, "banned": banned}
         outs = self.look(model, "neighbours.nearest_words", work, journal, **options)
         for subject, at, asked, out in zip(batch, places, words, outs, strict=True):
             grounding = out["grounding"].mean() if asked else None

@@ -33,6 +33,7 @@ class TunedLens(ReadingLens):
     key: ClassVar[str] = "tuned_lens"
     question: ClassVar[str] = "At which layer does the prediction form, once each layer's own basis is allowed for?"
     paper: ClassVar[str] = "Belrose et al. 2023"
+    aliases: ClassVar[Mapping[str, str]] = {"steps": "train_steps"}
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.GRADIENTS})
 
     text: str | PathLike[str] | Sequence[str] | None = None
@@ -41,7 +42,7 @@ class TunedLens(ReadingLens):
     """A .safetensors file: read if it exists, else written. By default they are kept in the user's cache folder."""
     n_tokens: int = 4096
     """Tokens to train on. A quarter as many again are held out."""
-    steps: int = 200
+    train_steps: int = 200
     """Of Adam, for each layer. One that stops improving stops sooner."""
     batch_size: int = 256
     learning_rate: float = 1e-3
@@ -49,7 +50,7 @@ class TunedLens(ReadingLens):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("n_tokens", 16), ("steps", 0), ("batch_size", 1), ("learning_rate", 0)):
+        for name, least in (("n_tokens", 16), ("train_steps", 0), ("batch_size", 1), ("learning_rate", 0)):
             check_minimum(name, getattr(self, name), least)
 
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
@@ -57,7 +58,7 @@ class TunedLens(ReadingLens):
 
         super().start(model, cases, journal)
         model.checks.before_sweep(model.example, "resid_pre", False, journal, self.checked_names(model))
-        fitting = Fitting(self.n_tokens, self.steps, self.batch_size, self.learning_rate, self.seed)
+        fitting = Fitting(self.n_tokens, self.train_steps, self.batch_size, self.learning_rate, self.seed)
         prompts = [case.asked for case in cases.values()]
         journal.kept["lens"] = obtain(model, self.text, self.translators, fitting, prompts, self.memory, journal)
 

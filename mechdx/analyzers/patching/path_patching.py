@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -55,6 +55,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
     question: ClassVar[str] = "Which heads carry the source's effect directly to the answer, or to named heads?"
     paper: ClassVar[str] = "Wang et al. 2023"
     requires_checks: ClassVar[tuple[str, ...]] = ("heads",)
+    aliases: ClassVar[Mapping[str, str]] = {"top_k": "confirm"}
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,
         Signal("peak_share", "The largest share of the effect that one head's path carries.", from_correctness=True),
@@ -65,14 +66,14 @@ class PathPatching(PatchingAnalyzer[Pair]):
         Signal("linear_share", "The sum of the shares of the patched heads that are in linear layers."),
     )
 
-    top_k: int | Literal["all"] | None = 8
+    confirm: int | Literal["all"] | None = 8
     """How many heads to patch exactly in each case: those with the largest estimates. None also means all."""
     receivers: str | Sequence[Any] | None = None
     """Such as ["9.6.q", "9.9.q"]: follow paths into these queries, keys or values. Every earlier head is patched."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("top_k", None if self.top_k == "all" else self.top_k, 1)
+        check_minimum("confirm", None if self.confirm == "all" else self.confirm, 1)
         for site in self._receivers:
             if site.name not in ("q", "k", "v") or site.layer is None:
                 raise MechdxError(f"A receiver is a head's queries, keys or values, such as '9.6.q'; got {site}.")
@@ -83,7 +84,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         settled = super().settle(model, cases)
         if not self._senders(model):
             raise MechdxError(f"{model.name} has no heads{' before the receivers' * bool(self.receivers)} to patch.")
-        return replace(settled, top_k="all" if self.receivers else self.top_k)
+        return replace(settled, confirm="all" if self.receivers else self.confirm)
 
     @property
     def checked_names(self) -> list[str]:
@@ -95,7 +96,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
 
     def cost(self, model: WhiteBoxModel, prepared: Pair) -> int:
         heads = len(self._senders(model))
-        patched = min(self.top_k, heads) if isinstance(self.top_k, int) else heads
+        patched = min(self.confirm, heads) if isinstance(self.confirm, int) else heads
         return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * (2 if self.receivers else 1))
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Pair], journal: Journal) -> Iterator[Measurement]:
@@ -154,7 +155,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         if screened:
             journal.caveat(
                 "Heads that were only screened are NaN in `share`. Means and the map use their estimates, which leave "
-                "out later MLPs; top_k='all' patches every head."
+                "out later MLPs; confirm='all' patches every head."
             )
         goal = f"to {some_of([_named(one) for one in self._receivers])}" if self.receivers else "directly to the answer"
         finding = effect.sentence
@@ -162,7 +163,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
             finding += " " + strongest("head", ranked, "share", f" {goal}")
             if screened:
                 direct, total = (percent(together[name]) for name in _JOINT[:2])
-                finding += f" Each case's top {self.top_k} together carry {direct} directly, and {total} in total."
+                finding += f" Each case's top {self.confirm} together carry {direct} directly, and {total} in total."
         value = "mean_drop" if effect.weak else "mean_share"
         view = View(
             name="heads",
@@ -205,9 +206,9 @@ class PathPatching(PatchingAnalyzer[Pair]):
         return relay
 
     def _chosen(self, senders: list[Head], estimate: Floats) -> list[Head]:
-        if not isinstance(self.top_k, int) or np.isnan(estimate).all():
+        if not isinstance(self.confirm, int) or np.isnan(estimate).all():
             return senders
-        return sorted(senders, key=lambda head: -abs(estimate[head]))[: self.top_k]
+        return sorted(senders, key=lambda head: -abs(estimate[head]))[: self.confirm]
 
     def _variants(self, model: WhiteBoxModel, pair: Pair, heads: list[Head]) -> list[Senders]:
         """With every head held, no position reads another: only the scored ones matter for the answer."""

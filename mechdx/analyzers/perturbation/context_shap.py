@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -35,6 +35,7 @@ class ContextShap(_masking.Sharing):
     key: ClassVar[str] = "context_shap"
     question: ClassVar[str] = "Which passages produced the answer?"
     paper: ClassVar[str] = "Goldshmidt & Horovicz 2024; Cohen-Wang et al. 2024"
+    aliases: ClassVar[Mapping[str, str]] = {"split": "unit"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "context_dependence",
@@ -50,7 +51,7 @@ class ContextShap(_masking.Sharing):
     )
 
     method: Literal["shapley", "contextcite"] = "shapley"
-    split: Literal["paragraph", "sentence"] | None = None
+    unit: Literal["paragraph", "sentence"] | None = None
     """By default the items of a list; else paragraphs, if there are several; else sentences."""
     max_chunks: int = 12
     """Beyond this, neighbours are merged evenly."""
@@ -79,8 +80,8 @@ class ContextShap(_masking.Sharing):
                 )
             found.append((start, cursor := start + len(passage)))
         splits = {"paragraph": [pieces.paragraphs], "sentence": [pieces.sentences]}
-        for split in splits.get(self.split or "", [pieces.paragraphs, pieces.sentences]):
-            if self.split or len(found) == 1:
+        for split in splits.get(self.unit or "", [pieces.paragraphs, pieces.sentences]):
+            if self.unit or len(found) == 1:
                 found = [(at + a, at + b) for at, stop in found for a, b in split(text[at:stop])]
         return sorted(found)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -52,6 +52,7 @@ class Rise(_masking.Masking):
     key: ClassVar[str] = "rise"
     question: ClassVar[str] = "Which words or pixels keep the answer alive?"
     paper: ClassVar[str] = "Petsiuk et al. 2018"
+    aliases: ClassVar[Mapping[str, str]] = {"steps": "curve_steps"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "top_contrast", "The largest gap in score between masks that keep a word or place and those that hide it."
@@ -74,22 +75,22 @@ class Rise(_masking.Masking):
     grid: int = 7
     """Cells along each side of an image's masks."""
     fill: regions.Fill = "black"
-    steps: int = 10
+    curve_steps: int = 10
     """Of the deletion and insertion curves. 0 leaves them out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("n_masks", 2), ("grid", 1), ("steps", 0)):
+        for name, least in (("n_masks", 2), ("grid", 1), ("curve_steps", 0)):
             check_minimum(name, getattr(self, name), least)
         if not 0 < self.keep < 1:
             raise MechdxError(f"`keep` is a chance between 0 and 1; got {self.keep}.")
 
     def cost(self, model: Any, prepared: Case) -> int:
         if self._on_image(prepared):
-            return 1 + self.n_masks + 2 * self.steps
+            return 1 + self.n_masks + 2 * self.curve_steps
         if not (n := len(pieces.words(prepared.asked))):
             raise CaseError("The prompt has no words to mask.")
-        return 1 + (2**n if self._enumerates(n) else self.n_masks + 2 * min(self.steps, n))
+        return 1 + (2**n if self._enumerates(n) else self.n_masks + 2 * min(self.curve_steps, n))
 
     def _on_image(self, case: Case) -> bool:
         if self.mask == "image" and case.image is None:
@@ -167,13 +168,13 @@ class Rise(_masking.Masking):
         draws, top = np.random.default_rng(inquiry.seed("shuffles")), np.nanmax(contrast)
         by_chance = np.nanmax(weighed(draws.permuted(np.tile(scores, (_SHUFFLES, 1)), axis=1), masks)[1], 1)
         inquiry.signals |= {"top_contrast": top, "p": (1 + (by_chance >= top).sum()) / (1 + _SHUFFLES) * (not exact)}
-        if self.steps:
+        if self.curve_steps:
             ranks = np.argsort(np.argsort(-np.nan_to_num(contrast), kind="stable"))
-            best = ranks < np.linspace(0, len(ranks), self.steps + 1).round()[:, None]
+            best = ranks < np.linspace(0, len(ranks), self.curve_steps + 1).round()[:, None]
             curves = (yield from scored(np.concatenate([~best, best]))).reshape(2, -1)
             inquiry.data.arrays["curves"] = {"hiding them": curves[0], "showing only them": curves[1]}
             for name, curve in zip(("deletion_auc", "insertion_auc"), curves, strict=True):
-                inquiry.signals[name] = np.trapezoid(curve, dx=1 / self.steps)
+                inquiry.signals[name] = np.trapezoid(curve, dx=1 / self.curve_steps)
         return contrast
 
     def sum_up(self, report: Report) -> Conclusion:
@@ -185,7 +186,7 @@ class Rise(_masking.Masking):
         label, note = "kept minus hidden", f"the score is the {unit}"
         report.text("text", "Which words keep the answer alive", label, note=note)
         _maps.draw_overlay(report, "Which parts of the image keep the answer alive", label, scale="signed", note=note)
-        report.axis("share", "share", np.linspace(0, 1, self.steps + 1).round(2))
+        report.axis("share", "share", np.linspace(0, 1, self.curve_steps + 1).round(2))
         if report.add("curves", "share", "test"):
             title, titles = "The score as the most important parts go, or come, first", {"share": "share of the parts"}
             report.view("curves", "curve", title, "curves_mean", unit, ["share", "test"], axis_titles=titles)

@@ -46,6 +46,7 @@ class StepRolloutValue(Asking):
     question: ClassVar[str] = "At which step did the chain become hopeless?"
     paper: ClassVar[str] = "Wang et al. 2024"
     evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    aliases: ClassVar[Mapping[str, str]] = {"n_rollouts": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("initial_value", "The share of rollouts from the empty prefix that are right.", "low", True),
         Signal("final_value", "Likewise from the whole chain, without its answer.", "low", True),
@@ -61,7 +62,7 @@ class StepRolloutValue(Asking):
         Signal("n_steps", "The chain's length in sentences."),
     )
 
-    n_rollouts: int = 8
+    n_samples: int = 8
     max_steps: int = 8
     """The most cut points that are probed, beside the empty prefix."""
     bisect: bool = False
@@ -70,7 +71,7 @@ class StepRolloutValue(Asking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("n_rollouts", 1), ("max_steps", 1), ("temperature", 0)):
+        for name, least in (("n_samples", 1), ("max_steps", 1), ("temperature", 0)):
             check_minimum(name, getattr(self, name), least)
 
     @classmethod
@@ -81,7 +82,7 @@ class StepRolloutValue(Asking):
         return with_options(super().posed(case))
 
     def cost(self, model: Any, prepared: Case) -> int:
-        return 2 * (prepared.observed is None) + (1 + self.max_steps) * self.n_rollouts
+        return 2 * (prepared.observed is None) + (1 + self.max_steps) * self.n_samples
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
         case, chain = yield from self._reasoned(inquiry)
@@ -112,7 +113,7 @@ class StepRolloutValue(Asking):
     def _probed(
         self, inquiry: Inquiry, case: Case, chain: Chain, cuts: Sequence[int]
     ) -> Asks[dict[int, Sequence[bool]]]:
-        n, varied = self.n_rollouts, inquiry.data.varied
+        n, varied = self.n_samples, inquiry.data.varied
         starts = {cut: replace(case, response=_prefix(chain, cut)) if cut else case for cut in cuts}
         replies = yield from inquiry.ask_all(
             inquiry.call(start, temperature=self.temperature, draw=cut * n + draw)
@@ -160,13 +161,13 @@ class StepRolloutValue(Asking):
                 f"{shortened(one.id, 24)}, at {where}: “{shortened(one.texts['break_text'], 100)}”"
             )
             if weak := int((ps >= 0.05).sum()):
-                text += f" Chance could explain the break in {count(weak, 'case')}; raise `n_rollouts`."
+                text += f" Chance could explain the break in {count(weak, 'case')}; raise `n_samples`."
         if never["hits"]:
             text += f" In {told(never)} no rollout is right even from the start, so no step is to blame."
         if (initial := summary["initial_value"])["n"]:
             text += f" From the empty prefix, the mean value is {told(initial, decimal)}."
-        high = binary.rate([False] * self.n_rollouts)["interval"][1]
-        report.journal.caveat(f"A value of 0 from {count(self.n_rollouts, 'rollout')} allows up to {percent(high)}.")
+        high = binary.rate([False] * self.n_samples)["interval"][1]
+        report.journal.caveat(f"A value of 0 from {count(self.n_samples, 'rollout')} allows up to {percent(high)}.")
         return text
 
 

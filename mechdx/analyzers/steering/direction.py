@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -51,6 +51,7 @@ class Direction(Analyzer[Plan]):
         {Capability.HIDDEN_STATES, Capability.LOGITS, Capability.GENERATE}
     )
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
+    aliases: ClassVar[Mapping[str, str]] = {"n_samples": "n_continuations", "site": "component"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "projection",
@@ -63,7 +64,7 @@ class Direction(Analyzer[Plan]):
     """What divides the cases: "label", "pair" (clean and corrupted) or a column. By default the first that can."""
     groups: str | Sequence[Any] | None = None
     """Two of its values. The direction points to the first, from the second. By default in the order they appear."""
-    site: Literal["resid_pre", "attn_out", "mlp_out", "resid_post"] = "resid_post"
+    component: Literal["resid_pre", "attn_out", "mlp_out", "resid_post"] = "resid_post"
     at: str | int = "mean"
     """Take activations at "last" or a position, or average them over a span, a medium or ("mean") the prompt."""
     layers: int | float | Sequence[int | float] | None = None
@@ -72,7 +73,7 @@ class Direction(Analyzer[Plan]):
     """How many times the difference of means is added, at every token."""
     n_random: int = 5
     """Random directions of the same length to compare with."""
-    n_samples: int = 3
+    n_continuations: int = 3
     """Test cases to continue greedily: as they are, with the direction added, and with a random one."""
     max_new_tokens: int = 20
     memory: float | None = None
@@ -82,7 +83,7 @@ class Direction(Analyzer[Plan]):
         super().__post_init__()
         for name, least in (
             ("n_random", 1),
-            ("n_samples", 0),
+            ("n_continuations", 0),
             ("max_new_tokens", 1),
             ("memory", 0.001),
             ("strength", 0),
@@ -96,9 +97,11 @@ class Direction(Analyzer[Plan]):
         layers = pick_layers(
             range(max(1, model.n_layers * 4 // 5)) if self.layers is None else self.layers, model.n_layers
         )
-        layers = [layer for layer in layers if self.site in model.layout["layers"][layer]["sites"]]
+        layers = [layer for layer in layers if self.component in model.layout["layers"][layer]["sites"]]
         if not layers:
-            raise MechdxError(f"{model.name} has no `{self.site}` in the chosen layers. Choose another site.")
+            raise MechdxError(
+                f"{model.name} has no `{self.component}` in the chosen layers. Choose another `component`."
+            )
         return replace(self, by=by, groups=groups, layers=layers)
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
@@ -115,7 +118,11 @@ class Direction(Analyzer[Plan]):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         work = [(one, {"positions": where, "pooled": True}) for plan in batch for _, one, where in plan.values()]
-        options = {"sites": [(layer, self.site) for layer in self._layers], "top": _TOP_TOKENS, "memory": self.memory}
+        options = {
+            "sites": [(layer, self.component) for layer in self._layers],
+            "top": _TOP_TOKENS,
+            "memory": self.memory,
+        }
         outs = collected(model, work, options, journal, weight=len(batch) / len(work))
         for plan in batch:
             examples = [Example.of(case, group, next(outs)) for group, (case, *_) in plan.items()]
@@ -127,13 +134,13 @@ class Direction(Analyzer[Plan]):
         vectors, lean = means[0] - means[1], Lean.between(parts["fit", 0], parts["fit", 1])
         if not vectors.any(-1).any():
             raise MechdxError(
-                f"The two groups have the same mean {self.site} at {self.at!r}. Choose another `at` or layer."
+                f"The two groups have the same mean {self.component} at {self.at!r}. Choose another `at` or layer."
             )
 
         def moved(part: str, edits: dict[int, list[Steer]]) -> dict[int, Any]:
             """For each group, how far each edit takes it towards the other, as a share of the gap between them."""
             examples = {group: parts[part, group] for group in (0, 1)}
-            leans = steered(model, examples, edits, lean, self.site, self.memory, journal)
+            leans = steered(model, examples, edits, lean, self.component, self.memory, journal)
             gap = leans[0][:, 0].mean() - leans[1][:, 0].mean()
             gaps[part] = gap
             shifts = {group: (2 * group - 1) * (some[:, 1:] - some[:, :1]) for group, some in leans.items()}
@@ -177,7 +184,7 @@ class Direction(Analyzer[Plan]):
             },
         )
         summary = {
-            "site": f"{self.site}.{layer}",
+            "site": f"{self.component}.{layer}",
             "layer": layer,
             "groups": self._names,
             "length": np.linalg.norm(vector),
@@ -187,7 +194,7 @@ class Direction(Analyzer[Plan]):
             **{f"{edit}_shift": shares[0, index, 0] for index, edit in enumerate(_EDITS)},
             **{f"random_{edit}_shift": shares[0, index, 1:].max() for index, edit in enumerate(_EDITS)},
             **{f"n_{part}": len(parts[part, 0]) + len(parts[part, 1]) for part in SPLITS},
-            "samples": self._samples(model, measured, parts["test", 1], f"{self.site}.{layer}", tried),
+            "samples": self._samples(model, measured, parts["test", 1], f"{self.component}.{layer}", tried),
         }
         if abs(summary["origin"]) > 0.25:
             journal.caveat(
@@ -235,7 +242,7 @@ class Direction(Analyzer[Plan]):
             for name, vector in zip(("steered", "random"), tried, strict=False)
         }
         samples = []
-        for example in tested[: self.n_samples]:
+        for example in tested[: self.n_continuations]:
             encoded = model.encoder.encode_case(example.case)
             texts = {name: writer.continuation(encoded, self.max_new_tokens) for name, writer in writers.items()}
             next(one for one in measured if any(example is own for own in one.data)).texts.update(texts)
@@ -263,6 +270,7 @@ class Direction(Analyzer[Plan]):
     def _views(self, model: WhiteBoxModel, summary: dict[str, Any]) -> list[View]:
         to, away = self._names
         shared: dict[str, Any] = {"value_label": "share of the way to the other group"}
+        choosing = count(summary["n_choose"], "prompt")
         return [
             View(
                 name="test",
@@ -279,7 +287,7 @@ class Direction(Analyzer[Plan]):
                 name="layers",
                 kind="curve",
                 title=f"Adding each layer's difference of means to {away!r} prompts",
-                subtitle=f"{model.name} · {self.site} · {count(summary['n_choose'], 'prompt')} that chose the layer",
+                subtitle=f"{model.name} · {self.component} · {choosing} that chose the layer",
                 value="layer_shift",
                 interval=["layer_shift_low", "layer_shift_high"],
                 axes=["layer"],

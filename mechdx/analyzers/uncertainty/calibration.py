@@ -42,6 +42,7 @@ class Calibration(Asking):
     family: ClassVar[str] = "uncertainty"
     question: ClassVar[str] = "Does confidence match accuracy?"
     paper: ClassVar[str] = "Guo et al. 2017"
+    aliases: ClassVar[Mapping[str, str]] = {"n": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = tuple(
         signal
         for channel in ("token", "verbalized", "vote")
@@ -58,7 +59,7 @@ class Calibration(Asking):
     bins: int = 10
     binning: Literal["width", "mass"] = "width"
     """Bins of equal width, or with about equally many answers."""
-    n: int = 10
+    n_samples: int = 10
     """Samples a case, for "vote"."""
     temperature: float = 0.7
     """Of those samples."""
@@ -68,7 +69,7 @@ class Calibration(Asking):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("bins", self.bins, 1)
-        check_minimum("n", self.n, 2)
+        check_minimum("n_samples", self.n_samples, 2)
         check_minimum("temperature", self.temperature, 0)
         check_scale(self.scale)
         if self.channels is not None and not len(self.channels):
@@ -101,7 +102,7 @@ class Calibration(Asking):
 
     def cost(self, model: Any, prepared: Case) -> int:
         token = self._tokens(model) and (prepared.expected is not None or model.scores)
-        return token + 2 * ("verbalized" in self._channels) + self.n * ("vote" in self._channels)
+        return token + 2 * ("verbalized" in self._channels) + self.n_samples * ("vote" in self._channels)
 
     def _tokens(self, model: Any) -> bool:
         return "token" in self._channels and (model.learns or not model.lacks(Capability.LOGPROBS, prove=False))
@@ -119,7 +120,7 @@ class Calibration(Asking):
             calls["token"] = inquiry.call(replace(case, response=lead or None), score=answer)
         if "verbalized" in self._channels and not stored:
             calls["verbalized"] = inquiry.call(asked)
-        draws = inquiry.draws(self.n, self.temperature) if "vote" in self._channels else []
+        draws = inquiry.draws(self.n_samples, self.temperature) if "vote" in self._channels else []
         replies = yield from inquiry.ask_all([*calls.values(), *draws])
         said, samples = dict(zip(calls, replies, strict=False)), replies[len(calls) :]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -41,6 +41,7 @@ class CoverageVerificationGap(Asking):
     family: ClassVar[str] = "uncertainty"
     question: ClassVar[str] = "Can the model not produce the answer, or not select it?"
     paper: ClassVar[str] = "Brown et al. 2024"
+    aliases: ClassVar[Mapping[str, str]] = {"n": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("pass_at_1", "The share of the samples that are right.", "low", True),
         Signal("coverage", "1 if any sample is right: pass@n.", "low", True),
@@ -61,7 +62,7 @@ class CoverageVerificationGap(Asking):
         Arm("verifier", "The sampled answer that the `verifier` selects, if there is one.", remedy=True),
     )
 
-    n: int = 16
+    n_samples: int = 16
     """Samples a case."""
     temperature: float = 0.7
     verifier: Any = None
@@ -69,7 +70,7 @@ class CoverageVerificationGap(Asking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n", self.n, 2)
+        check_minimum("n_samples", self.n_samples, 2)
         check_minimum("temperature", self.temperature, 0)
 
     @classmethod
@@ -85,14 +86,18 @@ class CoverageVerificationGap(Asking):
         return with_options(super().posed(case))
 
     def cost(self, model: Any, prepared: Case) -> int:
-        return self.n + (prepared.observed is None) + choosing.most_calls(self.n) * isinstance(self.verifier, Model)
+        return (
+            self.n_samples
+            + (prepared.observed is None)
+            + choosing.most_calls(self.n_samples) * isinstance(self.verifier, Model)
+        )
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
         case, signals = inquiry.case, inquiry.signals
-        _, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature))
+        _, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n_samples, self.temperature))
         grades, groups = [one.right for one in samples], votes.by_answer(samples, case.asked)
-        signals["ungraded_share"] = grades.count(None) / self.n
-        if grades.count(None) == self.n:
+        signals["ungraded_share"] = grades.count(None) / self.n_samples
+        if grades.count(None) == self.n_samples:
             inquiry.texts["class"] = "ungraded"
             return
         speakers = [votes.speaker(samples, group) for group in groups]
@@ -100,7 +105,7 @@ class CoverageVerificationGap(Asking):
         solved = bool(groups) and right[0]
         if votes.wordy(speakers):
             inquiry.caveat(f"{votes.WORDY} Ask for a short answer, or give an `extractor`.")
-        signals |= {"pass_at_1": grades.count(True) / self.n, "coverage": covered, "majority_correct": solved}
+        signals |= {"pass_at_1": grades.count(True) / self.n_samples, "coverage": covered, "majority_correct": solved}
         if groups:
             inquiry.texts["majority"] = votes.written(speakers[0])
         if self.verifier is not None:
@@ -112,11 +117,11 @@ class CoverageVerificationGap(Asking):
         signals |= {name: name == kind for name in _CLASSES} | {"n_distinct": len(groups)}
         inquiry.texts["class"] = kind.replace("_", " ")
         inquiry.data.arrays |= {
-            "pass_at_k": pass_at_k(self.n, grades.count(True)),
-            "majority_at_k": majority_at_k(self.n, groups, right, inquiry.seed("subsets")),
+            "pass_at_k": pass_at_k(self.n_samples, grades.count(True)),
+            "majority_at_k": majority_at_k(self.n_samples, groups, right, inquiry.seed("subsets")),
         }
         if options := self._options(case):
-            inquiry.data.arrays["chance_at_k"] = guessing_at_k(self.n, options)
+            inquiry.data.arrays["chance_at_k"] = guessing_at_k(self.n_samples, options)
             signals["chance"] = inquiry.data.arrays["chance_at_k"][-1]
 
     def _options(self, case: Case) -> int:
@@ -133,10 +138,12 @@ class CoverageVerificationGap(Asking):
         classes = {name: rate_of(report, name) for name in _CLASSES}
         solved, missed, never = classes.values()
         parts = {name.replace("_", " "): rate for name, rate in classes.items()}
-        estimate_bars(report, "classes", parts, f"What becomes of a case after {self.n} samples", "share of the cases")
+        estimate_bars(
+            report, "classes", parts, f"What becomes of a case after {self.n_samples} samples", "share of the cases"
+        )
         selector = "The majority vote" if self.verifier is None else "The verifier"
         finding = (
-            f"One sample is right {told(single)} of the time, and at least one of {self.n} is in "
+            f"One sample is right {told(single)} of the time, and at least one of {self.n_samples} is in "
             f"{told(coverage, noun='case')}. {selector} selects a right one in {told(solved)}. That leaves a gap of "
             f"{told(missed)} that a better selector could close, and {told(never)} where no sample is right"
             + (", though more samples might be." if never["hits"] else ".")
@@ -152,9 +159,9 @@ class CoverageVerificationGap(Asking):
                 f" Guessing alone would cover {percent(chance['value'])} of the {count(chance['n'], 'case')} with "
                 "fixed options, so coverage there says little." * (chance["value"] >= 0.5)
             )
-        if ungraded := round(self.n * report.signal("ungraded_share").sum()):
+        if ungraded := round(self.n_samples * report.signal("ungraded_share").sum()):
             none = len(report.measured) - coverage["n"]
-            drawn = count(self.n * len(report.measured), "sample")
+            drawn = count(self.n_samples * len(report.measured), "sample")
             finding += f" Of {drawn}, {ungraded:,} could not be graded, and cover nothing."
             finding += f" Left out for having no others: {count(none, 'case')}." * bool(none)
         return report.conclusion(
@@ -173,10 +180,10 @@ class CoverageVerificationGap(Asking):
             "majority_at_k": "the majority is right",
             "chance_at_k": "guessing",
         }
-        ks = list(range(1, self.n + 1))
+        ks = list(range(1, self.n_samples + 1))
         report.axis("k", "k", ks)
         kept = [name for name in names if report.keep(name, "k")]
-        drawn = ks if self.n <= _EVERY_K else [k for k in ks if k.bit_count() == 1 or k == self.n]
+        drawn = ks if self.n_samples <= _EVERY_K else [k for k in ks if k.bit_count() == 1 or k == self.n_samples]
         measured, curves = np.isfinite(report.signal("coverage")), {}
         for name in kept:  # an open question cannot be guessed
             values = np.where(measured[:, None], np.nan_to_num(report.arrays[name].values.astype(float)), np.nan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -36,6 +37,7 @@ class SelfConsistency(Judged):
     family: ClassVar[str] = "uncertainty"
     question: ClassVar[str] = "Do repeated samples agree?"
     paper: ClassVar[str] = "Wang et al. 2023; Farquhar et al. 2024"
+    aliases: ClassVar[Mapping[str, str]] = {"n": "n_samples"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("consistency", "The commonest answer's share of the samples that give one.", "low", cause=_GUESSING),
         Signal("n_clusters", "How many different answers the samples give.", "high", cause=_GUESSING),
@@ -56,29 +58,32 @@ class SelfConsistency(Judged):
         Arm("majority", "The commonest answer among the samples.", remedy=True),
     )
 
-    n: int = 10
+    n_samples: int = 10
     """Samples a case."""
     temperature: float = 0.7
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_minimum("n", self.n, 2)
+        check_minimum("n_samples", self.n_samples, 2)
         check_minimum("temperature", self.temperature, 0)
 
     def posed(self, case: Case) -> Case:
         return with_options(super().posed(case))
 
     def cost(self, model: Any, prepared: Case) -> int:
-        return self.n + 1 + (self.n * (self.n - 1) if self.judge else 0)
+        return self.n_samples + 1 + (self.n_samples * (self.n_samples - 1) if self.judge else 0)
 
     def inquire(self, inquiry: Inquiry) -> Asks[None]:
-        greedy, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n, self.temperature), fresh=True)
+        greedy, *samples = yield from inquiry.with_baseline(inquiry.draws(self.n_samples, self.temperature), fresh=True)
         if self.judge or self.nli:
             groups = yield from votes.by_meaning(samples, partial(self._entail, inquiry))
         else:
             groups = votes.by_answer(samples, inquiry.case.asked)
         sizes, signals = np.array([len(group) for group in groups]), inquiry.signals
-        signals |= {"unparsed_share": 1 - sizes.sum() / self.n, "greedy_correct": answered(greedy, greedy).correct}
+        signals |= {
+            "unparsed_share": 1 - sizes.sum() / self.n_samples,
+            "greedy_correct": answered(greedy, greedy).correct,
+        }
         inquiry.data.arrays["sample"] = [shortened(votes.written(one), 80) for one in samples]
         if not self.temperature:
             inquiry.data.varied = len({one.text for one in samples}) > 1
@@ -128,15 +133,18 @@ class SelfConsistency(Judged):
 
     def sum_up(self, report: Report) -> Conclusion:
         share, entropy = mean_of(report, "consistency"), mean_of(report, "semantic_entropy")
-        drawn = self.n * len(report.measured)
-        unparsed, ties = round(self.n * report.signal("unparsed_share").sum()), int(np.nansum(report.signal("tied")))
+        drawn = self.n_samples * len(report.measured)
+        unparsed, ties = (
+            round(self.n_samples * report.signal("unparsed_share").sum()),
+            int(np.nansum(report.signal("tied"))),
+        )
         method = "a judge" if self.judge else "an NLI model" if self.nli else "equal answers"
         report.keep("sample", "draw")
         if share["n"]:
             self._draw(report)
             finding = (
-                f"{over(share['n'])}, the commonest answer gets {told(share)} of the votes of {self.n} samples. The "
-                f"semantic entropy is {told(entropy, decimal)} nats, like choosing among "
+                f"{over(share['n'])}, the commonest answer gets {told(share)} of the votes of {self.n_samples} "
+                f"samples. The semantic entropy is {told(entropy, decimal)} nats, like choosing among "
                 f"{np.exp(entropy['value']):.1f} equally likely answers (grouped by {method})."
             )
         else:
