@@ -68,7 +68,7 @@ RENAMED = [
     ("opera", "scale", "weight_scale", 3.0),
     ("opera", "threshold", "event_steps", 3),
     ("opera", "window", "token_window", 3),
-    ("context_shap", "split", "unit", "sentence"),
+    ("context_shap", "split", "chunking", "sentence"),
     ("rise", "steps", "curve_steps", 3),
     ("tuned_lens", "steps", "train_steps", 3),
 ]
@@ -89,6 +89,13 @@ def test_aliases_name_options_and_hide_none(key):
     options = {option.name for option in fields(ANALYZERS[key])}
     assert set(ANALYZERS[key].aliases.values()) <= options
     assert not options & ANALYZERS[key].aliases.keys()
+
+
+@pytest.mark.parametrize("key", ANALYZERS)
+def test_no_option_hides_a_method(key):
+    members = [(name, one) for base in ANALYZERS[key].__mro__ for name, one in vars(base).items()]
+    methods = {name for name, one in members if hasattr(one, "__get__")}
+    assert not methods & {option.name for option in fields(ANALYZERS[key])}
 
 
 @pytest.mark.parametrize(("key", "old", "new", "value"), RENAMED)

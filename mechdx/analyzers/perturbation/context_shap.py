@@ -35,7 +35,7 @@ class ContextShap(_masking.Sharing):
     key: ClassVar[str] = "context_shap"
     question: ClassVar[str] = "Which passages produced the answer?"
     paper: ClassVar[str] = "Goldshmidt & Horovicz 2024; Cohen-Wang et al. 2024"
-    aliases: ClassVar[Mapping[str, str]] = {"split": "unit"}
+    aliases: ClassVar[Mapping[str, str]] = {"split": "chunking"}
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "context_dependence",
@@ -51,7 +51,7 @@ class ContextShap(_masking.Sharing):
     )
 
     method: Literal["shapley", "contextcite"] = "shapley"
-    unit: Literal["paragraph", "sentence"] | None = None
+    chunking: Literal["paragraph", "sentence"] | None = None
     """By default the items of a list; else paragraphs, if there are several; else sentences."""
     max_chunks: int = 12
     """Beyond this, neighbours are merged evenly."""
@@ -80,8 +80,8 @@ class ContextShap(_masking.Sharing):
                 )
             found.append((start, cursor := start + len(passage)))
         splits = {"paragraph": [pieces.paragraphs], "sentence": [pieces.sentences]}
-        for split in splits.get(self.unit or "", [pieces.paragraphs, pieces.sentences]):
-            if self.unit or len(found) == 1:
+        for split in splits.get(self.chunking or "", [pieces.paragraphs, pieces.sentences]):
+            if self.chunking or len(found) == 1:
                 found = [(at + a, at + b) for at, stop in found for a, b in split(text[at:stop])]
         return sorted(found)
 
