@@ -255,7 +255,7 @@ def sabotaged_head(seed: int) -> Planted:
     from benchmarks import planted_head
 
     model, cases, head = planted_head.planted(seed)
-    return Planted(model, cases, lambda finding: planted_head.names(finding, head))
+    return Planted(model, cases, lambda finding: finding.details.get("heads", [])[:1] == [head])
 
 
 FAULTS = {

@@ -71,6 +71,8 @@ class Change(Lead):
     """These two complete "It is right in 40% of the cases ...", as in "with the clause"."""
     own: Values = None
     """Whether each case is right as it is, where that is not `before`."""
+    controlled: bool = False
+    """Whether `before` is a control. One that does harm is easy to beat, so `after` must then beat `own` too."""
     intervention: bool = True
 
 

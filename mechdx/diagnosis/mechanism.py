@@ -203,6 +203,7 @@ def _offer_scaling(
         cause=f"{called(chosen.heads)} scaled",
         headline=_headline(chosen.heads, chosen.factor, writing, holding),
         ids=[str(case.id) for case in study.pick(rows)],
+        controlled=True,
         own=study.right(rows),
         after=study.right(rows, treatment),
         before=np.mean([study.right(rows, control) for control in controls], 0),
@@ -216,7 +217,7 @@ def _offer_scaling(
         },
         plot=(KEY, "silenced"),
     )
-    found.leads.append(("causal_trace", lead))  # a lead goes under a registered analyzer; its plot is the search's
+    found.leads.append((KEY, lead))
     control = f"{random} (the mean of {len(controls)} draws)"
     found.candidates.append(
         Candidate(name=name, treatment=treatment, controls=controls, control=control, most=shares.confirmation)
@@ -245,6 +246,7 @@ def _offer_carriers(bench: Bench, trace: pairing.Trace, controls: int, allowance
         headline=sentence(_carried(trace, len(carriers))),
         ids=ids,
         role="symptom",
+        controlled=True,
         own=right[:, 0].astype(float),
         after=right[:, 1].astype(float),
         before=right[:, 2:].mean(1),

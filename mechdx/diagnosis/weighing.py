@@ -55,7 +55,8 @@ class Weighed:
 
     @cached_property
     def known(self) -> Mask:
-        parts = ("before", "after") if isinstance(self.lead, Change) else ("marked",)
+        parts: tuple[str, ...] = ("before", "after") if isinstance(self.lead, Change) else ("marked",)
+        parts += ("own",) * getattr(self.lead, "controlled", False)
         return np.asarray(np.isfinite([self.study.failed, *map(self.values, parts)]).all(0))
 
     def half(self, confirming: bool) -> Mask:
@@ -64,7 +65,8 @@ class Weighed:
     def test(self, rows: Mask) -> float:
         groups = self.study.groups[rows]
         if isinstance(self.lead, Change):
-            return one_sided.gains(self.values("before")[rows], self.values("after")[rows], groups)
+            rivals = [self.values("before"), *[self.own] * self.lead.controlled]
+            return max(one_sided.gains(one[rows], self.values("after")[rows], groups) for one in rivals)
         if isinstance(self.lead, Share):
             return one_sided.exceeds(self.marked[rows], self.lead.floor, groups) if rows.any() else 1.0
         return one_sided.more_often(self.study.failed[rows] == 1, self.marked[rows], groups)
@@ -164,7 +166,7 @@ def _merged(leads: Sequence[Weighed]) -> list[Weighed]:
 
 def _breadth(one: Weighed) -> int:
     """Where two fit equally well, the analyzer that looks for fewer things has the more exact name for it."""
-    return len(registry.analyzers.get(one.analyzer).causes()) if one.family == "analyzers" else 0
+    return sum(len(kind.causes()) for kind in registry.analyzers if kind.key == one.analyzer)
 
 
 def _says_the_same(head: Weighed, other: Weighed) -> bool:
