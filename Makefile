@@ -4,12 +4,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
-.PHONY: demo test test-quick test-slow test-live test-llama lint bench census pins chromium
+.PHONY: demo docs test test-quick test-slow test-install test-live test-llama lint bench census pins chromium
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
 
-test: lint .venv/lens3 chromium
+# The manual, in site/. A broken link or a page outside the navigation fails it.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+test: lint docs .venv/lens3 chromium
 	$(PYTEST) -m "not slow"
 	$(LENS3) $(BIN)/pytest tests/test_lens.py
 
@@ -21,6 +25,10 @@ test-quick: lint .venv/lens3 chromium
 # Further settings on real weights, which would take `make test` too near twenty minutes.
 test-slow: .venv/.dev
 	$(PYTEST) -m slow
+
+# The last commit, installed as users install it, and run on the oldest libraries that it allows. Takes about 10 GB.
+test-install: .venv/.dev
+	$(BIN)/python -m tools.installs
 
 # A real NDIF server. Needs Linux, with micromamba, unshare, ip and curl.
 test-live: test-llama .venv/.dev .venv/ndif/bin/ndif
@@ -44,6 +52,8 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.report_page
+	$(BIN)/python -m benchmarks.planted
+	$(BIN)/python -m benchmarks.startup
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census

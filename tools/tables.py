@@ -1,35 +1,117 @@
 """Writes the tables of analyzers and models in docs/ from the registries: python -m tools.tables [--check]"""
 
+import ast
+import inspect
 import sys
-from dataclasses import fields
+import tomllib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, fields, is_dataclass
+from functools import cache
+from itertools import groupby, pairwise
+from operator import attrgetter
 from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import mechdx
+from mechdx.diagnosis import mechanism, pairing, triage
 
 DOCS = Path(__file__).parents[1] / "docs"
+NOTES = Path(__file__).with_name("analyzers.toml")
 NOTICE = "<!-- Written by `python -m tools.tables`. -->"
+OPTION = ["Option", "Default", "Meaning"]
+SHARED = 6
+"""An option that this many analyzers have alike is explained once."""
+
+Kind = type[mechdx.Analyzer[Any]]
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = ([cell.replace("|", r"\|") for cell in row] for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+@cache
+def explanations(owner: type) -> dict[str, str]:
+    """The docstring under each attribute that a class declares."""
+    (declared,) = ast.parse(inspect.getsource(owner)).body
+    return {
+        line.target.id: " ".join(after.value.value.split())
+        for line, after in pairwise(declared.body)
+        if isinstance(line, ast.AnnAssign) and isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
+    }
+
+
+def option_row(analyzer: Kind, option: Field) -> tuple[str, str, str]:
+    default = option.default if option.default_factory is MISSING else option.default_factory()
+    owners = (owner for owner in analyzer.__mro__ if is_dataclass(owner))
+    meaning = next(filter(None, (explanations(owner).get(option.name) for owner in owners)), "")
+    hint = get_type_hints(analyzer)[option.name]
+    literals = [one for one in (hint, *get_args(hint)) if get_origin(one) is Literal]
+    choices = ", ".join(f"`{shown(word)}`" for one in literals for word in get_args(one))
+    aliases = ", ".join(f"`{alias}`" for alias, name in analyzer.aliases.items() if name == option.name)
+    notes = [meaning, choices and f"Choices: {choices}.", aliases and f"Also called {aliases}."]
+    return f"`{option.name}`", "" if default is MISSING else f"`{shown(default)}`", " ".join(filter(None, notes))
+
+
+def shown(value: object) -> str:
+    return f'"{value}"' if isinstance(value, str) else repr(value)
+
+
+def shared_options() -> dict[str, tuple[str, str, str]]:
+    """The rows that many analyzers have in just the same form, by name."""
+    counts = Counter(option_row(one, option) for one in mechdx.list_analyzers() for option in fields(one))
+    return {row[0]: row for row, n in reversed(counts.most_common()) if n >= SHARED}
+
+
+def in_diagnosis(analyzer: Kind) -> str:
+    if analyzer.key in (triage.GRADING, triage.ENDINGS):
+        return "Always, to set apart failures that are not wrong answers."
+    if analyzer in (*vars(mechanism).values(), *vars(pairing).values()):
+        return "On an open model, in the search for [the heads](diagnose.md#the-mechanism)."
+    case = mechdx.Case("A question?", "yes", context="A passage.")
+    if not isinstance(given := analyzer.for_diagnosis([case]), str):
+        return "Where it fits the model, the cases and the budget."
+    return "No." if given == mechdx.Analyzer.for_diagnosis([case]) else f"Not by default. {given}"
+
+
+def entry(analyzer: Kind, notes: dict[str, str], shared: dict[str, tuple[str, str, str]]) -> list[str]:
+    needs = ", ".join(f"`{need}`" for need in sorted(analyzer.requires))
+    rows = [option_row(analyzer, option) for option in fields(analyzer)]
+    about = {
+        "Model": needs or "none",
+        "Needs": notes["needs"],
+        "Takes": ", ".join(sorted(analyzer.applies_to_modalities)),
+        "Evidence": analyzer.evidence,
+        "Run by `diagnose`": in_diagnosis(analyzer),
+        "Paper": analyzer.paper or "none in particular",
+        "Caveats": notes["caveat"],
+        "[Shared options](#shared-options)": ", ".join(row[0] for row in rows if shared.get(row[0]) == row),
+    }
+    own = [row for row in rows if shared.get(row[0]) != row]
+    return [
+        f"### `{analyzer.key}`",
+        f"{analyzer.question} See [the method]({notes['page']}).",
+        "\n".join(f"- **{name}:** {value}" for name, value in about.items()),
+        *[table(OPTION, own)] * bool(own),
+        table(["Signal", "Meaning"], [[f"`{signal.name}`", signal.meaning] for signal in analyzer.signals]),
+    ]
 
 
 def analyzers() -> str:
-    parts = ["# Analyzers", NOTICE]
-    for analyzer in mechdx.list_analyzers():
-        about = {
-            "Needs": ", ".join(sorted(analyzer.requires)),
-            "Takes": ", ".join(sorted(analyzer.applies_to_modalities)),
-            "Options": ", ".join(f"`{option.name}`" for option in fields(analyzer)),
-            "Paper": analyzer.paper,
-        }
-        parts += [
-            f"## `{analyzer.key}`",
-            f"{analyzer.question} The evidence is {analyzer.evidence}.",
-            "\n".join(f"- {name}: {value}" for name, value in about.items() if value),
-            table(["Signal", "Meaning"], [[f"`{signal.name}`", signal.meaning] for signal in analyzer.signals]),
-        ]
-    return "\n\n".join(parts) + "\n"
+    notes, shared = tomllib.loads(NOTES.read_text()), shared_options()
+    for key in sorted({one.key for one in mechdx.list_analyzers()} - notes.keys()):
+        sys.exit(f"tools/{NOTES.name} has no entry for {key}.")
+    introduction = (
+        "Run any of these as `mechdx.run(key, model, cases, **options)`. To pick one, see [Which analyzer]"
+        "(choosing.md). *Model* is what the model must be able to give: `generate` and `logprobs` can come from a "
+        "service, and the rest need open weights. A *signal* is a column of `result.table`."
+    )
+    parts = ["# Analyzers", NOTICE, introduction]
+    for family, members in groupby(sorted(mechdx.list_analyzers(), key=attrgetter("family")), attrgetter("family")):
+        parts += [f"## {family.capitalize()} analyzers"]
+        parts += [part for one in members for part in entry(one, notes[one.key], shared)]
+    return "\n\n".join([*parts, "## Shared options", table(OPTION, sorted(shared.values()))]) + "\n"
 
 
 def models() -> str:
