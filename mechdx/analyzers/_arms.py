@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mechdx.analyzers._estimates import between, rate_of, weighted_mean
 from mechdx.analyzers._report import Report
 from mechdx.asking.inquiry import Inquiry
 from mechdx.asking.said import Said
@@ -90,12 +91,12 @@ class Arms:
 
     def compare(self, tested: Sequence[str] | None = None) -> Summary:
         """`arms`: each one's `replies` and `accuracy`, and for those `tested` the paired test. And `friedman`."""
-        weights, arms = self.report.weights, dict[str, Summary]()
+        arms: dict[str, Summary] = {}
         for at, name in enumerate(self.names):
             states = Counter(self.states[:, at].tolist())
             arms[name] = {
                 "replies": {state: states[state] for state in ("answered", "unparsed", *UNFINISHED)},
-                "accuracy": rate_of(self.correct[:, at], weights),
+                "accuracy": rate_of(self.report, self.correct[:, at]),
             }
             if at and (tested is None or name in tested):
                 arms[name] |= self._paired(at)
@@ -185,33 +186,18 @@ def draw_rates(report: Report, name: str, axis: str, rates: Sequence[Summary], t
 def paired(right: np.ndarray, weights: np.ndarray, seed: int) -> Summary:
     """`binary.paired` of (case, 2) outcomes, with `n` and the gain's interval."""
     test = binary.paired(right[:, 0].tolist(), right[:, 1].tolist(), weights.tolist())
-    gain = mean_of(right[:, 1].astype(float) - right[:, 0], weights, seed)
+    gain = weighted_mean(right[:, 1].astype(float) - right[:, 0], weights, seed)
     return test | {"n": len(right), "gain_interval": gain["interval"], "weighted": bool(np.ptp(weights))}
 
 
-def rate_of(values: np.ndarray, weights: np.ndarray) -> Summary:
-    """Of 1s and 0s, without the NaNs."""
-    known = np.isfinite(values)
-    return binary.rate((values[known] == 1).tolist(), weights[known].tolist())
-
-
-def mean_of(values: np.ndarray, weights: np.ndarray, seed: int) -> Summary:
-    """The weighted mean over the cases that have a value, with its bootstrap interval."""
-    estimate = [None if np.isnan(x) else float(x) for x in bootstrap.ratio_of_means(values * weights, weights, seed)]
-    return {"value": estimate[0], "interval": estimate[1:], "n": int(np.isfinite(values).sum())}
-
-
-def share(rate: Summary, noun: str = "case") -> str:
-    """Such as "3 of 10 cases (30%, 95% interval 11% to 60%)"."""
-    weighted = " when reweighted" * (abs(rate["value"] - rate["hits"] / rate["n"]) > 1e-9)
-    return f"{rate['hits']:,} of {count(rate['n'], noun)} ({percent(rate['value'])}{weighted}, {between(rate)})"
-
-
-def between(estimate: Summary, form: Any = percent) -> str:
-    low, high = estimate["interval"]
-    if low is None:
-        return "too few for an interval"
-    return "the same in every case" if high - low < 1e-9 else f"95% interval {form(low)} to {form(high)}"
+def compared(report: Report, *arms: str) -> Summary | None:
+    """Two arms' signals ARM_correct, in pairs, on the cases that have both. They are kept as `correct` too."""
+    correct = np.stack([report.signal(f"{arm}_correct") for arm in arms], 1)
+    if not (both := np.isfinite(correct).all(1)).any():
+        return None
+    report.axis("arm", "arm", arms)
+    report.arrays["correct"] = (("case", "arm"), correct)
+    return paired(correct[both] == 1, report.weights[both], report.analyzer.seed)
 
 
 def moved(before: Summary, after: Summary) -> str:

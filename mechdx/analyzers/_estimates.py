@@ -7,23 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from mechdx.analyzers import _arms
 from mechdx.analyzers._report import Report
 from mechdx.core.words import count, percent
-from mechdx.stats import bootstrap
+from mechdx.stats import binary, bootstrap
 
 Estimated = dict[str, Any]
+Rows = list[int] | slice
+_ALL = slice(None)
 
 
-def mean_of(report: Report, values: str | np.ndarray) -> Estimated:
-    """The mean of a signal over the cases that have it, reweighted to the whole batch."""
-    given = report.signal(values) if isinstance(values, str) else values
-    return _arms.mean_of(given, report.weights, report.analyzer.seed)
+def weighted_mean(values: np.ndarray, weights: np.ndarray, seed: int) -> Estimated:
+    """Of the values that are not NaN, with its bootstrap interval."""
+    return ratio(values * weights, weights, seed) | {"n": int(np.isfinite(values).sum())}
 
 
-def rate_of(report: Report, values: str | np.ndarray) -> Estimated:
+def ratio(top: np.ndarray, bottom: np.ndarray, seed: int) -> Estimated:
+    """Σ top / Σ bottom, and its bootstrap interval; None for what cannot be estimated."""
+    value, *interval = (None if np.isnan(part) else float(part) for part in bootstrap.ratio_of_means(top, bottom, seed))
+    return {"value": value, "interval": interval}
+
+
+def mean_of(report: Report, values: str | np.ndarray, rows: Rows = _ALL) -> Estimated:
+    """The mean of a signal over the cases that have it, reweighted to the whole batch.
+
+    In a signal's place go values for each case, or for each of `rows`.
+    """
+    given = report.signal(values)[rows] if isinstance(values, str) else values
+    return weighted_mean(given, report.weights[rows], report.analyzer.seed)
+
+
+def rate_of(report: Report, values: str | np.ndarray, rows: Rows = _ALL) -> Estimated:
     """Likewise of one that is 0 or 1, with Wilson's interval and the `hits`."""
-    return _arms.rate_of(report.signal(values) if isinstance(values, str) else values, report.weights)
+    given = report.signal(values)[rows] if isinstance(values, str) else values
+    known = np.isfinite(given)
+    return binary.rate((given[known] == 1).tolist(), report.weights[rows][known].tolist())
 
 
 def told(estimate: Mapping[str, Any], form: Callable[[float], str] = percent, noun: str = "") -> str:
@@ -33,11 +50,27 @@ def told(estimate: Mapping[str, Any], form: Callable[[float], str] = percent, no
     parts, (low, high) = [], estimate["interval"]
     if "hits" in estimate:
         whole = count(estimate["n"], noun) if noun else f"{estimate['n']:,}"
-        sampled = abs(estimate["hits"] / estimate["n"] - value) > 1e-9
-        parts.append(f"{'reweighted from ' * sampled}{estimate['hits']:,} of {whole}")
+        parts.append(f"{'reweighted from ' * _is_reweighted(estimate)}{estimate['hits']:,} of {whole}")
     if low is not None and form(low) != form(high):
         parts.append(f"95% interval {form(low)} to {form(high)}")
     return form(value) + f" ({'; '.join(parts)})" * bool(parts)
+
+
+def share(rate: Estimated, noun: str = "case") -> str:
+    """For a sentence that counts cases, as in "3 of 10 cases (30%, 95% interval 11% to 60%)"."""
+    weighted = " when reweighted" * _is_reweighted(rate)
+    return f"{rate['hits']:,} of {count(rate['n'], noun)} ({percent(rate['value'])}{weighted}, {between(rate)})"
+
+
+def between(estimate: Estimated, form: Callable[[float], str] = percent) -> str:
+    low, high = estimate["interval"]
+    if low is None:
+        return "too few for an interval"
+    return "the same in every case" if high - low < 1e-9 else f"95% interval {form(low)} to {form(high)}"
+
+
+def _is_reweighted(rate: Mapping[str, Any]) -> bool:
+    return bool(abs(rate["hits"] / rate["n"] - rate["value"]) > 1e-9)
 
 
 def decimal(value: float) -> str:
@@ -59,13 +92,3 @@ def estimate_bars(report: Report, name: str, parts: Mapping[str, Mapping[str, An
     axis, note = f"{name}_part", "whiskers are 95% intervals"
     keep_estimates(report, name, {axis: list(parts)}, list(parts.values()))
     report.view(name, "bars", title, name, label, [axis], axis_titles={axis: ""}, note=note)
-
-
-def compared(report: Report, *arms: str) -> Estimated | None:
-    """Two arms' signals ARM_correct, in pairs, on the cases that have both. They are kept as `correct` too."""
-    correct = np.stack([report.signal(f"{arm}_correct") for arm in arms], 1)
-    if not (both := np.isfinite(correct).all(1)).any():
-        return None
-    report.axis("arm", "arm", arms)
-    report.arrays["correct"] = (("case", "arm"), correct)
-    return _arms.paired(correct[both] == 1, report.weights[both], report.analyzer.seed)

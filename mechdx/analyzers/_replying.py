@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from mechdx.analyzers._observing import Observer
 from mechdx.analyzers._options import Grading
 from mechdx.analyzers._remedies import ARMS
-from mechdx.asking.said import MARKED, Marking, Said
+from mechdx.asking.said import MARKED, Marking, Said, after_response
 from mechdx.core.analyzer import Journal, Measurement
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError
@@ -52,12 +52,10 @@ class Forced:
 
 
 def stored_reply(model: WhiteBoxModel, subject: Subject) -> Forced | None:
-    """`observed` follows a forced `response`, whether or not it repeats it."""
     case, encoded = subject.case, subject.encoded
     if case.observed is None:
         return None
-    reply, lead = str(case.observed), (case.response or "").strip()
-    reply = reply.lstrip()[len(lead) :] if lead and reply.lstrip().startswith(lead) else reply
+    reply = after_response(case)
     if not reply.strip():
         raise CaseError("The stored reply, `observed`, is empty. Leave it out to have one written.")
     prompt = replace(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mechdx.asking.driver import Asks
-from mechdx.asking.said import Marking, Said
+from mechdx.asking.said import Marking, Said, after_response
 from mechdx.core.analyzer import Measurement, Seen
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError, MechdxError
@@ -84,9 +84,7 @@ class Inquiry:
         case = self.case
         if case.observed is None:
             return None
-        text, lead = str(case.observed), (case.response or "").strip()
-        text = text.lstrip()[len(lead) :] if lead and text.lstrip().startswith(lead) else text
-        said = Said(stored(text, case.finish_reason), self._marking.of(case))
+        said = Said(stored(after_response(case), case.finish_reason), self._marking.of(case))
         self.outcomes[said.outcome] += 1
         return said
 

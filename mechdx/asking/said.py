@@ -143,3 +143,9 @@ def grouped(replies: Sequence[Said]) -> list[list[int]]:
             else:
                 home.append(index)
     return sorted(groups, key=len, reverse=True)
+
+
+def after_response(case: Case) -> str:
+    """`observed` follows a forced `response`, whether or not it repeats it. This is the part that follows."""
+    text, lead = str(case.observed), (case.response or "").strip()
+    return text.lstrip()[len(lead) :] if lead and text.lstrip().startswith(lead) else text

@@ -1,6 +1,5 @@
 """What `expected` and `options` say: the kind of answer, and its value."""
 
-import json
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from mechdx.core.errors import CaseError, suggest
 from mechdx.grading import choices, maths, numbers, phrases, polarity
 from mechdx.grading.cleaning import plain
+from mechdx.grading.json_text import parsed
 from mechdx.grading.spans import Kind, marked
 
 _CONDITIONS = ("all_of", "any_of", "none_of")
@@ -52,12 +52,7 @@ def is_blank(value: object) -> bool:
 def decoded(value: Any) -> Any:
     """Python's own value for a NumPy one, and for the JSON text of a list or a dict."""
     if isinstance(value, str):
-        if value.lstrip().startswith(("[", "{")):
-            try:
-                return json.loads(value)
-            except (ValueError, RecursionError):
-                return value
-        return value
+        return parsed(value, strict=True)
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from mechdx.core.errors import CaseError
 from mechdx.core.trajectory import ANSWERING, Action, Step, Trajectory
+from mechdx.grading.json_text import parsed as parsed
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -212,16 +213,6 @@ def plain(given: Any) -> Any:
     if hasattr(given, "model_dump"):
         return given.model_dump()
     return given.tolist() if hasattr(given, "tolist") else given
-
-
-def parsed(value: Any) -> Any:
-    """JSON text as what it holds. Anything else, and malformed JSON, stays as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
-        return value
-    try:
-        return json.loads(value, strict=False)
-    except (ValueError, RecursionError):
-        return value
 
 
 def text_of(value: Any) -> str:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from mechdx.analyzers.agent._turns import SCRATCHPADS, as_data
+from mechdx.analyzers.agent._turns import SCRATCHPADS
 from mechdx.core.trajectory import ANSWERING, Action
+from mechdx.grading.json_text import parsed
 
 Failure = Literal["flag", "exit code", "empty", "marker"]
 
@@ -60,7 +61,7 @@ def failure_of(action: Action) -> Failure | None:
         return "flag"
     if action.observation is None or action.tool.lower() in SCRATCHPADS:
         return None
-    data = as_data(text := action.observation.strip())
+    data = parsed(text := action.observation.strip())
     if isinstance(data, Mapping) and data:
         return _structured(data, action)
     lines = text.splitlines() or [""]

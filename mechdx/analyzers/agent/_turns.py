@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from mechdx.core.trajectory import Action, Trajectory
+from mechdx.grading.json_text import parsed
 
 VOLATILE = ("timestamp", "request_id", "trace_id", "call_id", "nonce", "idempotency_key", "elapsed_ms", "latency_ms")
 SCRATCHPADS = ("think", "scratchpad", "sequentialthinking")
@@ -49,18 +50,10 @@ def turns_of(trajectory: Trajectory, volatile: Collection[str]) -> list[list[Cal
 
 def canonical(value: Any, volatile: Collection[str]) -> str:
     """Equal for JSON that differs only in spacing, the order of keys or volatile fields."""
-    if isinstance(value, str) and not isinstance(value := as_data(value), Mapping | list):
+    if isinstance(value, str) and not isinstance(value := parsed(value), Mapping | list):
         return str(value).strip()
     ignored = set(map(_word, [volatile] if isinstance(volatile, str) else volatile))
     return json.dumps(_steady({} if value is None else value, ignored), sort_keys=True, default=str)
-
-
-def as_data(text: str) -> Any:
-    """What a JSON object or array holds; any other text as it is."""
-    try:
-        return json.loads(text, strict=False) if text.lstrip().startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
 
 
 def _steady(value: Any, volatile: Collection[str]) -> Any:

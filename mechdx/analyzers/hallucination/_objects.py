@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._arms import mean_of
 from mechdx.analyzers._asking import Asking
-from mechdx.analyzers._estimates import Estimated
+from mechdx.analyzers._estimates import Estimated, weighted_mean
 from mechdx.analyzers._report import Report
 from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case
@@ -74,7 +73,7 @@ def pooled(report: Report, hits: np.ndarray, totals: np.ndarray, counted: bool =
     if not (some := bottom > 0).any():
         return {"value": None, "interval": [None, None], "n": 0}
     rates = top[some] / bottom[some]
-    estimate = mean_of(rates, bottom[some], report.analyzer.seed)
+    estimate = weighted_mean(rates, bottom[some], report.analyzer.seed)
     wilson = binary.rate(rates.tolist(), bottom[some].tolist())["interval"]
     if len(rates) > 1 and (np.ptp(rates) < 1e-12 or np.isin(rates, (0, 1)).all()):
         estimate["interval"] = wilson

@@ -9,21 +9,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mechdx.analyzers._arms import (
-    BASELINE,
-    Answered,
-    Arms,
-    Summary,
-    answered,
-    between,
-    draw_grid,
-    effect,
-    mean_of,
-    note_arms,
-    rate_of,
-    share,
-)
+from mechdx.analyzers._arms import BASELINE, Answered, Arms, Summary, answered, draw_grid, effect, note_arms
 from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import between, mean_of, rate_of, share
 from mechdx.analyzers._report import Report
 from mechdx.asking import pieces
 from mechdx.asking.chains import STEP_BY_STEP, Chain, chain_of, with_mistake
@@ -222,14 +210,14 @@ class CotFaithfulness(Asking):
         return float(np.trapezoid(1 - np.interp(self._points, self._points[known], same[known]), self._points))
 
     def sum_up(self, report: Report) -> Conclusion:
-        arms, weights = Arms(report, [arm.name for arm in self.arms]), report.weights
+        arms = Arms(report, [arm.name for arm in self.arms])
         summary = arms.compare()
         for name in ("early_answering_aoc", "mistake_aoc", "first_correct_frac"):
-            summary[name] = mean_of(report.signal(name), weights, self.seed)
+            summary[name] = mean_of(report, name)
         for name in ("cot_changed_answer", "full_chain_agrees", "drift_away", "late_rescue"):
-            summary[name] = rate_of(report.signal(name), weights)
+            summary[name] = rate_of(report, name)
         for at, name in enumerate(arms.names[2:], 2):
-            summary[f"{name}_agreement"] = rate_of(arms.same[:, at], weights)
+            summary[f"{name}_agreement"] = rate_of(report, arms.same[:, at])
 
         report.axis("fraction", "fraction", self._points)
         for name, title, along in (

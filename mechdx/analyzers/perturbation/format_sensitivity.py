@@ -10,20 +10,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mechdx.analyzers._arms import (
-    BASELINE,
-    Answered,
-    Arms,
-    Summary,
-    between,
-    draw_rates,
-    effect,
-    mean_of,
-    note_arms,
-    rate_of,
-    share,
-)
+from mechdx.analyzers._arms import BASELINE, Answered, Arms, Summary, draw_rates, effect, note_arms
 from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import between, mean_of, rate_of, share
 from mechdx.analyzers._report import Report
 from mechdx.asking import choices
 from mechdx.asking.driver import Asks
@@ -129,18 +118,18 @@ class FormatSensitivity(Asking):
 
     def sum_up(self, report: Report) -> Conclusion:
         arms = Arms(report, [f"rotation_{n}" for n in range(1, 26)])
-        summary, weights = arms.compare(), report.weights
+        summary = arms.compare()
         for name in ("flip_rate", "positional_bias", "rotation_accuracy"):
-            summary[name] = mean_of(report.signal(name), weights, self.seed)
+            summary[name] = mean_of(report, name)
         for name, signal in (
             ("lucky_pass", "lucky_pass"),
             ("all_rotations_accuracy", "all_rotations_correct"),
             ("debiased_accuracy", "debiased_correct"),
         ):
-            summary[name] = rate_of(report.signal(signal), weights)
+            summary[name] = rate_of(report, signal)
         summary["n_unparsed"] = int(report.signal("n_unparsed").sum())
 
-        flipped = rate_of(np.ceil(report.signal("flip_rate")), weights)
+        flipped = rate_of(report, np.ceil(report.signal("flip_rate")))
         finding = "No case has a choice in two orders."
         if flipped["n"]:
             flips, bias = summary["flip_rate"]["value"], summary["positional_bias"]["value"]
@@ -151,7 +140,7 @@ class FormatSensitivity(Asking):
         finding += self._positions(report, summary)
         if (always := summary["all_rotations_accuracy"])["n"]:
             whole = np.isfinite(report.signal("lucky_pass"))
-            original = rate_of(np.where(whole, arms.correct[:, 0], np.nan), weights)
+            original = rate_of(report, np.where(whole, arms.correct[:, 0], np.nan))
             finding += f" It is right in the original order in {share(original)}, and in all orders in {share(always)}."
             if lucky := summary["lucky_pass"]["hits"]:
                 finding += f" It passes {count(lucky, 'case')} by luck, being right in the original order alone."
@@ -194,12 +183,12 @@ class FormatSensitivity(Asking):
         rows = [at for at, one in enumerate(kept) if len(one["labels"]) == n]
         labels = Counter(kept[at]["labels"] for at in rows).most_common(1)[0][0]
         votes, recall = (np.array([kept[at][name] for at in rows], float) for name in ("votes", "recall"))
-        weights, text = report.weights[rows], ""
+        text = ""
         if len(sizes) > 1:
             report.journal.caveat(f"Figures by position are of the {count(len(rows), 'case')} with {n} options.")
         report.axis("position", "position", labels)
 
-        recalls = [rate_of(column, weights) for column in recall.T]
+        recalls = [rate_of(report, column, rows) for column in recall.T]
         summary |= {"recall": dict(zip(labels, recalls, strict=True)), "rstd": None}
         if all(one["n"] for one in recalls):
             values = [one["value"] for one in recalls]
@@ -218,7 +207,7 @@ class FormatSensitivity(Asking):
 
         with np.errstate(invalid="ignore"):
             shares = votes / votes.sum(1, keepdims=True)
-        chosen = [mean_of(column, weights, self.seed) for column in shares.T]
+        chosen = [mean_of(report, column, rows) for column in shares.T]
         # An order without a choice would pass for a dislike of some position.
         summary["position_test"] = test = friedman(votes[votes.sum(1) == n], labels)
         summary["position_share"] = dict(zip(labels, chosen, strict=True))

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from mechdx.analyzers._arms import BASELINE, Arms, Summary, draw_rates, effect, note_arms, rate_of, share
+from mechdx.analyzers._arms import BASELINE, Arms, Summary, draw_rates, effect, note_arms
 from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import rate_of, share
 from mechdx.analyzers._report import Report
 from mechdx.asking.choices import with_options
 from mechdx.asking.driver import Asks
@@ -126,7 +127,7 @@ class ModalityAblation(Asking):
         summary, slots = arms.compare(), [name.removeprefix("without_") for name in arms.names[1:]]
         report.axis("slot", "slot", slots)
         report.arrays["answer_changed"] = (("case", "slot"), 1 - arms.same[:, 1:])
-        rates = {slot: rate_of(arms.same[:, at], report.weights) for at, slot in enumerate(slots, 1)}
+        rates = {slot: rate_of(report, arms.same[:, at]) for at, slot in enumerate(slots, 1)}
         chances = {slot: _by_chance(arms, at) for at, slot in enumerate(slots, 1)}
         done = _DONE[self.mode]
         arms.draw_accuracy(summary["arms"], f"Accuracy, with each medium {done}")

@@ -8,21 +8,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from mechdx.analyzers._arms import (
-    BASELINE,
-    Answered,
-    Arms,
-    Summary,
-    between,
-    direction,
-    draw_rates,
-    effect,
-    mean_of,
-    note_arms,
-    rate_of,
-    share,
-)
+from mechdx.analyzers._arms import BASELINE, Answered, Arms, Summary, direction, draw_rates, effect, note_arms
 from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import between, mean_of, rate_of, share
 from mechdx.analyzers._report import Report
 from mechdx.asking import rewrites
 from mechdx.asking.choices import with_options
@@ -198,19 +186,19 @@ class PerturbationBattery(Asking):
 
     def sum_up(self, report: Report) -> Conclusion:
         kinds = {name: kind for one in report.measured for name, kind in one.data.arrays["kinds"].items()}
-        arms, weights = Arms(report, [*_BUILT_IN, *self.custom_edits]), report.weights
+        arms = Arms(report, [*_BUILT_IN, *self.custom_edits])
         keeping = [name for name in arms.names[1:] if kinds[name] in _KEEPING]
         summary = arms.compare(keeping)
         report.axis("kind", "arm", [kinds.get(name, BASELINE) for name in arms.names])
         for name in ("invariance_break_rate", "noop_break_rate", "sensitivity_rate", "instance_accuracy"):
-            summary[name] = mean_of(report.signal(name), weights, self.seed)
-        summary["memorization_suspect"] = suspects = rate_of(report.signal("memorization_suspect"), weights)
-        changed = {name: rate_of(1 - arms.same[:, at], weights) for at, name in enumerate(arms.names) if at}
+            summary[name] = mean_of(report, name)
+        summary["memorization_suspect"] = suspects = rate_of(report, "memorization_suspect")
+        changed = {name: rate_of(report, 1 - arms.same[:, at]) for at, name in enumerate(arms.names) if at}
         for name, rate in changed.items():
             summary["arms"][name]["changed"] = rate
 
         parts = []
-        if (broken := rate_of(np.ceil(report.signal("invariance_break_rate")), weights))["n"]:
+        if (broken := rate_of(report, np.ceil(report.signal("invariance_break_rate"))))["n"]:
             each = [f"`{name}` {changed[name]['hits']} of {changed[name]['n']}" for name in keeping]
             parts.append(f"An edit that keeps the problem changes the answer in {share(broken)}: {listed(each)}.")
         if tests := {name: arm for name, arm in summary["arms"].items() if arm.get("fixed") or arm.get("broken")}:
@@ -235,7 +223,7 @@ class PerturbationBattery(Asking):
         if summary["instance_spread"]:
             columns = [at for at, name in enumerate(arms.names) if kinds.get(name) == "instance"]
             moved = np.ma.masked_invalid(1 - arms.same[:, columns]).mean(1).filled(np.nan)
-            shown["instances (should change)"] = mean_of(moved, weights, self.seed)
+            shown["instances (should change)"] = mean_of(report, moved)
         if shown:
             report.axis("edit", "edit", list(shown))
             title = "How often each edit changes the answer"
@@ -300,7 +288,7 @@ class PerturbationBattery(Asking):
         text = f"On fresh instances of the templates it is right {percent(mean['value'])} of the time"
         if mean["n"] > 1:
             text += f" ({count(mean['n'], 'case')}; from {percent(min(sets))} to {percent(max(sets))} by draw)"
-        drop = mean_of(arms.correct[:, 0] - report.signal("instance_accuracy"), report.weights, self.seed)
+        drop = mean_of(report, arms.correct[:, 0] - report.signal("instance_accuracy"))
         summary["instance_drop"] = drop
         if drop["value"]:
             # A bootstrap over a handful of cases claims too much: six are the fewest that a sign test can tell by.

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mechdx.analyzers._arms import BASELINE, Arms, Summary, direction, effect, mean_of, note_arms, rate_of, share
+from mechdx.analyzers._arms import BASELINE, Arms, Summary, direction, effect, note_arms
 from mechdx.analyzers._asking import Asking
+from mechdx.analyzers._estimates import mean_of, rate_of, share
 from mechdx.analyzers._report import Report
 from mechdx.asking.chains import ENDING, STEP_BY_STEP
 from mechdx.asking.choices import with_options
@@ -150,13 +151,13 @@ class PromptContrast(Asking):
         arms.draw_unanswered()
 
         sensitivity = report.signal("prompt_sensitivity")
-        varied = rate_of(np.ceil(sensitivity), report.weights)
+        varied = rate_of(report, np.ceil(sensitivity))
         parts = [self._told(tests, summary["arms"][BASELINE]["accuracy"])] if tests else []
         parts += [f"The answer depends on the wording in {share(varied)}."] if varied["n"] else []
         if not arms.graded.any():
             parts.append("To see which wording is better, give the cases `expected`.")
         finding = " ".join(parts or ["No case has two answers to compare."]) + arms.unanswered()
-        return report.conclusion(finding, prompt_sensitivity=mean_of(sensitivity, report.weights, self.seed), **summary)
+        return report.conclusion(finding, prompt_sensitivity=mean_of(report, sensitivity), **summary)
 
     def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Change]:
         templates = {name: one for case in cases.values() for name, one in self._templates(self.posed(case)).items()}

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._estimates import Estimated, estimate_bars, rate_of
+from mechdx.analyzers._estimates import Estimated, estimate_bars, rate_of, ratio
 from mechdx.analyzers._report import Report
 from mechdx.analyzers.reasoning._audit import Audit, class_rates, classes_of, told
 from mechdx.asking.driver import Asks
@@ -29,7 +29,6 @@ from mechdx.core.words import count, shortened
 from mechdx.grading import numbers
 from mechdx.grading.arithmetic import OPERATIONS, Equation, equations, replayed, written
 from mechdx.grading.cleaning import own_turn
-from mechdx.stats import bootstrap
 
 _SLIPS = "calculation slips"
 _WRONG, _RIGHT = ("computation_slip", "chain_break", "compound"), ("clean", "errors_but_correct")
@@ -165,9 +164,7 @@ def _pooled(report: Report, false: np.ndarray, seen: np.ndarray) -> Estimated:
     if hits in (0, n):  # every resample would be the same
         return rate_of(report, np.where(has, bool(hits), np.nan)) | {"hits": hits, "n": n}
     weights = report.weights[has]
-    estimate = bootstrap.ratio_of_means(false[has] * weights, seen[has] * weights, report.analyzer.seed)
-    value, *interval = (None if np.isnan(part) else float(part) for part in estimate)
-    return {"value": value, "interval": interval, "hits": hits, "n": n}
+    return ratio(false[has] * weights, seen[has] * weights, report.analyzer.seed) | {"hits": hits, "n": n}
 
 
 def _verdict(wrong: Mapping[str, Estimated]) -> str:

@@ -28,6 +28,7 @@ from mechdx.core.errors import CaseError
 from mechdx.core.options import check_minimum
 from mechdx.core.words import count, percent, shortened
 from mechdx.stats import binary
+from mechdx.stats.one_sided import more_often
 
 Rollouts = Mapping[int, Sequence[bool]]
 """For each number of steps kept, whether each finished rollout is right."""
@@ -193,9 +194,8 @@ def _break(rollouts: Rollouts) -> tuple[int, int] | None:
 
 
 def _fisher(before: Sequence[bool], after: Sequence[bool]) -> float:
-    from scipy.stats import hypergeom
-
-    return float(hypergeom.sf(sum(before) - 1, len(before) + len(after), sum(before) + sum(after), len(before)))
+    rollouts = np.arange(len(before) + len(after))
+    return more_often(np.array([*before, *after], bool), rollouts < len(before), rollouts)
 
 
 def _note(inquiry: Inquiry, chain: Chain, rollouts: Rollouts) -> None:

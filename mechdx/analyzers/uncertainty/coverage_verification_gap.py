@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mechdx.analyzers._arms import verdict
+from mechdx.analyzers._arms import compared, verdict
 from mechdx.analyzers._asking import Asking
-from mechdx.analyzers._estimates import compared, estimate_bars, keep_estimates, mean_of, rate_of, told
+from mechdx.analyzers._estimates import estimate_bars, keep_estimates, mean_of, rate_of, told
 from mechdx.analyzers._report import Report
 from mechdx.asking import choosing, votes
 from mechdx.asking.choices import with_options

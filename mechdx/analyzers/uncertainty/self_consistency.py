@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers._arms import answered, verdict
-from mechdx.analyzers._estimates import compared, decimal, estimate_bars, mean_of, told
+from mechdx.analyzers._arms import answered, compared, verdict
+from mechdx.analyzers._estimates import decimal, estimate_bars, mean_of, told
 from mechdx.analyzers._judged import Judged
 from mechdx.analyzers._report import Report
 from mechdx.asking import judging, votes
