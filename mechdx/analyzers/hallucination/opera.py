@@ -96,7 +96,8 @@ class Opera(Replying):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Subject], journal: Journal) -> Iterator[Measurement]:
         share = 0.1 if self.decode else 0.5
-        replies, options = self.forced(model, batch, journal, share), {"layer": softmax_layers(model)[-1]}
+        replies = self.forced(model, batch, journal, share)
+        options: Spec = {"layer": softmax_layers(model)[-1]}
         options |= {"scale": self.weight_scale, "threshold": self.event_steps, "window": self.token_window}
         work = [
             (
