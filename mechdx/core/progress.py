@@ -1,14 +1,25 @@
-"""The progress bar of a run. It goes to stderr, and appears only once the work has taken a second."""
+"""The progress bar of a run. It appears once the work has taken a second, on stderr or in the notebook's cell."""
 
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
+from importlib import import_module
 from typing import Any
+
+from tqdm import tqdm
 
 from mechdx.core.analyzer import Journal
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total:.0f} cases [{elapsed}<{remaining}{postfix}]"
+_UPDATING = threading.RLock()
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # the hub's client would import it, and it warns in a notebook without ipywidgets
+    import_module("tqdm.auto")
 
 
 @contextmanager
@@ -23,7 +34,7 @@ def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Ite
             bar.update(0)
 
         def reach(done: float) -> None:
-            bar.update(min(done, cases - 1e-9) - bar.n)  # tqdm drops its total if rounding carries it past
+            bar.update(min(max(done, 1e-9), cases - 1e-9) - bar.n)  # tqdm warns if rounding carries it past an end
 
         journal.announce, journal.task = announce, partial(_task, enabled)
         journal.advance = lambda step: reach(bar.n + step)
@@ -49,9 +60,62 @@ def status_line() -> Iterator[Callable[[str], None]]:
         yield say
 
 
-def _tqdm(**options: Any) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a notebook without ipywidgets gets the text bar; that needs no warning
-        from tqdm.auto import tqdm
+@contextmanager
+def _tqdm(**options: Any) -> Iterator[Any]:
+    """A bar whose clock runs through a long step, such as a check or one large batch."""
+    if _in_notebook():
+        options |= {"file": _CellLine(), "position": 0, "ascii": False}
+    with _Bar(smoothing=0, **options) as bar:
+        if bar.disable:
+            yield bar
+            return
+        ended = threading.Event()
 
-    return tqdm(**options)
+        def tick() -> None:
+            while not ended.wait(0.5):
+                bar.update(0)
+
+        clock = threading.Thread(target=copy_context().run, args=[tick], daemon=True)  # the context names the cell
+        clock.start()
+        try:
+            yield bar
+        finally:
+            ended.set()
+            clock.join()
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """The clock's thread updates it too, and tqdm's own update could then lose a step."""
+
+    def update(self, n: float | None = 1) -> bool | None:
+        with _UPDATING:
+            return super().update(n)
+
+
+class _CellLine:
+    """A file for tqdm, whose last line is an output of the running cell.
+
+    Stderr is red in a notebook, and tqdm's widget needs ipywidgets and shows as an error once its kernel is gone.
+    """
+
+    def __init__(self) -> None:
+        self.output: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        if not text.strip("\r"):
+            return
+        line = {"text/plain": text.strip()}
+        if self.output is not None:
+            self.output.update(line, raw=True)
+        elif text.strip():
+            self.output = display(line, raw=True, display_id=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
