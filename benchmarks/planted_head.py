@@ -18,24 +18,8 @@ from mechdx import Case, demo
 from mechdx.core.analyzer import Journal
 from mechdx.diagnosis.margins import margins
 
-NAMES = [
-    "Mary",
-    "John",
-    "Tom",
-    "James",
-    "Anna",
-    "Paul",
-    "Kate",
-    "Mark",
-    "Alice",
-    "Bob",
-    "Sarah",
-    "David",
-    "Laura",
-    "Peter",
-    "Emma",
-    "Jack",
-]
+NAMES = ["Mary", "John", "Tom", "James", "Anna", "Paul", "Kate", "Mark"]
+NAMES += ["Alice", "Bob", "Sarah", "David", "Laura", "Peter", "Emma", "Jack"]
 PLACES = ["store", "park", "school", "office", "station", "garden"]
 THINGS = ["drink", "book", "ring", "ball", "key", "letter"]
 TEMPLATES = (
@@ -121,12 +105,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--random", action="store_true")
+    parser.add_argument("--budget", type=int, help="rows through the model")
     args = parser.parse_args()
     hits = 0
     for seed in range(args.first, args.first + args.seeds):
         model, cases, head = (*at_random(seed), None) if args.random else planted(seed)
         start = time.perf_counter()
-        report = mechdx.diagnose(model, cases, seed=seed, progress=False)
+        report = mechdx.diagnose(model, cases, args.budget, seed=seed, progress=False)
         hit = any(one.confirmed for one in report.findings) if head is None else found(report, head)
         hits += hit
         top = report.findings[0].headline if report.findings else "no finding"

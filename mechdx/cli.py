@@ -61,7 +61,7 @@ def demo(
     out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-demo"), as_json: AsJson = False
 ) -> None:
     """Find out why GPT-2 repeats a false statement, down to the heads, and test a remedy."""
-    from mechdx.demo import MODEL, facts
+    from mechdx.demo import BUDGET, MODEL, facts
     from mechdx.diagnosis.storage import check_destination
 
     check_destination(out)
@@ -69,7 +69,7 @@ def demo(
     if not as_json:
         _say(f"GPT-2 is told something false, and then asked for the fact, in {len(cases)} cases such as this:")
         _say(f"  {cases[0].prompt} ...\n  right: {cases[0].expected}    wrong: {cases[0].foil}\n")
-    _show_report(mechdx.diagnose(MODEL, cases), out, as_json)
+    _show_report(mechdx.diagnose(MODEL, cases, BUDGET), out, as_json)
 
 
 @app.command()

@@ -5,6 +5,8 @@ from pathlib import Path
 from mechdx.core.case import Case
 
 MODEL = "openai-community/gpt2"
+BUDGET = 1500
+"""Rows through the model."""
 
 IOI = Path(__file__).parent / "data" / "ioi.csv"
 """Sixteen pairs in the style of the indirect-object task of Wang et al. 2023, written for this package."""

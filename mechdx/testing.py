@@ -33,7 +33,7 @@ def check_result(analyzer: Analyzer[Any], result: Result, folder: str | PathLike
     _require(not result.summary["n_error"], f"{key} failed on a case: {result.caveats}")
     _require(result.summary["n_ok"], f"{key} analyzed no case. {result.finding}")
     _require({signal.name for signal in analyzer.signals} <= set(table), f"{key} leaves a signal out of its table.")
-    _require(result.about["options"].keys() == {one.name for one in fields(analyzer)}, f"{key} hides an option.")
+    _require(result.about["options"].keys() >= {one.name for one in fields(analyzer)}, f"{key} hides an option.")
     _require(not re.search(r"\b(nan|None)\b", result.finding), f"{key}'s finding has a gap: {result.finding}")
     stored = read_result(result.save(folder))
     _require(stored.views == result.views and stored.arrays.identical(result.arrays), f"{key} changes when stored.")

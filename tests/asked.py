@@ -9,6 +9,7 @@ import numpy as np
 import mechdx
 from mechdx import Case
 from mechdx.analyzers._asking import Asking
+from mechdx.testing import check_result
 from tests.scripted import with_odds
 
 ANALYZERS = [one for one in mechdx.list_analyzers() if issubclass(one, Asking) and one.family != "agent"]
@@ -62,8 +63,4 @@ def assert_contract(analyzer, folder):
     assert (
         0 < result.about["calls"]["made"] <= made.estimate(guesser, cases).calls == result.about["calls"]["estimated"]
     )
-    assert {signal.name for signal in analyzer.signals} <= set(result.table)
-    assert not re.search(r"\b(nan|None)\b", result.finding), result.finding
-    stored = mechdx.read_result(result.save(f"{folder}/{analyzer.key}"))
-    assert stored.views == result.views and stored.arrays.identical(result.arrays)
-    assert stored.views and all(stored.plot(view.name).data for view in stored.views)
+    check_result(made, result, f"{folder}/{analyzer.key}")

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import mechdx
+from mechdx.testing import check_result
 from tests import tiny
 from tests.conftest import analyze
 
@@ -58,15 +59,11 @@ def assert_contract(analyzer, model, cases, tmp_path):
         pytest.skip(reason)
     result = analyzer(**quick(analyzer)).run(model, cases, progress=False)
     assert set(result.table["status"]) == {"ok"}, result.finding
-    assert {signal.name for signal in analyzer.signals} <= set(result.table)
-    assert result.about["options"].keys() == {option.name for option in dataclasses.fields(analyzer)}
+    check_result(analyzer(**quick(analyzer)), result, tmp_path)
     assert result.about["model"]["backend"] == model.backend
     assert result.checks or analyzer.evidence == "observational"
     if "layers_seen" in result.summary and {one["kind"] for one in model.layout["layers"]} - {"softmax", "mlp"}:
         assert any(caveat.startswith("The stack is hybrid") for caveat in result.caveats)
-    stored = mechdx.read_result(result.save(tmp_path))
-    assert stored.views == result.views and stored.arrays.identical(result.arrays)
-    assert all(stored.plot(view.name).data for view in stored.views) and stored.views
     return result
 
 

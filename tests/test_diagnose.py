@@ -202,6 +202,17 @@ def test_related_cases_stay_together_and_the_halves_are_even():
         diagnose(None, cases, group="units")
 
 
+def test_every_column_that_relates_cases_counts():
+    table = diagnose(None, stored(pair_id=lambda at: at // 2, question_id=lambda at: (at + 1) // 2 + at // 6)).cases
+    assert table.groupby(table.index // 6)["half"].nunique().max() == 1
+    assert "only 8 groups" in diagnose(None, stored(unit=lambda at: at // 15), group="unit").verdict
+
+
+def test_labels_alone_beside_a_model():
+    report = diagnose(lambda prompt: "1", [Case(f"{n}?", label=n % 2 == 0) for n in range(60)])
+    assert report.status == "nothing_confirmed" and not report.about["calls"]["made"]
+
+
 def test_a_pattern_of_the_discovery_half_alone_is_not_confirmed():
     halves = diagnose(None, stored()).cases["half"]
     report = diagnose(None, stored(kind=lambda at: "ab"[at % 3 == 0 if halves[at] == "discovery" else at % 2]))

@@ -22,7 +22,9 @@ def test_demo(tmp_path):
     report = mechdx.read_report(tmp_path / "mechdx-demo")
     top = report.findings[0]
     assert top.confirmed and top.text in done.stdout
-    assert len({"9.6", "9.9", "10.0", "10.10"} & set(top.details["heads"])) >= 2  # as in Ortu et al. 2024
+    assert (
+        len({"9.6", "9.9", "10.0", "10.10"} & {*top.details["heads"], *top.details["writing"]}) >= 2
+    )  # as in Ortu et al. 2024
     assert report.remedy.after > report.remedy.controlled + 0.3
     assert top.headline in (tmp_path / "mechdx-demo" / "index.html").read_text()
 

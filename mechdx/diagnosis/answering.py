@@ -59,6 +59,7 @@ class Examiner:
         self.model, self.purse, self.grader, self.progress = model, purse, grader, progress
         self.asked = None if model is None else Shared(model, purse, cases)
         self.max_new_tokens = max_new_tokens or (BASE_MODEL_TOKENS if model and model.writes_on else None)
+        self._cases = cases
         self.journal = Journal()
         """Holds the checks and caveats of all that was asked."""
         self._margins: dict[Hashable, float | Exception] = {}
@@ -122,7 +123,7 @@ class Examiner:
         assert self.asked is not None
         model: Model = self.asked
         if treatment is not None and treatment.kind == "edits":
-            edited = Shared(treatment.apply(self.model), self.purse, cases)
+            edited = Shared(treatment.apply(self.model), self.purse, self._cases)
             model = self._treated.setdefault(_name_of(treatment), edited)
         elif treatment is not None:
             model = treatment.apply(model)

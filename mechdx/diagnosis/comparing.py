@@ -93,7 +93,7 @@ def compare(
         raise MechdxError(f"No case is graded on both sides. {table['reason'].mode().iloc[0]}")
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
     kept = [case for case, flag in zip(shared, ok, strict=True) if flag]
-    found = differences.conclude(names, kept, table[ok], splitting.groups_of(kept, group, []))
+    found = differences.conclude(names, kept, table[ok], splitting.groups_of(kept, group, caveats))
     return Comparison(
         analyzer="compare",
         finding=found.finding,

@@ -46,13 +46,13 @@ _PLAN = (
     (4, -1.0),
 )
 """Sizes and factors, in the order in which a budget buys them. A negative size counts the heads that help."""
-_RUNNERS_UP = 2
+_RUNNERS_UP, _NEGATIONS = 2, (-2.0, -1.0)
 
 
 def most_rows(n_heads: int, cases: int) -> int:
     """What a search takes when nothing limits it."""
     screen = 2 * min(SLOPES, cases) + min(SCREENED, cases) * (1 + n_heads)
-    trials = 2 + len(_PLAN) + _RUNNERS_UP
+    trials = 1 + len(_NEGATIONS) + len(_PLAN) + _RUNNERS_UP
     return screen + min(VERIFIED, cases) * (1 + min(SHORTLIST, n_heads)) + min(TRIED, cases) * trials
 
 
@@ -139,7 +139,8 @@ def search(bench: Bench, found: Search, allowance: int, suspects: Sequence[Head]
     found.shortlist = sorted(shortlist, key=lambda head: -harm[head])
 
     trials = _trials([head for head in found.shortlist if harm[head] > 0], found.holding_back, len(heads) // 2)
-    trials = list(dict.fromkeys([*trials[:2], *([Scaled(writers, -1.0)] if writers else []), *trials[2:]]))
+    negated = [Scaled(writers, factor) for factor in _NEGATIONS if writers]
+    trials = list(dict.fromkeys([*trials[:2], *negated, *trials[2:]]))
     found.tried = mixed[: min(TRIED, max(left() // (1 + len(trials)), min(16, left() // 4)))]
     if not (trials and found.tried):
         return

@@ -12,6 +12,7 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.relations import medium_name
 from mechdx.core.words import count
+from mechdx.grading import same_answer
 
 _FILES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".eval", ".gz")
 
@@ -66,5 +67,6 @@ def paired(first: Sequence[Case], second: Sequence[Case], caveats: list[str]) ->
 
 
 def _agree(one: Case, other: Case) -> bool:
-    golds = [str(case.expected).strip() for case in (one, other) if case.expected is not None]
-    return len(set(golds)) <= 1
+    if one.expected is None or other.expected is None or one.expected == other.expected:
+        return True
+    return same_answer(str(one.expected), str(other.expected))

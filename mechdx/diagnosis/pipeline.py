@@ -251,6 +251,7 @@ class _Diagnosis:
             "ungraded": int((~graded).sum()) - apart,
             "discovery": int((graded & ~study.confirming).sum()),
             "confirmation": int((graded & study.confirming).sum()),
+            "groups": len(set(study.groups[graded])),
             "leads": pool.tried,
         }
         status, model = _status(study, counts, findings), study.model
@@ -259,7 +260,10 @@ class _Diagnosis:
         return Report(
             status=status,
             verdict=telling.verdict(
-                status, counts, findings, model.name if model and self.plan.steps[0].key == "answers" else None
+                status,
+                counts,
+                findings,
+                model.name if model and any(step.key == "answers" for step in self.plan.steps) else None,
             ),
             counts=counts,
             findings=findings,
@@ -286,6 +290,9 @@ def _status(study: Study, counts: Mapping[str, int], findings: Sequence[Finding]
         return "all_failed"
     if any(one.confirmed for one in findings):
         return "confirmed"
-    distinct = len(set(study.groups[np.isfinite(study.failed)]))
-    few = min(counts["failed"], counts["passed"]) < 10 or counts["failed"] + counts["passed"] < 40 or distinct < 12
+    few = (
+        min(counts["failed"], counts["passed"]) < 10
+        or counts["failed"] + counts["passed"] < 40
+        or counts["groups"] < 12
+    )
     return "too_few" if few else "nothing_confirmed"

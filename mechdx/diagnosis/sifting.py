@@ -30,7 +30,8 @@ _CAUTION = {
 
 def sift(study: Study, pool: Pool, not_run: dict[str, str]) -> None:
     ids, left_out = list(study.row_of), list[str]()
-    for one in (*slices.by_metadata(study.cases, study.failed, left_out), *slices.by_length(study.cases)):
+    seen = np.where(study.confirming, np.nan, study.failed)
+    for one in (*slices.by_metadata(study.cases, seen, left_out), *slices.by_length(study.cases)):
         lead = _flag(ids, f"the slice by {one.topic}", one.where, one.marked, levels=one.levels)
         pool.add(SLICES, lead, family="slices")
     if left_out:

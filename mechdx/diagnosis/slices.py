@@ -22,8 +22,9 @@ _FEWEST, _MOST_LEVELS, _READ = 6, 200, 3000
 _GRADES = re.compile(
     r"(?:in)?correct(?:ness)?|acc(?:uracy)?|rewards?|grade[ds]?|pass(?:ed)?|fail(?:ed|ures?)?|success(?:ful)?|solved"
     r"|resolved|errors?|mistakes?|verdict|judge?ment|judged?|outcome|f1|em|bleu\d?|rouge\w?|wrong|exact|extracted"
-    r"|pred(?:icted|ictions?)?|resps?|responses?|outputs?|completions?|reply|finish|stop"
 )
+_OF_REPLIES = re.compile(r"pred(?:icted|ictions?)?|resps?|responses?|outputs?|completions?|reply|finish|stop")
+_SETTINGS = {"format", "type", "language", "lang", "style", "mode", "kind", "schema", "template"}
 _MAYBE_GRADES = {"score", "scores", "label", "result", "status", "match", "loss", "margin", "rating", "ok", "right"}
 _EMPTY = re.compile(r"(?:(?:#|an?|the|of|to|in|on|at|is|are|was|and|or|it|that|for|with|by|as|be|has|s)(?: |$))+")
 _NAMES = re.compile(r"(?:^|_)(?:id|idx|index|uuid|uid|hash|seed|row|line)$")
@@ -122,8 +123,8 @@ def quoted(phrases: Sequence[str]) -> str:
 def _cuts(topic: str, values: Floats, over: str, under: str) -> Iterator[Slice]:
     for cut in thresholds(values):
         marked = above(values, cut)
-        yield Slice(topic, over.replace("{:g}", f"{cut:g}"), marked)
-        yield Slice(topic, under.replace("{:g}", f"{cut:g}"), 1 - marked)
+        yield Slice(topic, over.replace("{:g}", f"{cut:.12g}"), marked)
+        yield Slice(topic, under.replace("{:g}", f"{cut:.12g}"), 1 - marked)
 
 
 def _numbers(texts: Sequence[str]) -> Floats | None:
@@ -138,6 +139,8 @@ def _tells_the_grade(name: str, texts: Sequence[str], numbers: Floats | None, fa
     """By its name; or by a doubtful name and a close fit; or by being a number that fits perfectly."""
     words = words_in(name)
     if any(_GRADES.fullmatch(word) for word in words) or words[:1] in (["score"], ["scores"]):
+        return True
+    if any(_OF_REPLIES.fullmatch(word) for word in words) and words[-1] not in _SETTINGS:
         return True
     if failed is None:
         return False

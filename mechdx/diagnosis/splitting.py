@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import MechdxError, suggest
-from mechdx.core.relations import medium_name, related
+from mechdx.core.relations import joined, medium_name, related
 from mechdx.stats.bootstrap import Floats
 
 GROUP_COLUMNS = ("group", "group_id", "pair_id", "problem_id", "task_id", "question_id")
@@ -29,8 +29,14 @@ def groups_of(cases: Sequence[Case], column: str | None, caveats: list[str]) -> 
     if column is not None:
         return np.array(related(cases, column), np.intp)
     named = [name for name in GROUP_COLUMNS if any(name in case.meta for case in cases)]
-    for name in (*named, None):
-        if _enough(groups := related(cases, name)):
+    by_content = related(cases)
+    for some in (named, *([name] for name in named), []):
+        keys = [
+            [("", str(own)), *((n, str(case.meta[n])) for n in some if n in case.meta)]
+            for case, own in zip(cases, by_content, strict=True)
+        ]
+        leaders = {leader: at for at, leader in enumerate(dict.fromkeys(found := joined(keys)))}
+        if _enough(groups := [leaders[leader] for leader in found]):
             return np.array(groups, np.intp)
     numbers: dict[str, int] = {}
     wholes = (repr((case.prompt, [medium_name(getattr(case, name)) for name in MEDIA])) for case in cases)
@@ -43,8 +49,8 @@ def groups_of(cases: Sequence[Case], column: str | None, caveats: list[str]) -> 
         alike = list(range(len(cases)))
     if len(set(alike)) > len(set(groups)):
         caveats.append(
-            "The cases share too few prompts or media to keep those apart, so both halves have the same ones. "
-            "A finding may not hold for other prompts or media."
+            "The cases share too few prompts or media to keep those apart, so they were taken as independent. "
+            "What is found may not hold for other prompts or media."
         )
     return np.array(alike, np.intp)
 

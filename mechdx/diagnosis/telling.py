@@ -150,7 +150,7 @@ def _audits(study: Study) -> Iterator[Finding]:
 def verdict(status: Status, counts: dict[str, int], found: Sequence[Finding], name: str | None) -> str:
     graded, failed = counts["passed"] + counts["failed"], counts["failed"]
     some = f"{failed:,} of {count(graded, 'case')}"
-    text = f"{f'{name} fails {some}' if name else f'{some} fail'} ({percent(failed / graded)})."
+    text = f"{f'{name} fails {some}' if name else f'{some} fail' + 's' * (graded == 1)} ({percent(failed / graded)})."
     if counts["ungraded"]:
         text += f" Another {counts['ungraded']:,} could not be graded."
     if status == "no_failures":
@@ -165,13 +165,14 @@ def verdict(status: Status, counts: dict[str, int], found: Sequence[Finding], na
         text += f" Confirmed on both halves of the cases: {listed(kinds)}.".replace("cause", "finding")
         return text + " No cause of the failures was confirmed." * ("cause" not in confirmed)
     if status == "too_few":
-        return (
-            f"{text} That is too few cases to confirm anything: it takes about 40, with at least 10 failures and "
-            "10 passes. The failures are counted in groups instead."
-        )
+        needs = "it takes about 40, with at least 10 failures and 10 passes"
+        if graded >= 40 and counts["groups"] < 12 <= graded - counts["set_apart"]:
+            needs = (
+                f"related cases count as one, and they form only {count(counts['groups'], 'group')}, of the 12 it takes"
+            )
+        return f"{text} That is too few cases to confirm anything: {needs}. The failures are counted in groups instead."
     if status == "nothing_confirmed":
-        text += (
-            f" Nothing was confirmed: none of the {count(counts['leads'], 'explanation')} that were tried held on "
-            "both halves of the cases. The failures may be scattered, or have a cause that was not tested."
-        )
+        tried = f"of {count(counts['leads'], 'explanation')} tried, none held on both halves of the cases"
+        text += f" Nothing was confirmed: {tried if counts['leads'] else 'the cases offer no explanation to try'}."
+        text += " The failures may be scattered, or have a cause that was not tested."
     return text

@@ -63,7 +63,9 @@ def _candidate(one: Weighed) -> Candidate:
 def _longer(study: Study) -> Iterator[Candidate]:
     cut = np.array([study.set_apart.get(name) == CUT_OFF for name in study.row_of])
     if cut.sum() >= _FEWEST:
-        tokens = 4 * (study.examiner.max_new_tokens or 256)
+        # A service's own limit is not known, so it is judged by the longest reply that was cut off.
+        longest = max(len(case.observed or "") // 3 for case in study.pick(np.flatnonzero(cut)))
+        tokens = 4 * (study.examiner.max_new_tokens or max(longest, 256))
         name = f"Allowing {tokens:,} new tokens, on the replies that were cut off,"
         yield Candidate(name=name, treatment=Treatment("longer", {"max_new_tokens": tokens}), among=cut, most=16)
 
