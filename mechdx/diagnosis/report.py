@@ -118,9 +118,9 @@ class Report:
     verdict: str
     """How many cases fail, and whether anything was confirmed, in two or three sentences."""
     counts: dict[str, int]
-    """Of the `cases`: `passed`, `failed` (those set apart included), `set_apart` and `ungraded`. And how many of the
-    others are in the `discovery` and the `confirmation` half, how many `groups` of related cases they form, and how many
-    `leads` were tried."""
+    """Of the `cases`: `passed`, `failed` (those set apart included), `set_apart` and `ungraded`. How many of the
+    others are in the `discovery` and the `confirmation` half, and how many `groups` of related cases they form.
+    And how many `leads` were tried."""
     findings: list[Finding]
     """Confirmed ones first; then causes before symptoms and weaknesses; then by the failures they account for."""
     remedies: list[Remedy]

@@ -31,12 +31,10 @@ def groups_of(cases: Sequence[Case], column: str | None, caveats: list[str]) -> 
     named = [name for name in GROUP_COLUMNS if any(name in case.meta for case in cases)]
     by_content = related(cases)
     for some in (named, *([name] for name in named), []):
-        keys = [
-            [("", str(own)), *((n, str(case.meta[n])) for n in some if n in case.meta)]
-            for case, own in zip(cases, by_content, strict=True)
-        ]
-        leaders = {leader: at for at, leader in enumerate(dict.fromkeys(found := joined(keys)))}
-        if _enough(groups := [leaders[leader] for leader in found]):
+        shared = [[(name, str(case.meta[name])) for name in some if name in case.meta] for case in cases]
+        leaders = joined([[("", str(own)), *keys] for own, keys in zip(by_content, shared, strict=True)])
+        places = {leader: at for at, leader in enumerate(dict.fromkeys(leaders))}
+        if _enough(groups := [places[leader] for leader in leaders]):
             return np.array(groups, np.intp)
     numbers: dict[str, int] = {}
     wholes = (repr((case.prompt, [medium_name(getattr(case, name)) for name in MEDIA])) for case in cases)
