@@ -24,6 +24,11 @@ PAIRS = {
 }
 INPUTS = [(name, medium) for name, family in FAMILIES.items() for medium in ("text", *family.media)]
 INPUTS.remove(("instructblip", "text"))  # its own forward needs an image
+ONE_OF_EACH_KIND = {
+    *(f"{name}-text" for name in ("llama", "qwen3_moe", "qwen3_5", "deepseek_v3", "nemotron_h")),
+    *(f"{name}-image" for name in ("qwen3_5_vl", "gemma4", "smolvlm")),
+    *("qwen3_vl-video", "qwen2_audio-audio"),
+}
 REFUSED = {
     **{name: {"attention edits"} for name in ("deepseek_v3", "nemotron_h", "nemotron_h_omni")},  # latent; Mamba
     **{name: {"edges"} for name in ("gemma4", "gemma4_unified")},  # each layer rescales the whole residual
@@ -119,8 +124,11 @@ def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
         assert analyze("attention_knockout", model, [case]).summary["effect_left"] == pytest.approx(0, abs=1e-2)
 
 
-def test_contract(setting, subtests, tmp_path):
+@pytest.mark.parametrize("everyday", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["", "slow"])
+def test_contract(setting, everyday, subtests, tmp_path):
     model, case, *_, name, medium = setting
+    if everyday != (f"{name}-{medium}" in ONE_OF_EACH_KIND):
+        pytest.skip("`make test` takes one input of each kind, and `make test-slow` the others")
     if medium == "text" and FAMILIES[name].media:
         pytest.skip("the same analyzers run on this family's decoder with its media")
     for analyzer in WHITE_BOX:

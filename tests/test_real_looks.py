@@ -126,6 +126,7 @@ def test_maps_follow_a_pasted_sign_from_corner_to_corner(smolvlm, shared, key, o
     assert (result.table["bbox_mass"] > 1.5 * 160 * 160 / (640 * 360)).all()
 
 
+@pytest.mark.slow
 def test_smolvlm_on_photos(smolvlm, shared):
     coco = json.loads((shared / "coco" / "instances.json").read_text())
     names = {one["id"]: one["name"] for one in coco["categories"]}

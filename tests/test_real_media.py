@@ -83,6 +83,7 @@ def test_knocking_out_the_image_takes_its_effect_away(smolvlm, shared):
     assert summary["effect"] > 3 and summary["drop"]["all"] > 3 and abs(summary["effect_left"]) < 1e-3
 
 
+@pytest.mark.slow
 def test_smolvlm2_hands_a_clip_over_to_the_text(shared, tmp_path):
     still, clips = animals(shared), {}
     for field, path in (("video", still.image), ("corrupted_video", still.corrupted_image)):

@@ -128,6 +128,7 @@ def test_ioi_path_patching_figures(gpt2):
     np.testing.assert_allclose(result.table["all_heads_share"], 1, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_greater_than_circuit(gpt2, shared):
     """On the file's first 24 rows; benchmarks/circuits.py runs it all."""
     cases = greater_than(shared / "eap_ig" / "greater_than_data.csv")[:24]
@@ -136,6 +137,7 @@ def test_greater_than_circuit(gpt2, shared):
     assert ours.summary["circuit_score"] > max(0.85 * ours.summary["clean"], plain.summary["circuit_score"])
 
 
+@pytest.mark.slow
 def test_french_direction_changes_what_smollm_writes(smollm):
     model = mechdx.load(smollm[0].module, chat=False)
     summary = mechdx.run("direction", model, languages.CASES, groups=["French", "English"], progress=False).summary
