@@ -34,7 +34,7 @@ def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Ite
             bar.update(0)
 
         def reach(done: float) -> None:
-            bar.update(min(max(done, 1e-9), cases - 1e-9) - bar.n)  # tqdm warns if rounding carries it past an end
+            bar.update(min(max(done, 0), cases - 1e-9) - bar.n)  # tqdm warns if rounding carries it past an end
 
         journal.announce, journal.task = announce, partial(_task, enabled)
         journal.advance = lambda step: reach(bar.n + step)
