@@ -21,6 +21,11 @@ from mechdx.core.specs import TESTED_MODELS, ModelSpec, list_specs
 _TOWERS = ("vision_config", "audio_config", "sound_config")
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
+if not torch.cuda.is_available():  # transformers advises installing GPU kernels for linear attention even then
+    transformers.utils.logging.get_logger("transformers.integrations.hub_kernels").addFilter(
+        lambda record: "falling back to its reference" not in record.getMessage()
+    )
+
 
 @contextmanager
 def quiet() -> Iterator[None]:

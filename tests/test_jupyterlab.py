@@ -125,19 +125,8 @@ def finish(cell):
     return cell.locator(".jp-OutputArea")
 
 
-@pytest.mark.parametrize("widgets", ["with", "without"])
-def test_the_bar_shows_during_a_long_step_and_then_leaves(lab, tmp_path, widgets):
-    cell = start(lab, WIDGETS[widgets] + BAR.format(gate=str(tmp_path / "gate")))
-    try:
-        bar = cell.locator(".jp-OutputArea").get_by_text(re.compile(r"termination_audit: +0%.*0\.0/1 cases"))
-        expect(bar).to_be_visible(timeout=WAIT)
-    finally:
-        (tmp_path / "gate").touch()
-    expect(finish(cell)).to_have_text("1", use_inner_text=True)
-
-
 def test_a_trace_in_a_cell_and_a_result_with_its_plot(lab, folder):
-    traced = finish(start(lab, WIDGETS["with"] + TRACE.format(folder=str(folder))))
+    traced = finish(start(lab, WIDGETS["without"] + TRACE.format(folder=str(folder))))
     expect(traced).to_have_text("(1, 6, 32) True", use_inner_text=True)
 
     shown = finish(start(lab, RESULT))
@@ -146,6 +135,17 @@ def test_a_trace_in_a_cell_and_a_result_with_its_plot(lab, folder):
     assert shown.locator(".js-plotly-plot").evaluate("plot => plot.calcdata[0][0].z.map(row => row.length)") == [4] * 4
     shown.get_by_text("Checks against the native logits").click()
     expect(shown.locator("td.passed").first).to_be_visible()
+
+
+@pytest.mark.parametrize("widgets", ["without", "with"])
+def test_the_bar_shows_during_a_long_step_and_then_leaves(lab, tmp_path, widgets):
+    cell = start(lab, WIDGETS[widgets] + BAR.format(gate=str(tmp_path / "gate")))
+    try:
+        bar = cell.locator(".jp-OutputArea").get_by_text(re.compile(r"termination_audit: +0%.*0\.0/1 cases"))
+        expect(bar).to_be_visible(timeout=WAIT)
+    finally:
+        (tmp_path / "gate").touch()
+    expect(finish(cell)).to_have_text("1", use_inner_text=True)
 
 
 def test_a_report(lab):

@@ -86,6 +86,7 @@ def test_api_and_logs(run):
     """It comes first, while the kernel has no torch."""
     shown = run("05_api_and_logs", after="import sys\nassert 'torch' not in sys.modules")
     assert re.match("The model is distracted.*neighbour", shown.line("1. [confirmed, intervention]"))
+    assert "\n2. [" not in shown.text  # the longer prompts are the same cases
     assert "0 broken, a real gain" in shown.line("From as it is to mended") and shown.plots
     assert "neighbour" in shown.line("[correlation]") and "\n[intervention]" not in shown.text
 

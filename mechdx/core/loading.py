@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
+from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, Protocol
 
@@ -138,6 +139,7 @@ def load(
         raise MechdxError(
             "The JAX backend is not built; the registry only records which models could use one. Leave `backend` out."
         )
+    import_module("mechdx.core.progress")  # it takes in a warning of tqdm's that the hub's client would print
     installed = backends()
     if backend != "auto" and backend not in installed:
         raise MechdxError(f"There is no backend {backend!r}.{suggest(backend, ['auto', *installed])}")

@@ -116,6 +116,11 @@ class _CellLine:
         pass
 
 
+def notify(text: str) -> None:
+    """Like a bar, it keeps off stdout, except in a notebook."""
+    print(text, file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

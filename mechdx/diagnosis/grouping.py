@@ -48,7 +48,7 @@ def groups(study: Study, results: Mapping[str, Result], by_column: bool) -> list
             take(f"The reply answers “{shortened(answer, 60)}”.", [name for name in given if given[name] == answer])
     if by_column:  # elsewhere a column is tested as a slice, and one that fails that test says nothing
         _by_column(study, left, take)
-    take("Other failures." if found else "Failures with nothing found in common.", list(left))
+    take("Other failures." if found else "Failures, whose replies have nothing found in common.", list(left))
     ranked = sorted(found.items(), key=lambda one: (one[0] == "Other failures.", -len(one[1])))
     return [Group(name=name, cases=ids) for name, ids in ranked]
 

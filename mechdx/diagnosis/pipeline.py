@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from mechdx.core.case import Label
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.loading import load
 from mechdx.core.options import check_minimum, check_option
+from mechdx.core.progress import notify
 from mechdx.core.runner import versions
 from mechdx.core.words import count
 from mechdx.diagnosis import grouping, intake, probing, sifting, splitting, telling, trials
@@ -112,7 +112,7 @@ class _Diagnosis:
         self._time()
         self.plan, probes = plan(self.examiner, self.cases, self.budget, self.options)
         if self.progress:
-            print(repr(self.plan), file=sys.stderr, flush=True)
+            notify(repr(self.plan))
         study = self._study()
         pool, remedies = Pool(study), list[Remedy]()
         sifting.sift(study, pool, self.found.not_run)

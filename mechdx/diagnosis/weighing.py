@@ -151,10 +151,15 @@ class Pool:
 
 
 def _merged(leads: Sequence[Weighed]) -> list[Weighed]:
+    followed = {one.lead.details.get("follows") for one in leads}
+
+    def turn(one: Weighed) -> tuple[Any, ...]:
+        """Length comes last, since whatever is added to a prompt makes it longer."""
+        vague = (one.lead.cause not in followed, one.lead.cause.endswith("by length"))
+        return not one.confirmed, ROLES[one.lead.role], -one.standing, vague, one.test(one.known), _breadth(one)
+
     heads: list[Weighed] = []
-    for one in sorted(
-        leads, key=lambda o: (not o.confirmed, ROLES[o.lead.role], -o.standing, o.test(o.known), _breadth(o))
-    ):
+    for one in sorted(leads, key=turn):
         if home := next(
             (head for head in heads if any(_says_the_same(part, one) for part in (head, *head.merged))), None
         ):

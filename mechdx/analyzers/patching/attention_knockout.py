@@ -17,7 +17,7 @@ from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
 from mechdx.core.options import check_minimum
 from mechdx.core.view import View
-from mechdx.core.words import percent, span_of
+from mechdx.core.words import count, percent, span_of
 from mechdx.engine.variants import Attend
 from mechdx.stats.bootstrap import mean, ratio_of_means, with_interval
 
@@ -171,7 +171,7 @@ class AttentionKnockout(AttentionAnalyzer):
         cuts = view("cuts", "bars", "mean_drop", "cut", "", labels={"cut": "cut_label"}, axis_titles={"cut": "cut in"})
         if not self.window:
             return [cuts]
-        title, middle = f", {self.window} layers at a time", {"layer": "middle layer"}
+        title, middle = f", {count(self.window or 1, 'layer')} at a time", {"layer": "middle layer"}
         return [view("windows", "curve", "mean_window_drop", "layer", title, axis_titles=middle), cuts]
 
 
