@@ -39,7 +39,7 @@ def test_changes_that_cancel_show_in_their_slices(given, tmp_path):
     found = mechdx.compare(*given, progress=False)
     assert (found.fixed, found.broken) == (FIXED, BROKEN)
     assert found.p == pytest.approx(binomtest(35, 60).pvalue) and "chance could explain" in found.finding
-    levels = {one["where"]: one["gain"] for one in found.slices if "is not" not in one["where"]}
+    levels = {one["where"]: one["gain"] for one in found.slices if "` is “" in one["where"]}
     assert levels == {"whose `topic` is “b”": 35 / 40, "whose `topic` is “c”": -25 / 40}
     again = mechdx.read_result(found.save(tmp_path))
     assert again.to_dict() == found.to_dict() and all(again.plot(view.name).data for view in again.views)
@@ -62,12 +62,23 @@ def test_logs_are_paired_by_prompt_when_ids_are_row_numbers_and_by_id_when_promp
         mechdx.compare(BASE, TUNED)
 
 
-def test_a_reply_that_is_cut_off_is_neither_fixed_nor_broken():
+def test_replies_that_are_now_cut_off_are_broken_and_said_to_be():
     def cut(prompt):
-        return Reply("Let me", "length") if prompt == "Say 0." else BASE(prompt)
+        return Reply("Let me", "length") if int(prompt[4:-1]) % 4 == 0 else BASE(prompt)
 
     found = mechdx.compare(BASE, cut, CASES, progress=False)
-    assert found.summary["n_skipped"] == 1 and not found.broken and "cut off" in found.caveats[0]
+    assert len(found.broken) == 40 and "a real loss" in found.finding and "40 cut off" in found.finding
+
+
+def test_a_loss_on_one_word_or_on_large_numbers():
+    before = [Case(f"{'Coins' if n % 3 else 'Pens'}: {n * 37 % 1900:,}?", n, label=n % 7 > 0) for n in range(200)]
+    for broken, said in (
+        (lambda case: "Pens" in case.asked, "“pens”"),
+        (lambda case: "," in case.asked, "1,000 or more"),
+    ):
+        after = [replace(case, label=case.label == "pass" and not broken(case)) for case in before]
+        assert said in mechdx.compare(before, after).slices[0]["where"]
+        assert said in mechdx.diagnose(None, after, progress=False).findings[0].headline
 
 
 def test_an_edited_model_beside_the_original(words):

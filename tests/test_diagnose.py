@@ -208,6 +208,16 @@ def test_every_column_that_relates_cases_counts():
     assert "only 8 groups" in diagnose(None, stored(unit=lambda at: at // 15), group="unit").verdict
 
 
+def test_a_reply_that_is_cut_off_after_its_answer_is_a_wrong_answer():
+    said = ["Yes, there is one in the", "No, there is none in the"]
+    cases = [
+        Case(f"Is there a thing {n}?", "yes" if n % 2 else "no", observed=said[n % 8 == 0], finish_reason="length")
+        for n in range(80)
+    ]
+    report = diagnose(None, cases)
+    assert not report.counts["set_apart"] and report.findings[0].cause == "a leaning to yes"
+
+
 def test_labels_alone_beside_a_model():
     report = diagnose(lambda prompt: "1", [Case(f"{n}?", label=n % 2 == 0) for n in range(60)])
     assert report.status == "nothing_confirmed" and not report.about["calls"]["made"]

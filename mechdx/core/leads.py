@@ -124,6 +124,8 @@ def signal_leads(result: Result, signal: Signal, role: Role) -> Iterator[Flag]:
     binary = signal.meaning.startswith("1 if ") and sign > 0
     for cut in thresholds(values):
         where = f"whose `{signal.name}` is {'above' if sign > 0 else 'below'} {sign * cut + 0:.3g}"
+        if set(values[values == values].tolist()) == {0, 1}:
+            where = f"whose `{signal.name}` is 1"
         yield Flag(
             cause=signal.cause,
             headline=headline_of(signal.cause),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,10 @@ from mechdx.core.runner import versions
 from mechdx.core.words import count
 from mechdx.diagnosis import differences, intake, matching, splitting
 from mechdx.diagnosis.answering import Examiner, Graded
+from mechdx.diagnosis.triage import triage
 from mechdx.readers import read_cases
+
+_UNSURE = "The grader could not decide."
 
 
 class Comparison(Result):
@@ -51,6 +54,7 @@ def compare(
     cases: Any = None,
     grader: Callable[..., Any] | None = None,
     *,
+    columns: Mapping[str, str] | None = None,
     names: Sequence[str] | None = None,
     group: str | None = None,
     max_new_tokens: int | None = None,
@@ -69,18 +73,20 @@ def compare(
     if names is not None and len(names) != 2:
         raise MechdxError(f"`names` has one for each side; got {names!r:.80}.")
     caveats: list[str] = []
-    logs = [read_cases(side) if matching.is_log(side) else None for side in (a, b)]
-    shared, logs = _aligned(None if cases is None else read_cases(cases), logs, caveats)
+    logs = [read_cases(side, columns) if matching.is_log(side) else None for side in (a, b)]
+    shared, logs = _aligned(None if cases is None else read_cases(cases, columns), logs, caveats)
     splitting.check_group(shared, group)
 
     called, sides, checks = list[str](), list[list[Graded]](), list[Check]()
+    apart: list[dict[str, str]] = []
     for given, log in zip((a, b), logs, strict=True):
         if log is None and given is None:
             raise MechdxError("`compare` takes two models or stored logs, and one of them is None.")
         model = load(given) if log is None else None
         own = log or [replace(one, observed=None, label=None, finish_reason=None, trajectory=None) for one in shared]
         examiner = Examiner(model, own, Purse(), grader=grader, max_new_tokens=max_new_tokens, progress=progress)
-        sides.append(examiner.graded(own))
+        sides.append(graded := examiner.graded(own))
+        apart.append(triage(graded, grader is not None, progress).set_apart)
         called.append(model.name if model else os.fspath(given) if isinstance(given, str | os.PathLike) else "")
         caveats += examiner.journal.caveats
         checks += examiner.journal.checks.values()
@@ -88,7 +94,7 @@ def compare(
     if not all(names) or names[0] == names[1]:
         names = [f"{place}{f' ({name})' * bool(name)}" for place, name in zip("AB", names, strict=True)]
 
-    table = _table(shared, *sides)
+    table = _table(shared, sides, apart)
     if not (ok := (table["status"] == "ok").to_numpy()).any():
         raise MechdxError(f"No case is graded on both sides. {table['reason'].mode().iloc[0]}")
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
@@ -134,19 +140,24 @@ def _aligned(
     return shared, [None if log is None else completed(next(rest)) for log in logs]
 
 
-def _table(cases: Sequence[Case], first: Sequence[Graded], second: Sequence[Graded]) -> pd.DataFrame:
+def _table(
+    cases: Sequence[Case], sides: Sequence[Sequence[Graded]], apart: Sequence[Mapping[str, str]]
+) -> pd.DataFrame:
+    """A reply that never got to an answer has failed, or a model that falls silent would seem not to have changed."""
     rows = []
-    for case, *sides in zip(cases, first, second, strict=True):
-        labels = [one.case.label for one in sides]
-        unknown = next((one for one in sides if one.case.label == Label.UNKNOWN), None)
-        change = {(Label.FAIL, Label.PASS): "fixed", (Label.PASS, Label.FAIL): "broken"}.get((*labels,), "none")  # type: ignore[arg-type]
-        row: dict[str, Any] = {"id": case.id, "status": "skipped" if unknown else "ok"}
-        row["reason"] = unknown and (unknown.problem or "A reply was cut off, refused or empty before any answer.")
-        row |= {"change": None if unknown else change, "label_a": str(labels[0]), "label_b": str(labels[1])}
+    for at, case in enumerate(cases):
+        pair, notes = [side[at] for side in sides], [one.get(str(case.id)) for one in apart]
+        labels = [Label.FAIL if note else one.case.label for one, note in zip(pair, notes, strict=True)]
+        problems = [one.problem or _UNSURE for one, label in zip(pair, labels, strict=True) if label == Label.UNKNOWN]
+        change = "none" if labels[0] == labels[1] else "fixed" if labels[1] == Label.PASS else "broken"
+        row: dict[str, Any] = {"id": case.id, "status": "skipped" if problems else "ok"}
+        row |= {"reason": problems[0] if problems else None, "change": None if problems else change}
+        row |= {"label_a": str(labels[0]), "label_b": str(labels[1])}
         row |= {"prompt": intake.prompt_of(case), "expected": intake.shown(case.expected) or None}
-        for name, one in zip("ab", sides, strict=True):
-            row |= {f"reply_{name}": intake.shown(one.case.observed) or None, f"margin_{name}": one.margin}
+        for name, one, note in zip("ab", pair, notes, strict=True):
+            row |= {f"reply_{name}": intake.shown(one.case.observed) or None, f"note_{name}": note}
+            row[f"margin_{name}"] = one.margin
         rows.append(row)
     table = pd.DataFrame(rows, dtype=object).astype({"margin_a": float, "margin_b": float})
     empty = [name for name in table.columns[6:] if table[name].isna().all()]
-    return table.drop(columns=empty)
+    return table.drop(columns=empty).assign(**intake.metadata(cases))

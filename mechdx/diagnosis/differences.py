@@ -12,7 +12,7 @@ import xarray as xr
 from mechdx.core.analyzer import Conclusion
 from mechdx.core.case import Case
 from mechdx.core.view import View
-from mechdx.core.words import count, percent, shortened
+from mechdx.core.words import count, listed, percent, shortened
 from mechdx.diagnosis import slices
 from mechdx.diagnosis.telling import p_value
 from mechdx.stats import binary, bootstrap, one_sided
@@ -40,6 +40,7 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
     )
     judged = "which chance could explain" if p >= 0.05 else f"a real {'gain' if summary['gain'] > 0 else 'loss'}"
     text += f", {judged} ({p_value(p)})." if (before != after).any() else "."
+    text += _set_apart(table)
     differing = _best_of_each_topic([one for one in found if one["differs"]])
     for one in differing[:_TOLD]:
         text += (
@@ -48,6 +49,8 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
         )
     if found and not differing and (before != after).any():
         text += f" None of {count(len(found), 'slice')} changes otherwise than the rest."
+    if p < 0.05 and summary["gain"] < 0:
+        text += " To look for the cause, `diagnose` the second."
     if {"margin_a", "margin_b"} <= set(table.columns):
         moved = bootstrap.mean((table["margin_b"] - table["margin_a"]).to_numpy(float))
         summary["margin_change"] = {"value": moved.value, "interval": [moved.low, moved.high]}
@@ -70,6 +73,31 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
     return Conclusion(text, summary, arrays, views)
 
 
+def _set_apart(table: pd.DataFrame) -> str:
+    """Changes that are not between a right and a wrong answer."""
+    text = ""
+    for change, column, side in (("broken", "note_b", "now"), ("fixed", "note_a", "before")):
+        notes = table[column][table["change"] == change].value_counts() if column in table else {}
+        if parts := [f"{number:,} {note}" for note, number in notes.items()]:
+            text += f" Among the {change} cases are replies that were no wrong answers {side}: {listed(parts)}."
+    return text
+
+
+def _by_wording(cases: Sequence[Case], change: Floats) -> tuple[list[slices.Slice], int]:
+    """The phrases with the clearest gain and the clearest loss, and how many others were tried."""
+    found, excess = slices.phrases(cases), change - change.mean()
+    ranked = sorted(
+        found, key=lambda one: excess[found[one]].sum() / np.sqrt(len(found[one]) * (len(cases) - len(found[one])))
+    )
+    best = [
+        slices.Slice(
+            "wording", f"whose prompt says {slices.quoted([one])}", np.isin(range(len(cases)), found[one]) * 1.0
+        )
+        for one in dict.fromkeys(ranked[:1] + ranked[-1:])
+    ]
+    return best, len(found) - len(best)
+
+
 def _two_sided(before: Floats, after: Floats, groups: one_sided.Groups) -> float:
     low, high = (before, after) if after.sum() >= before.sum() else (after, before)
     return min(2 * one_sided.gains(low, high, groups), 1.0)
@@ -80,7 +108,8 @@ def _slices(cases: Sequence[Case], before: Floats, after: Floats, groups: one_si
     from scipy.stats import norm
 
     found: list[dict[str, Any]] = []
-    for one in (*slices.by_metadata(cases, 1 - before, []), *slices.by_length(cases)):
+    worded, others = _by_wording(cases, after - before)
+    for one in (*slices.plain_slices(cases, 1 - before, []), *worded):
         inside, known = one.marked == 1, np.isfinite(one.marked)
         n, change = int(inside.sum()), (after - before)[known]
         if not 0 < n < known.sum():
@@ -94,6 +123,8 @@ def _slices(cases: Sequence[Case], before: Floats, after: Floats, groups: one_si
             | {"fixed": int((after > before)[inside].sum()), "broken": int((after < before)[inside].sum())}
             | {"p": max(min(unlike, 1.0), _two_sided(before[inside], after[inside], groups[inside])), "unlike": unlike}
         )
+    for entry in found:
+        entry["p"] = min(entry["p"] * (1 + others * (entry["topic"] == "wording")), 1.0)
     for entry, p in zip(found, holm([entry["p"] for entry in found]), strict=True):
         entry |= {"p": p, "differs": p < 0.05}
     found.sort(key=lambda entry: (not entry["differs"], entry["unlike"]))
@@ -104,7 +135,8 @@ def _best_of_each_topic(found: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
     """For each column, the strongest gain and the strongest loss."""
     best: dict[tuple[str, bool], dict[str, Any]] = {}
     for one in sorted(found, key=lambda one: " is not " in one["where"]):
-        best.setdefault((one["topic"], one["gain"] > 0), one)
+        if not any(np.array_equal(one["marked"], other["marked"]) for other in best.values()):
+            best.setdefault((one["topic"], one["gain"] > 0), one)
     return list(best.values())
 
 

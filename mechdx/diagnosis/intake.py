@@ -78,10 +78,16 @@ def case_table(study: Study) -> pd.DataFrame:
     columns |= {name: values for name, values in optional.items() if any(values)}
     if pd.notna(study.margins).any():
         columns["margin"] = study.margins
-    for name, values in slices.columns(cases).items():
-        if len(set(values)) > 1 and 2 * values.count(None) < len(values) + len(cases) * (len(set(values)) <= 20):
-            columns[f"meta.{name}"] = pd.Series(values, dtype=object)
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns | metadata(cases))
+
+
+def metadata(cases: Sequence[Case]) -> dict[str, Any]:
+    """The columns that vary, and that most cases have or that have few values."""
+    return {
+        f"meta.{name}": pd.Series(values, dtype=object)
+        for name, values in slices.columns(cases).items()
+        if len(set(values)) > 1 and (2 * values.count(None) < len(values) or len(set(values)) <= 20)
+    }
 
 
 def _run_of(case: Case) -> str:

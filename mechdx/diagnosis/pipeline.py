@@ -15,10 +15,12 @@ from mechdx.core import registry
 from mechdx.core.case import Label
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.loading import load
+from mechdx.core.model import Model
 from mechdx.core.options import check_minimum, check_option
 from mechdx.core.progress import notify
+from mechdx.core.relations import columns_of
 from mechdx.core.runner import versions
-from mechdx.core.words import count
+from mechdx.core.words import count, listed, some_of
 from mechdx.diagnosis import grouping, intake, probing, sifting, splitting, telling, trials
 from mechdx.diagnosis.answering import Examiner
 from mechdx.diagnosis.budget import Budget
@@ -28,17 +30,26 @@ from mechdx.diagnosis.report import Finding, Plan, Report, Status, Step
 from mechdx.diagnosis.study import Found, Study
 from mechdx.diagnosis.triage import ENDINGS, GRADING, triage
 from mechdx.diagnosis.weighing import Pool
+from mechdx.readers import read_cases
 
+_REMEDIES = {
+    "prompt": "additions to the prompt",
+    "drop_sentence": "leaving a sentence out",
+    "debias": "voting over the options' orders",
+    "longer": "longer replies",
+    "edits": "edits",
+}
 _TIMED = 8
 """Cases that are answered to turn minutes into calls."""
 
 
 def diagnose(
     model: Any,
-    cases: Any,
+    cases: Any = None,
     budget: Any = None,
     grader: Callable[..., Any] | None = None,
     *,
+    columns: Mapping[str, str] | None = None,
     group: str | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     max_new_tokens: int | None = None,
@@ -47,11 +58,15 @@ def diagnose(
 ) -> Report:
     """Find out why a model fails these cases, confirm it on held-out ones, and test what helps.
 
-    `model` is anything that `load` takes, or None for stored replies, and `cases` anything that `read_cases` takes.
+    `model` is anything that `load` takes, or None for stored replies, and `cases` anything that `read_cases` takes,
+    with its `columns`.
     `budget` is the most model calls, or a time such as "5 minutes". `grader(answer, expected)` replaces the built-in
     one. `group` names a column whose cases must stay in one half. `options` are analyzers' own, by key. The plan is
     printed first, unless `progress` is off; `plan_diagnosis` gives it alone.
     """
+    if cases is None or callable(cases) or isinstance(cases, Model):
+        raise MechdxError("The model comes first and the cases second. For a stored log: diagnose(None, cases).")
+    cases = read_cases(cases, columns)
     work = _Diagnosis(model, cases, budget, grader, group, options or {}, max_new_tokens, seed, progress)
     return work.run()
 
@@ -181,7 +196,9 @@ class _Diagnosis:
             [np.nan if c.id in apart or c.label == Label.UNKNOWN else c.label == Label.FAIL for c in cases]
         )
         if np.isnan(failed := failed.astype(float)).all() and not apart:
-            raise MechdxError(f"No case could be graded. {' '.join(intake.ungraded(graded)[:2])}".strip())
+            spare = [repr(name) for name in columns_of(cases)[1:]]
+            hint = f" If one of {some_of(spare, 8)} holds it, say so with `columns=` or --column." * bool(spare)
+            raise MechdxError(f"No case could be graded. {' '.join(intake.ungraded(graded)[:2])}{hint}".strip())
         caveats += intake.ungraded(graded) + sorted_out.caveats
         self.found.results |= sorted_out.results
         self.found.not_run |= sorted_out.not_run
@@ -233,7 +250,7 @@ class _Diagnosis:
         step.outcome = (
             f"{count(len(tested), 'remedy')} tested on the confirmation half."
             if chosen
-            else "Nothing that was tried helped on the discovery half."
+            else f"{_tried(pool)} on the discovery half."
         )
         return tested
 
@@ -281,6 +298,12 @@ class _Diagnosis:
                 "versions": versions(),
             },
         )
+
+
+def _tried(pool: Pool) -> str:
+    leads = [*pool.chosen(), *(one for one in pool.leads if one.lead.role == "symptom")]
+    kinds = sorted({_REMEDIES[one.lead.remedy.kind] for one in leads if one.lead.remedy})
+    return f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
 
 
 def _status(study: Study, counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:

@@ -147,7 +147,8 @@ class Report:
     def apply(self, model: Any) -> Model:
         """`model` with the best confirmed remedy. The model that is given is not changed."""
         if self.remedy is None:
-            raise MechdxError("No remedy was confirmed. To try one all the same, use `report.remedies[0].apply`.")
+            others = " To try one all the same, use `report.remedies[0].apply`." * bool(self.remedies)
+            raise MechdxError(f"No remedy was confirmed.{others}")
         return self.remedy.apply(model)
 
     def save(self, folder: str | PathLike[str]) -> Path:
@@ -173,6 +174,8 @@ class Report:
             lines += ["", "Groups of failures:", *(f"- {one.count:,}: {one.name}" for one in self.groups)]
         if self.remedies:
             lines += ["", "Remedies:", *(f"- {one.text}" for one in self.remedies)]
+        elif tried := next((step.outcome for step in self.plan.steps if step.key == "remedies"), ""):
+            lines += ["", f"Remedies: {tried}"]
         broken = [f"{step.key} broke: {step.outcome}" for step in self.plan.steps if step.broke]
         if notes := broken + self.caveats:
             lines += ["", "Caveats:", *(f"- {note}" for note in notes)]

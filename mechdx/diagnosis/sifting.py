@@ -31,7 +31,7 @@ _CAUTION = {
 def sift(study: Study, pool: Pool, not_run: dict[str, str]) -> None:
     ids, left_out = list(study.row_of), list[str]()
     seen = np.where(study.confirming, np.nan, study.failed)
-    for one in (*slices.by_metadata(study.cases, seen, left_out), *slices.by_length(study.cases)):
+    for one in slices.plain_slices(study.cases, seen, left_out):
         lead = _flag(ids, f"the slice by {one.topic}", one.where, one.marked, levels=one.levels)
         pool.add(SLICES, lead, family="slices")
     if left_out:
@@ -39,7 +39,8 @@ def sift(study: Study, pool: Pool, not_run: dict[str, str]) -> None:
         not_run["some slices"] = f"{names} may have been computed from the reply or its grade, so cannot explain it."
     _wording(study, pool, ids)
     for lead in _by_answer(study, ids):
-        pool.add(SLICES, lead, family="slices", named=lead.cause != "the slice by answer")
+        named = lead.cause != "the slice by answer"
+        pool.add(SLICES, lead, family="leanings" if named else "slices", named=named)
 
 
 def _flag(ids: list[str], cause: str, where: str, marked: Any, **more: Any) -> Flag:
@@ -87,7 +88,7 @@ def _by_answer(study: Study, ids: list[str]) -> Iterator[Flag]:
     if len({str(case.expected) for case in study.cases}) > len(ids) / 4 and not any(c.options for c in study.cases):
         return
     gold, kinds, given = (np.array(part) for part in zip(*map(answers_of, study.cases), strict=True))
-    wrong = [given[row] for row in study.rows(confirming=False) if study.failed[row] and given[row]]
+    wrong = [row for row in study.rows(confirming=False) if study.failed[row] and given[row]]
     for (answer, kind), size in Counter(zip(gold.tolist(), kinds.tolist(), strict=True)).most_common(10):
         if not answer or size < max(6, len(ids) / 25):
             continue
@@ -96,7 +97,10 @@ def _by_answer(study: Study, ids: list[str]) -> Iterator[Flag]:
         marked, more = np.where(alike, gold == answer, np.nan), dict[str, Any](levels=levels)
         if kind != "yes_no":
             yield _flag(ids, "the slice by answer", f"whose right answer is {said}", marked, **more)
-            if not wrong or wrong.count(answer) < 0.45 * len(wrong):
+            instead = Counter(gold[row] for row in wrong if given[row] == answer)
+            # Given in place of one answer alone, it is a confusion of the two, which that answer's slice shows.
+            confused = len(set(gold[alike])) > 2 and max(instead.values(), default=0) > 0.8 * instead.total()
+            if not instead or instead.total() < 0.45 * len(wrong) or confused:
                 continue
         cause, more["headline"] = f"a leaning to {answer}", f"The model is biased towards answering {said}."
         if kind == "choice":

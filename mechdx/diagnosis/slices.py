@@ -27,6 +27,7 @@ _OF_REPLIES = re.compile(r"pred(?:icted|ictions?)?|resps?|responses?|outputs?|co
 _SETTINGS = {"format", "type", "language", "lang", "style", "mode", "kind", "schema", "template"}
 _MAYBE_GRADES = {"score", "scores", "label", "result", "status", "match", "loss", "margin", "rating", "ok", "right"}
 _EMPTY = re.compile(r"(?:(?:#|an?|the|of|to|in|on|at|is|are|was|and|or|it|that|for|with|by|as|be|has|s)(?: |$))+")
+_NUMBER = re.compile(r"\d{1,15}(?:,\d{3}(?!\d)){0,5}(?:\.\d+)?", re.ASCII)
 _NAMES = re.compile(r"(?:^|_)(?:id|idx|index|uuid|uid|hash|seed|row|line)$")
 
 
@@ -100,8 +101,31 @@ def by_length(cases: Sequence[Case]) -> Iterator[Slice]:
     )
 
 
+def by_numbers(cases: Sequence[Case]) -> Iterator[Slice]:
+    """By powers of ten: the largest number in the prompt, and the right answer where that is a number."""
+    largest = [max(map(_value, _NUMBER.findall(case.asked[-_READ:])), default=np.nan) for case in cases]
+    golds = [_value(text) if _NUMBER.fullmatch(text := str(case.expected).strip()) else np.nan for case in cases]
+    for topic, where, values in (
+        ("the size of numbers", "with a number of {} or more in the prompt", np.array(largest)),
+        ("the size of the answer", "whose right answer is {} or more", np.array(golds)),
+    ):
+        for cut in (10**power for power in range(1, 7)):
+            if min((values >= cut).sum(), (values < cut).sum()) >= _FEWEST:
+                yield Slice(topic, where.format(f"{cut:,}"), above(values, cut - 1e-9))
+
+
+def _value(number: str) -> float:
+    return float(number.replace(",", ""))
+
+
+def plain_slices(cases: Sequence[Case], failed: Floats | None, left_out: list[str]) -> Iterator[Slice]:
+    yield from by_metadata(cases, failed, left_out)
+    yield from by_length(cases)
+    yield from by_numbers(cases)
+
+
 def phrases(cases: Sequence[Case]) -> dict[str, list[int]]:
-    """Runs of one to three words, with the cases that have them. Of those in the very same cases, the longest."""
+    """Runs of one to three words, with the cases that have them. Of those in the very same cases, the most telling."""
     rows: defaultdict[str, list[int]] = defaultdict(list)
     for row, case in enumerate(cases):
         text = case.asked[-_READ:]
@@ -112,8 +136,12 @@ def phrases(cases: Sequence[Case]) -> dict[str, list[int]]:
     fewest, kept = max(_FEWEST, len(cases) // 50), dict[tuple[int, ...], str]()
     for phrase, some in rows.items():
         if fewest <= len(some) <= len(cases) - fewest and not _EMPTY.fullmatch(phrase):
-            kept[tuple(some)] = max(kept.get(tuple(some), ""), phrase, key=len)
+            kept[tuple(some)] = max(kept.get(tuple(some), ""), phrase, key=_telling)
     return {phrase: list(some) for some, phrase in kept.items()}
+
+
+def _telling(phrase: str) -> tuple[int, int]:
+    return sum(len(word) for word in phrase.split() if not _EMPTY.fullmatch(word)), -len(phrase)
 
 
 def quoted(phrases: Sequence[str]) -> str:

@@ -74,7 +74,7 @@ def _finding(one: Weighed) -> Finding:
     total = int(np.nansum(study.failed)) + len(study.set_apart)
     evidence = _figures(one)
     if lead.role == "weakness":
-        evidence += " This is about cases that pass, and accounts for none of the failures."
+        evidence += " This shows in cases that pass, so how many of the failures it causes is not known."
     elif lead.role == "symptom" and isinstance(lead, Flag):
         evidence += " This goes with failure, and does not say why."
     elif one.confirmed and one.failures:
@@ -163,7 +163,7 @@ def verdict(status: Status, counts: dict[str, int], found: Sequence[Finding], na
             for kind, n in confirmed.items()
         ]
         text += f" Confirmed on both halves of the cases: {listed(kinds)}.".replace("cause", "finding")
-        return text + " No cause of the failures was confirmed." * ("cause" not in confirmed)
+        return text + " No cause was shown in the failures themselves." * ("cause" not in confirmed)
     if status == "too_few":
         needs = "it takes about 40, with at least 10 failures and 10 passes"
         if graded >= 40 and counts["groups"] < 12 <= graded - counts["set_apart"]:

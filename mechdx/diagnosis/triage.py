@@ -118,10 +118,12 @@ def _endings(found: Triage, cases: list[Case], progress: bool) -> None:
     telling = lost.all() or (
         more_often(lost, guessed, np.arange(len(cases))) < 0.01 and guessed[~lost].mean() < guessed[lost].mean() / 4
     )
-    for case, kind, outcome, guess in zip(cases, table["class"], table["outcome"], guessed, strict=True):
+    # A reply that had stated its answer before it was cut off, or began to loop, is judged by that answer.
+    stated = table["answer"].notna().to_numpy() & ~guessed if "answer" in table else np.zeros(len(cases), bool)
+    for at, (case, kind, outcome) in enumerate(zip(cases, table["class"], table["outcome"], strict=True)):
         reason = {"truncated": CUT_OFF, "degenerate": "looping", "filtered": "filtered"}.get(kind)
         reason = outcome if outcome in ("refused", "empty") and kind != "truncated" else reason
-        if reason and case.label != Label.PASS and (telling or not guess):
+        if reason and lost[at] and not stated[at] and (telling or not guessed[at]):
             found.set_apart.setdefault(str(case.id), reason)
     if telling and (guesses := int((guessed & lost).sum())):
         found.caveats.append(
