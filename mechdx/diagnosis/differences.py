@@ -77,7 +77,7 @@ def _set_apart(table: pd.DataFrame) -> str:
     """Changes that are not between a right and a wrong answer."""
     text = ""
     for change, column, side in (("broken", "note_b", "now"), ("fixed", "note_a", "before")):
-        notes = table[column][table["change"] == change].value_counts() if column in table else {}
+        notes: Any = table[column][table["change"] == change].value_counts() if column in table else {}
         if parts := [f"{number:,} {note}" for note, number in notes.items()]:
             text += f" Among the {change} cases are replies that were no wrong answers {side}: {listed(parts)}."
     return text
@@ -91,7 +91,7 @@ def _by_wording(cases: Sequence[Case], change: Floats) -> tuple[list[slices.Slic
     )
     best = [
         slices.Slice(
-            "wording", f"whose prompt says {slices.quoted([one])}", np.isin(range(len(cases)), found[one]) * 1.0
+            "wording", f"whose prompt says {slices.quoted([one])}", np.isin(range(len(cases)), found[one]).astype(float)
         )
         for one in dict.fromkeys(ranked[:1] + ranked[-1:])
     ]
