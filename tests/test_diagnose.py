@@ -218,6 +218,12 @@ def test_a_reply_that_is_cut_off_after_its_answer_is_a_wrong_answer():
     assert not report.counts["set_apart"] and report.findings[0].cause == "a leaning to yes"
 
 
+def test_a_letter_of_its_own_for_each_question_is_a_position_bias():
+    cases = faults.position_bias(0).cases[:60]
+    report = diagnose(lambda prompt: "ABCD"[sum(faults.amounts(prompt)) % 4], cases)
+    assert report.findings[0].confirmed and "keeps to a letter" in report.findings[0].headline
+
+
 def test_labels_alone_beside_a_model():
     report = diagnose(lambda prompt: "1", [Case(f"{n}?", label=n % 2 == 0) for n in range(60)])
     assert report.status == "nothing_confirmed" and not report.about["calls"]["made"]

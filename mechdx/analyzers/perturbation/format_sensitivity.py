@@ -21,13 +21,14 @@ from mechdx.core import registry
 from mechdx.core.analyzer import Arm, Conclusion, Signal
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError
-from mechdx.core.leads import FOLLOWS_ORDER, Change, Proposal, arm_outcomes
+from mechdx.core.leads import FOLLOWS_ORDER, Change, Lead, Proposal, Share, above, arm_outcomes
 from mechdx.core.options import check_minimum
 from mechdx.core.result import Result
 from mechdx.core.words import count, percent, shortened
 from mechdx.stats.arms import friedman
 
 _CAUSE = FOLLOWS_ORDER
+_VOTING = Proposal("Asking in every order of the options and taking the vote", "debias", {})
 _FEWEST = 5
 """Cases below which Friedman's approximation claims too much."""
 
@@ -150,7 +151,7 @@ class FormatSensitivity(Asking):
         arms.draw_grid("The option chosen in each order")
         return report.conclusion(finding + arms.unanswered(), **summary)
 
-    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Change]:
+    def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Lead]:
         """That a choice moves with the order may be noise. A position that makes the right option win is not."""
         ids, arms = arm_outcomes(result)
         rotated = [values for name, values in arms.items() if name != "debiased"]
@@ -172,8 +173,19 @@ class FormatSensitivity(Asking):
                 before_as="with the right option in another position",
                 after_as=f"with it moved to {label}",
                 details={"position": label},
-                remedy=Proposal("Asking in every order of the options and taking the vote", "debias", {}),
+                remedy=_VOTING,
             )
+        # The letter may differ from question to question. By chance a guesser keeps to one at most half the time.
+        yield Share(
+            cause=_CAUSE,
+            headline="The model has a position bias: it keeps to a letter, whichever option stands there.",
+            ids=list(result.table["id"]),
+            marked=above(result.table["positional_bias"].to_numpy(float), 0.7),
+            floor=0.5,
+            what="it picks the same letter in most orders of the options",
+            intervention=True,
+            remedy=_VOTING,
+        )
 
     def _positions(self, report: Report, summary: Summary) -> str:
         """Positions compare only among questions with equally many options, so this takes the commonest number."""
