@@ -137,7 +137,7 @@ def test_mistakes(both):
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", TESTED_MODELS[1]])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", pytest.param(TESTED_MODELS[1], marks=pytest.mark.slow)])
 def test_real_weights(name):
     module = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ours, reference = (mechdx.load(module, chat=False, backend=one) for one in ("transformer_lens", "transformers"))

@@ -38,6 +38,7 @@ def remember_each_picture(smolvlm):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_smolvlm_on_two_photos(shared):
     name, data = TESTED_MODELS[2], json.loads((shared / "coco" / "instances.json").read_text())
     model = mechdx.load(name, tokenizer=tf.AutoProcessor.from_pretrained(name, do_image_splitting=False), device="cpu")

@@ -111,6 +111,7 @@ def test_left_padding_and_answer_tokens(gpt2):
     assert table[["scored_for", "scored_against"]].values.tolist() == [[" Rome", " Paris"], ["45", "12"]]
 
 
+@pytest.mark.slow
 def test_facts_are_recalled_through_the_subject(gpt2, shared):
     facts = json.loads((shared / "known_facts" / "known_1000.json").read_text())[:12]
     cases = mechdx.read_cases(facts, columns={"attribute": "expected"})

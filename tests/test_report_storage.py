@@ -10,7 +10,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-import pandas as pd
+import pandas as pdfrom types import SimpleNamespace
+
 import pytest
 
 import mechdx
@@ -148,8 +149,8 @@ def test_a_crash_at_any_step_leaves_one_whole_report(tmp_path, short_pages, monk
 
 def test_a_save_that_fails_leaves_the_folder_as_it_was(tmp_path, short_pages):
     before = contents(made.report().save(tmp_path))
-    with pytest.raises(AttributeError):
-        replace(made.report(12), results={"broken": None}).save(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        replace(made.report(12), results={"broken": SimpleNamespace(save=lambda folder: 1 / 0)}).save(tmp_path)
     assert contents(tmp_path) == before
 
 
