@@ -9,9 +9,9 @@ import sys
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
-import pandas as pdfrom types import SimpleNamespace
-
+import pandas as pd
 import pytest
 
 import mechdx
