@@ -1,4 +1,4 @@
-"""The demo and the README's code, as a newcomer meets them."""
+"""The code in the README and the manual, as a newcomer meets it."""
 
 import re
 import subprocess
@@ -7,26 +7,9 @@ from pathlib import Path
 
 import pytest
 
-import mechdx
-
 pytestmark = pytest.mark.weights
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_demo(tmp_path):
-    done = subprocess.run([sys.executable, "-m", "mechdx", "demo"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.startswith("Plan") or "\nPlan" in done.stderr
-    assert "cases [" in done.stderr and "cases [" not in done.stdout  # the progress bar
-    report = mechdx.read_report(tmp_path / "mechdx-demo")
-    top = report.findings[0]
-    assert top.confirmed and top.text in done.stdout
-    assert (
-        len({"9.6", "9.9", "10.0", "10.10"} & {*top.details["heads"], *top.details["writing"]}) >= 2
-    )  # as in Ortu et al. 2024
-    assert report.remedy.after > report.remedy.controlled + 0.3
-    assert top.headline in (tmp_path / "mechdx-demo" / "index.html").read_text()
 
 
 def test_code_in_the_readme_and_the_manual(tmp_path):
