@@ -16,7 +16,7 @@ import numpy as np
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.options import check_option
 from mechdx.core.sites import Site
-from mechdx.core.storage import write_atomically
+from mechdx.core.storage import read_versioned, write_atomically
 
 On = Literal["prompt", "generated", "both"]
 To = Literal["zero", "mean", "resample"]
@@ -205,13 +205,7 @@ def read_edits(path: str | PathLike[str]) -> list[Edit]:
     try:
         if file.stat().st_size > MOST_BYTES:
             raise MechdxError(f"{file} is larger than {MOST_BYTES >> 30} GiB, the limit for a file of edits.")
-        stored = json.loads(file.read_bytes())
-        if stored["format"] != FORMAT:
-            raise ValueError(f"its format is {stored['format']!r}")
-        if stored["version"] > VERSION:
-            raise MechdxError(
-                f"{file} has format version {stored['version']}, and this mechdx reads up to {VERSION}. Upgrade mechdx."
-            )
+        stored = read_versioned(file, FORMAT, VERSION)
         return edits_from(stored["edits"])
     except OSError as error:
         raise MechdxError(f"Cannot read {file}: {error.strerror or error}.") from error

@@ -60,6 +60,11 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def message_of(error: Exception) -> str:
+    """One of ours in full, and another library's first line."""
+    return str(error) if isinstance(error, MechdxError) else first_line(error)
+
+
 def isolated(error: Exception) -> Exception:
     """The error as one case's outcome. One that is about the model or the options ends the run instead."""
     if isinstance(error, MechdxError) and not isinstance(error, CaseError | CallFailed):

@@ -20,7 +20,7 @@ import xarray as xr
 import mechdx
 from mechdx.core.analyzer import Analyzer, Conclusion, Estimate, Journal, Measurement
 from mechdx.core.case import Case, Label
-from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, first_line, isolated
+from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, isolated, message_of
 from mechdx.core.loading import load
 from mechdx.core.model import MEDIA_WEIGHT, Model
 from mechdx.core.progress import progress_bar
@@ -178,7 +178,7 @@ def _verdict(outcome: Outcome) -> tuple[str, str | None]:
         return "ok", None
     if isinstance(outcome, CaseError):
         return "skipped", str(outcome)
-    return "error", str(outcome) if isinstance(outcome, MechdxError) else first_line(outcome)
+    return "error", message_of(outcome)
 
 
 def _conclude(

@@ -147,19 +147,24 @@ def _arrays_name(content: bytes) -> str:
     return f"arrays-{hashlib.sha256(content).hexdigest()[:16]}.npz"
 
 
+def read_versioned(path: Path, expected: str, newest: int) -> dict[str, Any]:
+    """A JSON file of ours. A newer version is a `MechdxError`; any other fault is left for the caller to word."""
+    stored: dict[str, Any] = json.loads(path.read_bytes())
+    if stored["format"] != expected:
+        raise ValueError(f"its format is {stored['format']!r}")
+    if stored["version"] > newest:
+        raise MechdxError(
+            f"{path} has format version {stored['version']}, and this mechdx reads up to {newest}. Upgrade mechdx."
+        )
+    return stored
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise MechdxError(f"There is no result in {folder}: it has no {MANIFEST}. Pass the folder given to `save`.")
     try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"its format is {manifest['format']!r}")
-        if manifest["version"] > VERSION:
-            raise MechdxError(
-                f"{path} has format version {manifest['version']}, and this mechdx reads up to {VERSION}. "
-                "Upgrade mechdx."
-            )
+        manifest = read_versioned(path, FORMAT, VERSION)
         if not re.fullmatch(r"arrays-[0-9a-f]{16}\.npz", manifest["arrays"]["file"]):
             raise ValueError("it names a file that is not its arrays")
     except (OSError, KeyError, TypeError, ValueError) as error:

@@ -17,7 +17,7 @@ from mechdx.asking.said import Marking, Said
 from mechdx.asking.sharing import Purse, Shared
 from mechdx.core.analyzer import Journal
 from mechdx.core.case import Case, Label
-from mechdx.core.errors import CaseError, MechdxError, first_line, isolated
+from mechdx.core.errors import CaseError, isolated, message_of
 from mechdx.core.model import Capability, Model
 from mechdx.core.progress import progress_bar
 from mechdx.core.reply import Call, stored
@@ -169,7 +169,7 @@ def _label(said: Said) -> Label:
 
 
 def _ungraded(case: Case, error: Exception) -> Graded:
-    problem = str(error) if isinstance(error, MechdxError) else first_line(error)
+    problem = message_of(error)
     return Graded(replace(case, label=Label.UNKNOWN), problem=problem)
 
 

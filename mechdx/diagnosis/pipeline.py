@@ -13,7 +13,7 @@ import numpy as np
 from mechdx.asking.sharing import Purse
 from mechdx.core import registry
 from mechdx.core.case import Label
-from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.errors import MechdxError, message_of
 from mechdx.core.loading import load
 from mechdx.core.model import Model
 from mechdx.core.options import check_minimum, check_option
@@ -176,7 +176,7 @@ class _Diagnosis:
         except Exception as error:
             if step.key == "answers":
                 raise
-            step.broke, step.outcome = True, str(error) if isinstance(error, MechdxError) else first_line(error)
+            step.broke, step.outcome = True, message_of(error)
         step.made = self.purse.made - made
         if self.purse.refused > refused:
             self.found.caveats.append(f"`{step.key}` ran out of budget, and saw fewer cases than planned.")
@@ -229,7 +229,6 @@ class _Diagnosis:
         self.found.caveats += probing.against_stored(study, result)
 
     def _inside(self, study: Study, pool: Pool, step: Step) -> None:
-        self.found.leads = [(one.analyzer, one.lead) for one in pool.chosen()]
         found: Found = INNER[step.key].investigate(study, step, self.found)
         for key, lead in found.leads:
             seen = {study.row_of[name] for name in lead.ids}
@@ -271,7 +270,7 @@ class _Diagnosis:
             "groups": len(set(study.groups[graded])),
             "leads": pool.tried,
         }
-        status, model = _status(study, counts, findings), study.model
+        status, model = _status(counts, findings), study.model
         not_run = self.plan.not_run | self.found.not_run
         self.plan.not_run = {key: why for key, why in not_run.items() if key not in results}
         return Report(
@@ -306,7 +305,7 @@ def _tried(pool: Pool) -> str:
     return f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
 
 
-def _status(study: Study, counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
+def _status(counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
     if not counts["failed"]:
         return "no_failures"
     if not counts["passed"]:

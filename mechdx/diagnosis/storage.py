@@ -24,7 +24,7 @@ import pandas as pd
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.result import Result
 from mechdx.core.storage import MANIFEST as RESULT
-from mechdx.core.storage import as_csv, check_writable, read_result, write_atomically
+from mechdx.core.storage import as_csv, check_writable, read_result, read_versioned, write_atomically
 from mechdx.diagnosis.remedies import Remedy, Treatment
 from mechdx.diagnosis.report import Finding, Group, Plan, Report, Status, Step
 
@@ -113,14 +113,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             f"There is no report in {folder}: it has no {MANIFEST}. {hint or 'Pass the folder given to `save`.'}"
         )
     try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"its format is {manifest['format']!r}")
-        if manifest["version"] > VERSION:
-            raise MechdxError(
-                f"{path} has format version {manifest['version']}, and this mechdx reads up to {VERSION}. "
-                "Upgrade mechdx."
-            )
+        manifest = read_versioned(path, FORMAT, VERSION)
         plain_names = all(re.fullmatch(r"[\w-]+", name) for name in manifest["results"].values())
         if not plain_names or not re.fullmatch(rf"{re.escape(_DRAFT)}[0-9a-f]{{32}}", manifest["draft"]):
             raise ValueError("it names a folder that is not its own")
