@@ -89,6 +89,7 @@ class LayerParts:
             "mixers": mixers,
             "mixer": mixer if projection is None or "heads" in override.get("names", {}) else self._carrier(projection),
             "mlp": mlp,
+            "gelu": self._spelled_gelu(mlp),
             "sites": {name: {"name": name, **site} for name, (_, site) in ordered},
             "sums": self.sums,
             "carry": self._carry(),
@@ -105,6 +106,11 @@ class LayerParts:
         choices = [(), *((event,) for event in later if not torch.equal(self._rows(event), self._rows(summed)))]
         found = self._sum(summed, choices, earliest=False)
         return found[2][0] if found else None
+
+    def _spelled_gelu(self, mlp: str | None) -> str | None:
+        """The MLP's activation, if it is transformers' GELU in many steps."""
+        paths = [event.path for event in self.inside if mlp and event.at == "output" and event.within(mlp)]
+        return next((path for path in paths if type(self._module(path)).__name__ == "NewGELUActivation"), None)
 
     def _delta_rule(self, mixer: str | None) -> Spec | None:
         """The operation that runs a gated delta rule over a whole sequence, if the mixer has one."""

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import mechdx
-from benchmarks.patching import hardware, ioi
+from benchmarks.timing import hardware
+from benchmarks.workloads import ioi
 from mechdx import Case
 
 YEARS = [f"{year:02d}" for year in range(100)]

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 import mechdx
-from benchmarks.patching import hardware
+from benchmarks.timing import hardware
 
 LENGTH, GRID, EXAMPLES = 1000, 16, 6
 SIDES = {"cache": "`run_with_cache`", "filtered": "the same with a `names_filter`", "ours": "mechdx"}

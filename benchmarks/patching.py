@@ -1,211 +1,151 @@
-"""Exact patching against TransformerLens and against a loop with hooks: python -m benchmarks.patching
+"""Exact patching, beside TransformerLens, an expert's nnsight loop and the limit: python -m benchmarks.patching
 
-Both sides start from text (and a photo) with a loaded, warmed-up model, and end with every case's score at every
-site. For mechdx that is `mechdx.run`, from cases to `Result`, on a model that has passed its check.
+Every side starts from text with a loaded, warmed-up model, and ends with every case's score at every site. For mechdx
+that is `mechdx.run`, from cases to `Result`, on a model that has passed its check.
+
+A peer that would take minutes is timed on some of the sites and scaled up, which is marked with "~". TransformerLens
+costs the same at every site. The expert's cost falls evenly with the layer, so its layers are taken from both ends.
 """
 
 import argparse
-import os
-import platform
 import statistics
 import sys
-import time
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from importlib.metadata import version
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
+import nnsight
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageDraw
 
 import mechdx
-from mechdx import Case
-from mechdx.readers.media import blanked
+from benchmarks.limits import best_rate, layers_of, multiply_adds
+from benchmarks.peers import expert_loop, lens_loop, lens_sweep
+from benchmarks.timing import hardware, timed
+from benchmarks.workloads import HUB, RANDOM, Site, Work, encoded, module, tokenizer, workloads
 
-NAMES = [("Mary", "John"), ("Tom", "James"), ("Dan", "Sid"), ("Martin", "Amy")]
-QUESTION = "Is there a stop sign in this picture?"
-
-
-@dataclass
-class Row:
-    work: str
-    peer: str
-    target: float
-    ours: Callable[[], np.ndarray]
-    theirs: Callable[[], np.ndarray]
-    warm_up: Callable[[], object]
+LENS_FUNCTIONS = {
+    "heads": ("get_act_patch_attn_head_out_all_pos", "hook_z"),
+    "positions": ("get_act_patch_resid_pre", "hook_resid_pre"),
+}
+"""On the IOI fixture TransformerLens's own functions run, in full."""
 
 
-def ioi(clean_start: str, corrupted_start: str) -> list[Case]:
-    text = "{} {} and {} went to the store, {} gave a drink to".format
-    return [
-        Case(text(clean_start, x, y, subject), other, subject, text(corrupted_start, x, y, other))
-        for x, y in NAMES
-        for subject, other in ((y, x), (x, y))
-    ]
+class Timing(NamedTuple):
+    seconds: float
+    places: list[int]
+    scores: np.ndarray
 
 
-def trace(model: mechdx.Model, cases: list[Case], spans: list[str] | None = None, **options: Any) -> np.ndarray:
-    result = mechdx.run("causal_trace", model, cases, progress=False, **options)
-    failed = [str(check) for check in result.checks if not check.passed]
-    if failed or result.summary["n_ok"] < len(cases):
-        print("Note:", *failed, *result.caveats, sep="\n  ", file=sys.stderr)
-    patched = result.arrays["patched"]
-    return (patched if spans is None else patched.sel(span=spans)).values
-
-
-def lens_sweep(lens: Any, sweep: Callable[..., Any], hook: str, cases: list[Case]) -> np.ndarray:
-    clean, corrupted = (
-        lens.to_tokens([getattr(case, side) for case in cases], prepend_bos=False) for side in ("prompt", "corrupted")
-    )
-    answers = [[lens.to_single_token(f" {name}") for name in (case.expected, case.foil)] for case in cases]
-    columns = torch.tensor(answers, device=clean.device)
-    margins = []
-
-    def metric(logits: torch.Tensor) -> torch.Tensor:
-        right, wrong = logits[:, -1].float().gather(1, columns).T
-        margins.append(right - wrong)
-        return margins[-1].mean()
-
-    _, cache = lens.run_with_cache(clean, names_filter=lambda name: name.endswith(hook))
-    means = sweep(lens, corrupted, cache, metric)
-    return torch.stack(margins, dim=1).reshape(len(cases), *means.shape).cpu().numpy()
-
-
-def text_rows(args: argparse.Namespace) -> Iterator[Row]:
-    from transformer_lens import patching
+@lru_cache(maxsize=1)
+def tools(name: str, device: str, dtype: str, peers: bool) -> tuple[Any, Any, Any]:
     from transformer_lens.model_bridge import TransformerBridge
 
-    patching.tqdm = lambda steps: steps
-    model = mechdx.load(args.gpt2, device=args.device, dtype=args.dtype)
-    lens = TransformerBridge.boot_transformers(args.gpt2, device=args.device, dtype=getattr(torch, args.dtype)).eval()
-    sweeps = [
-        ("every head", "head", "get_act_patch_attn_head_out_all_pos", "hook_z"),
-        ("layer x position", "resid_pre", "get_act_patch_resid_pre", "hook_resid_pre"),
-    ]
-    for label, cases, targets in (
-        ("IOI", ioi("<|endoftext|>When", "<|endoftext|>When"), (8, 22)),
-        ("no shared prefix", ioi("When", "After"), (3, 5)),
-    ):
-        for (work, component, function, hook), target in zip(sweeps, targets, strict=True):
-            yield Row(
-                f"GPT-2, {label}, {work}",
-                f"TransformerLens `{function}`",
-                target,
-                partial(trace, model, cases, component=component),
-                partial(lens_sweep, lens, getattr(patching, function), hook, cases),
-                partial(lens, [case.prompt for case in cases]),
-            )
+    ours = mechdx.load(module(name, device, dtype), tokenizer=tokenizer(name), chat=False)
+    if not peers:
+        return ours, None, None
+    plain, own = module(name, device, dtype), module(name, device, dtype)
+    own.set_attn_implementation("eager")  # as it does with a model that it loads itself
+    with tempfile.TemporaryDirectory() as folder:
+        own.config.save_pretrained(folder)
+        options = {"hf_model": own, "tokenizer": tokenizer(name), "device": device, "dtype": getattr(torch, dtype)}
+        lens = TransformerBridge.boot_transformers(HUB.get(name, folder), **options).eval()
+    return ours, lens, nnsight.NNsight(plain)
 
 
-def hook_loop(model: Any, processor: Any, photo: Image.Image, once: bool = False) -> np.ndarray:
-    """Restore the image, the question and the last token at each layer, with one whole forward each."""
-    message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
-    text = processor.apply_chat_template([message], add_generation_prompt=True)
-    clean, gray = (
-        processor(text=text, images=[image], return_tensors="pt").to(model.device, model.dtype)
-        for image in (photo, blanked(photo))
+def scaled(loop: Callable[[list[Site]], Iterator[Any]], sites: list[Site], places: list[int]) -> Timing:
+    steps = loop([sites[place] for place in places])
+    (once, _), (rest, scores) = timed(partial(next, steps)), timed(partial(next, steps))
+    return Timing(once + rest * len(sites) / len(places), places, scores)
+
+
+def by_lens(lens: Any, work: Work, pairs: list[Any], sites: list[Site], seconds: float) -> Timing:
+    from transformer_lens import patching
+
+    loop = partial(lens_loop, lens, work.kind, pairs)
+    each = timed(lambda: list(loop(sites[:1])))[0] / 2  # a forward for the cache, and one for the site
+    if work.key in LENS_FUNCTIONS:
+        function, hook = LENS_FUNCTIONS[work.key]
+        patching.tqdm = lambda steps: steps
+        spent, scores = timed(partial(lens_sweep, lens, getattr(patching, function), hook, work.cases))
+        return Timing(spent, list(range(len(sites))), scores.reshape(len(pairs), -1))
+    n = int(min(len(sites), max(3, seconds / each)))
+    return scaled(loop, sites, [(2 * index + 1) * len(sites) // (2 * n) for index in range(n)])
+
+
+def by_expert(model: Any, work: Work, pairs: list[Any], sites: list[Site], share: float) -> Timing:
+    loop, depth = partial(expert_loop, model, work.kind, pairs), sites[-1].layers[-1] + 1
+    list(expert_loop(model, work.kind, pairs[:1], sites[-1:]))
+    n = max(1, int(min(share, 1) * depth / 2))
+    early = {(2 * index + 1) * depth // (4 * n) for index in range(n)}
+    layers = range(depth) if share >= 1 or work.kind == "knockout" else early | {depth - 1 - one for one in early}
+    return scaled(loop, sites, [place for place, site in enumerate(sites) if site.layers[0] in layers])
+
+
+def measure(work: Work, args: argparse.Namespace) -> tuple[list[str], float]:
+    """The row's cells, and the largest difference from a peer."""
+    model, lens, plain = tools(work.model, args.device, args.dtype, not args.no_peers)
+    pairs, n_heads = encoded(model.encoder.tokenizer, work.cases), model.module.config.num_attention_heads
+    sites, layers = work.sites(model.n_layers, n_heads, pairs[0]), layers_of(model)
+    replace(work, cases=[mechdx.Case("When Mary gave a drink to", "Mary", "John", "When John gave a drink to")]).ours(
+        model
     )
-    encode = partial(processor.tokenizer.encode, add_special_tokens=False)
-    ids, question = clean["input_ids"][0].tolist(), encode(QUESTION)
-    start = next(i for i in range(len(ids)) if ids[i : i + len(question)] == question)
-    spans = [clean["input_ids"][0] == model.config.image_token_id, slice(start, start + len(question)), -1]
-    (yes,), (no,) = encode(" Yes"), encode(" No")
-    run = partial(model, use_cache=False, logits_to_keep=1)
-    stored = run(**clean, output_hidden_states=True).hidden_states
-
-    def restore(layer: int, span: Any, module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        hidden = inputs[0].clone()
-        hidden[0, span] = stored[layer][0, span]
-        return hidden, *inputs[1:]
-
-    scores = []
-    for layer, module in enumerate(model.model.text_model.layers[: 1 if once else None]):
-        for span in spans:
-            with module.register_forward_pre_hook(partial(restore, layer, span)):
-                logits = run(**gray).logits[0, -1].float()
-            scores.append(float(logits[yes] - logits[no]))
-    return np.reshape(scores, (1, -1, len(spans)))
-
-
-def drawn_photo() -> Image.Image:
-    image = Image.new("RGB", (640, 480), "skyblue")
-    draw = ImageDraw.Draw(image)
-    draw.rectangle((310, 300, 330, 480), "gray")
-    draw.regular_polygon((320, 190, 150), 8, fill="red", outline="white", width=8)
-    draw.text((320, 190), "STOP", "white", anchor="mm", font_size=90)
-    return image
-
-
-def image_rows(args: argparse.Namespace) -> Iterator[Row]:
-    processor = transformers.AutoProcessor.from_pretrained(args.smolvlm, do_image_splitting=False)
-    plain = transformers.AutoModelForImageTextToText.from_pretrained(args.smolvlm, dtype=args.dtype).to(args.device)
-    model = mechdx.load(args.smolvlm, tokenizer=processor, device=args.device, dtype=args.dtype)
-    photo = Image.open(args.photo).convert("RGB") if args.photo else drawn_photo()
-    case = Case(QUESTION, "Yes", "No", image=photo, spans={"question": QUESTION})
-    yield Row(
-        "SmolVLM-256M, image / question / last token, 30 layers",
-        "a plain loop with hooks",
-        12,
-        partial(trace, model, [case], ["image", "question", "last"]),
-        partial(hook_loop, plain, processor, photo),
-        partial(hook_loop, plain, processor, photo, once=True),
-    )
-
-
-def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
-    """The work ends in an array on the CPU, so the clock has waited for the device."""
-    start = time.perf_counter()
-    values = work()
-    return time.perf_counter() - start, values
-
-
-def hardware(device: str, dtype: str) -> str:
-    name = torch.cuda.get_device_name() if device.startswith("cuda") else platform.machine()
-    libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "transformers", "nnsight", "transformer_lens"))
-    return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, {dtype}; {libraries}"
+    needed = sum(multiply_adds(layers, n_heads, work.kind, pair, sites) for pair in pairs)
+    rate = best_rate(args.device, args.dtype)
+    runs = [timed(partial(work.ours, model))]
+    while len(runs) < args.rounds and sum(spent for spent, _ in runs) < args.peer_seconds:
+        runs.append(timed(partial(work.ours, model)))
+    limit = needed / max(rate, best_rate(args.device, args.dtype))
+    ours, scores = statistics.median(spent for spent, _ in runs), runs[0][1]
+    cells, gap = [f"{work.model}, {work.title}", f"{ours:.2f} s"], 0.0
+    if not args.no_peers:
+        whole = sum(
+            multiply_adds(layers, n_heads, work.kind, p._replace(corrupted=[-1] * len(p.clean)), sites) for p in pairs
+        )
+        for peer in (
+            by_lens(lens, work, pairs, sites, args.peer_seconds),
+            by_expert(plain, work, pairs, sites, args.peer_seconds * rate / whole),
+        ):
+            gap = max(gap, float(np.abs(peer.scores[: len(scores)] - scores[:, peer.places]).max()))
+            cells.append(f"{'~' * (len(peer.places) < len(sites))}{peer.seconds:.1f} s, **{peer.seconds / ours:.1f}x**")
+    cells += ["", ""] * args.no_peers + [f"{needed / 1e9:,.0f} G, {limit:.2f} s, **{limit / ours:.0%}**", f"{gap:.0e}"]
+    return cells, gap
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["text", "image"])
-    parser.add_argument("--rounds", type=int, default=1, help="the sides take turns; medians are reported")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", metavar="ROW", help="such as heads, ragged, late or hybrid")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--photo", help="a picture file; by default one is drawn")
-    parser.add_argument("--gpt2", default="openai-community/gpt2")
-    parser.add_argument("--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--dense", choices=RANDOM, help="random weights in place of GPT-2 and SmolLM2")
+    parser.add_argument("--hybrid", choices=RANDOM, default="small hybrid")
+    parser.add_argument("--rounds", type=int, default=3, help="of mechdx, while they fit in a peer's time; the median")
+    parser.add_argument("--peer-seconds", type=float, default=20, help="about how long a peer runs; inf for all sites")
+    parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
 
-    print(hardware(args.device, args.dtype) + "\n")
-    print("| Work | Against | Peer | mechdx | Speed-up | Target | Largest difference |")
-    print("|---|---|---|---|---|---|---|")
+    works = {work.key: work for work in workloads(args.dense, args.hybrid)}
+    if unknown := set(args.only or ()) - works.keys():
+        parser.error(f"there is no row {', '.join(unknown)}; choose from {', '.join(works)}")
+    rate = best_rate(args.device, args.dtype) / 1e9
+    print(f"{hardware(args.device, args.dtype)}; {rate:.0f} G multiply-adds a second\n")
+    print("| Work | mechdx | TransformerLens | Expert's loop | Multiply-adds, limit, reached | Largest difference |")
+    print("|---|---|---|---|---|---|")
     unequal = False
-    for kind, rows in (("text", text_rows), ("image", image_rows)):
-        for row in rows(args) if args.only in (None, kind) else ():
-            row.warm_up()
-            row.ours()  # runs the native-logit check
-            rounds = [(timed(row.theirs), timed(row.ours)) for _ in range(args.rounds)]
-            theirs, ours = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
-            ratios = [a[0] / b[0] for a, b in rounds]
-            spread = f" ({min(ratios):.1f} to {max(ratios):.1f})" if ratios[1:] else ""
-            gap = max(float(np.abs(a[1] - b[1]).max()) for a, b in rounds)
-            unequal |= args.dtype == "float32" and not gap <= 1e-3
-            print(
-                f"| {row.work} | {row.peer} | {theirs:.2f} s | {ours:.2f} s | **{theirs / ours:.1f}x**{spread} "
-                f"| {row.target}x | {gap:.0e} |",
-                flush=True,
-            )
+    for key in args.only or works:
+        cells, gap = measure(works[key], args)
+        unequal |= args.dtype == "float32" and not gap <= 1e-3
+        print(f"| {' | '.join(cells)} |", flush=True)
     if unequal:
-        sys.exit("The two sides differ by more than 1e-3.")
+        sys.exit("The sides differ by more than 1e-3.")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ import torch
 from transformer_lens import patching
 
 import mechdx
-from benchmarks.patching import hardware, ioi, lens_sweep, timed, trace
+from benchmarks.peers import lens_sweep
+from benchmarks.timing import hardware, timed
+from benchmarks.workloads import ioi
 
 
 def main() -> None:
@@ -37,7 +39,7 @@ def main() -> None:
     cases = ioi("When", "When")
     cases = [case for case in cases if len(words.encode(case.prompt)) == len(words.encode(cases[0].prompt))]
 
-    sweeps = {name: partial(trace, model, cases, component="head") for name, model in models.items()}
+    sweeps = {name: partial(_heads, model, cases) for name, model in models.items()}
     reference, _ = (sweep() for sweep in sweeps.values())  # runs the native-logit checks
     rounds = [{name: timed(sweep) for name, sweep in sweeps.items()} for _ in range(args.rounds)]
     rows = {
@@ -58,6 +60,10 @@ def main() -> None:
         print(f"| {name} | {times[name]:.2f} s{spread} | **{ratio:.2f}x** | {gaps[name]:.0e} |")
     if not max(gaps.values()) <= 1e-3:
         sys.exit("The paths differ by more than 1e-3.")
+
+
+def _heads(model: mechdx.Model, cases: list[mechdx.Case]) -> np.ndarray:
+    return mechdx.run("causal_trace", model, cases, component="head", progress=False).arrays["patched"].values
 
 
 def _time(run: tuple[float, np.ndarray]) -> float:

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import mechdx
-from benchmarks.patching import hardware, timed
+from benchmarks.timing import hardware, timed
 from mechdx import Case
 
 TARGET = 4

@@ -12,7 +12,9 @@ from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
 import mechdx
-from benchmarks.patching import hardware, ioi, lens_sweep, timed
+from benchmarks.peers import lens_sweep
+from benchmarks.timing import hardware, timed
+from benchmarks.workloads import ioi
 
 
 def top_ten(effects: np.ndarray) -> set[int]:

@@ -6,7 +6,8 @@ import tempfile
 import time
 
 import mechdx
-from benchmarks.patching import hardware, ioi
+from benchmarks.timing import hardware
+from benchmarks.workloads import ioi
 
 
 def main() -> None:

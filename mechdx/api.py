@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from mechdx.core import registry
@@ -19,17 +20,21 @@ if TYPE_CHECKING:
     from mechdx.engine.patched import Patched
 
 
-def run(key: str, model: Any, cases: Any, *, progress: bool = True, **options: Any) -> Result:
+def run(
+    key: str, model: Any, cases: Any, *, progress: bool = True, checkpoint: str | Path | None = None, **options: Any
+) -> Result:
     """Ask one question of many cases.
 
     `model` is anything that `load` takes, and `cases` anything that `read_cases` takes. `options` are the
-    fields of the analyzer named by `key`.
+    fields of the analyzer named by `key`. With a `checkpoint` folder, work on an open model is saved as it goes,
+    and the same call goes on from there.
     """
-    return registry.analyzers.get(key)(**options).run(model, cases, progress=progress)
+    saving: dict[str, Any] = {} if checkpoint is None else {"checkpoint": checkpoint}  # `run` may be a user's own
+    return registry.analyzers.get(key)(**options).run(model, cases, progress=progress, **saving)
 
 
 def estimate(key: str, model: Any, cases: Any, **options: Any) -> Estimate:
-    """How many calls `run` would make with these arguments. None is made to find out."""
+    """How many calls `run` would make with these arguments, and how long a sweep would take. None is made to find out."""
     return registry.analyzers.get(key)(**options).estimate(model, cases)
 
 

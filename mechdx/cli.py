@@ -174,8 +174,11 @@ def run(
     timeout: Timeout = None,
     cache: Cache = None,
     max_calls: Annotated[int | None, Option(help="Refuse a run that could make more calls than this.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say how many calls the run would make.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only say how many calls it would make, and how long a sweep takes.")
+    ] = False,
     as_json: AsJson = False,
+    checkpoint: Annotated[Path | None, Option(help="Save in this folder as it goes, and resume from it.")] = None,
 ) -> None:
     """Ask one question of a file of cases."""
     given = dict(locals())
@@ -192,7 +195,8 @@ def run(
     if dry_run:
         estimate = analyzer.estimate(loaded, read)
         return _print_json(vars(estimate)) if as_json else _say(str(estimate))
-    return _report(analyzer.run(loaded, read), out, as_json)
+    saving: dict[str, Any] = {"checkpoint": checkpoint} if checkpoint else {}
+    return _report(analyzer.run(loaded, read, **saving), out, as_json)
 
 
 @app.command("cases")

@@ -10,7 +10,7 @@ import transformers as tf
 from PIL import Image
 
 import mechdx
-from benchmarks.patching import drawn_photo
+from benchmarks.pictures import drawn_photo
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import oracle

@@ -10,7 +10,7 @@ import transformers as tf
 
 import mechdx
 from benchmarks.circuits import greater_than
-from benchmarks.patching import ioi
+from benchmarks.workloads import ioi
 from mechdx import Case
 from mechdx.core.specs import TESTED_MODELS
 from tests import languages, oracle

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_type_hints
 
 from mechdx.core.case import Case, Label
@@ -17,7 +18,7 @@ from mechdx.core.leads import BASELINE, Lead, Role, arm_leads, signal_leads
 from mechdx.core.loading import LOAD_OPTIONS
 from mechdx.core.model import Capability, Model
 from mechdx.core.options import check_minimum, check_option
-from mechdx.core.words import count
+from mechdx.core.words import about, count
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -104,12 +105,15 @@ class Estimate:
     """Further calls that the cache is known to hold."""
     skipped: dict[str, int]
     """For each reason, how many cases would not run."""
+    seconds: float | None = field(default=None, compare=False)
+    """Roughly, for a sweep on a local model."""
 
     def __str__(self) -> str:
         held = f", beside {self.cached:,} that the cache holds" * bool(self.cached)
         lines = [
             f"{self.analyzer} would make at most {count(self.calls, 'call')} for {count(self.cases, 'case')}{held}."
         ]
+        lines += [f"It expects to take {about(self.seconds)}."] if self.seconds else []
         return "\n".join(lines + [f"- {count(n, 'case')} skipped: {why}" for why, n in self.skipped.items()])
 
 
@@ -140,6 +144,16 @@ class Journal:
     """Open a bar for long work that is not counted in cases. It gives a function that moves it on by a share."""
     kept: dict[str, Any] = field(default_factory=dict)
     """What `Analyzer.start` worked out for the whole run."""
+    checkpoint: Path | None = None
+    """The folder in which finished jobs are kept."""
+    notify: Callable[[str], object] = lambda text: None
+    """Tell the user something at once."""
+
+    def warn(self, text: str) -> None:
+        """A caveat that should not wait for the end of a long run."""
+        if text not in self.caveats:
+            self.notify(text)
+        self.caveat(text)
 
     def caveat(self, text: str) -> None:
         if text not in self.caveats:
@@ -225,11 +239,14 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesOptions):
         check_minimum("max_cases", self.max_cases, 1)
         check_minimum("seed", self.seed, 0)
 
-    def run(self, model: Any, cases: Any, *, progress: bool = True) -> Result:
-        """`model` is anything that `mechdx.load` takes, and `cases` anything that `mechdx.read_cases` takes."""
+    def run(self, model: Any, cases: Any, *, progress: bool = True, checkpoint: str | Path | None = None) -> Result:
+        """`model` is anything that `mechdx.load` takes, and `cases` anything that `mechdx.read_cases` takes.
+
+        With a `checkpoint` folder, work on an open model is saved as it goes, and the same run goes on from there.
+        """
         from mechdx.core.runner import run
 
-        return run(self, model, cases, progress)
+        return run(self, model, cases, progress, checkpoint)
 
     def estimate(self, model: Any, cases: Any) -> Estimate:
         """The calls that `run` would make. None is made to find out."""
@@ -320,6 +337,10 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesOptions):
     def foresee(self, model: Any, cases: Mapping[str, Case], batch: Sequence[Prepared]) -> tuple[int, int]:
         """The most calls that a batch of the `cases` has yet to make, and how many more the cache holds."""
         return sum(self.cost(model, prepared) for prepared in batch), 0
+
+    def duration(self, model: Any, batch: Sequence[Prepared]) -> float | None:
+        """About how many seconds a batch will take, if that can be told without running it."""
+        return None
 
     @abstractmethod
     def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> Iterable[Measurement | Exception]:

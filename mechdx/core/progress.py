@@ -37,8 +37,16 @@ def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Ite
             bar.update(min(max(done, 0), cases - 1e-9) - bar.n)  # tqdm warns if rounding carries it past an end
 
         journal.announce, journal.task = announce, partial(_task, enabled)
+        journal.notify = partial(_interject, bar) if enabled else journal.notify
         journal.advance = lambda step: reach(bar.n + step)
         yield reach
+
+
+def _interject(bar: Any, text: str) -> None:
+    with _UPDATING:
+        if not _in_notebook():
+            bar.clear()
+        notify(text)
 
 
 @contextmanager

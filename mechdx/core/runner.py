@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections import Counter
@@ -11,6 +12,7 @@ from dataclasses import fields
 from functools import cache
 from importlib.metadata import version
 from itertools import repeat
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -26,11 +28,15 @@ from mechdx.core.model import MEDIA_WEIGHT, Model
 from mechdx.core.progress import progress_bar
 from mechdx.core.result import Result
 from mechdx.core.sampling import sample
-from mechdx.core.words import count, some_of
+from mechdx.core.storage import check_writable
+from mechdx.core.words import about, count, some_of
 from mechdx.readers import read_cases
 
 Outcome = Measurement | Exception
 Item = TypeVar("Item")
+
+LONG_RUN = 60
+"""Seconds from which a run says beforehand how long it will take."""
 
 
 def _selection(
@@ -56,14 +62,17 @@ def estimate(analyzer: Analyzer[Any], model: Any, cases: Any) -> Estimate:
     with nullcontext() if loaded is None else loaded.in_use():
         analyzer = analyzer.settle(loaded, list(chosen.values()))
         batches = _batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded)
-        counts = [analyzer.foresee(loaded, chosen, [one.prepared for one in some]) for some in batches]
-    calls, cached = (sum(one[side] for one in counts) for side in range(2))
+        prepared = ([one.prepared for one in some] for some in batches)
+        counts = [(*analyzer.foresee(loaded, chosen, some), analyzer.duration(loaded, some) or 0) for some in prepared]
+    calls, cached, seconds = (sum(one[side] for one in counts) for side in range(3))
     skipped = Counter(str(_verdict(outcome)[1]) for outcome in outcomes.values())
-    return Estimate(analyzer.key, len(chosen) - len(outcomes), calls, cached, dict(skipped))
+    return Estimate(analyzer.key, len(chosen) - len(outcomes), int(calls), int(cached), dict(skipped), seconds or None)
 
 
-def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Result:
-    journal = Journal()
+def run(
+    analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool, checkpoint: str | Path | None = None
+) -> Result:
+    journal = Journal(checkpoint=_checkpoint_folder(checkpoint))
     loaded, chosen, weights = _selection(analyzer, model, cases, journal)
     outcomes: dict[str, Outcome] = {}
     with nullcontext() if loaded is None else loaded.in_use():
@@ -71,8 +80,10 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
         with progress_bar(analyzer.key, len(chosen), journal, progress) as reach:
             analyzer.start(loaded, chosen, journal)
             try:
-                for some in _batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded):
+                for index, some in enumerate(_batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded)):
                     batch = {one.id: one.prepared for one in some}
+                    if progress and not index:
+                        _foretell(analyzer, loaded, list(batch.values()), len(chosen) - len(outcomes), journal)
                     journal.count({"estimated": sum(analyzer.cost(loaded, item) for item in batch.values())})
                     _measure(analyzer, loaded, batch, journal, outcomes)
                     reach(len(outcomes))
@@ -86,6 +97,8 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
                     outcome.id, outcome.weight = case_id, weight
                     outcome.label = outcome.label or cast("Label | None", chosen[case_id].label)
             conclusion = _conclude(analyzer, loaded, outcomes, journal)
+    if journal.checkpoint and "checkpoints" not in journal.kept:
+        journal.caveat("Nothing was saved in the checkpoint: only work on a model with open weights is.")
 
     table = _table(analyzer, chosen, outcomes)
     if weights:
@@ -102,6 +115,25 @@ def run(analyzer: Analyzer[Any], model: Any, cases: Any, progress: bool) -> Resu
         views=conclusion.views,
         about=_about(analyzer, loaded, journal),
     )
+
+
+def _checkpoint_folder(given: Any) -> Path | None:
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or not str(given):
+        raise MechdxError(f"`checkpoint` is a folder's path; got {given!r}.")
+    check_writable(Path(given).expanduser())
+    return Path(given).expanduser()
+
+
+def _foretell(analyzer: Analyzer[Any], model: Model | None, first: list[Any], n_cases: int, journal: Journal) -> None:
+    some = first[:: -(-len(first) // 8)]
+    seconds = (analyzer.duration(model, some) or 0) * n_cases / len(some)
+    if seconds >= LONG_RUN:
+        advice = (
+            ", less what its checkpoint holds." if journal.checkpoint else ". With `checkpoint`, it can be resumed."
+        )
+        journal.notify(f"{analyzer.key} expects to take {about(seconds)}{advice}")
 
 
 def case_ids(cases: Sequence[Case], journal: Journal) -> list[str]:

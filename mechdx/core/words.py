@@ -39,3 +39,11 @@ def over(cases: int) -> str:
 def rounded(value: float) -> str:
     """Two significant digits, without an exponent for large numbers."""
     return f"{float(f'{value:.2g}'):,.0f}" if value >= 100 else f"{value:.2g}"
+
+
+def about(seconds: float) -> str:
+    """A rough length of time."""
+    unit, size = next(
+        one for one in (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 0)) if seconds >= 2 * one[1]
+    )
+    return f"about {count(max(round(seconds / (size or 1)), 1), unit)}"

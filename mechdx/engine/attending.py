@@ -33,6 +33,8 @@ def edit_attention(names: Names, index: int, source: Any, queries: Any, knobs: S
         return
     if layer["kind"] == "linear":
         _check_linear(names, index, knobs)
+    else:
+        names.require("pattern")  # the edit goes in through it
     sources = _by_row("source", source, n_rows, width)
     readers = [None] * n_rows if queries is None else _by_row("queries", queries, n_rows, width)
     edits = [{"row": row, "source": sources[row], "queries": readers[row], **knobs} for row in range(n_rows)]

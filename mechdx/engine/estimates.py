@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,8 +101,4 @@ class Contrast:
 
 def _ends(pair: Pair) -> Spec:
     """How the two runs correspond, and the first position at which they can differ."""
-    cut = min(pair.spans["source"], default=0)
-    if pair.corrupted is not None:
-        shared = len(commonprefix([pair.clean.ids, pair.corrupted.ids]))
-        cut = min([shared, *(positions[0] for positions in pair.clean.media.values())])
-    return {"align": pair.alignment if pair.shifted else None, "cut": cut}
+    return {"align": pair.alignment if pair.shifted else None, "cut": pair.first_difference}

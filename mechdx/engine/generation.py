@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from mechdx.core.analyzer import Journal
 from mechdx.core.reply import Reply
 from mechdx.engine.encoding import Encoded
-from mechdx.engine.jobs import in_jobs
+from mechdx.engine.jobs import HALVED, OutOfMemory, in_jobs
 from mechdx.engine.sources import note_absent
 
 if TYPE_CHECKING:
@@ -51,8 +52,6 @@ def generate(
     model: WhiteBoxModel, requests: Sequence[Request], decoding: Decoding, journal: Journal, weight: float = 1.0
 ) -> list[list[Reply]]:
     """For each request, a reply a seed. `weight` is how much of the progress bar a request stands for."""
-    from mechdx.engine.graph.writing import write
-
     replies: list[list[Reply]] = [[] for _ in requests]
     kinds: dict[Any, list[int]] = {}
     note_absent(model.encoder, (request.prompt for request in requests), journal)
@@ -67,14 +66,37 @@ def generate(
         shortcuts = model.checks.before_steps(requests[alike[0]].prompt, journal)
         settings = {**asdict(decoding), **stepping(model, shortcuts), **({"ends": []} if decoding.endless else {})}
         batches = list(_batches(model, requests, alike, decoding.max_new_tokens, "padded_steps" in shortcuts))
-        jobs = [_job(model, requests, batch, decoding.max_new_tokens) for batch in batches]
-        outs = in_jobs(model, write, jobs, settings, journal, weight * len(alike) / len(jobs))
-        for batch, written in zip(batches, (case for _, out in outs for case in out["cases"]), strict=True):
-            for (index, _), one in zip(batch, written, strict=True):
-                replies[index].append(as_reply(model, requests[index].prompt, one, decoding.max_new_tokens))
+        for index, one in _written(model, requests, batches, settings, journal, weight * len(alike) / len(batches)):
+            replies[index].append(as_reply(model, requests[index].prompt, one, decoding.max_new_tokens))
     if replies:
         journal.count({"replies": sum(map(len, replies))})
     return replies
+
+
+def _written(
+    model: WhiteBoxModel,
+    requests: Sequence[Request],
+    batches: list[Any],
+    settings: Spec,
+    journal: Journal,
+    weight: float,
+) -> Iterator[tuple[int, Spec]]:
+    """Each row's request and what it wrote. If a batch does not fit in memory, it and the later ones are halved."""
+    from mechdx.engine.graph.writing import write
+
+    while batches:
+        jobs = [_job(model, requests, batch, settings["max_new_tokens"]) for batch in batches]
+        try:
+            for written in (
+                case for _, out in in_jobs(model, write, jobs, settings, journal, weight) for case in out["cases"]
+            ):
+                yield from zip((index for index, _ in batches.pop(0)), written, strict=True)
+        except OutOfMemory:
+            if not (most := len(batches[0]) // 2):
+                raise
+            batches = [batch[at : at + most] for batch in batches for at in range(0, len(batch), most)]
+            weight *= len(jobs) / len(batches)
+            journal.caveat(HALVED)
 
 
 def beam_replies(
@@ -147,4 +169,5 @@ def _job(model: WhiteBoxModel, requests: Sequence[Request], batch: list[tuple[in
         "rows": [order.index(index) for index, _ in batch],
         "seeds": [seed for _, seed in batch],
         "room": [room(model, requests[index].prompt, new) for index, _ in batch],
+        "work": (math.inf, []),  # each batch is saved on its own
     }

@@ -94,6 +94,20 @@ class WhiteBoxModel(Model):
     def n_layers(self) -> int:
         return len(self.layout["layers"])
 
+    @cached_property
+    def weights_per_layer(self) -> float:
+        """Those that one token meets, on average: of a layer's experts, the ones that it is routed to."""
+        config = self.module.config.get_text_config(decoder=True)
+        experts = [getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")]
+        chosen, total = getattr(config, "num_experts_per_tok", None), next(filter(None, experts), None)
+        routed = chosen / total if isinstance(chosen, int) and isinstance(total, int) else 1
+        sizes = [
+            weight.numel() * (routed if "experts." in name and "shared" not in name else 1)
+            for layer in self.layout["layers"]
+            for name, weight in self.module.get_submodule(layer["path"]).named_parameters()
+        ]
+        return float(sum(sizes)) / self.n_layers
+
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
         if capability == Capability.TOOL_CALLS:
@@ -284,6 +298,10 @@ class WhiteBoxModel(Model):
         budget = int((memory or CPU_MEMORY) * 1e9)
         vector = self.layout["width"] * dtype.itemsize
         heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in self.layout["layers"])
+        config = self.module.config.get_text_config(decoder=True)
+        grouped = getattr(config, "num_key_value_heads", None)
+        keys = 2 * vector * min(grouped, heads) // heads if isinstance(grouped, int) else 2 * vector
+        tokens = 2**15 if on_gpu else CPU_BATCH_TOKENS
         kinds = {layer["kind"] for layer in self.layout["layers"]}
         return {
             "half": self.half,
@@ -291,9 +309,12 @@ class WhiteBoxModel(Model):
             "embedding_std": self.embedding_std,
             "store_bytes": budget // 2,
             "batch_bytes": budget // 2,
-            "batch_tokens": 2**15 if on_gpu else CPU_BATCH_TOKENS,
+            "batch_tokens": tokens,
+            "least_shared": tokens // 12,  # a pass costs about as much to start as this many tokens take
             # Generous estimates, in bytes, of what one token or one row takes.
             "bytes": {
+                "vector": vector,
+                "keys": keys,  # and values, of one layer
                 "stored": 4 * self.n_layers * vector,  # residual, site, keys and values
                 "token": 24 * vector,  # the widest moment of a layer, inside its MLP
                 "cached": 6 * vector,  # one layer's keys and values: gathered, extended, repeated over heads

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, Literal
 
 from mechdx.core.case import MEDIA, Case, Region, Span, region
@@ -49,6 +50,14 @@ class Pair:
     @property
     def shifted(self) -> bool:
         return self.corrupted is not None and len(self.corrupted) != len(self.clean)
+
+    @property
+    def first_difference(self) -> int:
+        """The first position at which the two runs can differ."""
+        if self.corrupted is None:
+            return min(self.spans["source"], default=0)
+        shared = len(commonprefix([self.clean.ids, self.corrupted.ids]))
+        return min([shared, *(positions[0] for positions in self.clean.media.values())])
 
     @property
     def counterparts(self) -> dict[int, int]:

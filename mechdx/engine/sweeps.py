@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mechdx.core.analyzer import Journal
 from mechdx.core.result import Check
+from mechdx.engine.durations import multiply_adds, seconds_for, variant_work
 from mechdx.engine.jobs import in_jobs
 from mechdx.engine.pairs import Pair
 from mechdx.engine.sources import note_absent
@@ -73,6 +74,8 @@ class Sweep:
             pairs, variants = zip(*alike, strict=True)
             example = pairs[0].clean
             jobs, slots = zip(*map(partial(self._job, model), pairs, variants), strict=True)
+            for pair, job in zip(pairs, jobs, strict=True) if journal.checkpoint else ():
+                job["work"] = self._work(model, pair, job["trials"][0]["variants"])
             sites = {patch["site"] for job in jobs for one in job["trials"][0]["variants"] for patch in one}
             others = sorted(sites | {name for _, name in self.relay or ()})
             settings = {
@@ -89,6 +92,34 @@ class Sweep:
                     for job, case in zip(done, final["cases"], strict=True):
                         scores = scores_of(case, job["draws"], reinjected, final["noise"] or 0.0)
                         yield replace(scores, **self._patched(case, next(places)))
+
+    def seconds(self, model: WhiteBoxModel, work: Sequence[tuple[Pair, Sequence[Variant]]]) -> float | None:
+        """About how long `run` would take."""
+        total = 0.0
+        for pair, wanted in work:
+            setup, variants = self._work(model, pair, list(self._patches(model, pair, wanted).values()))
+            total += setup + sum(variants)
+        return seconds_for(model, total)
+
+    def _work(self, model: WhiteBoxModel, pair: Pair, variants: list[list[Any]]) -> tuple[float, list[float]]:
+        """The multiply-adds of the unpatched runs, and of each variant."""
+        length, differs, draws = len(pair.clean), pair.first_difference, len(pair.noise_seeds) or 1
+        whole, trials = multiply_adds(model, length), {"clean": 1, "both": 1 + draws}.get(self.direction, draws)
+        if not self.shortcuts:
+            return (1 + draws) * whole, [trials * whole] * len(variants)
+        rows = [trials * (2 if self.relay else 1) * variant_work(model, one, length, differs) for one in variants]
+        return whole + draws * multiply_adds(model, length, 0, differs), rows
+
+    def _patches(self, model: WhiteBoxModel, pair: Pair, wanted: Sequence[Variant]) -> dict[Variant, list[Any]]:
+        """Of each distinct variant that can be made."""
+        denoising, counterparts = self.direction == "denoising", pair.counterparts
+
+        @cache
+        def place(positions: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+            return tuple(ranges(counterparts[p] if denoising else p for p in positions if p in counterparts))
+
+        made = {variant: variant.patches(model.layout, self.site, place) for variant in dict.fromkeys(wanted)}
+        return {variant: patches for variant, patches in made.items() if patches}
 
     def _patched(self, case: dict[str, Any], slots: list[int]) -> dict[str, Any]:
         trials = np.array(case["trials"], float).reshape(len(case["trials"]), -1, 3 if self.watch else 1)
@@ -125,15 +156,9 @@ class Sweep:
 
     def _job(self, model: WhiteBoxModel, pair: Pair, wanted: Sequence[Variant]) -> tuple[dict[str, Any], list[int]]:
         """The pair as `graph.sweep` takes it, and for each variant its index there, or -1."""
-        denoising, counterparts = self.direction == "denoising", pair.counterparts
-
-        @cache
-        def place(positions: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-            return tuple(ranges(counterparts[p] if denoising else p for p in positions if p in counterparts))
-
-        made = {variant: variant.patches(model.layout, self.site, place) for variant in dict.fromkeys(wanted)}
-        slots = {variant: index for index, variant in enumerate(one for one in made if made[one])}
-        job, variants = pair_job(model, pair, self.noise_scale), [made[variant] for variant in slots]
+        denoising, made = self.direction == "denoising", self._patches(model, pair, wanted)
+        slots, variants = {variant: index for index, variant in enumerate(made)}, list(made.values())
+        job = pair_job(model, pair, self.noise_scale)
         others = range(1, 1 + job["draws"])
         if self.direction in ("clean", "both"):
             bases = [0, *(others if self.direction == "both" and not pair.shifted else ())]

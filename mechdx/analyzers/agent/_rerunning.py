@@ -78,12 +78,12 @@ class Rerunning(Grading, Analyzer[Case]):
     @abstractmethod
     def sum_up(self, report: Report) -> Conclusion: ...
 
-    def run(self, model: Any, cases: Any, *, progress: bool = True) -> Result:
+    def run(self, model: Any, cases: Any, *, progress: bool = True, checkpoint: Any = None) -> Result:
         """`model` is None, or the runner if that is an object such as a `mechdx.Agent`."""
         analyzer = self._without(model)
         if analyzer.runner is None:
             raise MechdxError(self._needs())
-        return Analyzer.run(analyzer, None, cases, progress=progress)
+        return Analyzer.run(analyzer, None, cases, progress=progress, checkpoint=checkpoint)
 
     def estimate(self, model: Any, cases: Any) -> Estimate:
         return Analyzer.estimate(self._without(model), None, cases)

@@ -72,6 +72,9 @@ class AttentionAnalyzer(PatchingAnalyzer[Plan]):
         runs = 1 + (len(prepared.pair.noise_seeds) or 1)
         return runs + len(prepared.edits) * (runs if self.runs_edited == "both" else 1)
 
+    def duration(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
+        return self.sweep("attention", direction=self.runs_edited).seconds(model, [(p.pair, p.edits) for p in batch])
+
     def edited(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         """Each case's measurement of the effect. The scores in its data hold those under each edit."""
         sweep = self.sweep("attention", direction=self.runs_edited, watch=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class Traced:
     direction: Direction
     columns: list[Any]
     grid: Floats
+    labels: dict[str, str] = field(default_factory=dict)
+    """For spans that their own words describe."""
 
     @property
     def last_injection(self) -> int:
@@ -120,6 +122,9 @@ def _span_labels(cases: list[Traced], spans: list[str]) -> list[str]:
     sources = {case.measured.pair.source_name for case in cases}
     twin = sources.pop() if len(sources) == 1 else None
     labels = {"last": "last token", "between": "tokens between"}
+    for name in spans:
+        if len(own := {case.labels[name] for case in cases if name in case.labels}) == 1:
+            labels[name] = own.pop()
     if twin is not None:
         labels |= {twin: "", "source": "source" if twin == "source" else f"{twin} (source)"}
     return [labels.get(name, name) for name in spans]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,12 +12,14 @@ import xarray as xr
 
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Measured, PatchingAnalyzer
 from mechdx.analyzers.patching._recovery import ENDS, Traced, crossings, recovery_arrays
+from mechdx.analyzers.patching._sentences import LONG, MOST_SPANS, opening, sentence_spans, sentence_tokens
 from mechdx.analyzers.patching._trace_report import locate, trace_view
 from mechdx.core import registry
 from mechdx.core.analyzer import Conclusion, Journal, Measurement, Signal
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.options import check_minimum, pick_layers
+from mechdx.engine.encoding import Encoded
 from mechdx.engine.pairs import Pair
 from mechdx.engine.sweeps import Direction
 from mechdx.engine.variants import Patch
@@ -33,6 +36,7 @@ class Plan:
     columns: list[Any]
     cells: list[tuple[int, int, int]]
     patches: list[Patch]
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @registry.analyzers.register
@@ -55,25 +59,35 @@ class CausalTrace(PatchingAnalyzer[Plan]):
 
     component: Literal["resid_pre", "attn_out", "mlp_out", "head"] = "resid_pre"
     """What is patched."""
-    by: Literal["position", "span", "all"] | None = None
-    """Patch each token, each span, or all at once. By default all for heads, else position if the cases line up."""
+    by: Literal["position", "span", "sentence", "all"] | None = None
+    """Patch each token, span or sentence, or all at once. By default all for heads; position for cases that line up
+    and have at most 256 tokens; sentence for longer ones that name no span; else span."""
     direction: Direction = "denoising"
     """With "noising", corrupts one site of the clean run instead; recovery is then (clean - patched) / effect."""
     layers: int | float | Sequence[int | float] | None = None
     """Only these layers. Negative numbers count from the end, and a fraction f means round(f * (L - 1))."""
     window: int = 1
     """Patch this many neighbouring layers together, centred on each. Not for the residual."""
+    sentences_per_span: int | None = None
+    """With by="sentence", patch this many together. By default as few as give at most 32 spans."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_minimum("window", self.window, 1)
+        check_minimum("sentences_per_span", self.sentences_per_span, 1)
+        if self.sentences_per_span and self.by not in (None, "sentence"):
+            raise MechdxError("`sentences_per_span` is for by='sentence'. Leave one of them out.")
         if self.window > 1 and self.component not in ("attn_out", "mlp_out"):
             raise MechdxError("`window` is for component='attn_out' or 'mlp_out'. Leave it out, or choose one of them.")
 
     def settle(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         settled = super().settle(model, cases)
-        by = self.by or ("all" if self.component == "head" else "position" if self._line_up(model, cases) else "span")
-        return replace(settled, by=by, layers=pick_layers(self.layers, model.n_layers))
+        by = self.by or ("sentence" if self.sentences_per_span else self._default_by(model, cases))
+        together = self.sentences_per_span
+        if by == "sentence" and together is None:
+            counts = [len(sentence_tokens(one, len(one) - 1)) for one in self._texts(model, cases, 0)]
+            together = max(1, -(-max(counts, default=1) // MOST_SPANS))
+        return replace(settled, by=by, sentences_per_span=together, layers=pick_layers(self.layers, model.n_layers))
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> Plan:
         pair = self.pair(model, case)
@@ -91,10 +105,16 @@ class CausalTrace(PatchingAnalyzer[Plan]):
                     patches.append(Patch(layers, positions, head if self.component == "head" else None))
         if not patches:
             raise MechdxError(f"{model.name} has no `{self._site}` in the chosen layers. Choose another component.")
-        return Plan(pair, list(columns), cells, patches)
+        own = [name for name in columns if self.by == "sentence" and name not in pair.spans]
+        return Plan(
+            pair, list(columns), cells, patches, {name: opening(pair.clean, name, columns[name]) for name in own}
+        )
 
     def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
+
+    def duration(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
+        return self.sweep(self._site, direction=self.direction).seconds(model, [(p.pair, p.patches) for p in batch])
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:
         sweep = self.sweep(self._site, direction=self.direction)
@@ -102,7 +122,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             measurement = self.measurement(model, plan.pair, scores)
             grid = np.full((len(self._layers), len(plan.columns), 1 + max(cell[2] for cell in plan.cells)), np.nan)
             grid[tuple(np.transpose(plan.cells))] = scores.patched
-            measurement.data = traced = Traced(measurement.data, self.direction, plan.columns, grid)
+            measurement.data = traced = Traced(measurement.data, self.direction, plan.columns, grid, plan.labels)
             measurement.signals |= self._signals(traced, model.n_layers)
             yield measurement
 
@@ -114,7 +134,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
             measured,
             model,
             layers=self._layers,
-            by=self.by,
+            by="span" if self.by == "sentence" else self.by,
             heads=self.component == "head",
             weak=effect.weak,
             seed=self.seed,
@@ -144,6 +164,24 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         assert isinstance(self.layers, list), "`settle` comes first"
         return self.layers
 
+    def _default_by(
+        self, model: WhiteBoxModel, cases: Sequence[Case]
+    ) -> Literal["position", "span", "sentence", "all"]:
+        if self.component == "head":
+            return "all"
+        if any(len(one) > LONG for one in self._texts(model, cases, LONG // 4)):
+            named = self.source or any(case.spans or case.modalities != {"text"} for case in cases)
+            return "span" if named else "sentence"
+        return "position" if self._line_up(model, cases) else "span"
+
+    @staticmethod
+    def _texts(model: WhiteBoxModel, cases: Sequence[Case], shortest: int) -> Iterator[Encoded]:
+        """The cases of text alone, but for those of fewer than `shortest` characters."""
+        for case in cases:
+            if case.modalities == {"text"} and len(f"{case.prompt}{case.response}") >= shortest:
+                with suppress(Exception):  # `prepare` will meet it again, and report it
+                    yield model.encoder.encode_case(case)
+
     def _line_up(self, model: WhiteBoxModel, cases: Sequence[Case]) -> bool:
         """Whether all usable cases are text of one length, so that a position means the same in each."""
         lengths = set()
@@ -168,6 +206,8 @@ class CausalTrace(PatchingAnalyzer[Plan]):
         if self.by == "position":
             ends = {name: spans[name] for name in ENDS if self.component == "resid_pre"}
             return {position: (position,) for position in range(last + 1)} | ends
+        if self.by == "sentence":
+            return sentence_spans(pair.clean, last, self.sentences_per_span or 1) | spans
         if spans.keys() <= {*ENDS, pair.source_name}:  # no other span is named, so show what lies between the two
             start = min(spans["source"], default=pair.alignment[0][2])
             if rest := sorted(set(range(start, last)) - set(spans["source"])):

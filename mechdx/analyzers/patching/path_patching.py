@@ -99,6 +99,12 @@ class PathPatching(PatchingAnalyzer[Pair]):
         patched = min(self.confirm, heads) if isinstance(self.confirm, int) else heads
         return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * (2 if self.receivers else 1))
 
+    def duration(self, model: WhiteBoxModel, batch: Sequence[Pair]) -> float | None:
+        heads = self._senders(model)
+        heads = heads[:: -(-len(heads) // self.confirm)] if isinstance(self.confirm, int) else heads
+        sweep = self.sweep("heads", direction="noising", relay=self._relay(model, Journal()))
+        return sweep.seconds(model, [(pair, self._variants(model, pair, heads)) for pair in batch])
+
     def measure(self, model: WhiteBoxModel, batch: Sequence[Pair], journal: Journal) -> Iterator[Measurement]:
         senders, relay = self._senders(model), self._relay(model, journal)
         shape = (model.n_layers, 1 + max(head for _, head in senders))

@@ -26,7 +26,8 @@ the value, `flat` marks one with batch and position on one axis, and `in_place` 
 `aside` is the path of a module that ran earlier, and whose output is the value; `before` is such a path to note.
 Names that start with "_" are not for users. `sums` gives, by name, an identity that the check holds it to.
 `graph.edges` describes `branches`, and `graph.writers` the `outlet`. A layer may also have `carry`, the factor on
-its output (None if unknown), and `delta_rule`, the `path` and `op` of that recurrence.
+its output (None if unknown); `delta_rule`, the `path` and `op` of that recurrence; and `gelu`, the path of an
+activation that is spelled out in many steps.
 """
 
 from typing import Any

@@ -26,6 +26,22 @@ def arguments(args: tuple[Any, ...], kwargs: Spec) -> Spec:
     return {**dict(zip(("module", "query", "key", "value", "attention_mask"), args, strict=False)), **kwargs}
 
 
+def sent(values: Any, like: Tensor) -> Tensor:
+    """Indices, masks or numbers on the device of `like`. A copy from the CPU does not wait for the device's queue."""
+    tensor = torch.as_tensor(values)
+    return tensor.to(like.device, non_blocking=tensor.is_cpu)
+
+
+def one_row(source: Spec, row: int) -> Spec:
+    batched = ("query", "key", "value", "attention_mask", "pattern", "scores")
+    many = [name for name in batched if isinstance(source.get(name), torch.Tensor) and len(source[name]) > 1]
+    return {**source, **{name: source[name][row : row + 1] for name in many}}
+
+
+def query_blocks(queries: Tensor, per_query: int) -> tuple[Tensor, ...]:
+    return queries.split(max(8, _BLOCK // per_query)) if len(queries) else ()
+
+
 def probabilities(call: Spec) -> Float[Tensor, "batch head query key"]:
     weights: Tensor = masked_scores(call).softmax(-1)[..., : call["key"].shape[2]].to(call["query"].dtype)
     return weights
@@ -54,8 +70,8 @@ def blocks(source: Spec, queries: Any = None) -> Iterator[tuple[Tensor, Float[Te
     """
     whole = source["pattern" if "pattern" in source else "query"]
     n_key = whole.shape[3] if "pattern" in source else source["key"].shape[2]
-    wanted = torch.as_tensor(range(whole.shape[2]) if queries is None else queries, device=whole.device)
-    for some in wanted.split(max(8, _BLOCK // (whole.shape[0] * whole.shape[1] * n_key))):
+    wanted = torch.arange(whole.shape[2], device=whole.device) if queries is None else sent(queries, whole)
+    for some in query_blocks(wanted, whole.shape[0] * whole.shape[1] * n_key):
         if "pattern" in source:
             yield some, whole[:, :, some].float(), ~hidden(source["scores"][:, :1, some])
         else:

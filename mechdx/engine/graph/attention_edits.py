@@ -22,8 +22,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import arguments, masked_scores, mix, one_row, query_blocks, sent
 from mechdx.engine.graph.caches import is_cache
-from mechdx.engine.graph.sites import add_to_scores, handle, main_input, module_at, scores_behind
+from mechdx.engine.graph.sites import add_to_scores, handle, main_input, module_at, owner_of, scores_behind
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -55,13 +56,34 @@ def attend(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
         return _rerun(root, layer, edits, end)
     site = layer["sites"]["pattern"]
     pattern, scores = handle(root, site), scores_behind(root, site)
-    queries, keys = _positions(pattern, pattern.shape[2], pattern.shape[3], end or pattern.shape[2])
+    queries, keys = _positions("cpu", pattern.shape[2], pattern.shape[3], end or pattern.shape[2])
     for edit in edits:
-        source = _within(keys, edit["source"])
-        rows = _readers(queries, edit).nonzero()[:, 0]
+        source = sent(within(keys, edit["source"]), pattern)
+        rows = sent(readers_of(queries, edit).nonzero()[:, 0], pattern)
         current = pattern[edit["row"]][:, rows]
         pattern[edit["row"]][:, rows] = _reweighted(current, scores[edit["row"]][:, rows], source, edit)
     return None
+
+
+def attend_unformed(root: Any, site: Spec, edits: list[Spec], end: int) -> None:
+    """The same where nothing else needs the pattern: only the edited queries' weights are formed, a few at a time."""
+    owner = owner_of(root, site)
+    call = arguments(*owner.inputs)
+    output = owner.output
+    mixed, (_, n_heads, n_query, _), n_key = output[0].clone(), call["query"].shape, call["key"].shape[2]
+    queries, keys = _positions("cpu", n_query, n_key, end)
+    for row in dict.fromkeys(edit["row"] for edit in edits):
+        own, single = [edit for edit in edits if edit["row"] == row], one_row(call, row)
+        readers = torch.stack([readers_of(queries, edit) for edit in own])
+        for some in query_blocks(readers.any(0).nonzero()[:, 0], n_heads * n_key):
+            chosen = sent(some, mixed)
+            scores = masked_scores(single, chosen)[0]
+            weights = scores.softmax(-1)[..., :n_key].to(call["query"].dtype)
+            for edit, reading in zip(own, readers, strict=True):
+                edited = _reweighted(weights, scores, sent(within(keys, edit["source"]), mixed), edit)
+                weights = torch.where(sent(reading[some, None], mixed), edited, weights)
+            mixed[row, chosen] = mix(weights[None], single)[0].to(mixed.dtype)
+    owner.output = (mixed, *output[1:])
 
 
 def weigh(root: Any, site: Spec, edits: list[Spec], frame: Spec | None, end: int) -> None:
@@ -73,13 +95,13 @@ def weigh(root: Any, site: Spec, edits: list[Spec], frame: Spec | None, end: int
 def _log_weights(
     edits: list[Spec], frame: Spec, end: int, like: Tensor, n_rows: int, n_query: int, n_key: int
 ) -> Float[Tensor, "row 1 query key"]:
-    queries, keys = _positions(like, n_query, n_key, end)
-    generated = queries >= torch.tensor(frame["replies"], device=like.device)[:, None]
+    queries, keys = _positions(like.device, n_query, n_key, end)
+    generated = queries >= sent(frame["replies"], like)[:, None]
     total = torch.zeros(len(generated), n_query, n_key, device=like.device)
     for edit in edits:
         most = max(map(len, frame[edit["source"]]))
         bounds = [[*row, *[(0, 0)] * (most - len(row))] for row in frame[edit["source"]]]
-        starts, stops = torch.tensor(bounds, device=like.device)[:, None].unbind(-1)
+        starts, stops = sent(bounds, like)[:, None].unbind(-1)
         inside, source = (((at[:, None] >= starts) & (at[:, None] < stops)).any(-1) for at in (queries, keys))
         readers = ~inside if edit["on"] == "both" else ~inside & (generated == (edit["on"] == "generated"))
         total += torch.where(
@@ -88,10 +110,10 @@ def _log_weights(
     return (total.repeat_interleave(n_rows // len(total), 0) if 1 < len(total) < n_rows else total)[:, None]
 
 
-def _positions(like: Tensor, n_query: int, n_key: int, end: int) -> tuple[Tensor, Tensor]:
+def _positions(device: Any, n_query: int, n_key: int, end: int) -> tuple[Tensor, Tensor]:
     """Of the queries and of the keys. A sliding window may have dropped the earliest keys."""
-    keys = torch.arange(n_key, device=like.device) + max(end - n_key, 0)
-    return torch.arange(end - n_query, end, device=like.device), keys
+    keys = torch.arange(n_key, device=device) + max(end - n_key, 0)
+    return torch.arange(end - n_query, end, device=device), keys
 
 
 def _reweighted(
@@ -135,7 +157,7 @@ def _rerun(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
     if end not in (None, length):
         raise ValueError("a linear layer has to be re-run on the whole sequence, and it was given a part")
     positions = torch.arange(length)
-    orders = [(edit["row"], _within(positions, edit["source"]).int().argsort(stable=True)) for edit in edits]
+    orders = [(edit["row"], within(positions, edit["source"]).int().argsort(stable=True)) for edit in edits]
     mixer.inputs = (
         tuple(_extended(value, n_rows, orders) for value in args),
         {name: _extended(value, n_rows, orders, name != "position_ids") for name, value in kwargs.items()},
@@ -143,8 +165,8 @@ def _rerun(root: Any, layer: Spec, edits: list[Spec], end: int | None) -> None:
     both = projection.input
     blended = both[:n_rows].clone()
     for edit, (row, order), moved in zip(edits, orders, both[n_rows:], strict=True):
-        readers = _readers(positions, edit).nonzero()[:, 0]
-        absent = moved[order.argsort()[readers]].float()
+        own = readers_of(positions, edit).nonzero()[:, 0]
+        absent, readers = moved[sent(order.argsort()[own], both)].float(), sent(own, both)
         blended[row, readers] = (absent + edit["weight"] * (both[row, readers] - absent)).to(blended.dtype)
     projection.input = blended
 
@@ -157,14 +179,16 @@ def _extended(value: Any, n_rows: int, orders: list[tuple[int, Tensor]], move: b
     ]:
         return value
     value = value.expand(n_rows, *value.shape[1:])
-    return torch.cat([value, torch.stack([value[row, order] if move else value[row] for row, order in orders])])
+    return torch.cat(
+        [value, torch.stack([value[row, sent(order, value)] if move else value[row] for row, order in orders])]
+    )
 
 
-def _readers(positions: Tensor, edit: Spec) -> Bool[Tensor, "position"]:
-    others = ~_within(positions, edit["source"])
-    return others if edit.get("queries") is None else others & _within(positions, edit["queries"])
+def readers_of(positions: Tensor, edit: Spec) -> Bool[Tensor, "position"]:
+    others = ~within(positions, edit["source"])
+    return others if edit.get("queries") is None else others & within(positions, edit["queries"])
 
 
-def _within(positions: Tensor, ranges: list[tuple[int, int]]) -> Bool[Tensor, "position"]:
-    bounds = torch.tensor(ranges, device=positions.device).reshape(-1, 2)
+def within(positions: Tensor, ranges: list[tuple[int, int]]) -> Bool[Tensor, "position"]:
+    bounds = sent(ranges, positions).reshape(-1, 2)
     return ((positions[:, None] >= bounds[:, 0]) & (positions[:, None] < bounds[:, 1])).any(-1)

@@ -31,6 +31,13 @@ def for_layer(cache: Any, index: int, rows: Tensor) -> Any:
     return private
 
 
+def passing(cache: Any) -> Any:
+    """The cache as it is, but for handing a layer's new keys and values straight back."""
+    idle = _shell(cache)
+    idle.update = lambda keys, values, *_, **__: (keys, values)
+    return idle
+
+
 def with_rows(cache: Any, rows: Tensor) -> Any:
     """A copy of these rows of the cache."""
     private = _shell(cache)

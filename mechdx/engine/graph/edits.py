@@ -17,6 +17,7 @@ import torch
 from nnsight.intervention.interleaver import Mediator, OutOfOrderError
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.attention_edits import weigh
 from mechdx.engine.graph.sites import handle
 
@@ -36,8 +37,7 @@ def apply_edits(target: Float[Tensor, "row position ..."], edits: list[Spec], fr
     """In place. `end` is one past the last position that `target` holds."""
     positions = torch.arange(end - target.shape[1], end, device=target.device)
     starts, replies = (
-        torch.tensor((frame or {}).get(name, [default]), device=target.device)[:, None]
-        for name, default in (("starts", 0), ("replies", end))
+        sent((frame or {}).get(name, [default]), target)[:, None] for name, default in (("starts", 0), ("replies", end))
     )
     if 1 < len(starts) < len(target):  # beams, or several samples of each prompt
         starts, replies = (one.repeat_interleave(len(target) // len(one), 0) for one in (starts, replies))
@@ -66,7 +66,7 @@ def carry(
 
 
 def _changed(part: Tensor, edit: Spec, own_positions: Tensor) -> Tensor:
-    value = torch.as_tensor(edit["value"]).to(part)
+    value = sent(edit["value"], part).to(part.dtype)
     if edit["op"] == "resample":
         return value[own_positions.clamp(0, len(value) - 1)]
     if edit["op"] == "project":

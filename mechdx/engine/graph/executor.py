@@ -11,7 +11,12 @@ A pass is a dict:
     joins       {layer: [residual, ...]}: rows that join the batch there. Layers before the first are skipped,
                 and `inputs` only supply the masks and positions, for one row, that all rows share
     cache       the state of the positions before `offset`, with `cache_rows`: which of its rows each row continues
-    trim        whether the last MLP runs on the scored positions alone
+    trim        whether the last layer, past its keys and values, runs on the scored positions alone
+    runs        for each row, which of the `stored` reads and `calls` it continues
+    held        {layer: rows} that pass that layer's mixer by, and take their run's `stored` heads
+    calls       {layer: keys and values} for the layers whose attention call `graph.folded` may answer
+    fuse        whether a spelled-out GELU is computed in one step
+    unpad       whether a delta rule's chunk is cut down to the length of the rows
     stepping    whether a pass of the whole model keeps a cache. It returns the decoder's `positions`, and may
                 be given them
     gradients   whether what is returned can be differentiated
@@ -22,7 +27,8 @@ An action is a dict with an `op`:
     rows        at `pattern`: what `keep` makes of its ingredients, so that only the rows that it needs are formed
     keep        the value itself, for its gradient
     call        `function` with the value, which it may edit in place
-    copy, add   `value` (position, ...) into one `row`, over `ranges` of positions, for one `head` or all
+    copy, add   `value` (position, ...) into one `row`, over `ranges` of positions, for one `head` or all;
+                `shift` is how much later the positions are in `value`
     edit        one `row`, as a standing `edit` would
     touch       the edit that changes nothing
     disturb     an edit that must change something
@@ -38,10 +44,23 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention_edits import EDITED_AT, attend, weigh
-from mechdx.engine.graph.caches import for_layer, is_cache
+from mechdx.engine.graph.attention import sent
+from mechdx.engine.graph.attention_edits import EDITED_AT, attend, attend_unformed, weigh
+from mechdx.engine.graph.caches import for_layer, is_cache, passing
 from mechdx.engine.graph.edits import FRAME, apply_edits, with_edits, without_frame
 from mechdx.engine.graph.sandbox import stop
+from mechdx.engine.graph.savings import (
+    answer_call,
+    can_hold,
+    fuse_gelu,
+    mixing_rows,
+    narrow_mixer,
+    takes_over,
+    trim,
+    unpad_rule,
+    untrim,
+    widen_heads,
+)
 from mechdx.engine.graph.sites import first, handle, main_input, module_at, peek, unembed, unformed
 
 
@@ -123,7 +142,7 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     actions, joins, scored = plan.get("actions", {}), plan.get("joins", {}), plan["scored"]
     final = len(layout["layers"]) - 1 if scored else max(layer for layer, _ in actions)
     reads: dict[Any, Any] = {}
-    start, idle = min(joins, default=0), None
+    start, idle, n_rows = min(joins, default=0), None, 0 if joins else len(plan.get("runs", ()))
     if layout["sandbox"] and plan["entry"] == "decoder":
         module_at(root, layout["decoder"]).inputs = ((), without_frame(plan["inputs"]))
     if plan.get("positions") is not None:  # nnsight would take their first axis for the batch, so they go in here
@@ -138,9 +157,11 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
             idle = module.input if idle is None else idle
             module.skip((idle, *[None] * (layer["arity"] - 1)) if layer["arity"] else idle)
             continue
+        n_rows += len(joins.get(index, ()))
+        route = {"n_rows": n_rows, "mixing": mixing_rows(plan, index, n_rows), "own": takes_over(layout, plan, index)}
         if index in joins or plan.get("cache") is not None:
-            _enter(module, index, plan, index > start)
-        _run_layer(root, layout, plan, index, reads)
+            _enter(module, index, plan, index > start, route)
+        _run_layer(root, layout, plan, index, reads, route)
     if not scored:
         return {"reads": reads}
     if plan["entry"] == "model":
@@ -157,37 +178,61 @@ def _walk(root: Any, layout: Spec, plan: Spec) -> Spec:
     return out
 
 
-def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any, Any]) -> None:
+def _run_layer(root: Any, layout: Spec, plan: Spec, index: int, reads: dict[Any, Any], route: Spec) -> None:
+    """`route` has the layer's `n_rows`, those that are `mixing`, and whether the attention is our `own`."""
     layer, actions, edits = layout["layers"][index], plan.get("actions", {}), layout.get("edits", {})
     busy = [name for name in layer["sites"] if (index, name) in actions or (index, name) in edits]
-    trim = plan.get("trim") and index == len(layout["layers"]) - 1 and layer["mlp"]
-    trim = trim and not {"neurons", "router"} & set(busy)
-    attention = actions.get((index, "attention"))
-    if not (busy or trim or attention):
+    last = bool(plan.get("trim")) and index == len(layout["layers"]) - 1
+    plain_mlp = layer["mlp"] and not {"neurons", "router"} & set(busy)
+    gelu = layer.get("gelu") if plan.get("fuse") and plain_mlp else None
+    attention, held = actions.get((index, "attention")), index in plan.get("held", {})
+    rule = layer.get("delta_rule") if plan.get("unpad") and not attention else None
+    if not (busy or last or gelu or rule or attention or held or route["own"]):
         return
     flat = any(layer["sites"][name].get("flat") for name in busy)
     rows = module_at(root, layer["path"]).input.shape[0] if flat else None
-    end = plan.get("offset", 0) + n_tokens(plan["inputs"])
-    weights = edits.get((index, "pattern"))
+    end, frame = plan.get("offset", 0) + n_tokens(plan["inputs"]), plan["inputs"].get(FRAME)
+    weights, narrow = edits.get((index, "pattern")), held
     for name, site in layer["sites"].items():
+        if narrow and f"{site['path']}.".startswith(f"{layer['mixer']}."):
+            narrow_mixer(root, layer, route["mixing"])
+            narrow = False
+        if rule and name == "heads":
+            unpad_rule(root, rule, n_tokens(plan["inputs"]))
         if weights and name in ("_mixing", "pattern"):  # ahead of the first name that is formed from the scores
-            weigh(root, site, weights, plan["inputs"].get(FRAME), end)
+            weigh(root, site, weights, frame, end)
             weights = None
-        if trim and name in ("mlp_out", "resid_post"):
-            trim = _trim_mlp(module_at(root, layer["mlp"]), plan["scored"])
-        if attention and name == EDITED_AT[layer["kind"]]:
-            attend(root, layer, attention, end)
-        if name not in busy:
-            continue
+        if plain_mlp and (last or gelu) and name in ("mlp_out", "resid_post"):
+            _run_mlp(root, layer, plan["scored"] * last, gelu)
+            plain_mlp = False
+        if route["own"] and name == "pattern":
+            answer_call(root, layer, plan, index, route["mixing"], last)
+        elif attention and name == EDITED_AT[layer["kind"]]:
+            if site["at"] == "attention" and (index, name) not in actions:
+                attend_unformed(root, site, attention, end)
+            else:
+                attend(root, layer, attention, end)
         site, steps = {**site, "rows": rows} if flat else site, actions.get((index, name), ())
         for action in (action for action in steps if action.get("early")):
             _act(root, site, (index, name), action, plan, reads)
         if (index, name) in edits and name != "pattern":
             target = handle(root, site)
             joining = len(plan.get("joins", {}).get(index, ())) if name == "resid_pre" else 0  # stored as edited
-            apply_edits(target[: len(target) - joining], edits[index, name], plan["inputs"].get(FRAME), end)
+            apply_edits(target[: len(target) - joining], edits[index, name], frame, end)
+        if held and name == "heads":
+            widen_heads(root, layer, plan, index, route["mixing"], route["n_rows"])
         for action in (action for action in steps if not action.get("early")):
             _act(root, site, (index, name), action, plan, reads)
+        if last and name == "heads" and site["at"] == "input" and can_hold(layer) and not layout["sandbox"]:
+            untrim(*trim(module_at(root, site["path"]), plan["scored"]))
+
+
+def _run_mlp(root: Any, layer: Spec, scored: int, gelu: str | None) -> None:
+    trimmed = trim(module_at(root, layer["mlp"]), scored) if scored else None
+    if gelu:
+        fuse_gelu(module_at(root, gelu))
+    if trimmed:
+        untrim(*trimmed)
 
 
 def _act(root: Any, site: Spec, key: tuple[int, str], action: Spec, plan: Spec, reads: dict[Any, Any]) -> None:
@@ -210,16 +255,16 @@ def _edit(target: torch.Tensor, action: Spec, plan: Spec) -> None:
     elif action["op"] == "disturb":
         target.neg_().add_(torch.linspace(-1, 1, target.shape[-1] + 1)[1:].to(target))
     elif action["op"] != "touch":
-        head = () if action.get("head") is None else (action["head"],)
+        head, shift = () if action.get("head") is None else (action["head"],), action.get("shift", 0)
         for start, end in action["ranges"]:
             start, end = max(start, offset), min(end, offset + target.shape[1])
             if start < end:
                 part = target[(action["row"], slice(start - offset, end - offset), *head)]
-                value = action["value"][(slice(start, end), *head)]
+                value = action["value"][(slice(start + shift, end + shift), *head)]
                 (part.copy_ if action["op"] == "copy" else part.add_)(value)
 
 
-def _enter(module: Any, index: int, plan: Spec, started: bool) -> None:
+def _enter(module: Any, index: int, plan: Spec, started: bool, route: Spec) -> None:
     """Hand a layer the rows that join there, and its part of the prefix's cache."""
     args, kwargs = module.inputs
     hidden = main_input(args, kwargs)
@@ -229,17 +274,9 @@ def _enter(module: Any, index: int, plan: Spec, started: bool) -> None:
     if plan.get("cache") is not None:
         if not any(is_cache(value) for value in (*args, *kwargs.values())):
             raise ValueError(f"layer {index} is not handed the cache")
-        cache = for_layer(plan["cache"], index, plan["cache_rows"][: len(hidden)])
+        rows = plan["cache_rows"][: len(hidden)]
+        rows = rows[sent(route["mixing"], rows)] if index in plan.get("held", {}) else rows
+        cache = passing(plan["cache"]) if route["own"] else for_layer(plan["cache"], index, rows)
         args = tuple(cache if is_cache(value) else value for value in args)
         kwargs = {name: cache if is_cache(value) else value for name, value in kwargs.items()}
     module.inputs = (args, kwargs)
-
-
-def _trim_mlp(mlp: Any, scored: int) -> bool:
-    """Nothing reads the last layer's other positions. Returns False: there is nothing left to trim."""
-    whole = mlp.input
-    mlp.input = whole[:, -scored:].contiguous()
-    output = mlp.output
-    padded = torch.nn.functional.pad(first(output), (0, 0, whole.shape[1] - scored, 0))
-    mlp.output = padded if isinstance(output, torch.Tensor) else (padded, *output[1:])
-    return False

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention import blocks
+from mechdx.engine.graph.attention import blocks, one_row
 from mechdx.engine.graph.executor import forward
-from mechdx.engine.graph.patterns import one_row
 from mechdx.engine.graph.steps import begin, step
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention import blocks
+from mechdx.engine.graph.attention import blocks, one_row
 from mechdx.engine.graph.executor import forward, model_inputs
 from mechdx.engine.graph.sandbox import stop
 from mechdx.engine.graph.sites import unformed
@@ -114,12 +114,6 @@ def _connector(root: Any, layout: Spec, inputs: Spec) -> Float[Tensor, "image qu
             stop(root, tracer)
     weights: Tensor = found[0].softmax(-1).mean(1)
     return weights
-
-
-def one_row(source: Spec, row: int) -> Spec:
-    batched = ("query", "key", "value", "attention_mask", "pattern", "scores")
-    many = [name for name in batched if isinstance(source.get(name), torch.Tensor) and len(source[name]) > 1]
-    return {**source, **{name: source[name][row : row + 1] for name in many}}
 
 
 def _scores(cases: list[Spec], settings: Spec, source: Spec) -> list[Spec]:

@@ -1,17 +1,17 @@
-"""The unpatched runs of a sweep: what patches are taken from, and what patched passes start from."""
+"""The runs of a job: their inputs and noise, and the batches that they are made in."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.caches import cropped
 from mechdx.engine.graph.edits import FRAME
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward, placed
 from mechdx.engine.graph.sites import module_at
+from mechdx.engine.graph.verdicts import out_of_memory
 
 _TOKENS = ("input_ids", "inputs_embeds")
 
@@ -57,6 +57,7 @@ def start_runs(root: Any, layout: Spec, case: Spec, on: list[str]) -> list[Spec]
         length = case["inputs"][run["input"]]["input_ids"].shape[1]
         noise = draw_noise(root, layout, plan, run["noise"]) if run.get("noise") else {}
         runs.append({**plan, "length": length, "scored": case["score"]["scored"], "noise": noise})
+        runs[-1]["quiet"] = min(run["noise"].get("positions") or [0]) if noise else length  # positions with no noise
         # In a sandbox, a layer whose input is touched fills a copy of the cache, so a noised run leaves none.
         touched = noise or any(name == "resid_pre" for _, name in layout.get("edits", ()))
         runs[-1]["reusable"] = "reuse_prefix" in on and not (layout["sandbox"] and touched)
@@ -83,45 +84,6 @@ def group_runs(runs: list[Spec], share: bool) -> list[list[Spec]]:
     return groups
 
 
-def capture(root: Any, layout: Spec, group: list[Spec], sites: set[tuple[int, str]]) -> Any:
-    """Run a group as one batch, and leave on each run its activations and final states. Returns the cache."""
-    actions = noise_actions(list(enumerate(group)))
-    for site in sites:
-        actions.setdefault(site, []).append({"op": "read"})
-    inputs, apart = stacked(group), group[0]["reusable"] and layout["sandbox"]
-    plan = {"entry": group[0]["entry"], "scored": group[0]["scored"], "inputs": {**inputs, "use_cache": True}}
-    cached = forward(root, layout, {**plan, "unembed": False}) if apart else None
-    inputs["use_cache"] = group[0]["reusable"] and not apart
-    out = forward(root, layout, {**plan, "inputs": inputs, "actions": actions})
-    for (layer, name), value in out["reads"].items():
-        if value.shape[1] != group[0]["length"]:
-            raise ValueError(
-                f"`{name}` in layer {layer} has {value.shape[1]} positions for {group[0]['length']} tokens"
-            )
-    for row, run in enumerate(group):
-        run["row"] = row
-        run["reads"] = {site: value[row] for site, value in out["reads"].items()}
-        run["out"] = {name: out[name][row : row + 1] for name in ("logits", "hidden") if name in out}
-    return (cached or out).get("cache")
-
-
-def prefixes(root: Any, layout: Spec, group: list[Spec], cache: Any, cuts: list[int]) -> Iterator[tuple[int, Any]]:
-    """For each cut, in rising order, the group's cache of the positions before it.
-
-    Keys and values are sliced from the whole run's. Recurrent state and sliding windows exist only where a run
-    stopped, so for those the group is run again, from one cut to the next.
-    """
-    grown, reached = None, 0
-    for cut in cuts:
-        if cut and cache is None:
-            raise ValueError("the decoder returns no cache")
-        state = cropped(cache, group[0]["length"] - cut) if cut else None
-        if cut and state is None:
-            state = grown = grow(root, layout, group, grown, reached, cut)
-            reached = cut
-        yield cut, state
-
-
 def grow(root: Any, layout: Spec, group: list[Spec], cache: Any, start: int, stop: int) -> Any:
     """The group's cache of the positions before `stop`, from that of those before `start`."""
     inputs = window(stacked(group), start, stop, group[0]["length"])
@@ -136,9 +98,29 @@ def grow(root: Any, layout: Spec, group: list[Spec], cache: Any, start: int, sto
 
 def in_batches(rows: list[Any], row_bytes: int, row_tokens: int, settings: Spec) -> Iterator[list[Any]]:
     """The rows in as few batches, of even size, as the budget allows."""
-    most = max(1, min(settings["batch_bytes"] // row_bytes, settings["batch_tokens"] // row_tokens))
+    most = max(1, min(settings["batch_bytes"] // row_bytes, settings["batch_tokens"] // max(row_tokens, 1)))
     n = -(-len(rows) // (most if "share_batches" in settings["shortcuts"] else 1))
     return (rows[index * len(rows) // n : (index + 1) * len(rows) // n] for index in range(n))
+
+
+def halving(batches: Iterable[list[Any]], work: Any, settings: Spec) -> Iterator[tuple[list[Any], Any]]:
+    """Each batch with `work(batch)`. If memory runs out, it and the later ones are done in parts of half its size."""
+    most = None
+    for batch in batches:
+        while batch:
+            part, failed = batch[:most], False
+            try:
+                out = work(part)
+            except Exception as error:
+                if len(part) == 1 or not out_of_memory(error):
+                    raise
+                failed = True  # tried again outside this block, as the error holds the failed pass's tensors
+            if failed:
+                most = len(part) // 2
+                settings["halved"].append(most)
+            else:
+                batch = batch[len(part) :]
+                yield part, out
 
 
 def after_prefix(inputs: Spec, cut: int, length: int, prefix: Any, rows: torch.Tensor) -> Spec:

@@ -26,7 +26,7 @@ def aim(score: Spec, clean: Float[Tensor, "scored vocab"], by_rows: bool = False
     """`by_rows` allows the score to be taken from rows of the output head, where that is enough."""
     logits = clean[0].float().cpu()
     top = int(logits.argmax())
-    aimed = {**score, "top": top, "by_rows": by_rows and not needs_vocabulary(score) and not score.get("watch")}
+    aimed = {**score, "top": top, "by_rows": by_rows and from_rows(score)}
     if score["metric"] == "kl":
         return {**aimed, "reference": clean[0].float().log_softmax(-1)}
     if "spellings" not in score:
@@ -61,6 +61,11 @@ def choose_spelling(root: Any, layout: Spec, inputs: Spec, spellings: list[Spec]
 
 def needs_vocabulary(score: Spec) -> bool:
     return score["metric"] not in ("margin", "logits")
+
+
+def from_rows(score: Spec) -> bool:
+    """Whether a few rows of the output head are enough."""
+    return not needs_vocabulary(score) and not score.get("watch")
 
 
 def score_of(root: Any, layout: Spec, score: Spec, out: Spec, rows: Any) -> Float[Tensor, "row ..."]:

@@ -64,10 +64,10 @@ def scores_behind(root: Any, site: Spec) -> Float[Tensor, "batch head query key_
 def unformed(root: Any, site: Spec) -> Spec:
     """What a layer's mixing weights can be computed from, as `attention.blocks` takes it."""
     if "positional" in site:
-        args, kwargs = _owner(root, site).inputs
+        args, kwargs = owner_of(root, site).inputs
         return {**dict(zip(site["positional"], args, strict=False)), **kwargs}
     if site["at"] == "attention":
-        return arguments(*_owner(root, site).inputs)
+        return arguments(*owner_of(root, site).inputs)
     return {"pattern": peek(root, site), "scores": _note(root, site)}
 
 
@@ -78,7 +78,7 @@ def add_to_scores(root: Any, site: Spec, amounts: Any) -> None:
         scores = hook.output
         hook.output = _added(scores, amounts(scores, len(scores), *scores.shape[2:]))
         return
-    owner = _owner(root, site)
+    owner = owner_of(root, site)
     args, kwargs = owner.inputs
     call = arguments(args, kwargs)
     query = call["query"]
@@ -129,13 +129,13 @@ def first(output: Any) -> Tensor:
     return tensor
 
 
-def _owner(root: Any, site: Spec) -> Any:
+def owner_of(root: Any, site: Spec) -> Any:
     module = module_at(root, site["path"])
     return getattr(module.source, site["op"]) if "op" in site else module
 
 
 def location_of(root: Any, site: Spec) -> str:
-    return f"{_owner(root, site).path}.{'input' if site['at'] in ('input', 'qkv') else 'output'}"
+    return f"{owner_of(root, site).path}.{'input' if site['at'] in ('input', 'qkv') else 'output'}"
 
 
 def _waiting(root: Any, site: Spec) -> Any:
@@ -148,7 +148,7 @@ def _waiting(root: Any, site: Spec) -> Any:
 
 def _fetch(root: Any, site: Spec) -> tuple[Tensor, Any]:
     """The value in its standard shape, and what `_pack` needs to put it back."""
-    owner = _owner(root, site)
+    owner = owner_of(root, site)
     noted: Any = _note(root, site) if "before" in site or "aside" in site else None
     if "aside" in site:
         served = (owner.output, noted)

@@ -9,12 +9,19 @@ import torch
 from mechdx.engine.graph import Spec
 
 
+def out_of_memory(error: Exception) -> bool:
+    """Only CUDA has an error of its own for it, and a server's errors come back as text."""
+    said = str(error).lower()
+    spelled = any(words in said for words in ("out of memory", "can't allocate memory", "not enough memory"))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or spelled
+
+
 def attempt(check: Any, *args: Any) -> Spec:
     try:
         verdict: Spec = check(*args)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise  # says nothing about the path, so it must not be remembered as a verdict
     except Exception as error:
+        if out_of_memory(error):
+            raise  # says nothing about the path, so it must not be remembered as a verdict
         said = (str(error).strip().splitlines() or [""])[0][:200]
         return {"passed": False, "difference": None, "detail": f"it cannot run ({type(error).__name__}: {said})"}
     return verdict

@@ -98,6 +98,12 @@ def _native(root: Any, layout: Spec, inputs: Spec) -> torch.Tensor:
     return logits
 
 
+def some_logits(root: Any, layout: Spec, inputs: Spec) -> torch.Tensor:
+    """Enough to tell this model from another."""
+    logits: torch.Tensor = apply(root, _native, root, layout, inputs)[0]
+    return logits[:, :: -(-logits.shape[-1] // 256)].to("cpu", torch.float32, copy=True)
+
+
 def _check_entry(root: Any, layout: Spec, inputs: Spec, native: torch.Tensor, tolerance: float) -> Spec:
     plan = {"entry": "decoder", "inputs": decoder_inputs(root, layout, inputs), "scored": _COMPARED}
     gap = difference(forward(root, layout, plan)["logits"], native)

@@ -8,7 +8,7 @@ import torch
 
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.attention_edits import EDITED_AT
-from mechdx.engine.graph.sweep import SHORTCUTS, difference, sweep
+from mechdx.engine.graph.sweep import NEED_THE_MODEL, SHORTCUTS, difference, sweep
 from mechdx.engine.graph.verdicts import attempt, compare
 
 
@@ -54,12 +54,10 @@ def _cut(start: int) -> Spec:
 
 
 def check_shortcuts(root: Any, layout: Spec, case: Spec, settings: Spec) -> dict[str, Spec]:
-    """All at once; if that fails, one more at a time, keeping those that pass.
-
-    A sandbox has no weights to take rows of, so the head is called there.
-    """
+    """All at once; if that fails, one more at a time, keeping those that pass."""
+    settings = {**settings, "least_shared": 0}
     whole = _scores(sweep(root, layout, [case], {**settings, "shortcuts": ["decoder_entry"]}))
-    offered = [name for name in SHORTCUTS if name != "answer_rows" or not layout["sandbox"]]
+    offered = [name for name in SHORTCUTS if name not in NEED_THE_MODEL or not layout["sandbox"]]
     together = attempt(_check_sweep, root, layout, case, {**settings, "shortcuts": offered}, whole)
     kept, verdicts = ["decoder_entry"], {}
     for name in offered[1:]:

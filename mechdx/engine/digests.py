@@ -1,0 +1,91 @@
+"""A name that changes whenever a value's content does: data, tensors, and a user's functions with all they use."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from functools import partial
+from hashlib import blake2b
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class Unnamable(Exception):
+    """The value holds something whose content cannot be read."""
+
+
+def digest(value: Any) -> str:
+    hashed = blake2b(digest_size=20)
+    try:
+        for part in _parts(value, set()):
+            hashed.update(len(part).to_bytes(8, "little"))
+            hashed.update(part)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise Unnamable(str(error)) from error
+    return hashed.hexdigest()
+
+
+def _parts(value: Any, inside: set[int]) -> Iterator[Any]:
+    yield type(value).__name__.encode()
+    if value is None or isinstance(value, str | bytes | int | float | range | torch.dtype | torch.device):
+        yield repr(value).encode()
+    elif isinstance(value, torch.Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        if not value.is_meta:
+            yield value.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data
+    elif id(value) not in inside:
+        members = _members(value)
+        yield pickle.dumps(value) if members is None else str(len(members)).encode()
+        for member in members or ():
+            yield from _parts(member, inside | {id(value)})
+
+
+def _members(value: Any) -> list[Any] | None:
+    """What a value is made of; None if only its pickle says."""
+    if isinstance(value, Mapping):
+        return [part for key in sorted(value, key=repr) for part in (key, value[key])]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value) if isinstance(value, list | tuple) else sorted(value, key=repr)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, torch.nn.Module):
+        return [type(value), value.state_dict()]
+    if isinstance(value, FunctionType):
+        held = [value.__module__, value.__qualname__, [cell.cell_contents for cell in value.__closure__ or ()]]
+        if _is_library(value.__module__):
+            return held
+        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        return [*held, value.__code__, value.__defaults__, value.__kwdefaults__, used]
+    if isinstance(value, ModuleType | type):
+        library = _is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        own = {} if library else {name: one for name, one in vars(value).items() if _counts(name, one)}
+        return [value.__name__, own, getattr(value, "__bases__", ())]
+    if isinstance(value, staticmethod | classmethod | property):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    return None if _is_library(type(value).__module__) else [type(value), vars(value)]
+
+
+def _counts(name: str, member: Any) -> bool:
+    return isinstance(member, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
+
+
+def _names(code: CodeType) -> set[str]:
+    return {*code.co_names, *(name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one))}
+
+
+def _is_library(name: str | None) -> bool:
+    """Installed code is known by its name."""
+    package = (name or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    installed = package != "__main__" and file.startswith(_LIBRARIES)
+    return installed or package == "mechdx" or package in sys.stdlib_module_names
