@@ -1,10 +1,11 @@
-"""The limit of a sweep: the multiply-adds that it cannot avoid, over the machine's best matrix-product rate.
+"""The limit of a sweep: the multiply-adds that it cannot avoid, over the machine's matrix-product rate.
 
 A product is counted for a token if its input differs from the unpatched run's and its output can reach the score.
 The unpatched runs are counted too, the second from where it differs. Norms, activations, softmax and a linear layer's
 recurrence are counted as free.
 """
 
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +72,8 @@ def multiply_adds(layers: list[Layer], n_heads: int, kind: str, pair: Pair, site
     return total
 
 
-def best_rate(device: str, dtype: str) -> float:
-    """Multiply-adds a second, in the fastest of several large square products."""
+def product_rate(device: str, dtype: str) -> float:
+    """Multiply-adds a second, kept up over ten large square products."""
     side = 2048 if device == "cpu" else 8192
     a, b, out = torch.randn(3, side, side, device=device, dtype=getattr(torch, dtype))
-    return side**3 / min(timed(lambda: torch.mm(a, b, out=out)[0, 0].item())[0] for _ in range(8))
+    return side**3 / median(timed(lambda: torch.mm(a, b, out=out)[0, 0].item())[0] for _ in range(10))

@@ -23,7 +23,7 @@ import torch
 import transformers
 
 import mechdx
-from benchmarks.limits import best_rate, layers_of, multiply_adds
+from benchmarks.limits import layers_of, multiply_adds, product_rate
 from benchmarks.peers import expert_loop, lens_loop, lens_sweep
 from benchmarks.timing import hardware, timed
 from benchmarks.workloads import HUB, RANDOM, Site, Work, encoded, module, tokenizer, workloads
@@ -95,12 +95,12 @@ def measure(work: Work, args: argparse.Namespace) -> tuple[list[str], float]:
         model
     )
     needed = sum(multiply_adds(layers, n_heads, work.kind, pair, sites) for pair in pairs)
-    rate = best_rate(args.device, args.dtype)
-    runs = [timed(partial(work.ours, model))]
-    while len(runs) < args.rounds and sum(spent for spent, _ in runs) < args.peer_seconds:
+    rates, runs = [product_rate(args.device, args.dtype)], []  # type: ignore[var-annotated]
+    while not runs or (len(runs) < args.rounds and sum(spent for spent, _ in runs) < args.peer_seconds):
         runs.append(timed(partial(work.ours, model)))
-    limit = needed / max(rate, best_rate(args.device, args.dtype))
-    ours, scores = statistics.median(spent for spent, _ in runs), runs[0][1]
+        rates.append(product_rate(args.device, args.dtype))  # a shared machine's speed drifts
+    ours, scores, rate = statistics.median(spent for spent, _ in runs), runs[0][1], statistics.median(rates)
+    limit = needed / rate
     cells, gap = [f"{work.model}, {work.title}", f"{ours:.2f} s"], 0.0
     if not args.no_peers:
         whole = sum(
@@ -135,7 +135,7 @@ def main() -> None:
     works = {work.key: work for work in workloads(args.dense, args.hybrid)}
     if unknown := set(args.only or ()) - works.keys():
         parser.error(f"there is no row {', '.join(unknown)}; choose from {', '.join(works)}")
-    rate = best_rate(args.device, args.dtype) / 1e9
+    rate = product_rate(args.device, args.dtype) / 1e9
     print(f"{hardware(args.device, args.dtype)}; {rate:.0f} G multiply-adds a second\n")
     print("| Work | mechdx | TransformerLens | Expert's loop | Multiply-adds, limit, reached | Largest difference |")
     print("|---|---|---|---|---|---|")

@@ -29,12 +29,12 @@ def run(
     fields of the analyzer named by `key`. With a `checkpoint` folder, work on an open model is saved as it goes,
     and the same call goes on from there.
     """
-    saving: dict[str, Any] = {} if checkpoint is None else {"checkpoint": checkpoint}  # `run` may be a user's own
+    saving: dict[str, Any] = {} if checkpoint is None else {"checkpoint": checkpoint}
     return registry.analyzers.get(key)(**options).run(model, cases, progress=progress, **saving)
 
 
 def estimate(key: str, model: Any, cases: Any, **options: Any) -> Estimate:
-    """How many calls `run` would make with these arguments, and how long a sweep would take. None is made to find out."""
+    """How many calls `run` would make with these arguments, and how long a sweep would take. No call is made."""
     return registry.analyzers.get(key)(**options).estimate(model, cases)
 
 

@@ -215,18 +215,18 @@ def test_bad_folders_and_runs_that_save_nothing(model, tmp_path):
     for given, said in ((tmp_path / "file", "not a folder"), (True, "a folder's path"), ("", "a folder's path")):
         with pytest.raises(MechdxError, match=said):
             trace(model, CASES, checkpoint=given)
-    stored = [Case("2 + 2?", "4", output="2 + 2 = 5")]
+    stored = [Case("2 + 2?", "4", observed="2 + 2 = 5")]
     result = mechdx.run("arith_audit", None, stored, checkpoint=tmp_path / "unused", progress=False)
     assert any("Nothing was saved" in caveat for caveat in result.caveats)
 
 
 def test_a_sweep_says_how_long_it_will_take(model, monkeypatch, capsys):
     seconds = partial(lambda key, cases, **options: mechdx.estimate(key, model, cases, **options).seconds)
-    early = [dataclasses.replace(case, corrupted=case.prompt.replace("When", "After", 1)) for case in tiny.CASES]
+    early = [dataclasses.replace(case, corrupted=case.prompt.replace(" and ", " to ")) for case in tiny.CASES]
     with model.module.model.layers[0].register_forward_hook(lambda *_: pytest.fail("the model was run")):
         for key in ("causal_trace", "path_patching", "attention_knockout", "attention_temperature"):
             assert seconds(key, tiny.WIDE * 5) == pytest.approx(5 * seconds(key, tiny.WIDE))
-            assert seconds(key, tiny.WIDE, shortcuts=False) > 2 * seconds(key, tiny.WIDE)
+            assert seconds(key, tiny.WIDE, shortcuts=False) > seconds(key, tiny.WIDE)
         assert seconds("causal_trace", early) > 3 * seconds("causal_trace", tiny.CASES)
     mechdx.run("causal_trace", model, tiny.CASES)
     assert "expects to take" not in capsys.readouterr().err

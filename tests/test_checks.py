@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mechdx
 from mechdx import CheckFailed
@@ -106,6 +107,17 @@ def mlp_that_mixes_positions(module, monkeypatch):
     module.model.layers[3].mlp.up_proj.register_forward_hook(lambda _, args, out: out + out.roll(1, 1))
 
 
+def attention_of_its_own(module, monkeypatch):
+    usual = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", lambda m, q, *rest, **more: usual(m, 2 * q, *rest, **more))
+
+
+def mlp_that_reads_the_queries(module, monkeypatch):
+    kept, layer = {}, module.model.layers[2]
+    layer.self_attn.q_proj.register_forward_hook(lambda _, args, out: kept.update(gate=out.sigmoid()))
+    layer.mlp.down_proj.register_forward_hook(lambda _, args, out: out * kept["gate"])
+
+
 def bent_head(module, monkeypatch):
     module.lm_head.register_forward_hook(lambda _, args, out: out.asinh())
 
@@ -127,6 +139,8 @@ def token_identity_at_every_layer(module, monkeypatch):
         (forgetful_cache, "reuse_prefix"),
         (long_skip_connection, "skip_layers"),
         (mlp_that_mixes_positions, "last_mlp"),
+        (attention_of_its_own, "share_prefix"),
+        (mlp_that_reads_the_queries, "skip_mixers"),
         (bent_head, "answer_rows"),
         (bent_logits, "decoder_entry"),
         (token_identity_at_every_layer, "share_batches"),
@@ -135,7 +149,7 @@ def token_identity_at_every_layer(module, monkeypatch):
 def test_broken_shortcut_falls_back_and_says_so(words, monkeypatch, sabotage, shortcut):
     module, twin = tiny.llama(), tiny.llama()
     sabotage(module, monkeypatch)
-    if sabotage is not forgetful_cache:
+    if sabotage not in (forgetful_cache, attention_of_its_own):
         sabotage(twin, monkeypatch)
     result = trace(mechdx.load(module, tokenizer=words), tiny.CASES, component="head")
     assert shortcut in [check.name.split()[0] for check in result.checks if not check.passed]

@@ -71,22 +71,36 @@ def test_plain_path_agrees_and_the_engine_saves_passes(family):
     np.testing.assert_allclose(fast.arrays["patched"], plain.arrays["patched"], atol=1e-4)
     assert plain.about["calls"]["passes"] == plain.about["calls"]["estimated"] == 2 * (2 + 4 * 14)
     assert fast.about["calls"]["patched_rows"] == 2 * (1 + 3 * 5)
-    assert fast.about["calls"]["passes"] == 1 + 5
+    assert fast.about["calls"]["passes"] == 1 + 1
+
+
+@pytest.mark.parametrize(("pass_tokens", "passes"), [(0, 2 + 5), (10**6, 1 + 1)])
+@pytest.mark.parametrize("component", COMPONENTS)
+def test_a_pass_for_each_cut_or_one_for_all(family, words, monkeypatch, component, pass_tokens, passes):
+    model, settings = family[0], family[0].settings
+    monkeypatch.setattr(model, "settings", lambda *args: settings(*args) | {"pass_tokens": pass_tokens})
+    result = trace(model, tiny.CASES, component=component, by="position")
+    assert result.about["calls"]["passes"] == passes and all(check.passed for check in result.checks)
+    oracle.assert_agrees(result.arrays["patched"][1], patcher(family[1], words, tiny.CASES[1], component), sites=10)
 
 
 def test_each_layer_computes_only_the_tokens_that_it_must(words):
     module = tiny.llama()
     model = mechdx.load(module, tokenizer=words)
     trace(model, [CASE], component="head")
-    seen, unembedded = [0] * 4, []
+    seen, keyed, unembedded = [0] * 4, [0] * 4, []
     for index, layer in enumerate(module.model.layers):
         layer.mlp.up_proj.register_forward_hook(
             lambda _, args, out, index=index: seen.__setitem__(index, seen[index] + out.shape[:2].numel())
+        )
+        layer.self_attn.k_proj.register_forward_hook(
+            lambda _, args, out, index=index: keyed.__setitem__(index, keyed[index] + out.shape[:2].numel())
         )
     module.lm_head.register_forward_hook(lambda _, args, out: unembedded.append(out.shape[:2].numel()))
     trace(model, [CASE], component="head")
     rows = [1 + 4 * (layer + 1) for layer in range(4)]  # the unpatched row, and four more at each layer
     assert seen == [2 * 14 + n * width for n, width in zip(rows, (5, 5, 5, 1), strict=True)]
+    assert keyed == [2 * 14 + n * 5 for n in (1, *rows[:3])]  # a row passes by the attention of its own layer
     assert unembedded == [2]
 
 

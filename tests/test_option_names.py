@@ -29,7 +29,6 @@ SHARED = {
     "max_calls": "refuse a run that could make more calls",
     "max_new_tokens": "the longest reply",
     "memory": "gigabytes to plan for",
-    "sentences_per_span": "sentences that are patched together",
     "mode": "one of the analyzer's own ways to work",
     "n_masks": "random masks a case",
     "n_samples": "how often the same thing is sampled or run",

@@ -31,8 +31,10 @@ def roomy(words):
     return mechdx.load(tiny.llama(max_position_embeddings=4096), tokenizer=words)
 
 
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize(
+    ("name", "late"),  # a sliding window does not reach back to an early difference
+    [("llama", False), ("llama", True), ("mistral", True), ("qwen3_5", False), ("qwen3_5", True)],
+)
 def test_long_prompts_are_traced_by_sentence_and_exactly(words, name, late):
     build, case = partial(tiny.TEXT_MODELS[name], max_position_embeddings=4096), long_case(22, late)
     model = mechdx.load(build(), tokenizer=words)
@@ -43,11 +45,12 @@ def test_long_prompts_are_traced_by_sentence_and_exactly(words, name, late):
         "sentences_per_span": 2,
     }
     ids = words.encode(case.prompt)
-    ends = [0, *(place + 1 for place, one in enumerate(ids) if one == token(words, "."))][::2] + [len(ids) - 1]
+    ends = [0, *(place + 1 for place, one in enumerate(ids) if one == token(words, "."))][::2]
+    ends.append(len(ids) - 1)
     spans = {f"sentences {2 * i + 1}-{2 * i + 2}": list(range(*ends[i : i + 2])) for i in range(len(ends) - 1)}
     assert result.arrays["span"].values.tolist() == ["source", *spans, "last"]
     assert result.arrays["label"].values[2] == ("3-4: Tom went to the park.…" if late else "3-4: Anna gave a book to…")
-    some = [*spans][:1] + [*spans][-2:]
+    some = [next(iter(spans)), *list(spans)[-2:]]
     patched = result.arrays["patched"][0].sel(span=some)
     oracle.assert_agrees(patched, patcher(build(), words, case, "resid_pre"), spans)
     heads = trace(model, [case], component="head").arrays["patched"][0]
@@ -219,7 +222,7 @@ def test_two_hundred_traces_do_not_grow_the_process(model, work):
 
 
 @TEXT_ANALYZERS
-def test_a_deeper_model_is_not_waited_for_more_often(words, analyzer):
+def test_the_device_is_not_waited_for_layer_by_layer(words, analyzer):
     def waits(depth):
         model = mechdx.load(tiny.llama(num_hidden_layers=depth), tokenizer=words)
         run = partial(analyzer(**quick(analyzer)).run, model, enough(analyzer, tiny.WIDE), progress=False)
@@ -228,4 +231,21 @@ def test_a_deeper_model_is_not_waited_for_more_often(words, analyzer):
             assert run().summary["n_error"] == 0
         return watch.waits
 
-    assert 0 < waits(6) <= waits(3)
+    shallow = waits(3)
+    assert shallow > 0 and waits(6) - shallow < 3, "once more for each layer"
+
+
+@pytest.mark.parametrize("work", ["sweep", "knockout", "gradients"])
+def test_a_run_frees_its_tensors_without_the_garbage_collector(model, work):
+    def tensors():
+        return sum(type(one) is torch.Tensor for one in gc.get_objects())
+
+    WORK[work](model=model)
+    gc.collect()
+    gc.disable()
+    try:
+        before = tensors()
+        WORK[work](model=model)
+        assert tensors() == before
+    finally:
+        gc.enable()

@@ -1,4 +1,4 @@
-"""Watching every torch call: for the largest tensor that is made, and for the moments that a GPU would be waited for."""
+"""Watching every torch call: for the largest tensor made, and for the moments that a GPU would be waited for."""
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -25,6 +25,10 @@ class Watch(TorchFunctionMode):
         if function.__name__ in _WAITS or (function.__name__ == "to" and args[1:2] == ("cpu",)):
             self.waits, self.queued = self.waits + self.queued, False
             return out.clone() if isinstance(out, torch.Tensor) else out
+        if function.__name__ in ("__getitem__", "__setitem__") and args[0] in self.there:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(one, list | range) for one in indices):  # they are copied over, and that waits
+                self.waits, self.queued = self.waits + self.queued, False
         storages = {one.untyped_storage().data_ptr() for one in given}
         self.queued |= any(one.untyped_storage().data_ptr() not in storages for one in made)
         self.there.update(dict.fromkeys(made))

@@ -101,8 +101,6 @@ def attention_to_source(
     model: WhiteBoxModel, pairs: Sequence[Pair], layers: Sequence[int], options: Spec, journal: Journal
 ) -> Iterator[list[float]]:
     """In each clean run: the answer position's weight on the source, and its entropy there; means over the heads."""
-    from mechdx.engine.graph.collect import source_attention
-
     work = [
         (
             p.clean,
@@ -110,8 +108,8 @@ def attention_to_source(
         )
         for p in pairs
     ]
-    options = {**options, "sites": [(layer, "pattern") for layer in layers], "keep": source_attention}
-    for out in collected(model, work, options, journal, weight=0):
+    options = {**options, "layers": list(layers)}
+    for out in looked_at(model, "patterns.source_attention", ["pattern"], work, options, journal, weight=0):
         yield pd.DataFrame([value.tolist() for value in out["values"]]).mean().tolist()
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import partial
 from hashlib import blake2b
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -26,34 +25,38 @@ def digest(value: Any) -> str:
         for part in _parts(value, set()):
             hashed.update(len(part).to_bytes(8, "little"))
             hashed.update(part)
-    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise Unnamable(str(error)) from error
     return hashed.hexdigest()
 
 
 def _parts(value: Any, inside: set[int]) -> Iterator[Any]:
     yield type(value).__name__.encode()
-    if value is None or isinstance(value, str | bytes | int | float | range | torch.dtype | torch.device):
+    if value is None or isinstance(value, str | int | float | range | torch.dtype | torch.device):
         yield repr(value).encode()
+    elif isinstance(value, bytes):
+        yield value
     elif isinstance(value, torch.Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         if not value.is_meta:
             yield value.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data
     elif id(value) not in inside:
         members = _members(value)
-        yield pickle.dumps(value) if members is None else str(len(members)).encode()
-        for member in members or ():
+        yield str(len(members)).encode()
+        for member in members:
             yield from _parts(member, inside | {id(value)})
 
 
-def _members(value: Any) -> list[Any] | None:
-    """What a value is made of; None if only its pickle says."""
+def _members(value: Any) -> list[Any]:
+    """What a value is made of."""
     if isinstance(value, Mapping):
         return [part for key in sorted(value, key=repr) for part in (key, value[key])]
     if isinstance(value, list | tuple | set | frozenset):
         return list(value) if isinstance(value, list | tuple) else sorted(value, key=repr)
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType | None):
+        return [value.__module__, value.__qualname__]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, CodeType):
@@ -72,7 +75,8 @@ def _members(value: Any) -> list[Any] | None:
         return [value.__name__, own, getattr(value, "__bases__", ())]
     if isinstance(value, staticmethod | classmethod | property):
         return [value.fget if isinstance(value, property) else value.__func__]
-    return None if _is_library(type(value).__module__) else [type(value), vars(value)]
+    recipe = value.__reduce_ex__(4)  # what `copy` would rebuild it from
+    return [recipe] if isinstance(recipe, str) else [list(one) if isinstance(one, Iterator) else one for one in recipe]
 
 
 def _counts(name: str, member: Any) -> bool:

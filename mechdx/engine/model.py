@@ -310,7 +310,7 @@ class WhiteBoxModel(Model):
             "store_bytes": budget // 2,
             "batch_bytes": budget // 2,
             "batch_tokens": tokens,
-            "least_shared": tokens // 12,  # a pass costs about as much to start as this many tokens take
+            "pass_tokens": tokens // 12,  # a pass costs about as much to start as this many tokens take
             # Generous estimates, in bytes, of what one token or one row takes.
             "bytes": {
                 "vector": vector,

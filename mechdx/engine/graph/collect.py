@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.runs import chunks, group_runs, in_batches, stacked, start_runs
 
@@ -36,7 +37,7 @@ def collect(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance:
                 seen = settings["look"](root, layout, plan, [run["case"] for run in batch], settings)
                 for run, kept in zip(batch, seen, strict=True):
                     passes += kept.pop("passes", 0)
-                    run["kept"] = {name: _portable(value) for name, value in kept.items()}
+                    run["kept"] = _portable(kept)
                 passes += 1
                 if advance:
                     advance(len(batch) / len(cases))
@@ -61,24 +62,18 @@ def site_values(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings
 
 def _portable(value: Any) -> Any:
     """A tensor as a copy of its own on the CPU: a view would keep, and send, all that it is a view of."""
+    if isinstance(value, dict):
+        return {name: _portable(one) for name, one in value.items()}
     if not isinstance(value, torch.Tensor):
-        return value
+        return [_portable(one) for one in value] if isinstance(value, list) else value
     return value.detach().to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True)
 
 
 def at_positions(value: Float[Tensor, "position ..."], case: Spec) -> Tensor:
     """The value at each of the case's `positions`, or with `pooled` their mean."""
-    chosen = value[case["positions"]].float()
+    chosen = value[sent(case["positions"], value)].float()
     return chosen.mean(0) if case["pooled"] else chosen
 
 
-def source_attention(pattern: Float[Tensor, "head query key"], case: Spec) -> Float[Tensor, "2"]:
-    """From the answer position: the weight on the `source`, and its entropy there out of 1; means over heads."""
-    weights = pattern[:, case["last"], case["source"]].float()
-    mass = weights.sum(-1, keepdim=True)
-    entropy = torch.special.entr(weights / mass).sum(-1) / torch.tensor(len(case["source"])).log()
-    return torch.stack([mass.mean(), entropy.nanmean()])
-
-
 def _by_row(keep: Any, cases: list[Spec], value: Tensor) -> list[Tensor]:
-    return [keep(row, case).cpu().clone() for row, case in zip(value, cases, strict=True)]
+    return [keep(row, case).clone() for row, case in zip(value, cases, strict=True)]

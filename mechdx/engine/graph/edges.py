@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import BySite, Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.contrasts import contrasts, gradients, joined, row_scores
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.ledger import enter, ledger_reads, matrix_for, open_ledger
@@ -45,6 +46,7 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
             clean, corrupted = batch["clean"], batch["corrupted"]["reads"]
             ledger = open_ledger(root, layout, clean["plan"], corrupted, len(wiring["senders"]), matrices)
             weights = torch.tensor([1 / row["case"]["draws"] / steps for row in batch["rows"]])[:, None, None]
+            weights, parts = sent(weights, ledger["rows"]), []
             residuals = [site for site in readers if site not in sites]
             for found, values in gradients(root, layout, batch, settings, residuals):
                 # A sender is the same all the way up, unless features are added or the residual is edited.
@@ -57,8 +59,10 @@ def score_edges(root: Any, layout: Spec, cases: list[Spec], settings: Spec, adva
                         receivers = [wiring["receivers"][number] for number in numbers]
                         felt = _at_input(ledger, site[0], branch, receivers, values.get(site), found)
                         upstream, rows = receivers[0]["upstream"], ledger["rows"]
-                        felt = (felt.to(rows) * weights.to(rows)).flatten(1)
-                        scores[numbers, :upstream] += (felt @ rows[:upstream].flatten(1).T).cpu()
+                        felt = (felt.to(rows) * weights).flatten(1)
+                        parts.append((numbers, felt @ rows[:upstream].flatten(1).T))
+            for numbers, part in parts:
+                scores[numbers, : part.shape[1]] += part.cpu()
             passes += 2 + steps * (steps > 1) + bool(batch["cut"])
     return {"cases": results, "scores": scores, "passes": passes, "embedding_std": spread}
 
@@ -158,7 +162,7 @@ def _note(state: Spec, site: tuple[int, str], value: Tensor) -> None:
         if not cut:
             continue
         distinct, which = kept[cut].unique(dim=0, return_inverse=True)
-        arriving = torch.tensordot(distinct.to(rows), rows[:upstream], 1).to(value.device)
+        arriving = torch.tensordot(sent(distinct, rows).to(rows.dtype), rows[:upstream], 1).to(value.device)
         seen = (ledger["other"][site] + arriving).to(value.dtype)
         if branch["kind"] != "mixer":
             normed = _normed(ledger["root"], branch, seen)[0]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.contrasts import contrasts, gradients, joined
 from mechdx.engine.graph.edits import FRAME, carry
 from mechdx.engine.graph.executor import apply
@@ -41,8 +42,9 @@ def attribute(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advanc
             sums: list[Any] = [0] * len(sites)
             for found, _ in gradients(root, layout, batch, settings):
                 for index, site in enumerate(sites):
-                    gap = batch["clean"]["reads"][site][:, ours].float() - batch["corrupted"]["reads"][site][:, theirs]
-                    sums[index] += (gap * found[site][:, taken_at]).sum(-1).reshape(*gap.shape[:2], -1) / steps
+                    here, there, at = (sent(some, found[site]) for some in (ours, theirs, taken_at))
+                    gap = batch["clean"]["reads"][site][:, here].float() - batch["corrupted"]["reads"][site][:, there]
+                    sums[index] += (gap * found[site][:, at]).sum(-1).reshape(*gap.shape[:2], -1) / steps
             for index, summed in enumerate(sums):
                 total[:, index, :cut, : summed.shape[-1]] = 0
                 total[:, index, [cut + position for position in ours], : summed.shape[-1]] = summed.cpu()
@@ -60,11 +62,11 @@ def slopes(root: Any, layout: Spec, cases: list[Spec], settings: Spec, advance: 
     with torch.no_grad():
         for batch in contrasts(root, layout, cases, {**settings, "steps": 1}, reads, results, advance):
             found, values = batch["taken"]
-            total = torch.full((len(batch["rows"]), len(sites), n_heads), torch.nan)
+            total = torch.full((len(batch["rows"]), len(sites), n_heads), torch.nan, device=found[sites[0]].device)
             for index, site in enumerate(sites):
                 summed = (values[site].float() * found[site]).sum((1, -1)).reshape(len(total), -1)
-                total[:, index, : summed.shape[-1]] = summed.cpu()
-            _share_out(batch, total)
+                total[:, index, : summed.shape[-1]] = summed
+            _share_out(batch, total.cpu())
             passes += 2
     return {"cases": results, "passes": passes, "embedding_std": settings["embedding_std"]}
 
@@ -94,7 +96,7 @@ def _direct(root: Any, layout: Spec, batch: Spec, layers: list[int]) -> Float[Te
     )
     final = clean[len(layout["layers"]) - 1, "resid_post"]
     widest = max(layout["layers"][index]["sites"]["heads"]["heads"] for index in layers)
-    drops = torch.full((len(rows), len(layers), widest), torch.nan)
+    drops = torch.full((len(rows), len(layers), widest), torch.nan, device=final.device)
     for place, index in enumerate(layers):
         writes = head_writes(root, layout["layers"][index], index, corrupted, clean, None)
         later = [
@@ -108,8 +110,8 @@ def _direct(root: Any, layout: Spec, batch: Spec, layers: list[int]) -> Float[Te
             out["logits"] = unembed(root, layout, out["hidden"])
         for number, row in enumerate(rows):
             scores = score_of(root, layout, row["aim"], out, slice(number * len(writes), (number + 1) * len(writes)))
-            drops[number, place, : len(writes)] = row["result"]["runs"][0] - scores.cpu()
-    return drops
+            drops[number, place, : len(writes)] = row["result"]["runs"][0] - scores
+    return drops.cpu()
 
 
 def _over_positions(total: Float[Tensor, "row site position head"]) -> Float[Tensor, "row site 1 head"]:

@@ -48,7 +48,7 @@ from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.attention_edits import EDITED_AT, attend, attend_unformed, weigh
 from mechdx.engine.graph.caches import for_layer, is_cache, passing
 from mechdx.engine.graph.edits import FRAME, apply_edits, with_edits, without_frame
-from mechdx.engine.graph.sandbox import stop
+from mechdx.engine.graph.sandbox import release, stop
 from mechdx.engine.graph.savings import (
     answer_call,
     can_hold,
@@ -75,6 +75,7 @@ def forward(root: Any, layout: Spec, plan: Spec) -> Spec:
         with module.trace(**inputs) as tracer:
             out = nnsight.save(_walk(root, layout, plan))
             stop(root, tracer)
+    release(tracer)
     result: Spec = out
     return result
 
@@ -85,6 +86,7 @@ def decoder_inputs(root: Any, layout: Spec, inputs: Spec) -> Spec:
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
             stop(root, tracer)
+    release(tracer)
     named = {**dict(zip(layout["decoder_args"], call[0], strict=False)), **call[1]}
     mask = named.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.all():
@@ -115,6 +117,7 @@ def apply(root: Any, function: Any, *args: Any) -> Any:
         with root.trace(**_one_token()) as tracer:
             out = nnsight.save([function(*args)])
             stop(root, tracer)
+    release(tracer)
     return out[0]
 
 

@@ -51,10 +51,10 @@ def folded_attention(
     size, shared = members.shape[1], n_heads // call["key"].shape[1]
     key, value = (
         _behind(whole[:, :, cut - before : cut] if before else None, owners, own[members] if size > 1 else own[:, None])
-        for whole, own in zip(stored or (None, None), (call["key"], call["value"]), strict=True)
+        for whole, own in zip(stored, (call["key"], call["value"]), strict=True)
     )
     weights = _weights(edits, n_rows, cut - before, cut, cut + length, query) if edits else []
-    out = (query.new_zeros if skipped else query.new_empty)(n_rows, length, n_heads, value.shape[-1])
+    out: Tensor = (query.new_zeros if skipped else query.new_empty)(n_rows, length, n_heads, value.shape[-1])
     step = length if size > 1 else max(_QUERIES // shared, 64)
     for start in range(skipped, length, step):
         stop = min(start + step, length)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.executor import apply, forward, placed
 from mechdx.engine.graph.scores import aim
 from mechdx.engine.graph.verify import unembed_residual
@@ -140,7 +141,7 @@ def aimed_tokens(aimed: Spec) -> Spec:
 
 
 def _at(positions: list[list[int]], value: Tensor) -> list[Tensor]:
-    return [row[some] for row, some in zip(value, positions, strict=True)]
+    return [row[sent(some, value)] for row, some in zip(value, positions, strict=True)]
 
 
 def _read_all(root: Any, layout: Spec, found: list[Tensor], cases: list[Spec], translators: Any) -> list[Spec]:

@@ -7,6 +7,8 @@ and which may need the `whole` sequence in its pass.
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import torch
 
 from mechdx.engine.graph import Spec
@@ -77,12 +79,29 @@ def plan_rows(trial: Spec, base: Spec, donor: Spec, past: set[Site], settings: S
                 "base": base,
                 "actions": actions,
                 "start": earliest if "skip_layers" in on else 0,
-                "cut": cut if base["reusable"] and not whole else 0,
+                **dict.fromkeys(("cut", "own_cut"), cut if base["reusable"] and not whole else 0),
                 "whole": whole,
                 "held": held,
             }
         )
     return rows
+
+
+def rows_by_cut(layout: Spec, rows: list[Spec], settings: Spec) -> dict[int, list[Spec]]:
+    """In the order in which they join. A few rows start at an earlier cut, where that costs less than another pass."""
+    by_cut: dict[int, list[Spec]] = {}
+    for row in rows:
+        by_cut.setdefault(row["cut"], []).append(row)
+    cuts = sorted(by_cut, reverse=True) if "share_batches" in settings["shortcuts"] else []
+    for cut, earlier in pairwise(cuts):
+        depths = [len(layout["layers"]) - row["start"] for row in by_cut[cut]]
+        if (cut - earlier) * sum(depths) < settings["pass_tokens"] * max(depths):
+            for row in by_cut.pop(cut):
+                row["cut"] = earlier
+                by_cut[earlier].append(row)
+    return {
+        cut: sorted(some, key=lambda row: (row["start"], row["start"] in row["held"])) for cut, some in by_cut.items()
+    }
 
 
 def _held(patches: list[tuple[Site, Spec]], start: int | None, past: set[Site], length: int) -> set[int]:

@@ -9,9 +9,9 @@ import nnsight
 import torch
 
 from mechdx.engine.graph import Spec
-from mechdx.engine.graph.attention import blocks, one_row
+from mechdx.engine.graph.attention import blocks, one_row, sent
 from mechdx.engine.graph.executor import forward, model_inputs
-from mechdx.engine.graph.sandbox import stop
+from mechdx.engine.graph.sandbox import release, stop
 from mechdx.engine.graph.sites import unformed
 
 if TYPE_CHECKING:
@@ -28,12 +28,16 @@ def heads(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec
     actions = {(layer, "pattern"): [{"op": "rows", "keep": read}] for layer in settings["layers"]}
     actions |= {(layer, "resid_pre"): [norm] for layer in settings["layers"]}
     reads = forward(root, layout, {**plan, "actions": actions})["reads"]
-    seen = []
+    seen, device = [], reads[settings["layers"][0], "resid_pre"].device
     for row in range(len(cases)):
         layers = [reads[layer, "pattern"][row] for layer in settings["layers"]]
         # What concerns keys, not heads, is summed over the layers here, to keep it small.
-        sums = {name: sum(layer.pop(name) for layer in layers) for name in list(layers[0]) if name.startswith("sum_")}
-        norms = torch.stack([reads[layer, "resid_pre"][row].cpu() for layer in settings["layers"]])
+        sums = {
+            name: sum(layer.pop(name).to(device) for layer in layers)
+            for name in list(layers[0])
+            if name.startswith("sum_")
+        }
+        norms = torch.stack([reads[layer, "resid_pre"][row].to(device) for layer in settings["layers"]])
         seen.append({"layers": layers, **sums, "norm": (norms / norms.median(-1, keepdim=True).values).amax(0)})
         seen[-1]["largest_norm"] = norms.amax(0)
     return seen
@@ -47,9 +51,9 @@ def head_scores(source: Spec, ids: Int[Tensor, "row position"]) -> Spec:
     induction: Any = 0
     repeats: Any = 0
     for queries, weights, _ in blocks(source):
-        keys, own = torch.arange(length, device=queries.device), ids.to(queries.device)
+        keys, own = torch.arange(length, device=queries.device), sent(ids, queries)
         received = received + torch.einsum("rhqk,qk->rhk", weights, (keys < queries[:, None]).float())
-        previous = previous + (weights[:, :, range(len(queries)), queries - 1] * (queries > 0)).sum(-1)
+        previous = previous + (weights[:, :, keys[: len(queries)], queries - 1] * (queries > 0)).sum(-1)
         current = own[:, queries, None]
         follows = (own.roll(1, 1)[:, None] == current) & (current >= 0) & (keys > 0) & (keys <= queries[:, None])
         induction = induction + (weights.flatten(2) @ follows.flatten(1)[..., None].float())[..., 0]
@@ -90,7 +94,7 @@ def rolled(source: Spec, product: Any, fuse: str) -> Float[Tensor, "row 2 query 
     for queries, weights, visible in blocks(source):
         fused = weights.mean(1) if fuse == "mean" else weights.amax(1) if fuse == "max" else weights.amin(1)
         both = torch.stack([fused, (visible[:, 0] / visible[:, 0].sum(-1, keepdim=True)).expand_as(fused)], 1)
-        both[:, :, range(len(queries)), queries] += 1
+        both[:, :, torch.arange(len(queries), device=queries.device), queries] += 1
         both = both / both.sum(-1, keepdim=True)
         parts.append(both if product is None else both @ product.to(both.device))
     return torch.cat(parts, 2)
@@ -106,12 +110,34 @@ def answer_row(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings:
     return seen
 
 
+def source_attention(root: Any, layout: Spec, plan: Spec, cases: list[Spec], settings: Spec) -> list[Spec]:
+    """From the answer position, as [layer, 2]: the weight on the `source`, and its entropy there out of 1.
+
+    Both are means over the heads.
+    """
+    actions = {(layer, "pattern"): [{"op": "rows", "keep": partial(_on_source, cases)}] for layer in settings["layers"]}
+    reads = forward(root, layout, {**plan, "actions": actions})["reads"]
+    return [{"values": [reads[site][row] for site in actions]} for row in range(len(cases))]
+
+
+def _on_source(cases: list[Spec], source: Spec) -> list[Tensor]:
+    values = []
+    for row, case in enumerate(cases):
+        every = next(blocks(one_row(source, row), [case["last"]]))[1][0, :, 0]
+        weights = every[:, sent(case["source"], every)]
+        mass = weights.sum(-1, keepdim=True)
+        entropy = torch.special.entr(weights / mass).sum(-1) / torch.tensor(len(case["source"])).log()
+        values.append(torch.stack([mass.mean(), entropy.nanmean()]))
+    return values
+
+
 def _connector(root: Any, layout: Spec, inputs: Spec) -> Float[Tensor, "image query patch"]:
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
             call = unformed(root, layout["connector"])
             found = nnsight.save([call["query"].float() @ call["key"].float().mT * call["scaling"]])
             stop(root, tracer)
+    release(tracer)
     weights: Tensor = found[0].softmax(-1).mean(1)
     return weights
 
@@ -119,7 +145,7 @@ def _connector(root: Any, layout: Spec, inputs: Spec) -> Float[Tensor, "image qu
 def _scores(cases: list[Spec], settings: Spec, source: Spec) -> list[Spec]:
     whole, seen = head_scores(source, torch.tensor([case["ids"] for case in cases])), []
     n_heads = whole["received"].shape[1]
-    chosen = [head for head in settings["heads"] or range(n_heads) if head < n_heads]
+    chosen = sent([head for head in settings["heads"] or range(n_heads) if head < n_heads], whole["received"]).long()
     for row, case in enumerate(cases):
         received = whole["received"][row, chosen]
         kept = {name: whole[name][row, chosen] for name in ("previous_token", "induction")}
@@ -127,12 +153,13 @@ def _scores(cases: list[Spec], settings: Spec, source: Spec) -> list[Spec]:
         kept["sum_above"] = (received > settings["threshold"]).sum(0)
         if case.get("queries"):
             own = {name: value[chosen] for name, value in query_scores(one_row(source, row), case["queries"]).items()}
-            mass = torch.stack([own["weights"][:, positions].sum(-1) for positions in case["spans"]], -1)
+            mass = torch.stack([own["weights"][:, sent(some, chosen).long()].sum(-1) for some in case["spans"]], -1)
             kept |= {**own, "mass": mass, "weights": own["weights"].mean(0), "sum_weights": own["weights"].sum(0)}
         if window := case.get("window"):
             rows = torch.cat([weights[0, chosen] for _, weights, _ in blocks(one_row(source, row), window)], 1)
-            kept["sum_window"] = rows.sum(0)[:, window]
+            kept["sum_window"] = rows.sum(0)[:, sent(window, rows)]
         if settings.get("whole"):
-            kept["pattern"] = torch.cat([weights[0, chosen] for _, weights, _ in blocks(one_row(source, row))], 1)
-        seen.append({name: value.cpu() for name, value in kept.items()})
+            formed = torch.cat([weights[0, chosen] for _, weights, _ in blocks(one_row(source, row))], 1)
+            kept["pattern"] = formed.cpu()  # all layers' would fill the device
+        seen.append(kept)
     return seen

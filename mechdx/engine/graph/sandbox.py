@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnsight.intervention.interleaver import Event, Interleaver, Mediator
+from nnsight.intervention.interleaver import EarlyStopException, Event, Interleaver, Mediator
 
 
 def stop(root: Any, tracer: Any) -> None:
     """End a pass early. The sandbox loses step with the model after a stop, so there the pass runs on."""
     if type(root.interleaver) is Interleaver:
-        tracer.stop()
+        try:
+            tracer.stop()
+        except EarlyStopException as stopping:
+            tracer.stopping = stopping
+            raise
+
+
+def release(tracer: Any) -> None:
+    """After a pass that was stopped, whose exception and frames refer to each other.
+
+    They hold every caller's tensors, and would until Python's next full collection.
+    """
+    if stopping := vars(tracer).pop("stopping", None):
+        stopping.__traceback__ = stopping.__context__ = None
+        vars(stopping).clear()
 
 
 def keep_write_backs() -> None:

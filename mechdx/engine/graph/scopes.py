@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.graph import Spec
+from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.executor import apply, decoder_inputs, forward, n_tokens
 from mechdx.engine.graph.lenses import aimed_tokens, depth_sites, logits_of, residuals
 from mechdx.engine.graph.runs import after_prefix, grow, in_batches, stacked
@@ -116,4 +117,4 @@ def _patched(
 
 
 def _write(rows: list[int], values: Float[Tensor, "row d"], target: Tensor) -> None:
-    target[rows, -1] = values.to(target)
+    target[sent(rows, target), -1] = values.to(target)

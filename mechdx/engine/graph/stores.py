@@ -33,7 +33,7 @@ def store_runs(root: Any, layout: Spec, cases: list[list[Spec]], sites: set[Site
     every = [run for runs in cases for run in runs]
     for group in group_runs([run for run in every if "leader" not in run], "share_batches" in settings["shortcuts"]):
         following = [run for run in every if any(run.get("leader") is one for one in group)]
-        if sum(run["shared"] for run in following) < settings["least_shared"]:  # not worth a pass of its own
+        if sum(run["shared"] for run in following) < settings["pass_tokens"]:  # not worth a pass of its own
             group, following = group + following, []
         length, sizes = group[0]["length"], settings["bytes"]
         batches = in_batches(group, length * (sizes["token"] + length * sizes["pair"]) + sizes["row"], 0, settings)
@@ -66,7 +66,7 @@ def _choose_followers(runs: list[Spec], settings: Spec) -> None:
     leader = next((run for run in runs if run["patched"]), None)
     for run in runs if leader and leader["reusable"] else ():
         if leader and run is not leader and len(group_runs([leader, run], True)) == 1:
-            shared, least = _shared(leader, run), settings["least_shared"]
+            shared, least = _shared(leader, run), settings["pass_tokens"]
             # A pass with a prefix takes a slower attention kernel; and rows of two stores share no batch.
             gains = 3 * shared >= run["length"] and (shared >= least or not run["patched"])
             run.update({"leader": leader, "shared": shared} if shared and (gains or not least) else {})

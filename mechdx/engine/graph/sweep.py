@@ -33,7 +33,7 @@ import torch
 from mechdx.engine.graph import Spec
 from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.executor import forward
-from mechdx.engine.graph.patches import past_heads, plan_rows, stored_sites
+from mechdx.engine.graph.patches import past_heads, plan_rows, rows_by_cut, stored_sites
 from mechdx.engine.graph.runs import after_prefix, chunks, halving, in_batches, noise_actions, start_runs, with_spread
 from mechdx.engine.graph.scores import aim, from_rows, score_of
 from mechdx.engine.graph.stores import prefixes, store_runs
@@ -149,10 +149,7 @@ def _plan_case(root: Any, layout: Spec, case: Spec, runs: list[Spec], settings: 
 
 def _run_store(root: Any, layout: Spec, store: Spec, settings: Spec, tally: Spec) -> Any:
     """Compute the rows that start from this store's runs, yielding each batch once it is scored."""
-    by_cut: dict[int, list[Spec]] = {}
-    rows = [row for run in store["runs"] for row in run["rows"]]
-    for row in sorted(rows, key=lambda row: (row["start"], row["start"] in row["held"])):
-        by_cut.setdefault(row["cut"], []).append(row)
+    by_cut = rows_by_cut(layout, [row for run in store["runs"] for row in run["rows"]], settings)
     for cut, prefix in prefixes(root, layout, store, sorted(by_cut)):
         rows = by_cut[cut]
         if set(settings["shortcuts"]) - {"decoder_entry", "skip_unchanged", "answer_rows"}:
@@ -203,7 +200,7 @@ def _row_size(rows: list[Spec], settings: Spec) -> tuple[int, int]:
     size += sizes["row"]
     if not all(row["base"]["aim"]["by_rows"] for row in rows):
         size += base["scored"] * sizes["logits"]
-    return size * (2 if rows[-1]["whole"] else 1), tokens
+    return size * (2 if any(row["whole"] for row in rows) else 1), tokens
 
 
 def _plan_pass(batch: list[Spec], store: Spec, prefix: Any, settings: Spec) -> Spec:
@@ -243,7 +240,7 @@ def _score_batch(root: Any, layout: Spec, batch: list[Spec], out: Spec) -> None:
     for index, row in enumerate(batch):
         by_case.setdefault(id(row["base"]["aim"]), []).append(index)
     for indices in by_case.values():
-        chosen = sent(indices, out.get("hidden", out.get("logits")))
+        chosen = sent(indices, out["hidden" if "hidden" in out else "logits"])
         scores = score_of(root, layout, batch[indices[0]]["base"]["aim"], out, chosen)
         for index, score in zip(indices, scores, strict=True):
             batch[index]["score"] = score
@@ -259,7 +256,7 @@ def _collect(case: Spec, runs: list[Spec], planned: list[list[Spec | None]]) -> 
 
 
 def _work(layout: Spec, row: Spec) -> int:
-    return int((len(layout["layers"]) - row["start"]) * (row["base"]["length"] - row["cut"]))
+    return int((len(layout["layers"]) - row["start"]) * (row["base"]["length"] - row["own_cut"]))
 
 
 def _worst(values: Any) -> float | None:

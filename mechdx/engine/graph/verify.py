@@ -20,7 +20,7 @@ from mechdx.engine.graph.verdicts import attempt, compare, refused
 from mechdx.engine.graph.verify_attention import check_attention_edits, check_standing_weights
 from mechdx.engine.graph.verify_edges import check_edges
 from mechdx.engine.graph.verify_names import check_name
-from mechdx.engine.graph.verify_shortcuts import check_shortcuts, probe_case
+from mechdx.engine.graph.verify_shortcuts import check_shortcuts, probe_cases
 
 _COMPARED = 4
 """Final positions whose logits are compared, over the whole vocabulary."""
@@ -58,8 +58,8 @@ def verify(root: Any, layout: Spec, probe: list[Spec], wanted: list[str], settin
             verdicts[name] = attempt(check_name, root, layout, plan, native, name, tolerance)
         elif verdicts.get(name[6:], {"passed": True})["passed"] and verdicts["decoder_entry"]["passed"]:
             entered = entered or [plan["inputs"], decoder_inputs(root, layout, probe[1])]
-            case = {**probe_case(layout, probe, name[6:], native, settings["focus"]), "entered": entered}
-            found = check_shortcuts(root, layout, case, settings)
+            cases = probe_cases(layout, probe, name[6:], native, settings["focus"])
+            found = check_shortcuts(root, layout, [{**case, "entered": entered} for case in cases], settings)
             verdicts.update({f"{shortcut}:{name[6:]}": verdict for shortcut, verdict in found.items()})
     return {name: {"tolerance": tolerance, **verdict} for name, verdict in verdicts.items()}
 

@@ -12,9 +12,10 @@ from mechdx.engine.graph.sweep import NEED_THE_MODEL, SHORTCUTS, difference, swe
 from mechdx.engine.graph.verdicts import attempt, compare
 
 
-def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor, focus: int | None) -> Spec:
+def probe_cases(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor, focus: int | None) -> list[Spec]:
     """Real patches at several depths and cuts, into two runs of different tokens, with suffixes of many and of one.
 
+    Each of those runs leads a case, so that they share batches. One run that follows is a donor, and one is patched.
     `focus` is a position inside the media, where attention may look ahead.
     """
     length, vocabulary = probe[0]["input_ids"].shape[1], native.shape[-1]
@@ -41,38 +42,38 @@ def probe_case(layout: Spec, probe: list[Spec], name: str, native: torch.Tensor,
         ]
     noise = {"positions": list(range(early, length)), "seed": 0, "scale": 1.0, "std": None}
     tokens = [*native[0, -1].topk(min(8, vocabulary)).indices.tolist(), *range(0, vocabulary, -(-vocabulary // 56))]
-    return {
-        "inputs": probe,
-        "runs": [{"input": 0}, {"input": 0, "noise": noise}, {"input": 1}],
-        "score": {"metric": "logits", "scored": 1, "for": tokens, "against": []},
-        "trials": [{"base": 1, "donor": 0, "variants": variants}, {"base": 2, "donor": 1, "variants": variants[1:4:2]}],
-    }
+    case = {"inputs": probe, "score": {"metric": "logits", "scored": 1, "for": tokens, "against": []}}
+    noised = {"input": 0, "noise": noise}
+    both = [{"base": 0, "donor": 1, "variants": variants[1:4:2]}, {"base": 1, "donor": 0, "variants": variants[3:4]}]
+    return [
+        {**case, "runs": [{"input": 0}, noised], "trials": [{"base": 1, "donor": 0, "variants": variants}]},
+        {**case, "runs": [{"input": 1}, noised], "trials": both},
+    ]
 
 
 def _cut(start: int) -> Spec:
     return {"source": [(start // 2, max(start - 1, 1))], "queries": [(start, 2**31)], "weight": 0}
 
 
-def check_shortcuts(root: Any, layout: Spec, case: Spec, settings: Spec) -> dict[str, Spec]:
+def check_shortcuts(root: Any, layout: Spec, cases: list[Spec], settings: Spec) -> dict[str, Spec]:
     """All at once; if that fails, one more at a time, keeping those that pass."""
-    settings = {**settings, "least_shared": 0}
-    whole = _scores(sweep(root, layout, [case], {**settings, "shortcuts": ["decoder_entry"]}))
+    settings = {**settings, "pass_tokens": 0}  # so that every cut and every shared prefix is tried, however short
+    whole = _scores(sweep(root, layout, cases, {**settings, "shortcuts": ["decoder_entry"]}))
     offered = [name for name in SHORTCUTS if name not in NEED_THE_MODEL or not layout["sandbox"]]
-    together = attempt(_check_sweep, root, layout, case, {**settings, "shortcuts": offered}, whole)
+    together = attempt(_check_sweep, root, layout, cases, {**settings, "shortcuts": offered}, whole)
     kept, verdicts = ["decoder_entry"], {}
     for name in offered[1:]:
         trying = {**settings, "shortcuts": [*kept, name]}
-        verdicts[name] = together if together["passed"] else attempt(_check_sweep, root, layout, case, trying, whole)
+        verdicts[name] = together if together["passed"] else attempt(_check_sweep, root, layout, cases, trying, whole)
         kept += [name] if verdicts[name]["passed"] else []
     return verdicts
 
 
-def _check_sweep(root: Any, layout: Spec, case: Spec, settings: Spec, whole: torch.Tensor) -> Spec:
-    out = sweep(root, layout, [case], settings)
+def _check_sweep(root: Any, layout: Spec, cases: list[Spec], settings: Spec, whole: torch.Tensor) -> Spec:
+    out = sweep(root, layout, cases, settings)
     gap = torch.tensor([float(difference(_scores(out), whole)), out["drift"] or 0.0]).max()
     return compare(gap, settings["tolerance"], "the shortened pass", "the logits of whole passes, patched and not")
 
 
 def _scores(out: Spec) -> torch.Tensor:
-    case = out["cases"][0]
-    return torch.tensor(case["runs"] + [scores for trial in case["trials"] for scores in trial])
+    return torch.tensor([one for case in out["cases"] for some in (case["runs"], *case["trials"]) for one in some])
