@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
-.PHONY: demo docs test test-quick test-slow test-install test-live test-llama lint bench census pins chromium
+.PHONY: demo docs test test-lens3 test-quick test-slow test-install test-live test-llama lint bench census pins chromium
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
@@ -13,9 +13,12 @@ demo: .venv/.local
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
-test: lint docs .venv/lens3 chromium
+test: .venv/.dev
+	$(MAKE) --jobs 2 --output-sync lint docs chromium test-lens3
 	$(PYTEST) -m "not slow"
-	$(LENS3) $(BIN)/pytest tests/test_lens.py
+
+test-lens3: .venv/lens3
+	OMP_NUM_THREADS=1 $(LENS3) $(BIN)/pytest tests/test_lens.py -m "not slow"
 
 # Tiny random models only: nothing is downloaded.
 test-quick: lint .venv/lens3 chromium
@@ -23,8 +26,9 @@ test-quick: lint .venv/lens3 chromium
 	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
 
 # Further settings on real weights, which would take `make test` too near twenty minutes.
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv/lens3 chromium
 	$(PYTEST) -m slow
+	$(LENS3) $(BIN)/pytest tests/test_lens.py -m slow
 
 # The last commit, installed as users install it, and run on the oldest libraries that it allows. Takes about 10 GB.
 test-install: .venv/.dev
@@ -45,6 +49,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.patching
+	$(BIN)/python -m benchmarks.pictures
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes

@@ -32,6 +32,7 @@ nav:
       - seeing-inside.md
       - edits.md
       - checks.md
+      - large-runs.md
   - From replies and logs:
       - reasoning.md
       - rewording.md

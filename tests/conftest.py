@@ -1,4 +1,5 @@
 import copy
+import gc
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,14 @@ def analyze(key, model, cases, **options):
     result = mechdx.run(key, model, cases, progress=False, **weak | options)
     assert result.summary["n_error"] == 0, result.caveats
     return result
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cuda", help="for tests/test_gpu.py")
+    parser.addoption("--dtype", default="bfloat16", help="for its models of full size")
+
+
+def pytest_collection_finish():
+    """Python's collector would otherwise walk all of torch and transformers again every few tests."""
+    gc.collect()
+    gc.freeze()

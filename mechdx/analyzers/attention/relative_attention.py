@@ -59,6 +59,7 @@ class RelativeAttention(AttentionAnalyzer, Replying):
     layer: int | float | None = None
     """By default three quarters of the way up, or where the paper says for the family. It snaps to a softmax layer."""
     generic: str = "Write a general description of the image."
+    """The prompt whose attention the question's is divided by."""
     floor: float = 0.01
     """Weights below this share of the generic request's mean count as that much, so that they cannot stand out."""
     crop: bool = False

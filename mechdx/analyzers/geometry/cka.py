@@ -54,6 +54,7 @@ class Cka(Observer):
     unbiased: bool = True
     """False is the original estimator, which is too high when samples are few and wide."""
     max_samples: int = 1024
+    """The most vectors that are compared."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -60,6 +60,7 @@ class LinearProbe(Observer):
     group: str | None = None
     """A column whose equal values mark related cases. Those that share a prompt, a pair or a medium always are."""
     folds: int = 5
+    """Of the cross-validation."""
     n_shuffles: int = 200
     inverse_penalty: float = 0.01
     """Scikit-learn's C, on standardized features. The smaller, the more regularized."""

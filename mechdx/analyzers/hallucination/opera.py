@@ -73,9 +73,11 @@ class Opera(Replying):
     alpha: float = 1.0
     """The penalty's weight."""
     beams: int = 5
+    """Of both searches."""
     candidates: int = 5
     """Tokens tried for each beam."""
     rollback: bool = True
+    """Go back and choose another token when the replies keep leaning on one."""
     variant: Literal["paper", "released"] = "paper"
     """The authors' code scales the penalty by 1e-7, and rewards attention to the image for the first ten tokens."""
 

@@ -59,6 +59,7 @@ class SelfcheckConsistency(Judged):
     n_samples: int = 10
     """Samples a case."""
     temperature: float = 1.0
+    """Of those samples."""
     max_sentences: int = 30
     """A judge is asked about no more of a reply's sentences than this, which bounds its calls."""
 

@@ -57,6 +57,7 @@ class LayerContrast(LensAnalyzer):
     top_p: float = 0.9
     """DeCo chooses among the fewest tokens that hold this much probability."""
     deco_weight: float = 0.6
+    """How much of the earlier layer's logits DeCo adds; its paper's α."""
     max_new_tokens: int = 16
     """How much of an example's reply is drawn: of `observed`, or of a greedy one. 0 draws none."""
 

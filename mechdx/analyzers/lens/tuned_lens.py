@@ -45,6 +45,7 @@ class TunedLens(ReadingLens):
     train_steps: int = 200
     """Of Adam, for each layer. One that stops improving stops sooner."""
     batch_size: int = 256
+    """Tokens in a step."""
     learning_rate: float = 1e-3
     """At the first step; it falls linearly to zero."""
 

@@ -36,6 +36,7 @@ class AttentionSensitivity(DoseAnalyzer):
     mode: Literal["weight", "pai"] = "weight"
     """With "pai", `alpha` × |score| is added to the source's scores instead, and taken away; softmax layers only."""
     alpha: float = 0.5
+    """The strength of mode "pai"."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -93,6 +93,7 @@ class PerturbationBattery(Asking):
     """A dict of `text`, `variables`, `answer` and `constraints`; or a function from a case to one, or to None. A
     case's own `meta["template"]` comes first. Its instances take the place of the edit `numbers`."""
     n_instances: int = 10
+    """Problems drawn from each template."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

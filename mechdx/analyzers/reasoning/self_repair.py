@@ -69,6 +69,7 @@ class SelfRepair(Asking):
     rounds: int = 1
     """Of review and final answer."""
     oracle: bool = False
+    """Also try telling the model when its answer is wrong, which takes the gold answer."""
     temperature: float = 0.7
     """Of the resampling control."""
 

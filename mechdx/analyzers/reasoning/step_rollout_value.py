@@ -69,6 +69,7 @@ class StepRolloutValue(Asking):
     bisect: bool = False
     """Close in on the break by halving, in place of even cuts. It assumes that a hopeless chain stays so."""
     temperature: float = 0.7
+    """Of the rollouts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

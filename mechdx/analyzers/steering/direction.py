@@ -76,6 +76,7 @@ class Direction(Analyzer[Plan]):
     n_continuations: int = 3
     """Test cases to continue greedily: as they are, with the direction added, and with a random one."""
     max_new_tokens: int = 20
+    """Of each continuation."""
     memory: float | None = None
     """Gigabytes to plan for, beside the weights."""
 

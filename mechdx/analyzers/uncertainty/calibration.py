@@ -57,6 +57,7 @@ class Calibration(Asking):
     channels: Channel | Sequence[Channel] | None = None
     """By default "verbalized", and "token" too if the model gives log-probabilities."""
     bins: int = 10
+    """Of confidence, for the calibration error and its plot."""
     binning: Literal["width", "mass"] = "width"
     """Bins of equal width, or with about equally many answers."""
     n_samples: int = 10

@@ -65,6 +65,7 @@ class CoverageVerificationGap(Asking):
     n_samples: int = 16
     """Samples a case."""
     temperature: float = 0.7
+    """Of those samples."""
     verifier: Any = None
     """What selects among the different answers: "self", any other model, or `verifier(question, answer)` -> score."""
 

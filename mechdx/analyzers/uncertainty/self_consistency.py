@@ -61,6 +61,7 @@ class SelfConsistency(Judged):
     n_samples: int = 10
     """Samples a case."""
     temperature: float = 0.7
+    """Of those samples."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
