@@ -95,23 +95,26 @@ def measure(work: Work, args: argparse.Namespace) -> tuple[list[str], float]:
         model
     )
     needed = sum(multiply_adds(layers, n_heads, work.kind, pair, sites) for pair in pairs)
-    rates, runs = [product_rate(args.device, args.dtype)], []  # type: ignore[var-annotated]
-    while not runs or (len(runs) < args.rounds and sum(spent for spent, _ in runs) < args.peer_seconds):
-        runs.append(timed(partial(work.ours, model)))
-        rates.append(product_rate(args.device, args.dtype))  # a shared machine's speed drifts
-    ours, scores, rate = statistics.median(spent for spent, _ in runs), runs[0][1], statistics.median(rates)
-    limit = needed / rate
-    cells, gap = [f"{work.model}, {work.title}", f"{ours:.2f} s"], 0.0
-    if not args.no_peers:
-        whole = sum(
-            multiply_adds(layers, n_heads, work.kind, p._replace(corrupted=[-1] * len(p.clean)), sites) for p in pairs
-        )
-        for peer in (
-            by_lens(lens, work, pairs, sites, args.peer_seconds),
-            by_expert(plain, work, pairs, sites, args.peer_seconds * rate / whole),
-        ):
-            gap = max(gap, float(np.abs(peer.scores[: len(scores)] - scores[:, peer.places]).max()))
-            cells.append(f"{'~' * (len(peer.places) < len(sites))}{peer.seconds:.1f} s, **{peer.seconds / ours:.1f}x**")
+    rates, runs, peers = [product_rate(args.device, args.dtype)], [], []  # type: ignore[var-annotated]
+    unshared = [pair._replace(corrupted=[-1] * len(pair.clean)) for pair in pairs]
+    share = (
+        args.peer_seconds * rates[0] / sum(multiply_adds(layers, n_heads, work.kind, one, sites) for one in unshared)
+    )
+    turns = [
+        partial(by_lens, lens, work, pairs, sites, args.peer_seconds),
+        partial(by_expert, plain, work, pairs, sites, share),
+    ]
+    for turn in (*turns, None):  # a shared machine's speed drifts, so the sides take turns
+        for _ in range(args.rounds):
+            if sum(spent for spent, _ in runs) < 2 * args.peer_seconds:
+                runs.append(timed(partial(work.ours, model)))
+                rates.append(product_rate(args.device, args.dtype))
+        peers += [turn()] if turn and not args.no_peers else []
+    ours, scores = statistics.median(spent for spent, _ in runs), runs[0][1]
+    cells, gap, limit = [f"{work.model}, {work.title}", f"{ours:.2f} s"], 0.0, needed / statistics.median(rates)
+    for peer in peers:
+        gap = max(gap, float(np.abs(peer.scores[: len(scores)] - scores[:, peer.places]).max()))
+        cells.append(f"{'~' * (len(peer.places) < len(sites))}{peer.seconds:.1f} s, **{peer.seconds / ours:.1f}x**")
     cells += ["", ""] * args.no_peers + [f"{needed / 1e9:,.0f} G, {limit:.2f} s, **{limit / ours:.0%}**", f"{gap:.0e}"]
     return cells, gap
 
@@ -123,7 +126,9 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--dense", choices=RANDOM, help="random weights in place of GPT-2 and SmolLM2")
     parser.add_argument("--hybrid", choices=RANDOM, default="small hybrid")
-    parser.add_argument("--rounds", type=int, default=3, help="of mechdx, while they fit in a peer's time; the median")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="of mechdx before, between and after the peers; the median"
+    )
     parser.add_argument("--peer-seconds", type=float, default=20, help="about how long a peer runs; inf for all sites")
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()

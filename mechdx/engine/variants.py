@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -47,7 +48,10 @@ class Senders:
             for index in range(min(layer for layer, _ in self.heads), self.pinned_to)
             for name in [name for name in (site, "attn_out") if name in layout["layers"][index]["sites"]][:1]
         ]
-        sent = [{"layer": layer, "site": site, "ranges": where, "head": head} for layer, head in self.heads]
+        counts = Counter(layer for layer, _ in set(self.heads))
+        whole = {layer for layer, n in counts.items() if n == layout["layers"][layer]["sites"][site].get("heads")}
+        heads = dict.fromkeys((layer, None if layer in whole else head) for layer, head in self.heads)
+        sent = [{"layer": layer, "site": site, "ranges": where, "head": head} for layer, head in heads]
         return pins + sent if where else []
 
 

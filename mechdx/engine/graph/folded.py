@@ -6,6 +6,7 @@ Long rows are taken a block of queries at a time, against only the keys up to th
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from math import log
 from typing import TYPE_CHECKING, Any
 
@@ -129,13 +130,14 @@ def _weights(
     edits: list[Spec], n_rows: int, first: int, cut: int, end: int, like: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """Rounds of edits, at most one a row in each: which queries are changed, and what is added to each key's score."""
-    keys, rounds, taken = torch.arange(first, end), [], [0] * n_rows  # type: ignore[var-annotated]
+    keys, lines = torch.arange(first, end), {}
+    idle = (torch.zeros(end - cut, dtype=torch.bool), torch.zeros(end - first))
+    by_row: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(n_rows)]
     for edit in edits:
-        row, weight = edit["row"], edit.get("weight", 1)
-        if taken[row] == len(rounds):
-            rounds.append((torch.zeros(n_rows, end - cut, dtype=torch.bool), torch.zeros(n_rows, end - first)))
-        readers, amounts = rounds[taken[row]]
-        readers[row] = readers_of(keys[cut - first :], edit)
-        amounts[row].masked_fill_(within(keys, edit["source"]), log(weight) if weight else -torch.inf)
-        taken[row] += 1
+        weight = edit.get("weight", 1)
+        if (alike := repr((edit["source"], edit.get("queries"), weight))) not in lines:
+            amounts = idle[1].masked_fill(within(keys, edit["source"]), log(weight) if weight else -torch.inf)
+            lines[alike] = (readers_of(keys[cut - first :], edit), amounts)
+        by_row[edit["row"]].append(lines[alike])
+    rounds = ([torch.stack(part) for part in zip(*one, strict=True)] for one in zip_longest(*by_row, fillvalue=idle))
     return [(sent(readers, like), sent(amounts.to(like.dtype), like)) for readers, amounts in rounds]
