@@ -110,6 +110,7 @@ def smolvlm():
         ("gradcam", {"elementwise": True}),
     ],
 )
+@pytest.mark.slow
 def test_maps_follow_a_pasted_sign_from_corner_to_corner(smolvlm, shared, key, options):
     """The tower spreads the sign over its blank neighbours, so the exact cells are tested in test_overlays.py."""
     sign, cases = Image.open(shared / "coco" / "images" / "000000122745.jpg").crop((205, 100, 365, 260)), []

@@ -33,6 +33,7 @@ def smolvlm():
 
 
 @pytest.mark.parametrize("component", SOME_SLOW)
+@pytest.mark.slow
 def test_smolvlm_agrees_with_hooks(smolvlm, component):
     model, twin, processor = smolvlm
     photo, question = drawn_photo(), "Is there a stop sign in this picture?"
@@ -78,6 +79,7 @@ def test_smolvlm_hands_the_image_over_to_the_text(smolvlm, shared, splitting):
     assert_hands_over(run(model, [case], layers=[0, 10, 20, 25, 29]))
 
 
+@pytest.mark.slow
 def test_knocking_out_the_image_takes_its_effect_away(smolvlm, shared):
     summary = analyze("attention_knockout", smolvlm[0], [animals(shared)]).summary
     assert summary["effect"] > 3 and summary["drop"]["all"] > 3 and abs(summary["effect_left"]) < 1e-3

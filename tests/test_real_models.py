@@ -59,7 +59,7 @@ def test_ioi_figures(gpt2):
     np.testing.assert_allclose(spans, recovery.sel(position=[10, 14]), atol=1e-4)
 
 
-@pytest.mark.parametrize("component", COMPONENTS)
+@pytest.mark.parametrize("component", SOME_SLOW)
 def test_gpt2_agrees_with_hooks(gpt2, component):
     model, twin, words = gpt2
     patched = run(model, IOI[:2], component=component).arrays["patched"]
@@ -68,7 +68,7 @@ def test_gpt2_agrees_with_hooks(gpt2, component):
     np.testing.assert_allclose(alone[0], patched[1], atol=1e-3)
 
 
-@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("component", SOME_SLOW)
 def test_smollm_agrees_with_hooks(smollm, component, chat):
     model, twin, words = smollm

@@ -10,7 +10,7 @@ import pytest
 import mechdx
 from tests.scripted import ask
 
-pytestmark = pytest.mark.weights
+pytestmark = [pytest.mark.weights, pytest.mark.slow]
 
 
 def test_smollm_follows_the_order_of_mmlu_options(shared):

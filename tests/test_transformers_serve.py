@@ -52,6 +52,7 @@ def test_what_it_lacks_is_said(url):
         mechdx.load("openai:other", base_url=url, api_key="none").replies(["Hello"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analyzer", TEXT_ANALYZERS, ids=lambda analyzer: analyzer.key)
 def test_analyzers(analyzer, sampling):
     if Capability.LOGPROBS in analyzer.requires:

@@ -97,16 +97,22 @@ class WhiteBoxModel(Model):
     @cached_property
     def weights_per_layer(self) -> float:
         """Those that one token meets, on average: of a layer's experts, the ones that it is routed to."""
-        config = self.module.config.get_text_config(decoder=True)
-        experts = [getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")]
-        chosen, total = getattr(config, "num_experts_per_tok", None), next(filter(None, experts), None)
-        routed = chosen / total if isinstance(chosen, int) and isinstance(total, int) else 1
+        chosen = self._count("num_experts_per_tok")
+        total = next(filter(None, map(self._count, ("num_local_experts", "num_experts", "n_routed_experts"))), None)
+        routed = chosen / total if chosen and total else 1
         sizes = [
             weight.numel() * (routed if "experts." in name and "shared" not in name else 1)
             for layer in self.layout["layers"]
             for name, weight in self.module.get_submodule(layer["path"]).named_parameters()
         ]
         return float(sum(sizes)) / self.n_layers
+
+    def _count(self, name: str) -> int | None:
+        """A number in the configuration, if all layers have the same."""
+        with suppress(Exception):  # transformers raises an error of its own where they do not
+            number = getattr(self.module.config.get_text_config(decoder=True), name)
+            return number if isinstance(number, int) else None
+        return None
 
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """A capability that rests on an intervention has to be proved first, which takes a few short passes."""
@@ -298,9 +304,7 @@ class WhiteBoxModel(Model):
         budget = int((memory or CPU_MEMORY) * 1e9)
         vector = self.layout["width"] * dtype.itemsize
         heads = max(layer["sites"].get("heads", {}).get("heads", 1) for layer in self.layout["layers"])
-        config = self.module.config.get_text_config(decoder=True)
-        grouped = getattr(config, "num_key_value_heads", None)
-        keys = 2 * vector * min(grouped, heads) // heads if isinstance(grouped, int) else 2 * vector
+        keys = 2 * vector * min(self._count("num_key_value_heads") or heads, heads) // heads
         tokens = 2**15 if on_gpu else CPU_BATCH_TOKENS
         kinds = {layer["kind"] for layer in self.layout["layers"]}
         return {

@@ -22,14 +22,16 @@ if TYPE_CHECKING:
 
 _QUERIES = 384
 """Rows of scores, for each key head, that one call of the kernel takes at least."""
-_UNUSUAL = ("softcap", "s_aux", "position_bias", "alibi", "head_mask")
+_USUAL = ("query", "key", "value", "attention_mask", "position_ids", "cache_position")
+"""Any other tensor in the call, such as a sink or a bias, makes it more than a masked softmax."""
 
 
 def stored_call(length: int, call: Spec) -> tuple[Tensor, Tensor] | None:
     """A whole run's keys and values, if the call is a plain masked softmax over all of them."""
     mask = call.get("attention_mask")
     plain = mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == 1)
-    plain = plain and all(call.get(name) is None for name in _UNUSUAL) and call["key"].shape[2] == length
+    plain = plain and all(name in _USUAL for name, value in call.items() if isinstance(value, torch.Tensor))
+    plain = plain and not call.get("softcap") and call["key"].shape[2] == length
     return (call["key"], call["value"]) if plain else None
 
 
@@ -59,10 +61,10 @@ def folded_attention(
     step = length if size > 1 else max(_QUERIES // shared, 64)
     for start in range(skipped, length, step):
         stop = min(start + step, length)
-        added = _mask(call, before, start, stop)[None]
+        added = _mask(call, before, start, stop)
         for readers, amounts in weights:
             added = added + torch.where(readers[:, start:stop, None], amounts[:, None, : before + stop], 0)
-        added = _kept_apart(added[members] if weights else added[None].expand(1, size, -1, -1), before)
+        added = _kept_apart(added[members] if len(added) > 1 else added[None].expand(1, size, -1, -1), before)
         asking = query[:, :, start:stop]
         asking = (asking[members] if size > 1 else asking[:, None]).transpose(1, 2)
         mixed = torch.nn.functional.scaled_dot_product_attention(
@@ -106,13 +108,13 @@ def _behind(prefix: Any, owners: Tensor, own: Float[Tensor, "fold row head posit
     return torch.cat([prefix.expand(len(owners), -1, -1, -1) if len(prefix) == 1 else prefix[owners], joined], 2)
 
 
-def _mask(call: Spec, before: int, start: int, stop: int) -> Float[Tensor, "query key"]:
+def _mask(call: Spec, before: int, start: int, stop: int) -> Float[Tensor, "#row query key"]:
     query, mask = call["query"], call.get("attention_mask")
     if mask is None:
-        blocked = query.new_full((stop - start, before + stop), -torch.inf)
+        blocked = query.new_full((1, stop - start, before + stop), -torch.inf)
         ahead, window = blocked.triu(before + start + 1), call.get("sliding_window")
         return ahead + blocked.tril(before + start - window) if window else ahead  # type: ignore[no-any-return]
-    part: Tensor = mask[0, 0, start:stop, : before + stop]
+    part: Tensor = mask[:, 0, start:stop, : before + stop]
     return part.to(query.dtype) if part.is_floating_point() else query.new_zeros(()).where(part.bool(), -torch.inf)
 
 

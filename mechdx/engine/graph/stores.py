@@ -17,7 +17,7 @@ from mechdx.engine.graph.attention import sent
 from mechdx.engine.graph.caches import cropped, with_rows
 from mechdx.engine.graph.executor import forward
 from mechdx.engine.graph.folded import stored_call
-from mechdx.engine.graph.runs import group_runs, grow, halving, in_batches, noise_actions, stacked, window
+from mechdx.engine.graph.runs import after_prefix, group_runs, grow, halving, in_batches, noise_actions, stacked
 
 Site = tuple[int, str]
 
@@ -96,12 +96,13 @@ def _follow(root: Any, layout: Spec, sites: set[Site], settings: Spec, leaders: 
     ((_, prefix),) = prefixes(root, layout, leaders, [cut])
     leaders["seed"] = (cut, prefix)
     rows = sent([run["leader"]["row"] for run in runs], runs[0]["leader"]["out"]["hidden"])
-    inputs = {**window(stacked(runs), cut, length, length), "past_key_values": with_rows(prefix, rows)}
-    plan = {**_reading(layout, runs, sites, settings), "inputs": {**inputs, "use_cache": True}, "offset": cut}
+    plan = _reading(layout, runs, sites, settings) | after_prefix(stacked(runs), cut, length, prefix, rows)
+    if patched := any(run["patched"] for run in runs):  # they need a cache of their own
+        plan |= {"cache": None, "inputs": {**plan["inputs"], "past_key_values": with_rows(prefix, rows)}}
     out = forward(root, layout, plan)
     for site in sites:
-        out["reads"][site] = torch.cat([leaders["reads"][site][:, :cut][rows], out["reads"][site]], 1)
-    if not any(run["patched"] for run in runs):
+        out["reads"][site] = torch.cat([leaders["reads"][site][rows, :cut], out["reads"][site]], 1)
+    if not patched:
         return _kept(runs, {**out, "cache": None})
     sliceable = cropped(out["cache"], length - cut) is not None
     return _kept(runs, out) | ({} if sliceable else {"seed": (cut, with_rows(prefix, rows))})
@@ -113,7 +114,8 @@ def _reading(layout: Spec, runs: list[Spec], sites: set[Site], settings: Spec) -
         actions.setdefault(site, []).append({"op": "read"})
     calls = "share_prefix" in settings["shortcuts"] and any(run["patched"] for run in runs)
     for index, layer in enumerate(layout["layers"] if calls else ()):
-        if layer["sites"].get("pattern", {}).get("at") == "attention" and not layer["mixers"][1:]:
+        site = layer["sites"].get("pattern", {})
+        if site.get("at") == "attention" and not site.get("read_only") and not layer["mixers"][1:]:
             keep = {"op": "rows", "keep": partial(stored_call, runs[0]["length"]), "as": (index, "_call")}
             actions.setdefault((index, "pattern"), []).append(keep)
     unembed = any(run["unembedded"] for run in runs)
