@@ -246,3 +246,12 @@ def test_command_line(folder, tmp_path):
     first, second = (json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout) for _ in range(2))
     assert second["about"]["calls"]["resumed_jobs"] == first["about"]["calls"]["saved_jobs"]
     assert second["table"] == first["table"]
+
+
+@pytest.mark.parametrize("runtime", [{"remote": "local"}, {"backend": "transformer_lens"}])
+def test_other_runtimes_resume_too(words, tmp_path, runtime):
+    first, second = (
+        trace(mechdx.load(tiny.llama(), tokenizer=words, **runtime), CASES[:1], checkpoint=tmp_path) for _ in range(2)
+    )
+    assert counts(second) == (counts(first)[1], 0) != (0, 0)
+    assert_identical(second, first)
