@@ -30,7 +30,10 @@ def run(
     and the same call goes on from there.
     """
     saving: dict[str, Any] = {} if checkpoint is None else {"checkpoint": checkpoint}
-    return registry.analyzers.get(key)(**options).run(model, cases, progress=progress, **saving)
+    kind = registry.analyzers.get(key)
+    if "checkpoint" in kind.__dataclass_fields__:  # a user's analyzer may have an option of that name
+        options, saving = options | saving, {}
+    return kind(**options).run(model, cases, progress=progress, **saving)
 
 
 def estimate(key: str, model: Any, cases: Any, **options: Any) -> Estimate:

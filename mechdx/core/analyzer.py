@@ -338,7 +338,7 @@ class Analyzer(ABC, Generic[Prepared], metaclass=_NamesOptions):
         """The most calls that a batch of the `cases` has yet to make, and how many more the cache holds."""
         return sum(self.cost(model, prepared) for prepared in batch), 0
 
-    def duration(self, model: Any, batch: Sequence[Prepared]) -> float | None:
+    def expected_seconds(self, model: Any, batch: Sequence[Prepared]) -> float | None:
         """About how many seconds a batch will take, if that can be told without running it."""
         return None
 

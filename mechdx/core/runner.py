@@ -63,7 +63,9 @@ def estimate(analyzer: Analyzer[Any], model: Any, cases: Any) -> Estimate:
         analyzer = analyzer.settle(loaded, list(chosen.values()))
         batches = _batches(analyzer, _prepared(analyzer, loaded, chosen, outcomes), loaded)
         prepared = ([one.prepared for one in some] for some in batches)
-        counts = [(*analyzer.foresee(loaded, chosen, some), analyzer.duration(loaded, some) or 0) for some in prepared]
+        counts = [
+            (*analyzer.foresee(loaded, chosen, some), analyzer.expected_seconds(loaded, some) or 0) for some in prepared
+        ]
     calls, cached, seconds = (sum(one[side] for one in counts) for side in range(3))
     skipped = Counter(str(_verdict(outcome)[1]) for outcome in outcomes.values())
     return Estimate(analyzer.key, len(chosen) - len(outcomes), int(calls), int(cached), dict(skipped), seconds or None)
@@ -128,7 +130,7 @@ def _checkpoint_folder(given: Any) -> Path | None:
 
 def _foretell(analyzer: Analyzer[Any], model: Model | None, first: list[Any], n_cases: int, journal: Journal) -> None:
     some = first[:: -(-len(first) // 8)]
-    seconds = (analyzer.duration(model, some) or 0) * n_cases / len(some)
+    seconds = (analyzer.expected_seconds(model, some) or 0) * n_cases / len(some)
     if seconds >= LONG_RUN:
         advice = (
             ", less what its checkpoint holds." if journal.checkpoint else ". With `checkpoint`, it can be resumed."

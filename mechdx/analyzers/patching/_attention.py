@@ -72,7 +72,7 @@ class AttentionAnalyzer(PatchingAnalyzer[Plan]):
         runs = 1 + (len(prepared.pair.noise_seeds) or 1)
         return runs + len(prepared.edits) * (runs if self.runs_edited == "both" else 1)
 
-    def duration(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
+    def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
         return self.sweep("attention", direction=self.runs_edited).seconds(model, [(p.pair, p.edits) for p in batch])
 
     def edited(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:

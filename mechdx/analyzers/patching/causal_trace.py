@@ -113,7 +113,7 @@ class CausalTrace(PatchingAnalyzer[Plan]):
     def cost(self, model: WhiteBoxModel, prepared: Plan) -> int:
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
 
-    def duration(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
+    def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[Plan]) -> float | None:
         return self.sweep(self._site, direction=self.direction).seconds(model, [(p.pair, p.patches) for p in batch])
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Plan], journal: Journal) -> Iterator[Measurement]:

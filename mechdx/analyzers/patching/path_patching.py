@@ -99,7 +99,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         patched = min(self.confirm, heads) if isinstance(self.confirm, int) else heads
         return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * (2 if self.receivers else 1))
 
-    def duration(self, model: WhiteBoxModel, batch: Sequence[Pair]) -> float | None:
+    def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[Pair]) -> float | None:
         heads = self._senders(model)
         heads = heads[:: -(-len(heads) // self.confirm)] if isinstance(self.confirm, int) else heads
         sweep = self.sweep("heads", direction="noising", relay=self._relay(model, Journal()))

@@ -101,7 +101,8 @@ def _follow(root: Any, layout: Spec, sites: set[Site], settings: Spec, leaders: 
         plan |= {"cache": None, "inputs": {**plan["inputs"], "past_key_values": with_rows(prefix, rows)}}
     out = forward(root, layout, plan)
     for site in sites:
-        out["reads"][site] = torch.cat([leaders["reads"][site][rows, :cut], out["reads"][site]], 1)
+        shared = leaders["reads"][site]
+        out["reads"][site] = torch.cat([shared[sent(rows, shared), :cut], out["reads"][site]], 1)
     if not patched:
         return _kept(runs, {**out, "cache": None})
     sliceable = cropped(out["cache"], length - cut) is not None
