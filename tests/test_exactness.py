@@ -77,8 +77,8 @@ def test_plain_path_agrees_and_the_engine_saves_passes(family):
 @pytest.mark.parametrize(("pass_tokens", "passes"), [(0, 2 + 5), (10**6, 1 + 1)])
 @pytest.mark.parametrize("component", COMPONENTS)
 def test_a_pass_for_each_cut_or_one_for_all(family, words, monkeypatch, component, pass_tokens, passes):
-    model, settings = family[0], family[0].settings
-    monkeypatch.setattr(model, "settings", lambda *args: settings(*args) | {"pass_tokens": pass_tokens})
+    model, settings, changed = family[0], family[0].settings, {"pass_tokens": pass_tokens, "batch_tokens": 10**6}
+    monkeypatch.setattr(model, "settings", lambda *args: settings(*args) | changed)
     result = trace(model, tiny.CASES, component=component, by="position")
     assert result.about["calls"]["passes"] == passes and all(check.passed for check in result.checks)
     oracle.assert_agrees(result.arrays["patched"][1], patcher(family[1], words, tiny.CASES[1], component), sites=10)
