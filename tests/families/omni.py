@@ -50,8 +50,12 @@ def _template(turn, marks, first="", assistant="assistant"):
     )
 
 
+def _id(processor, medium):
+    return processor.tokenizer.convert_tokens_to_ids(getattr(processor, f"{medium}_token"))
+
+
 def _ids(processor, *media):
-    return {f"{medium}_token_id": getattr(processor, f"{medium}_token_id") for medium in media}
+    return {f"{medium}_token_id": _id(processor, medium) for medium in media}
 
 
 def _media(*media, config=lambda model: model.config):
@@ -123,9 +127,9 @@ def qwen2_5_omni():
         "text_config": TEXT | {"rope_parameters": dict(MROPE), "tie_word_embeddings": False},
         "vision_config": QWEN_VISION | {"depth": 2, "window_size": 64, "fullatt_block_indexes": [1]},
         "audio_config": WHISPER | {"output_dim": 32},
-        "image_token_index": processor.image_token_id,
-        "audio_token_index": processor.audio_token_id,
-        "video_token_index": processor.video_token_id,
+        "image_token_index": _id(processor, "image"),
+        "audio_token_index": _id(processor, "audio"),
+        "video_token_index": _id(processor, "video"),
         "audio_end_token_id": processor.tokenizer.audio_eos_token_id,
     }
     config = tf.Qwen2_5OmniConfig(
