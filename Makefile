@@ -4,6 +4,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 LENS3 := PYTHONPATH=.venv/lens3
 
+# Compiling all that is installed takes minutes. Python compiles the part that is imported, and has to keep it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-lens3 test-quick test-slow test-install test-live test-llama lint bench census pins chromium
 
 demo: .venv/.local
@@ -22,10 +25,10 @@ test-lens3: .venv/lens3
 
 # Tiny random models only: nothing is downloaded.
 test-quick: lint .venv/lens3 chromium
-	$(PYTEST) -m "not weights"
-	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights"
+	$(PYTEST) -m "not weights and not slow"
+	$(LENS3) $(BIN)/pytest tests/test_lens.py -m "not weights and not slow"
 
-# Further settings on real weights, which would take `make test` too near twenty minutes.
+# Further settings and families, which would take `make test` too near twenty minutes.
 test-slow: .venv/.dev .venv/lens3 chromium
 	$(PYTEST) -m slow
 	$(LENS3) $(BIN)/pytest tests/test_lens.py -m slow
@@ -86,12 +89,12 @@ $(BIN)/python:
 # Installs an extra, at the pinned versions, and leaves a stamp.
 .venv/.local .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing mechdx[$*] into .venv; the first time, this takes a few minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt -e ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt -e ".[$*]"
 	@touch $@
 
 # TransformerLens 3, beside the 4 that is installed.
 .venv/lens3: | .venv/.dev
-	$(BIN)/pip install --quiet --no-deps --target $@ transformer-lens==3.9.0 better-abc==0.0.3
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ transformer-lens==3.9.0 better-abc==0.0.3
 
 .venv/llama/bin/llama-server:
 	micromamba create --quiet --yes --prefix ./.venv/llama --channel conda-forge 'llama.cpp=*=cpu*'

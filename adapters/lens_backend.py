@@ -16,7 +16,7 @@ def accepts(model: Any) -> bool:
 
 
 def prefers(model: Any, options: LoadOptions) -> bool:
-    """A Llama checkpoint in float32 on a CPU, where `HookedTransformer` is installed: there it measures no slower.
+    """A Llama checkpoint in float32 on a CPU, where `HookedTransformer` is installed.
 
     A model that is handed in live stays itself.
     """

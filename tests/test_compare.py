@@ -43,6 +43,8 @@ def test_changes_that_cancel_show_in_their_slices(given, tmp_path):
     assert levels == {"whose `topic` is “b”": 35 / 40, "whose `topic` is “c”": -25 / 40}
     again = mechdx.read_result(found.save(tmp_path))
     assert again.to_dict() == found.to_dict() and all(again.plot(view.name).data for view in again.views)
+    colours = [bar.marker.color for name in ("accuracy", "changes") for bar in again.plot(name).data]
+    assert len(set(colours)) == 4
 
 
 def test_a_gain_everywhere_is_no_slices():

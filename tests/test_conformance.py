@@ -35,7 +35,12 @@ REFUSED = {
 }
 
 
-@pytest.fixture(scope="module", params=INPUTS, ids="-".join)
+def marked(name, medium):
+    """A family's decoder is tested with its media every day, and on text alone by `make test-slow`."""
+    return pytest.param((name, medium), marks=[pytest.mark.slow] * bool(medium == "text" and FAMILIES[name].media))
+
+
+@pytest.fixture(scope="module", params=[marked(*one) for one in INPUTS], ids="-".join)
 def setting(request):
     """The loaded model, a case, and for the hooks: a twin, and the two inputs as its own processor makes them."""
     name, medium = request.param

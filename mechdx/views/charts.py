@@ -13,7 +13,7 @@ import xarray as xr
 from mechdx.core.errors import MechdxError
 from mechdx.core.view import View
 from mechdx.views.axes import HOVER, Spec, axis_of, hover_texts, labels_of, most_ticks, names_of, read, ticks_of
-from mechdx.views.colours import BLUE, GREY, OUTCOMES, SERIES, translucent
+from mechdx.views.colours import BLUE, CHANGES, GREY, OUTCOMES, SERIES, translucent
 from mechdx.views.lettering import literal, stacked, visible, width_of, wrapped
 
 _MOST_ERROR_BARS = 14
@@ -113,6 +113,7 @@ def _series(view: View, arrays: xr.Dataset) -> list[_Series]:
     found = [_OUTCOME.findall(name) for name in names]
     outcomes = [words[0].lower() if len(words) == 1 else None for words in found]
     spare = cycle(colour for colour in SERIES if not any(outcomes) or colour not in OUTCOMES.values())
+    spare = cycle(CHANGES.values()) if names == list(CHANGES) else spare
     series, used = [], Counter[str]()
     for at, (name, outcome) in enumerate(zip(names, outcomes, strict=True)):
         colour = OUTCOMES[outcome] if outcome else next(spare)

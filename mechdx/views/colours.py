@@ -12,6 +12,8 @@ from mechdx.views.lettering import stacked, wrapped
 INK, BLUE, RED, GREY = "#1f2933", "#2166ac", "#b2182b", "#c9ced4"
 SERIES = [BLUE, "#e08214", "#1b7837", "#762a83", RED, "#17a8b8", "#8c564b", "#e377c2", "#8a8f00", "#555c66"]
 OUTCOMES = {"fail": RED, "pass": BLUE}
+CHANGES = {"fixed": SERIES[2], "broken": RED}
+"""Unlike the first two series, which are the two sides of a comparison."""
 DIVERGING = ["#67001f", "#b2182b", "#ef8a62", "#fddbc7", "#ffffff", "#d1e5f0", "#67a9cf", "#2166ac", "#053061"]
 SEQUENTIAL = ["#ffffff", "#f3f9bb", "#d2eca0", "#a4d98a", "#6cc073", "#2f9450", "#0c6c3a", "#003d24"]
 """Neither red nor blue, which stand for signs and outcomes, nor near the grey of what was not measured."""
