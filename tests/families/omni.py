@@ -1,5 +1,6 @@
 """Families that take audio, each with its real processor."""
 
+import pytest
 import torch
 import transformers as tf
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
@@ -244,6 +245,8 @@ def gemma4_unified():
 
 def nemotron_h_omni():
     """One block of each kind: Mamba, MoE, attention, MLP."""
+    if not hasattr(tf, "NemotronH_Omni_Reasoning_V3"):
+        pytest.skip(f"transformers {tf.__version__} has no Nemotron omni")
     marks = {"image": "<image>", "video": "<video>", "audio": "<so_embedding>"}
     processor = tf.NemotronH_Omni_Reasoning_V3Processor(
         tf.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=24),
