@@ -8,6 +8,7 @@ costs the same at every site. The expert's cost falls evenly with the layer, so 
 """
 
 import argparse
+import gc
 import statistics
 import sys
 import tempfile
@@ -45,6 +46,8 @@ class Timing(NamedTuple):
 def tools(name: str, device: str, dtype: str, peers: bool) -> tuple[Any, Any, Any]:
     from transformer_lens.model_bridge import TransformerBridge
 
+    tools.cache_clear()  # the last model's copies go before these are built
+    gc.collect()
     ours = mechdx.load(module(name, device, dtype), tokenizer=tokenizer(name), chat=False)
     if not peers:
         return ours, None, None
