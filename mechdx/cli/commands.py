@@ -180,9 +180,10 @@ def run(
         raise MechdxError(f"{key} needs a model. Give --model a hub id, a folder, or an API's, such as openai:NAME.")
 
     loaded = load_model(model, loading)
-    if grader:
-        options["grader"] = load_judge(grader, [model], loading)
-        analyzer = analyzer_class(**options)
+    for name in ("grader", *getattr(analyzer, "helpers", ())):
+        if isinstance(options.get(name), str):
+            options[name] = load_judge(options[name], [model], loading)
+    analyzer = analyzer_class(**options)
     if dry_run:
         estimate = analyzer.estimate(loaded, case_list)
         if as_json:

@@ -36,7 +36,7 @@ def load_model(name: str | None, loading: LoadingOptions) -> Model | None:
 
 
 def load_judge(grader: str | None, studied: Iterable[str | None], loading: LoadingOptions) -> Model | None:
-    """Load `--grader`. The loading options are for the models under study, and are the judge's if there are none.
+    """Load a judge. The loading options are for the models under study, and are the judge's if there are none.
 
     A judge at the same kind of endpoint as such a model is sought at the same address.
     """
