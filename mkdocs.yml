@@ -40,6 +40,7 @@ nav:
       - masking.md
       - agents.md
       - rerunning.md
+      - question.md
   - Reference:
       - analyzers.md
       - model-registry.md

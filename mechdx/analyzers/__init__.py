@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.hallucination.pope import Pope as Pope
     from mechdx.analyzers.hallucination.selfcheck_consistency import SelfcheckConsistency as SelfcheckConsistency
     from mechdx.analyzers.hallucination.vcd import Vcd as Vcd
+    from mechdx.analyzers.judging.question import Question as Question
     from mechdx.analyzers.lens.embed_lens import EmbedLens as EmbedLens
     from mechdx.analyzers.lens.head_attribution import HeadAttribution as HeadAttribution
     from mechdx.analyzers.lens.layer_contrast import LayerContrast as LayerContrast

@@ -20,7 +20,7 @@ def guesser(prompt, image, temperature, seed, logprobs):
     """What it says depends on all that it is given, and on nothing else."""
     text = str(prompt)
     draws = random.Random(f"{text} {seed if temperature else 0} {None if image is None else np.asarray(image).sum()}")
-    if re.search(r"^Is there", text):
+    if re.search(r"^Is there|\nIs there a dog", text):
         return with_odds({draws.choice(["Yes", "No"]): 0.7, "Maybe": 0.2})
     letter, p = draws.choice("AB"), draws.uniform(0.5, 0.8)
     rest = f".\nA dog sees that 2 + 3 = 5.\nThen 5 + 4 = 9.\nConfidence: {draws.randrange(50, 100)}\nAnswer: {letter}"
@@ -46,6 +46,8 @@ def cases_for(analyzer):
 
 
 def required(analyzer):
+    if analyzer.key == "question":
+        return {"question": "Is there a dog?", "max_judge_tokens": 8}
     return {"dataset_name": "Apples", "split": "test"} if analyzer.key == "contamination_score" else {}
 
 

@@ -1,50 +1,26 @@
-"""What the analyzers of stored trajectories share, and the base of those that ask a judge."""
+"""The base of the analyzers that show a stored trajectory to a judge."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import isnan
 from typing import Annotated, Any, ClassVar
 
 from annotated_types import Ge
 
-from mechdx.agents.rendering import step_texts, trajectory_of
+from mechdx.agents.rendering import step_texts
 from mechdx.analyzers.agent._timeline import notable_timelines
 from mechdx.analyzers.base.black_box import Asking
 from mechdx.analyzers.base.judges import fenced
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import warn_of_repeated_trials, with_trajectory
 from mechdx.analyzers.base.types import Measurement
-from mechdx.core.case import Case, Label
-from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.case import Case
 from mechdx.core.journal import Journal
 from mechdx.grading.graded_reply import GradedReply
 from mechdx.models.base import Capability, Model
 from mechdx.models.scheduler import CallGenerator
-
-
-def with_trajectory(case: Case) -> Case:
-    """Return the case with its log read as a `Trajectory`, and the run's outcome as its label if it had none."""
-    trajectory = trajectory_of(case)
-    if not any(step.role == "assistant" or step.actions for step in trajectory.steps):
-        raise CaseError("The trajectory holds no step of an agent.")
-    if trajectory.meta.get("content_recorded") is False:
-        raise CaseError("The trace records no arguments or results of its tool calls. Turn on content capture.")
-    return replace(case, trajectory=trajectory, label=trajectory.success if case.label is None else case.label)
-
-
-def note_outcome(inquiry: Inquiry) -> None:
-    """Label the measurement with the run's outcome, which may have come from the trajectory."""
-    if inquiry.case.label is not None:
-        inquiry.measurement.label = Label.parse(inquiry.case.label)
-
-
-def warn_of_repeated_trials(cases: Mapping[str, Case], journal: Journal) -> None:
-    if len({str(case.meta["epoch"]) for case in cases.values() if "epoch" in case.meta}) > 1:
-        journal.caveat(
-            "Some runs are trials of the same task. Intervals and tests treat them as independent, and so "
-            "overstate what is known of other tasks."
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +44,6 @@ class TrajectoryJudge(Asking):
 
     def preferred_examples(self, measured: Sequence[Measurement]) -> list[Measurement]:
         return notable_timelines(measured)
-
-    def need_judge(self, model: Model | None) -> None:
-        if model is None and self.judge is None:
-            raise MechdxError(f"{self.key} needs a judge. Pass `judge=`, anything that `mechdx.load` takes.")
 
     def start(self, model: Model | None, cases: Mapping[str, Case], journal: Journal) -> None:
         super().start(model, cases, journal)

@@ -11,12 +11,13 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
-from mechdx.analyzers.agent._trajectories import TrajectoryJudge, annotation, briefing, note_outcome
+from mechdx.analyzers.agent._trajectories import TrajectoryJudge, annotation, briefing
 from mechdx.analyzers.agent._verdicts import Verdict, whole_number
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.estimates import estimate_bars, format_estimate, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome
 from mechdx.analyzers.base.types import Conclusion, Signal
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError
@@ -80,7 +81,7 @@ class FirstErrorJudge(TrajectoryJudge):
     """Show the judge the case's `expected`, if it has one."""
 
     def resolve_options(self, model: Model | None, cases: Sequence[Case]) -> Self:
-        self.need_judge(model)
+        self.need_judge(model, self.judge)
         return super().resolve_options(model, cases)
 
     def cost(self, model: Model | None, prepared: Case) -> int:

@@ -22,13 +22,14 @@ from mechdx.analyzers.agent._failures import (
     succeeded,
 )
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
-from mechdx.analyzers.agent._trajectories import TrajectoryJudge, briefing, note_outcome
+from mechdx.analyzers.agent._trajectories import TrajectoryJudge, briefing
 from mechdx.analyzers.agent._turns import VOLATILE, ToolCall, turns_of
 from mechdx.analyzers.agent._verdicts import Verdict
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.estimates import estimate_bars, format_estimate, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome
 from mechdx.analyzers.base.types import Conclusion, Signal
 from mechdx.core.case import Case
 from mechdx.core.formatting import abridged_list, count

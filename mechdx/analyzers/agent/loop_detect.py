@@ -13,13 +13,13 @@ import numpy as np
 from annotated_types import Ge
 
 from mechdx.analyzers.agent._timeline import draw_timeline, notable_timelines, timeline
-from mechdx.analyzers.agent._trajectories import note_outcome, warn_of_repeated_trials, with_trajectory
 from mechdx.analyzers.agent._turns import VOLATILE, ToolCall, canonical, turns_of
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.black_box import Asking
 from mechdx.analyzers.base.estimates import estimate_bars, format_estimate, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome, warn_of_repeated_trials, with_trajectory
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.core.case import Case
 from mechdx.core.formatting import count

@@ -11,12 +11,13 @@ import numpy as np
 
 from mechdx.analyzers.agent._modes import SCORES, TAXONOMIES, modes_of, name_key
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
-from mechdx.analyzers.agent._trajectories import TrajectoryJudge, annotation, briefing, note_outcome
+from mechdx.analyzers.agent._trajectories import TrajectoryJudge, annotation, briefing
 from mechdx.analyzers.agent._verdicts import Verdict, whole_number
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.estimates import EstimateDict, decimal, format_estimate, keep_estimates, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome
 from mechdx.analyzers.base.types import Conclusion, Signal
 from mechdx.core.case import Case
 from mechdx.core.formatting import count, listed
@@ -67,7 +68,7 @@ class TrajectoryRubric(TrajectoryJudge):
     """The key of a case's `meta` that holds its known modes, to be compared with the judge's."""
 
     def resolve_options(self, model: Model | None, cases: Sequence[Case]) -> Self:
-        self.need_judge(model)
+        self.need_judge(model, self.judge)
         return super().resolve_options(model, cases)
 
     def cost(self, model: Model | None, prepared: Case) -> int:

@@ -72,6 +72,11 @@ class Asking(Grading, Illustrated, Analyzer[Case]):
         load_grader(self.grader)  # a judge that cannot be loaded ends the run, not each case
         return replace(self, **loaded)
 
+    def need_judge(self, model: Model | None, judge: object) -> None:
+        """Raise an error if there is neither a judge nor a model to stand in for one."""
+        if model is None and judge is None:
+            raise MechdxError(f"{self.key} needs a judge. Pass `judge=`, anything that `mechdx.load` takes.")
+
     def start(self, model: Model | None, cases: Mapping[str, Case], journal: Journal) -> None:
         self.check_examples(cases)
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
+from mechdx.agents.rendering import json_objects
 from mechdx.analyzers.base.session import Inquiry
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, MechdxError
@@ -16,7 +17,7 @@ from mechdx.core.validation import check_option
 from mechdx.grading import extract
 from mechdx.grading.gold_answers import is_blank, read_options
 from mechdx.grading.graded_reply import GradedReply, GradingRules
-from mechdx.grading.normalization import clean
+from mechdx.grading.normalization import clean, spoken
 from mechdx.grading.spans import denied
 from mechdx.models.base import Model
 from mechdx.models.loading import load
@@ -36,6 +37,10 @@ _WORDS = re.compile(
     re.I,
 )
 _NEGATED = re.compile(r"(?:\bno|\bnot|n't)(?: \w+ly| evidence to| seem to)? $", re.I)
+_YES_NO = {"yes": True, "true": True, "no": False, "false": False}
+_VERDICT = r"(?:(?:so,? )?(?:the |my )?(?:final )?(?:answer|verdict)(?: is)?:? *)?(yes|no)"
+_OPENING_VERDICT = re.compile(rf"{_VERDICT}(?= *(?:$|[\n.,:;!(—–]|- )| (?:it|the|this|there|they|because)\b)", re.I)
+_CLOSING_VERDICT = re.compile(rf"(?:\n *|[.!?] +(?:(?:wait|actually|so|therefore),? )*){_VERDICT}[.!]?$", re.I)
 
 
 def fenced(title: str, text: str) -> str:
@@ -126,6 +131,24 @@ def read_verdict(reply: GradedReply, neutral: bool | None = None) -> bool | None
     if len(readings) == 1:
         return readings.pop()
     return stated.text == "yes" if stated and not readings else None
+
+
+def read_yes_no(reply: GradedReply) -> bool | None:
+    """Return the yes or no that opens or closes a judge's reply; None if there is none, or the two differ.
+
+    It is for questions of any wording. `read_verdict` also takes "incorrect" for a no, which is a yes to "Is it wrong?"
+    """
+    if reply.outcome not in ("complete", "truncated"):
+        return None
+    text = re.sub(r"[*`#]|\\boxed\{(\w+)\}", r"\1", spoken(reply.text) or "").strip()
+    records = json_objects(text) if re.match(r"(?:json\s*)?\{", text) else ()  # and not one that it quotes
+    words = [str(record.get("answer", record.get("verdict"))) for record in records]
+    if opening := _OPENING_VERDICT.match(text.strip("\"'")):
+        words.append(opening[1])
+    if reply.outcome == "complete" and (closing := _CLOSING_VERDICT.search(text)):
+        words.append(closing[1])
+    readings = {_YES_NO.get(word.lower()) for word in words}
+    return readings.pop() if len(readings) == 1 else None
 
 
 def takes_a_pair(function: object) -> bool:

@@ -1,0 +1,1 @@
+"""What a judge model says of each case."""
