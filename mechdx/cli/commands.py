@@ -72,13 +72,17 @@ def diagnose(
     budget: Annotated[str | None, Option(help="The most model calls, such as 2000, or a time, such as 5min.")] = None,
     out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-report"),
     group: Group = None,
+    score: Annotated[str | None, Option(help="A column of graded scores, such as 1 to 5. Higher is better.")] = None,
+    topics: Annotated[bool, Option("--topics", help="Also look for topics by meaning.")] = False,
+    judge: Annotated[str | None, Option(help="A model that proposes hypotheses and answers questions.")] = None,
+    question: Annotated[list[str] | None, Option(help="A yes-or-no question for the judge about every case.")] = None,
     max_new_tokens: MaxNewTokens = None,
     grader: Grader = None,
     seed: Annotated[int, Option(help="Fixes the halves and every sample.")] = 0,
     column: Column = None,
     encoding: Encoding = None,
     loading: LoadingOptions,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan, with its calls.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Find out why a model fails these cases. Without --model, stored replies are enough."""
@@ -91,17 +95,20 @@ def diagnose(
     if not dry_run:
         check_destination(out)
     loaded = load_model(model, loading)
-    judge = load_judge(grader, [model], loading)
+    shared: dict[str, Any] = {
+        "grader": load_judge(grader, [model], loading),
+        "judge": load_judge(judge, [model], loading),
+        "questions": question or (),
+        "max_new_tokens": max_new_tokens,
+    }
     if dry_run:
-        plan = pipeline.plan_diagnosis(loaded, case_list, budget, grader=judge, max_new_tokens=max_new_tokens)
+        plan = pipeline.plan_diagnosis(loaded, case_list, budget, **shared)
         if as_json:
             print_json({"calls": plan.calls, **asdict(plan)})
         else:
             print_text(repr(plan))
         return
-    report = pipeline.diagnose(
-        loaded, case_list, budget, grader=judge, group=group, max_new_tokens=max_new_tokens, seed=seed
-    )
+    report = pipeline.diagnose(loaded, case_list, budget, group=group, score=score, topics=topics, seed=seed, **shared)
     show_report(report, out, as_json)
 
 
@@ -119,9 +126,12 @@ def compare(
     column: Column = None,
     encoding: Encoding = None,
     loading: LoadingOptions,
+    fail_on_loss: Annotated[
+        bool, Option("--fail-on-loss", help="Exit with status 3 if the second is worse than chance could explain.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what changed between two models or two stored logs: cases fixed and broken, and where."""
+    """Show what changed between two models or two stored logs: cases fixed and broken, where, and why."""
     from mechdx.diagnosis.comparison.compare import compare as compare_sides
     from mechdx.diagnosis.comparison.pairing import is_log
 
@@ -139,6 +149,11 @@ def compare(
         first, second, case_list, grader=judge, names=side_names(a, b), group=group, max_new_tokens=max_new_tokens
     )
     show_result(result, out, as_json)
+    if fail_on_loss and result.is_loss:
+        typer.echo(
+            f"Failed: a real loss, with {len(result.broken):,} broken and {len(result.fixed):,} fixed.", err=True
+        )
+        raise typer.Exit(3)
 
 
 @app.command()

@@ -8,6 +8,8 @@ from typing import Any
 
 ANSWERING = ("final_answer", "final answer", "final_output", "submit", "finish")
 """Tools through which an agent hands in its answer."""
+SCRATCHPADS = ("think", "scratchpad", "sequentialthinking")
+"""Tools in which an agent only thinks."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,16 +12,14 @@ from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.leads import BASELINE, DISTRACTED, Change, Lead, Proposal, arm_outcomes
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import shortened
-from mechdx.diagnosis.hypotheses.selection import LeadSet, TestedLead
-from mechdx.diagnosis.hypotheses.slices import quoted
+from mechdx.diagnosis.hypotheses.where.slices import quoted
 from mechdx.diagnosis.plan import PlannedAnalyzer
+from mechdx.diagnosis.selection import WORTH_CONFIRMING, LeadSet, TestedLead
 from mechdx.diagnosis.study import Study
 from mechdx.prompts.perturbations import holding, without_sentences
 from mechdx.results.result import Result
 
 WITHOUT_PHRASE = "without_phrase"
-_WORTH_CONFIRMING = 0.1
-"""The p on the discovery half below which an analyzer goes on to the confirmation half."""
 _REWRITER = "perturbation_battery"
 _MOST_REWRITTEN = 40
 """Cases of each half that are asked again without a phrase."""
@@ -52,7 +50,7 @@ def run_analyzer(study: Study, lead_set: LeadSet, planned: PlannedAnalyzer, resu
         if result is None or shares_replies:
             result = analyzer.run(planned.model, cases, progress=study.progress)
         leads = list(analyzer.leads(result, {str(case.id): case for case in cases})) if result.summary["n_ok"] else []
-        if not any(TestedLead(study, "", lead, "").discovery_p < _WORTH_CONFIRMING for lead in leads):
+        if not any(TestedLead(study, "", lead, "").discovery_p < WORTH_CONFIRMING for lead in leads):
             break
     assert result is not None
     scale = (among & np.isfinite(study.failed)).sum() / len(rows)
@@ -81,7 +79,7 @@ def run_without_phrase(study: Study, lead_set: LeadSet) -> Result | None:
     """If some wording goes with failure, ask again without the sentences that hold it."""
     evaluator = study.evaluator
     wording = next(
-        (tested for tested in lead_set.leads if tested.family == "phrases" and tested.discovery_p < 0.001), None
+        (tested for tested in lead_set.leads if tested.family == "wording" and tested.discovery_p < 0.001), None
     )
     if wording is None:
         return None

@@ -15,8 +15,9 @@ from mechdx.core.case import MEDIA, Case, Label
 from mechdx.core.errors import CaseError
 from mechdx.core.formatting import abridged_list, count
 from mechdx.core.journal import Journal
+from mechdx.diagnosis.columns import LONGEST_LEVEL, columns_of, spelled
 from mechdx.diagnosis.evaluator import Evaluator, Graded
-from mechdx.diagnosis.hypotheses import slices
+from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.study import Study
 from mechdx.models.batching import case_ids
 from mechdx.prompts.messages import posed
@@ -72,7 +73,7 @@ def prompt_of(case: Case) -> str:
         return cell_text(case.asked)
 
 
-def case_table(study: Study) -> pd.DataFrame:
+def case_table(study: Study, explanations: Sequence[str]) -> pd.DataFrame:
     """Return the table that `Report.cases` describes."""
     cases = study.cases
     apart = [study.set_apart.get(name, "") for name in study.row_of]
@@ -81,6 +82,7 @@ def case_table(study: Study) -> pd.DataFrame:
         "label": ["fail" if why else str(case.label) for case, why in zip(cases, apart, strict=True)],
         "half": ["confirmation" if side else "discovery" for side in study.confirming],
         "set_apart": apart,
+        "explanation": list(explanations),
         "prompt": list(map(prompt_of, cases)),
         "expected": [cell_text(case.expected) for case in cases],
         "reply": [cell_text(case.observed if case.trajectory is None else _trajectory_text(case)) for case in cases],
@@ -89,16 +91,18 @@ def case_table(study: Study) -> pd.DataFrame:
     columns |= {name: values for name, values in optional.items() if any(values)}
     if pd.notna(study.margins).any():
         columns["margin"] = study.margins
-    return pd.DataFrame(columns | metadata(cases))
+    return pd.DataFrame(columns | metadata(study.examples))
 
 
-def metadata(cases: Sequence[Case]) -> dict[str, Any]:
-    """Return the metadata columns that vary, and that most cases have or that have few values."""
-    return {
-        f"meta.{name}": pd.Series(values, dtype=object)
-        for name, values in slices.columns(cases).items()
-        if len(set(values)) > 1 and (2 * values.count(None) < len(values) or len(set(values)) <= 20)
-    }
+def metadata(examples: Sequence[Example]) -> dict[str, Any]:
+    """Return the short metadata that varies, and that most cases have or that has few values. A list is one text."""
+    table = {}
+    for name, column in columns_of([example.fields for example in examples]).items():
+        values = [spelled(value) if isinstance(value, tuple) else value for value in column.values]
+        values = [None if isinstance(value, str) and not 0 < len(value) <= LONGEST_LEVEL else value for value in values]
+        if len(set(values)) > 1 and (2 * values.count(None) < len(values) or len(set(values)) <= 20):
+            table[f"meta.{name}"] = pd.Series(values, dtype=object)
+    return table
 
 
 def _trajectory_text(case: Case) -> str:

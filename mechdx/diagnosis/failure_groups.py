@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from mechdx.analyzers.base import registry
-from mechdx.analyzers.base.leads import headline_of
+from mechdx.analyzers.base.leads import headline_of, sentence
 from mechdx.analyzers.base.types import Signal
 from mechdx.core.formatting import shortened
-from mechdx.diagnosis.hypotheses import slices
-from mechdx.diagnosis.hypotheses.proposals import answers_of
-from mechdx.diagnosis.records import Group
+from mechdx.diagnosis.columns import columns_of, words_in
+from mechdx.diagnosis.records import Finding, Group
 from mechdx.diagnosis.study import Study
-from mechdx.diagnosis.triage import REASONS
+from mechdx.diagnosis.triage import REASONS, Triage
 from mechdx.results.result import Result
 
 _MOST_LEVELS = 6
 
 
-def groups(study: Study, results: Mapping[str, Result], by_column: bool) -> list[Group]:
+def groups(
+    study: Study, triage: Triage, findings: Sequence[Finding], results: Mapping[str, Result], by_column: bool
+) -> list[Group]:
     """Put each failure in the first group that fits it.
 
-    In order, these are: why it was set apart, an audit's flag, a common wrong answer and, with `by_column`, a value
-    in its metadata.
+    In order, these are: a confirmed way of being wrong, why it was set apart, an audit's flag, a common wrong answer
+    and, with `by_column`, a value in its metadata.
     """
     ungrouped = {name: row for name, row in study.row_of.items() if study.failed[row] == 1 or name in study.set_apart}
     members: dict[str, list[str]] = {}
@@ -34,12 +35,20 @@ def groups(study: Study, results: Mapping[str, Result], by_column: bool) -> list
                 del ungrouped[case_id]
                 members.setdefault(group, []).append(case_id)
 
-    for case_id, reason in study.set_apart.items():
-        assign(REASONS[reason].headline, [case_id])
-    for signal, ids in _audit_flags(results):
-        assign(f"{headline_of(str(signal.cause))[:-1]}: {signal.meaning.partition('1 if ')[2]}", ids)
+    for finding in findings:
+        if finding.confirmed and (clause := finding.details.get("clause")):
+            overlaps = not ungrouped.keys() >= set(finding.cases[: finding.failures])
+            assign(sentence(f"{clause} (without those of an earlier finding)" if overlaps else clause), finding.cases)
+    for case_id, reason in triage.reasons.items():
+        assign(sentence(REASONS[reason].clause), [case_id])
+    found = {finding.cause for finding in findings if finding.confirmed and "clause" in finding.details}
+    for signal, ids in audit_flags(results):
+        if signal.cause not in found:
+            ids = [name for name in ids if study.examples[study.row_of[name]].kind or not signal.from_correctness]
+            assign(f"{headline_of(str(signal.cause))[:-1]}: {signal.meaning.partition('1 if ')[2]}", ids)
 
-    given = {case_id: answers_of(study.cases[row]).given for case_id, row in ungrouped.items()}
+    # An option's letter means nothing from one question to the next, unless a finding says so.
+    given = {name: study.examples[row].answer for name, row in ungrouped.items() if not study.examples[row].options}
     for answer, size in Counter(filter(None, given.values())).most_common(_MOST_LEVELS):
         if size >= max(3, len(given) / 10):
             ids = [case_id for case_id in given if given[case_id] == answer]
@@ -52,7 +61,7 @@ def groups(study: Study, results: Mapping[str, Result], by_column: bool) -> list
     return [Group(name=group, cases=members[group]) for group in ranked]
 
 
-def _audit_flags(results: Mapping[str, Result]) -> list[tuple[Signal, list[str]]]:
+def audit_flags(results: Mapping[str, Result]) -> list[tuple[Signal, list[str]]]:
     """Return the yes-or-no signals of the analyzers that need no model, each with the ids that it flags.
 
     Signals that do not use the gold answer come first, and then the rarest.
@@ -72,19 +81,19 @@ def _audit_flags(results: Mapping[str, Result]) -> list[tuple[Signal, list[str]]
 
 def _column_groups(study: Study, rows: Mapping[str, int]) -> dict[str, list[str]]:
     """Group cases, given as rows by id, by the column that most of them have and that has nearest to four values."""
-    cases = study.pick(rows.values())
-    columns = slices.columns(cases)
-    sizes: dict[str, Counter[str]] = {}
-    for name, values in columns.items():
-        levels = Counter(str(value) for value in values if value is not None)
-        if 1 < len(levels) <= max(len(cases) / 3, 2) and not slices.is_identifier(name) and name != "epoch":
-            sizes[name] = levels
-    if not sizes:
+    columns = columns_of([study.examples[row].fields for row in rows.values()])
+    categories = [
+        column
+        for name, column in columns.items()
+        if 1 < len(column.rows_of) <= max(len(rows) / 3, 2)
+        and not (column.is_list or column.is_prose or words_in(name)[-1:] in (["id"], ["epoch"]))
+    ]
+    if not categories:
         return {}
-    column = max(sizes, key=lambda name: (sizes[name].total(), -abs(len(sizes[name]) - 4)))
-    level_of = dict(zip(rows, map(str, columns[column]), strict=True))
+    column = max(categories, key=lambda column: (column.present.sum(), -abs(len(column.rows_of) - 4)))
+    ids = list(rows)
     return {
-        f"`{column}` is “{level}”.": [case_id for case_id in rows if level_of[case_id] == level]
-        for level, size in sizes[column].most_common(_MOST_LEVELS)
-        if size > 1
+        f"`{column.name}` is “{column.spelling(level)}”.": [ids[place] for place in places]
+        for level, places in list(column.rows_of.items())[:_MOST_LEVELS]
+        if len(places) > 1
     }

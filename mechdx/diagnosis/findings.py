@@ -9,10 +9,11 @@ import numpy as np
 
 from mechdx.analyzers.base.leads import Change, Flag, Share
 from mechdx.core.formatting import count, listed, percent, shortened
-from mechdx.diagnosis.hypotheses.selection import ROLES, TestedLead
 from mechdx.diagnosis.records import Bar, Finding, Status
+from mechdx.diagnosis.relatedness import FEWEST_GROUPS
+from mechdx.diagnosis.selection import ROLES, TestedLead
 from mechdx.diagnosis.study import Mask, Study
-from mechdx.diagnosis.triage import REASONS
+from mechdx.diagnosis.triage import MISGRADED, REASONS, UNANSWERED, UNFINISHED, Triage
 from mechdx.stats.binary import rate
 from mechdx.stats.bootstrap import Floats
 
@@ -25,8 +26,9 @@ _NOUNS = {
     "weakness": ("weakness", "weaknesses"),
 }
 """What the verdict calls one finding, and several, of each role."""
+_MOST_UNCONFIRMED = 3
 _RECURS = 2
-"""Set-apart cases are counted, not inferred. They are a pattern if each half has this many."""
+"""Set-apart cases are counted, not inferred. They are a pattern if each half has this many unrelated ones."""
 
 
 def bar(half: str, label: str, values: Floats) -> Bar:
@@ -40,16 +42,27 @@ def p_value(p: float) -> str:
     return "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
 
 
-def ranked_findings(study: Study, leads: Sequence[TestedLead]) -> list[Finding]:
+def ranked_findings(
+    study: Study, triage: Triage, leads: Sequence[TestedLead], explanations: Sequence[str]
+) -> list[Finding]:
     """Return a finding for each lead and each kind of set-apart case, in the order of `Report.findings`."""
+    ranked = [(float(finding.failures), finding) for finding in _counted_findings(study, triage)]
+    counted = {REASONS[reason].cause for _, finding in ranked for reason in finding.details["reasons"]}
+    for tested in sorted(leads, key=lambda tested: tested.test(tested.known)):
+        if tested.lead.cause not in counted:
+            ranked.append((tested.worth(tested.known), _finding(tested, explanations)))
+    ranked.sort(key=lambda entry: (not entry[1].confirmed, ROLES[entry[1].role], -entry[0]))
+    return [finding for _, finding in ranked][: sum(finding.confirmed for _, finding in ranked) + _MOST_UNCONFIRMED]
 
-    def rank(finding: Finding) -> tuple[bool, int, float]:
-        # Where the counts are close, what names a cause comes before what only says where the failures are.
-        weight = 0.8 if finding.cause.startswith("the slice") else 1
-        return not finding.confirmed, ROLES[finding.role], -finding.failures * weight
 
-    strongest_first = sorted(leads, key=lambda tested: tested.test(tested.known))
-    return sorted([*_set_apart_findings(study), *map(_finding, strongest_first)], key=rank)
+def _in_failures(study: Study, number: int, clause: str) -> str:
+    """Return the headline "In 37 of 124 failures ..."."""
+    return f"In {number:,} of {count(int(np.nansum(study.failed)) + len(study.set_apart), 'failure')} {clause}."
+
+
+def _headline(tested: TestedLead) -> str:
+    lead = tested.lead
+    return _in_failures(tested.study, int(tested.failing.sum()), lead.clause) if lead.clause else lead.headline
 
 
 def _count_and_share(values: Floats) -> str:
@@ -61,43 +74,74 @@ def _sides(tested: TestedLead, rows: Mask) -> dict[str, Floats]:
     lead = tested.lead
     failed = tested.study.failed
     if isinstance(lead, Change):
-        return {lead.before_as: tested.values("before")[rows], lead.after_as: tested.values("after")[rows]}
+        own = {"as it is": tested.own[rows]} if lead.controlled else {}
+        return own | {lead.before_as: tested.values("before")[rows], lead.after_as: tested.values("after")[rows]}
     if isinstance(lead, Flag):
         return {lead.where: failed[rows & tested.marked], "the others": failed[rows & ~tested.marked]}
     assert isinstance(lead, Share)
+    if lead.clause:
+        return {"observed": tested.marked[rows].astype(float), "by chance": tested.chance[rows]}
     return {lead.what: tested.marked[rows].astype(float)}
 
 
 def _evidence(tested: TestedLead) -> str:
     """Return a lead's figures over both halves, as a sentence."""
-    lead = tested.lead
-    sides = list(_sides(tested, tested.known).values())
+    lead, study = tested.lead, tested.study
+    sides = _sides(tested, tested.known)
     if isinstance(lead, Change):
-        before, after = sides
-        return (
-            f"Of {count(len(before), 'case')}, {percent(before.mean())} are right {lead.before_as}, and "
-            f"{percent(after.mean())} {lead.after_as}."
-        )
+        first, *others = (f"{percent(side.mean())} {label}" for label, side in sides.items())
+        shares = listed([first.replace(" ", " are right ", 1), *others])
+        return f"Of the {count(int(tested.known.sum()), 'case')} that it was tried on, {shares}."
     if isinstance(lead, Flag):
-        marked, others = map(_count_and_share, sides)
-        return f"Of the cases {lead.where}, {marked} fail; of the others, {others}."
+        marked, rest = map(_count_and_share, sides.values())
+        text = f"Of the cases {lead.where}, {marked} fail; of the others, {rest}."
+        if study.scores is not None:
+            inside, outside = (study.scores[tested.known & side].mean() for side in (tested.marked, ~tested.marked))
+            text += f" Their mean score is {inside:.3g}, against {outside:.3g}."
+        return text
     assert isinstance(lead, Share)
-    return f"In {_count_and_share(sides[0])} {lead.among}, {lead.what}."
+    if not lead.clause:
+        return f"In {_count_and_share(sides[lead.what])} {lead.among}, {lead.what}."
+    observed, chance = sides.values()
+    rival = "sound replies would show it in at most" if np.isscalar(lead.floor) else "chance would give"
+    return (
+        f"That is {percent(observed.mean())} of the {len(observed):,} {lead.among} that it could apply to, where "
+        f"{rival} {percent(chance.mean())}."
+    )
 
 
-def _finding(tested: TestedLead) -> Finding:
+def _reach(tested: TestedLead) -> str:
+    """Return the sentence that says how many failures a lead is about, or why that is not known."""
+    lead, study = tested.lead, tested.study
+    failures = int(tested.failing.sum())
+    if lead.role == "weakness":
+        return "This shows in cases that pass, so how many of the failures it causes is not known."
+    if lead.role == "symptom" and isinstance(lead, Flag):
+        return "This goes with failure, and does not say why."
+    if lead.clause or not (tested.confirmed and failures):
+        return ""
+    seen = int(study.failed[tested.known].sum())
+    if isinstance(lead, Change):
+        broken = int((tested.values("after") < tested.own)[tested.known].sum())
+        return f"That fixes {failures:,} of their {count(seen, 'failure')}, and breaks {count(broken, 'case')}."
+    total = int(np.nansum(study.failed)) + len(study.set_apart)
+    among = (
+        f"the {count(total, 'failure')}" if tested.scale == 1 else f"the {count(seen, 'failure')} that were examined"
+    )
+    text = f"It covers {failures:,} of {among}"
+    if isinstance(lead, Flag):
+        text += f", about {tested.excess(tested.known) / tested.scale:,.0f} more than the others' rate would give"
+    return f"{text}."
+
+
+def _finding(tested: TestedLead, explanations: Sequence[str]) -> Finding:
     lead = tested.lead
     study = tested.study
     held_out = tested.half(True)
-    total = int(np.nansum(study.failed)) + len(study.set_apart)
-    evidence = _evidence(tested)
-    if lead.role == "weakness":
-        evidence += " This shows in cases that pass, so how many of the failures it causes is not known."
-    elif lead.role == "symptom" and isinstance(lead, Flag):
-        evidence += " This goes with failure, and does not say why."
-    elif tested.confirmed and tested.failures:
-        evidence += f" That accounts for about {tested.failures:,} of the {count(total, 'failure')}."
-    shares = " against ".join(percent(side.mean()) for side in _sides(tested, held_out).values() if len(side))
+    sides = [side for side in _sides(tested, held_out).values() if len(side)]
+    if isinstance(lead, Change):
+        sides = sides[:-3:-1]
+    shares = " against ".join(percent(side.mean()) for side in sides)
     if shares:
         shares += ", "
     outcome = "Confirmed" if tested.confirmed else "Not confirmed"
@@ -112,9 +156,14 @@ def _finding(tested: TestedLead) -> Finding:
         if len(values)
     ]
     others = [other for other in tested.merged if other.confirmed]
+    details = {**lead.details, "merged": [other.analyzer for other in others]}
+    if tested.family != "judge":  # nobody knows how many hypotheses a judge weighed
+        details["discovery_p"] = tested.discovery_p
+    if lead.clause:
+        details["clause"] = lead.clause
     return Finding(
-        headline=lead.headline,
-        evidence=evidence,
+        headline=_headline(tested),
+        evidence=f"{_evidence(tested)} {_reach(tested)}".strip(),
         sureness=confirmation,
         analyzer=tested.analyzer,
         cause=lead.cause,
@@ -122,19 +171,33 @@ def _finding(tested: TestedLead) -> Finding:
         role=lead.role,
         confirmed=tested.confirmed,
         p=tested.p,
-        failures=tested.failures,
+        failures=int(tested.failing.sum()),
         cases=[str(case.id) for case in study.pick(rows)],
         bars=bars,
         bars_label=_BAR_LABELS[type(lead)],
         plot=list(lead.plot or (tested.analyzer, None)),
-        also=[
-            _evidence(other)
-            if other.lead.cause == lead.cause or not other.named
-            else f"{other.lead.headline} {_evidence(other)}"
-            for other in others
-        ],
-        details={**lead.details, "discovery_p": tested.discovery_p, "merged": [other.analyzer for other in others]},
+        also=[_also(other, lead.cause) for other in others if other.lead.weight > 0.6 or not other.lead.clause],
+        details=details,
+        rule=None if lead.rule is None else dict(lead.rule),
+        example=_example(tested, explanations) if lead.clause and tested.confirmed else "",
     )
+
+
+def _also(other: TestedLead, cause: str) -> str:
+    if other.lead.clause:
+        return _headline(other)
+    return (
+        _evidence(other) if other.lead.cause == cause or not other.named else f"{_headline(other)} {_evidence(other)}"
+    )
+
+
+def _example(tested: TestedLead, explanations: Sequence[str]) -> str:
+    """Return the explanation of one of a lead's failures: a fairly short one."""
+    study = tested.study
+    texts = sorted((len(explanations[row]), str(study.cases[row].id), row) for row in np.flatnonzero(tested.failing))
+    if not texts or not explanations[row := texts[len(texts) // 4][2]]:
+        return ""
+    return f"For example, case {study.cases[row].id}: {explanations[row]}"
 
 
 def _bar_values(tested: TestedLead, rows: Mask) -> list[tuple[str, Floats]]:
@@ -147,36 +210,54 @@ def _bar_values(tested: TestedLead, rows: Mask) -> list[tuple[str, Floats]]:
     ]
 
 
-def _set_apart_findings(study: Study) -> Iterator[Finding]:
-    """Yield a finding for each reason that set more than a few failures apart."""
-    apart = np.array([study.set_apart.get(name, "") for name in study.row_of])
-    failed = (study.failed == 1) | (apart != "")
-    for name, number in Counter(study.set_apart.values()).items():
-        reason = REASONS[name]
-        sides = {
-            half: (apart == name)[failed & (study.confirming == side)].astype(float) for half, side in HALVES.items()
-        }
-        first, second = (int(side.sum()) for side in sides.values())
-        recurs = min(first, second) >= _RECURS
-        if number < 2 * _RECURS and number < failed.sum() / 10:  # the groups list it
+def _counted_findings(study: Study, triage: Triage) -> Iterator[Finding]:
+    """Yield a finding for each kind of failure that is no wrong answer, if more than a few are of that kind."""
+    reasons = triage.reasons
+    reason_of = np.array([reasons.get(name, "") for name in study.row_of])
+    failed = (study.failed == 1) | (reason_of != "")
+    sizes = Counter(reasons.values())
+    for names in (UNFINISHED, *((name,) for name in REASONS if name not in UNFINISHED)):
+        present = sorted((name for name in names if sizes[name]), key=lambda name: -sizes[name])
+        marked = np.isin(reason_of, present)
+        number = int(marked.sum())
+        if not number or (number < 2 * _RECURS and number < failed.sum() / 10):  # the groups list it
             continue
-        failures = count(int(failed.sum()), "failure")
+        main = REASONS[present[0]]
+        cause, clause = main.cause, main.clause
+        parts = listed([f"{sizes[name]:,} {REASONS[name].plural}" for name in present])
+        evidence = f"These {parts}." if present == [MISGRADED] else ""
+        if len(present) > 1:
+            clause = f"the reply never reaches an answer: {parts}"
+            if sizes[present[0]] < 0.8 * number:
+                cause = "the reply never reaches an answer"
+        if triage.marker and names == UNFINISHED:
+            evidence += (
+                f" They stop before the answer marker, such as “{triage.marker}”, that the passing replies have."
+            )
+        if present != [UNANSWERED]:
+            evidence += " Those that did not end by themselves" if UNANSWERED in present else " They"
+            evidence += " were set apart, since they show no wrong answer."
+        sides = {half: failed & (study.confirming == side) for half, side in HALVES.items()}
+        first, second = (int(marked[side].sum()) for side in sides.values())
+        recurs = all(len(set(study.groups[marked & side])) >= _RECURS for side in sides.values())
         yield Finding(
-            headline=reason.headline,
-            evidence=f"{number:,} of the {failures} {reason.predicate}. They were set apart.",
+            headline=_in_failures(study, number, clause),
+            evidence=evidence.strip(),
             sureness=f"Counted in the replies: {first:,} in one half and {second:,} in the other"
             + ("." if recurs else ", too few to call a pattern."),
-            analyzer=reason.analyzer,
-            cause=reason.cause,
+            analyzer=main.analyzer,
+            cause=cause,
             kind="correlation",
             role="audit",
             confirmed=recurs,
             p=None,
             failures=number,
-            cases=[str(case.id) for case in study.pick(np.flatnonzero(apart == name))],
-            bars=[bar(half, name, side) for half, side in sides.items() if len(side)],
+            cases=[str(case.id) for case in study.pick(np.flatnonzero(marked))],
+            bars=[bar(half, "counted", marked[side].astype(float)) for half, side in sides.items() if side.any()],
             bars_label="share of the failures",
-            plot=[reason.analyzer, None],
+            plot=[main.analyzer, None],
+            details={"reasons": present, "clause": clause.partition(":")[0]},
+            rule={"kind": "no_wrong_answer", "reasons": list(names)},
         )
 
 
@@ -203,7 +284,7 @@ def verdict(
     if status == "no_failures":
         return f"{text} There is nothing to explain."
     if status == "all_failed":
-        text += " With no passing case to compare them with, the failures are counted in groups."
+        text += " Nothing was confirmed of how they are wrong, and without passing cases there is no telling where."
     if confirmed := Counter(_NOUNS[finding.role] for finding in findings if finding.confirmed):
         kinds = [f"{n} {plural if n > 1 else singular}" for (singular, plural), n in confirmed.items()]
         text += f" Confirmed on both halves of the cases: {listed(kinds)}."
@@ -212,10 +293,9 @@ def verdict(
         return f"{text} No cause was shown in the failures themselves."
     if status == "too_few":
         needs = "it takes about 40, with at least 10 failures and 10 passes"
-        if graded >= 40 and counts["groups"] < 12 <= graded - counts["set_apart"]:
-            needs = (
-                f"related cases count as one, and they form only {count(counts['groups'], 'group')}, of the 12 it takes"
-            )
+        if graded >= 40 and counts["groups"] < FEWEST_GROUPS <= graded - counts["set_apart"]:
+            questions = count(counts["groups"], "group")
+            needs = f"related cases count as one question, and they form only {questions}, of the 12 it takes"
         return f"{text} That is too few cases to confirm anything: {needs}. The failures are counted in groups instead."
     if status == "nothing_confirmed":
         tried = f"of {count(counts['leads'], 'explanation')} tried, none held on both halves of the cases"

@@ -3,18 +3,18 @@
 1. Plan the steps within the budget (`plan`).
 2. Answer and grade the cases (`evaluator`), set apart failures that are no wrong answers (`triage`), and split the
    rest into a discovery half and a confirmation half (`split`).
-3. Collect leads from slices of the cases (`hypotheses.proposals`), analyzers (`analyzer_runs`) and, in an open model,
-   its heads (`mechanism`).
+3. Propose hypotheses from the discovery half (`proposing`, and with a judge `judging`), and collect those of the
+   analyzers (`analyzer_runs`) and, in an open model, of its heads (`mechanism`). Measured on the cases, each is a lead.
 4. Choose remedies on the discovery half, and test them on the other (`remedy_trials`).
-5. Do the same for the leads (`hypotheses.selection`), and put those in words (`findings`).
+5. Do the same for the leads (`selection`), put those in words (`findings`), and explain each failure (`explanations`).
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,25 @@ import numpy as np
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.judges import GraderOption
 from mechdx.core.case import Label
-from mechdx.core.errors import MechdxError, RemoteFailure, message_of
+from mechdx.core.errors import MechdxError, RemoteFailure, message_of, require_extra
 from mechdx.core.formatting import abridged_list, count, listed
 from mechdx.core.groups import columns_of
 from mechdx.core.progress import notify
 from mechdx.core.validation import Count, Natural, check_option
 from mechdx.core.versions import versions
-from mechdx.diagnosis import analyzer_runs, case_table, failure_groups, remedy_trials, split
+from mechdx.diagnosis import analyzer_runs, case_table, failure_groups, proposing, relatedness, remedy_trials, split
 from mechdx.diagnosis.budget import Budget
 from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.diagnosis.examples import Features, read_examples
+from mechdx.diagnosis.explanations import explanations
 from mechdx.diagnosis.findings import ranked_findings, verdict
-from mechdx.diagnosis.hypotheses import proposals
-from mechdx.diagnosis.hypotheses.selection import LeadSet
+from mechdx.diagnosis.judging import JUDGE, QUESTIONS, Judging
 from mechdx.diagnosis.plan import WHITE_BOX_STEPS, PlannedAnalyzer, make_plan
 from mechdx.diagnosis.records import DiagnosisPlan, Finding, PlanStep, Status
 from mechdx.diagnosis.remedies.treatment import Remedy
 from mechdx.diagnosis.report import Report
+from mechdx.diagnosis.scores import Scoring
+from mechdx.diagnosis.selection import LeadSet
 from mechdx.diagnosis.study import StepOutput, Study
 from mechdx.diagnosis.triage import ENDINGS, GRADING, triage
 from mechdx.models.base import Model
@@ -66,6 +69,11 @@ def diagnose(
     *,
     columns: Mapping[str, str] | None = None,
     group: str | None = None,
+    score: str | None = None,
+    features: Features | None = None,
+    topics: bool = False,
+    judge: Any = None,
+    questions: str | Sequence[str] = (),
     options: Mapping[str, Mapping[str, Any]] | None = None,
     max_new_tokens: int | None = None,
     seed: int = 0,
@@ -79,7 +87,12 @@ def diagnose(
         budget: The most model calls, or a time such as "5 minutes". By default it follows from the number of cases.
         grader: A function or a judge model, as `grade` takes it.
         columns: Which field of a case each column fills, as `read_cases` takes it.
-        group: A column whose cases are related, and must stay in one half.
+        group: A column whose cases are related, and must stay in one half. By default that is found from the data.
+        score: A column of graded scores, such as 1 to 5, to take for the outcome. Higher is better.
+        features: Your own functions of a `Case`, by name. Each gives a number, a flag, a category or a list of them.
+        topics: Whether to look for topics by meaning. It needs the `local` extra, and downloads all-MiniLM-L6-v2.
+        judge: A model, as `load` takes it, that proposes hypotheses in words and answers `questions`.
+        questions: Your own yes-or-no questions, which the judge answers for every case.
         options: Analyzers' own options, by the analyzer's key.
         max_new_tokens: The longest reply that is written.
         seed: Fixes the halves and every sample.
@@ -88,7 +101,21 @@ def diagnose(
     if cases is None or callable(cases) or isinstance(cases, Model):
         raise MechdxError("The model comes first and the cases second. For a stored log: diagnose(None, cases).")
     cases = read_cases(cases, columns)
-    diagnosis = _Diagnosis(model, cases, budget, grader, group, options or {}, max_new_tokens, seed, progress)
+    diagnosis = _Diagnosis(
+        model,
+        cases,
+        budget,
+        grader,
+        options or {},
+        max_new_tokens,
+        group=group,
+        score=score,
+        features={} if features is None else features,
+        topics=topics,
+        judging=Judging.of(judge, questions),
+        seed=seed,
+        progress=progress,
+    )
     with resumable("diagnose", diagnosis.cases) as meter:
         return diagnosis.run(meter)
 
@@ -99,6 +126,8 @@ def plan_diagnosis(
     budget: Any = None,
     grader: GraderOption = None,
     *,
+    judge: Any = None,
+    questions: str | Sequence[str] = (),
     options: Mapping[str, Mapping[str, Any]] | None = None,
     max_new_tokens: int | None = None,
 ) -> DiagnosisPlan:
@@ -109,11 +138,14 @@ def plan_diagnosis(
         cases: Anything that `read_cases` takes.
         budget: The most model calls. A time is accepted but not applied, since it takes calls to measure the speed.
         grader: A function or a judge model, as `grade` takes it.
+        judge: A model that proposes hypotheses in words and answers `questions`. Its calls are counted too.
+        questions: Your own yes-or-no questions about every case.
         options: Analyzers' own options, by the analyzer's key.
         max_new_tokens: The longest reply that is written.
     """
-    diagnosis = _Diagnosis(model, cases, budget, grader, None, options or {}, max_new_tokens, 0, False)
-    return make_plan(diagnosis.evaluator, diagnosis.cases, diagnosis.budget, diagnosis.options)[0]
+    judging = Judging.of(judge, questions)
+    diagnosis = _Diagnosis(model, cases, budget, grader, options or {}, max_new_tokens, features={}, judging=judging)
+    return make_plan(diagnosis.evaluator, diagnosis.cases, diagnosis.budget, diagnosis.options, judging)[0]
 
 
 class _Diagnosis:
@@ -125,16 +157,24 @@ class _Diagnosis:
         cases: Any,
         budget: Any,
         grader: GraderOption,
-        group: str | None,
         options: Mapping[str, Mapping[str, Any]],
         max_new_tokens: int | None,
-        seed: int,
-        progress: bool,
+        *,
+        features: Features,
+        judging: Judging | None,
+        group: str | None = None,
+        score: str | None = None,
+        topics: bool = False,
+        seed: int = 0,
+        progress: bool = False,
     ) -> None:
         for name, value, hint in (
             ("grader", grader, GraderOption),
             ("options", options, Mapping),
             ("max_new_tokens", max_new_tokens, Count | None),
+            ("score", score, str | None),
+            ("features", features, Mapping[str, Callable[..., Any]]),
+            ("topics", topics, bool),
             ("seed", seed, Natural),
         ):
             check_option(name, value, hint)
@@ -142,7 +182,16 @@ class _Diagnosis:
         self.output = StepOutput()
         """What all the steps have added so far."""
         self.cases = case_table.identified(cases, self.output.caveats)
-        split.check_group(self.cases, group)
+        relatedness.check_group(self.cases, group)
+        self.scoring = Scoring.of(self.cases, score, is_graded_otherwise=grader is not None)
+        if self.scoring is not None:
+            self.cases = self.scoring.labelled(self.cases)
+            self.output.caveats.append(self.scoring.caveat)
+        if topics:
+            require_extra("local", "Finding topics", "torch", "transformers", "einops", "jaxtyping")
+            from mechdx.engine.sentence_vectors import encoder
+
+            encoder()  # a download that fails should do so before any call is paid for
         for key, user_options in options.items():
             analyzer_class = registry.analyzers.get(key)
             check_option(f"options[{key!r}]", user_options, Mapping)
@@ -151,6 +200,9 @@ class _Diagnosis:
                 defaults = {}
             analyzer_class(**{**defaults, **user_options})  # raises if an option is wrong
         self.group = group
+        self.features = features
+        self.topics = topics
+        self.judging = judging
         self.options = options
         self.seed = seed
         self.progress = progress
@@ -163,15 +215,27 @@ class _Diagnosis:
 
     def run(self, meter: Meter) -> Report:
         self._convert_time_to_calls()
-        self.plan, analyzers = make_plan(self.evaluator, self.cases, self.budget, self.options)
+        self.plan, analyzers = make_plan(self.evaluator, self.cases, self.budget, self.options, self.judging)
         if self.progress:
             notify(repr(self.plan))
         study = self._grade_and_split()
         lead_set = LeadSet(study)
         remedies: list[Remedy] = []
-        proposals.propose(study, lead_set, self.output.not_run)
+        left_out = proposing.propose(
+            study,
+            lead_set,
+            counted=self.triage.reasons,
+            outcomes=[self.scoring.column] if self.scoring else [],
+            trusted=self.features,
+            topics=self.topics,
+        )
+        if text := proposing.left_out_text(left_out):
+            self.output.not_run["some slices"] = text
+            self.output.caveats.append(text)
         for step in [step for step in self.plan.steps if step.key != "answers"]:
-            if step.calls and not (np.nansum(study.failed) or (study.set_apart and step.key == "remedies")):
+            if step.calls and not (
+                np.nansum(study.failed) or (study.set_apart and step.key == "remedies") or step.key == QUESTIONS
+            ):
                 self.output.not_run[step.key] = "No failure is left to explain."
             elif step.calls and self.call_budget.meter.outages:
                 self.output.not_run[step.key] = "The model had stopped answering."
@@ -181,6 +245,8 @@ class _Diagnosis:
             with self._running(step):
                 if step.key == "remedies":
                     remedies = self._test_remedies(study, lead_set, step)
+                elif self.judging is not None and step.key in (QUESTIONS, JUDGE):
+                    self.judging.run(study, lead_set, step, self.output)
                 elif step.key in WHITE_BOX_STEPS:
                     self._run_white_box_step(study, lead_set, step)
                 else:
@@ -236,7 +302,9 @@ class _Diagnosis:
             answers.made = self.call_budget.paid
         caveats = self.output.caveats
         cases = [outcome.case for outcome in graded]
-        triaged = triage(graded, self.evaluator.grader is not None, self.progress)
+        examples = read_examples(cases, self.features, caveats)
+        has_grader = self.evaluator.grader is not None or self.scoring is not None
+        self.triage = triaged = triage(graded, examples, has_grader, self.progress)
         apart = triaged.set_apart
         failed = np.array(
             [np.nan if case.id in apart or case.label == Label.UNKNOWN else case.label == Label.FAIL for case in cases],
@@ -246,11 +314,12 @@ class _Diagnosis:
             message = f"No case could be graded. {' '.join(case_table.ungraded_caveats(graded)[:2])}"
             if spare := [repr(name) for name in columns_of(cases)[1:]]:
                 message += f" If one of {abridged_list(spare, 8)} holds it, say so with `columns=` or --column."
+                message += " For graded scores, such as 1 to 5, use `score=` or --score."
             raise MechdxError(message.strip())
         caveats += case_table.ungraded_caveats(graded) + triaged.caveats
         self.output.results |= triaged.results
         self.output.not_run |= triaged.not_run
-        groups = split.groups_of(self.cases, self.group, caveats)
+        groups = relatedness.groups_of(examples, failed, self.group, caveats)
         return Study(
             evaluator=self.evaluator,
             cases=cases,
@@ -259,6 +328,8 @@ class _Diagnosis:
             groups=groups,
             confirming=split.halves(cases, groups, failed, self.seed),
             set_apart=apart,
+            examples=examples,
+            scores=self.scoring and self.scoring.values(cases),
             seed=self.seed,
             progress=self.progress,
         )
@@ -302,8 +373,10 @@ class _Diagnosis:
         return tested
 
     def _report(self, study: Study, lead_set: LeadSet, remedies: list[Remedy], meter: Meter) -> Report:
-        findings = ranked_findings(study, lead_set.confirm())
         results = self.output.results
+        tested = lead_set.confirm()
+        explained = explanations(study, self.triage, results, tested)
+        findings = ranked_findings(study, self.triage, tested, explained)
         for finding in findings:
             plotted = results.get(str(finding.plot[0])) if finding.plot else None
             if plotted is None or not plotted.views:
@@ -333,14 +406,18 @@ class _Diagnosis:
             counts=counts,
             findings=findings,
             remedies=remedies,
-            groups=failure_groups.groups(study, results, by_column=status in ("all_failed", "too_few")),
+            groups=failure_groups.groups(
+                study, self.triage, findings, results, by_column=status in ("all_failed", "too_few")
+            ),
             plan=self.plan,
-            cases=case_table.case_table(study),
+            cases=case_table.case_table(study, explained),
             results=results,
             caveats=list(dict.fromkeys(self.output.caveats + self.evaluator.journal.caveats)),
             about={
                 "model": model and model.describe(),
                 "seed": self.seed,
+                **({"judge": self.judging.judge.describe()} if self.judging else {}),
+                **({"score": asdict(self.scoring)} if self.scoring else {}),
                 "calls": {**meter.counts, "made": self.call_budget.paid, "shared": self.call_budget.shared},
                 "checks": [str(check) for check in self.evaluator.journal.checks.values()],
                 "versions": versions(),
@@ -358,13 +435,13 @@ def _no_remedy_text(lead_set: LeadSet) -> str:
 def _status(counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
     if not counts["failed"]:
         return "no_failures"
-    if not counts["passed"]:
-        return "all_failed"
     if any(finding.confirmed for finding in findings):
         return "confirmed"
+    if not counts["passed"]:
+        return "all_failed"
     too_few = (
         min(counts["failed"], counts["passed"]) < 10
         or counts["failed"] + counts["passed"] < 40
-        or counts["groups"] < 12
+        or counts["groups"] < relatedness.FEWEST_GROUPS
     )
     return "too_few" if too_few else "nothing_confirmed"

@@ -17,6 +17,7 @@ from mechdx.core.formatting import count
 from mechdx.diagnosis import remedy_trials
 from mechdx.diagnosis.budget import Budget
 from mechdx.diagnosis.evaluator import Evaluator, is_open
+from mechdx.diagnosis.judging import Judging
 from mechdx.diagnosis.mechanism import attention_remedy
 from mechdx.diagnosis.mechanism import step as mechanism
 from mechdx.diagnosis.records import DiagnosisPlan, PlanStep
@@ -56,12 +57,16 @@ class PlannedAnalyzer:
 
 
 def make_plan(
-    evaluator: Evaluator, cases: Sequence[Case], budget: Budget, options: Mapping[str, Mapping[str, Any]]
+    evaluator: Evaluator,
+    cases: Sequence[Case],
+    budget: Budget,
+    options: Mapping[str, Mapping[str, Any]],
+    judging: Judging | None = None,
 ) -> tuple[DiagnosisPlan, dict[str, PlannedAnalyzer]]:
     """Return the plan, and the analyzers in it by key.
 
-    The budget goes first to answering the cases, then to the white-box steps and the remedies, and what is left to
-    the analyzers.
+    The budget goes first to answering the cases, then to a judge, then to the white-box steps and the remedies, and what
+    is left to the analyzers.
     """
     steps: list[PlanStep] = []
     not_run: dict[str, str] = {}
@@ -75,6 +80,12 @@ def make_plan(
         )
     graded = len(cases) - unanswered + asked
     left = None if budget.calls is None else budget.calls - asked
+    if judging is not None:
+        share = 1.0 if evaluator.model is None else 0.5
+        judged = judging.planned(graded, None if left is None else int(share * left), not_run)
+        steps += judged
+        if left is not None:
+            left -= sum(step.calls for step in judged)
 
     fitting = _fitting_analyzers(evaluator, cases, options, not_run)
     analyzers_make_calls = any(planned.price for planned in fitting)

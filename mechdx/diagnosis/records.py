@@ -32,7 +32,7 @@ class Finding:
     sureness: str
     """What the confirmation half showed, in words."""
     analyzer: str
-    """An analyzer's key, or "slices" for the cases' own metadata, length and wording."""
+    """An analyzer's key, or "slices" for where the model fails, or "errors" for how its replies are wrong."""
     cause: str
     kind: Literal["correlation", "intervention"]
     role: Literal["audit", "cause", "symptom", "weakness"]
@@ -42,7 +42,7 @@ class Finding:
     p: float | None
     """On the confirmation half, corrected for the findings that were tested there. None for a plain count."""
     failures: int
-    """About how many of the failures it accounts for. Findings may overlap."""
+    """How many of its `cases` fail. Findings may overlap."""
     cases: list[str]
     """The ids of the cases behind it, failures first."""
     bars: list[Bar] = field(default_factory=list)
@@ -54,11 +54,15 @@ class Finding:
     also: list[str] = field(default_factory=list)
     """Other findings that say the same thing, and were merged into it."""
     details: dict[str, Any] = field(default_factory=dict)
+    rule: dict[str, Any] | None = None
+    """Plain data by which `Report.mark` finds it in new cases. None if that takes an intervention."""
+    example: str = ""
+    """What went wrong in one of its cases, as a sentence."""
 
     @property
     def text(self) -> str:
         """The whole finding as one paragraph."""
-        sentences = [self.headline, self.evidence, self.sureness]
+        sentences = [self.headline, self.evidence, self.sureness, *filter(None, [self.example])]
         if self.also:
             sentences += ["The same shows elsewhere.", *self.also]
         return " ".join(sentences)

@@ -10,8 +10,8 @@ import numpy as np
 
 from mechdx.core.formatting import count, percent
 from mechdx.diagnosis.findings import bar, p_value
-from mechdx.diagnosis.hypotheses.selection import ALPHA, LeadSet, TestedLead
 from mechdx.diagnosis.remedies.treatment import Remedy, Treatment
+from mechdx.diagnosis.selection import ALPHA, LeadSet, TestedLead
 from mechdx.diagnosis.study import Candidate, Rows, Study
 from mechdx.diagnosis.triage import CUT_OFF
 from mechdx.stats import one_sided

@@ -17,7 +17,12 @@ from mechdx.results.result import Result
 if TYPE_CHECKING:
     import pandas as pd
 
+    from mechdx.analyzers.base.judges import GraderOption
+    from mechdx.diagnosis.examples import Features
     from mechdx.models.base import Model
+
+_MOST_EXPLAINED = 5
+"""Where nothing is confirmed, so many failures are printed with their explanations."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -30,7 +35,7 @@ class Report:
     counts: dict[str, int]
     """Of the `cases`: `passed`, `failed` (those set apart included), `set_apart` and `ungraded`. How many of the
     others are in the `discovery` and the `confirmation` half, and how many `groups` of related cases they form.
-    And how many `leads` were tried."""
+    And how many hypotheses, `leads`, were tried."""
     findings: list[Finding]
     """Confirmed ones first; then causes before symptoms and weaknesses; then by the failures they account for."""
     remedies: list[Remedy]
@@ -38,8 +43,8 @@ class Report:
     groups: list[Group]
     plan: DiagnosisPlan
     cases: pd.DataFrame
-    """A row a case: `id`, `label` (pass, fail or unknown), `half`, `set_apart` (the reason), `prompt`, `expected`,
-    `reply`, and where there are any `foil`, `margin`, `media` and the cases' metadata, as `meta.NAME`."""
+    """A row a case: `id`, `label` (pass, fail or unknown), `half`, `set_apart` (the reason), `explanation` (what
+    is known of a failure), `prompt`, `expected`, `reply`, and where there are any `foil`, `margin`, `media` and the cases' metadata, as `meta.NAME`."""
     results: dict[str, Result]
     caveats: list[str] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)
@@ -76,6 +81,23 @@ class Report:
                 message += " To try one all the same, use `report.remedies[0].apply`."
             raise MechdxError(message)
         return self.remedy.apply(model)
+
+    def mark(
+        self, cases: Any, *, features: Features | None = None, judge: Any = None, grader: GraderOption = None
+    ) -> pd.DataFrame:
+        """Return which of these stored cases each finding marks: a row an id, and a column a finding, by its number.
+
+        A value is missing where the rule does not apply. Findings that take a model to measure are left out.
+
+        Args:
+            cases: Anything that `read_cases` takes. A finding about replies needs them stored.
+            features: The functions that `diagnose` was given, if a finding uses one.
+            judge: The model that answers a finding's question, if one has a question.
+            grader: A function or a judge model, as `grade` takes it.
+        """
+        from mechdx.diagnosis.marking import mark
+
+        return mark(self.findings, cases, features or {}, judge, grader, self.about.get("score"))
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write `index.html`, which opens offline, and the data for `mechdx.read_report`. Return the folder.
@@ -116,6 +138,11 @@ class Report:
         fewest_groups = 2 if self.status == "confirmed" else 1
         if len(self.groups) >= fewest_groups:
             lines += ["", "Groups of failures:", *(f"- {group.count:,}: {group.name}" for group in self.groups)]
+        if self.status != "confirmed" and "explanation" in self.cases:
+            explained = self.cases[self.cases["explanation"] != ""]
+            if len(shown := explained.head(_MOST_EXPLAINED)):
+                title = "The failures:" if len(shown) == len(explained) else "Some of the failures:"
+                lines += ["", title, *(f"- {row.id}: {row.explanation}" for row in shown.itertuples())]
         if self.remedies:
             lines += ["", "Remedies:", *(f"- {remedy.text}" for remedy in self.remedies)]
         elif outcome := next((step.outcome for step in self.plan.steps if step.key == "remedies"), ""):

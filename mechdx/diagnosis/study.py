@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from mechdx.analyzers.base.leads import Lead
 from mechdx.core.case import Case
 from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.diagnosis.examples import Example
+from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.remedies.treatment import Treatment
 from mechdx.models.base import Model
 from mechdx.results.result import Result
@@ -40,6 +42,10 @@ class Study:
     """Whether a case is in the confirmation half. Nothing may be chosen by looking at those."""
     set_apart: dict[str, str] = field(default_factory=dict)
     """The reason, by id."""
+    examples: list[Example] = field(default_factory=list)
+    """The cases as hypotheses read them."""
+    scores: Floats | None = None
+    """Where the outcome is a graded score, each case's. Higher is better."""
     seed: int = 0
     progress: bool = True
 
@@ -71,6 +77,11 @@ class Study:
             mask &= among
         rows: Rows = self._order[mask[self._order]][:most]
         return rows
+
+    def sample(self, rows: Rows) -> Sample:
+        """Return some graded cases, cut off from all the others."""
+        severity = None if self.scores is None else -self.scores[rows]
+        return Sample([self.examples[row] for row in rows], self.failed[rows] == 1, self.groups[rows], severity)
 
     @cached_property
     def _order(self) -> Rows:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,50 +14,53 @@ from mechdx.analyzers.base import registry
 from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count
 from mechdx.diagnosis.evaluator import Graded
+from mechdx.diagnosis.examples import Example
+from mechdx.grading.graded_reply import MARKED
 from mechdx.results.result import Result
-from mechdx.stats.one_sided import fisher_p
+from mechdx.stats.one_sided import Flags, fisher_p
 
 GRADING = "answer_extraction_audit"
 ENDINGS = "termination_audit"
 MISGRADED = "misgraded"
 CUT_OFF = "cut off"
+UNANSWERED = "no answer"
 
 
 class Reason(NamedTuple):
-    """Why a failure is set apart, in the words of the finding that counts such failures."""
+    """Why a failure is no wrong answer, in the words of the finding that counts such failures."""
 
     analyzer: str
     cause: str
-    headline: str
-    predicate: str
-    """Completes "12 of the 80 failures ..."."""
+    clause: str
+    """Completes "In 12 of 80 failures ..."."""
+    plural: str
+    """Completes "12 ..."."""
 
 
 REASONS = {
     MISGRADED: Reason(
         GRADING,
         "the grading is wrong",
-        "The grader marks right answers as wrong.",
+        "the grader marks a right answer as wrong",
         "give the expected answer when they are graded again: these are grading mistakes, not the model's",
     ),
-    CUT_OFF: Reason(
-        ENDINGS,
-        "the reply is cut off",
-        "Replies are cut off before they reach an answer.",
-        "are truncated, so they do not show whether the model could have answered",
-    ),
-    "looping": Reason(
-        ENDINGS, "the reply loops", "Replies repeat themselves and never answer.", "repeat half or more of their text"
-    ),
-    "filtered": Reason(ENDINGS, "a filter blocks the reply", "A content filter blocks replies.", "were blocked"),
-    "refused": Reason(ENDINGS, "the model refuses", "The model refuses to answer.", "are refusals"),
-    "empty": Reason(ENDINGS, "the reply is empty", "Replies come back empty.", "have no text"),
+    CUT_OFF: Reason(ENDINGS, "the reply is cut off", "the reply is cut off before it reaches an answer", "are cut off"),
+    "looping": Reason(ENDINGS, "the reply loops", "the reply repeats itself and never answers", "repeat themselves"),
+    UNANSWERED: Reason(ENDINGS, "the reply gives no answer", "the reply ends without an answer", "end without one"),
+    "filtered": Reason(ENDINGS, "a filter blocks the reply", "a content filter blocks the reply", "were blocked"),
+    "refused": Reason(ENDINGS, "the model refuses", "the model refuses to answer", "are refusals"),
+    "empty": Reason(ENDINGS, "the reply is empty", "the reply comes back empty", "have no text"),
 }
+UNFINISHED = (CUT_OFF, "looping", UNANSWERED)
+"""The ways of never reaching an answer, which are counted together."""
+_ALL = 0.95
+"""The share of the passing replies from which their way of marking an answer is the task's own."""
 
 _SOURCES = ("grader", "graded_by", "scorer", "judge", "judge_model", "evaluator", "label_source")
 _MATCHES = re.compile(
     r"match|exact|regex|pattern|string|includes|contains|inspect (?:choice|answer)|^is_correct$|\bem\b"
 )
+_ENDS = re.compile(r"[.!?。][\"'”)*$]*\Z")
 _JUDGES = re.compile(r"judge|model.?graded|llm|human|test|pass@|rubric")
 
 
@@ -66,9 +70,18 @@ class Triage:
 
     set_apart: dict[str, str] = field(default_factory=dict)
     """By id, a key of `REASONS`."""
+    unanswered: list[str] = field(default_factory=list)
+    """The ids of the failures that end by themselves with no answer. They stay in, since a remedy may mend them."""
+    marker: str = ""
+    """The words with which the passing replies mark their answer, if the lack of those was used."""
     results: dict[str, Result] = field(default_factory=dict)
     not_run: dict[str, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """A key of `REASONS` for each failure that is no wrong answer, by id."""
+        return dict.fromkeys(self.unanswered, UNANSWERED) | self.set_apart
 
 
 def by_string_match(case: Case) -> bool:
@@ -79,7 +92,7 @@ def by_string_match(case: Case) -> bool:
     return all(_MATCHES.search(name) and not _JUDGES.search(name) for name in names)
 
 
-def triage(graded: Sequence[Graded], has_grader: bool, progress: bool) -> Triage:
+def triage(graded: Sequence[Graded], examples: Sequence[Example], has_grader: bool, progress: bool) -> Triage:
     """Run the grading and termination audits, and set apart the failures that they explain."""
     triaged = Triage()
     replied = [item for item in graded if item.case.observed is not None and not item.problem]
@@ -92,8 +105,9 @@ def triage(graded: Sequence[Graded], has_grader: bool, progress: bool) -> Triage
             if stored or has_grader
             else "No case has a stored label, reply and expected answer to compare."
         )
-    if written := [item.case for item in replied if item.case.trajectory is None]:
-        _audit_endings(triaged, written, progress)
+    written = {item.case.id for item in replied if item.case.trajectory is None}
+    if written:
+        _audit_endings(triaged, [example for example in examples if example.case.id in written], has_grader, progress)
     else:
         triaged.not_run[ENDINGS] = "No case has a reply to read."
     return triaged
@@ -116,28 +130,78 @@ def _audit_grading(triaged: Triage, cases: list[Case], progress: bool) -> None:
         )
 
 
-def _audit_endings(triaged: Triage, cases: list[Case], progress: bool) -> None:
-    """Set apart the failures whose reply never got to an answer."""
+def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, progress: bool) -> None:
+    """Find the failures whose reply never got to an answer."""
+    cases = [example.case for example in examples]
     triaged.results[ENDINGS] = result = registry.analyzers.get(ENDINGS)().run(None, cases, progress=progress)
     table = result.table
     if "class" not in table:
         return
     failed = np.array([case.label != Label.PASS for case in cases])
-    guessed = (table["guessed"] == 1).to_numpy()
-    # A missing full stop means something only if the right replies have theirs.
-    trust_guesses = failed.all() or (
-        fisher_p(failed, guessed, np.arange(len(cases))) < 0.01 and guessed[~failed].mean() < guessed[failed].mean() / 4
-    )
+    guessed = (table["guessed"] == 1).to_numpy(copy=True)
+    unmarked = np.zeros(len(cases), bool) if has_grader else _lack_the_marker(triaged, examples, failed)
     # A reply that had stated its answer before it was cut off, or began to loop, is judged by that answer.
     stated = table["answer"].notna().to_numpy() & ~guessed if "answer" in table else np.zeros(len(cases), bool)
-    for row, (case, kind, outcome) in enumerate(zip(cases, table["class"], table["outcome"], strict=True)):
-        reason = {"truncated": CUT_OFF, "degenerate": "looping", "filtered": "filtered"}.get(kind)
+    reasons = np.full(len(cases), "", object)
+    for row, (example, kind, outcome) in enumerate(zip(examples, table["class"], table["outcome"], strict=True)):
+        reason = {"truncated": CUT_OFF, "degenerate": "looping", "filtered": "filtered"}.get(kind, "")
         if outcome in ("refused", "empty") and kind != "truncated":
             reason = outcome
-        if reason and failed[row] and not stated[row] and (trust_guesses or not guessed[row]):
-            triaged.set_apart.setdefault(str(case.id), reason)
-    if trust_guesses and (guesses := int((guessed & failed).sum())):
+        elif unmarked[row] and not reason and kind != "gave_up":
+            guessed[row] = example.case.finish_reason is None and not _ENDS.search(example.reply.rstrip())
+            reason = CUT_OFF if guessed[row] else UNANSWERED
+        elif kind == "no_answer" and example.kind and not has_grader:
+            reason = UNANSWERED
+        if unmarked[row] or not stated[row]:
+            reasons[row] = reason
+
+    guesses = 0
+    for reason, is_guess in sorted(set(zip(reasons, guessed, strict=True)) - {("", False), ("", True)}):
+        rows = (reasons == reason) & (guessed == is_guess)
+        if _goes_with_failure(rows, failed, needs_proof=is_guess) or unmarked[rows & failed].all():
+            ids = [str(cases[row].id) for row in np.flatnonzero(rows & failed)]
+            ids = [name for name in ids if name not in triaged.set_apart]
+            guesses += is_guess * len(ids)
+            if reason == UNANSWERED:
+                triaged.unanswered += ids
+            else:
+                triaged.set_apart |= dict.fromkeys(ids, reason)
+    if guesses:
+        clues = "its punctuation and its missing answer marker" if triaged.marker else "its punctuation"
+        alone = (
+            f" By punctuation alone, `{ENDINGS}` counts {(table['guessed'] == 1).sum():,}." if triaged.marker else ""
+        )
         triaged.caveats.append(
-            f"That a reply is cut off is a guess from its punctuation in {count(guesses, 'case')}. Store "
+            f"That a reply is cut off is a guess from {clues} in {count(guesses, 'case')}.{alone} Store "
             "`finish_reason` to be sure."
         )
+
+
+def _goes_with_failure(rows: Flags, failed: Flags, *, needs_proof: bool) -> bool:
+    """Return whether an ending is far rarer in the passing replies. One that they share explains nothing."""
+    if failed.all() or not (needs_proof or rows[~failed].any()):
+        return True
+    return bool(fisher_p(failed, rows, np.arange(len(rows))) < 0.01 and rows[~failed].mean() < rows[failed].mean() / 4)
+
+
+def _lack_the_marker(triaged: Triage, examples: Sequence[Example], failed: Flags) -> Flags:
+    """Return the failures that stop before the answer marker, where nearly all passing replies have one.
+
+    What is read from such a reply is only the last thing that it happened to say. A reply that is short, or that opens
+    with a value or ends on a whole sentence with one, has given its answer in another form.
+    """
+    passes = [example for example, fails in zip(examples, failed, strict=True) if not fails and example.kind]
+    marking = [example for example in passes if example.extracted and example.extracted.source in MARKED]
+    lacking = np.zeros(len(examples), bool)
+    if len(marking) < max(_ALL * len(passes), 10):
+        return lacking
+    shortest = max(np.quantile([len(example.reply) for example in marking], 0.25), 80)
+    for row in np.flatnonzero(failed):
+        example, answer = examples[row], examples[row].extracted
+        if example.kind and len(example.reply) >= shortest and not (answer and answer.source in MARKED):
+            is_stated = answer and (answer.source == "opening" or _ENDS.search(example.reply.rstrip()))
+            lacking[row] = example.kind == "text" or not is_stated
+    if lacking.any():
+        leads = (str(example.case.observed)[: example.extracted.start] for example in marking if example.extracted)
+        triaged.marker = Counter(" ".join(lead.rsplit("\n", 1)[-1].split()[-3:]) for lead in leads).most_common(1)[0][0]
+    return lacking

@@ -163,6 +163,8 @@ def _tau_bench_case(record: JsonObject, name: str) -> Case:
     goal = (info.get("task") or {}).get("instruction") or trajectory.goal
     trajectory = replace(trajectory, goal=goal, success=None if reward is None else abs(float(reward) - 1) <= 1e-6)
     meta = {"grader": "tau-bench", "score": reward, "epoch": trial, "task_id": record["task_id"]}
+    if isinstance(actions := (info.get("task") or {}).get("actions"), list):
+        meta["reference_actions"] = actions
     crashed = {"error": info["error"]} if info.get("error") else {}
     return _case(trajectory, f"{record['task_id']}-{trial}", meta=meta | crashed)
 

@@ -164,7 +164,7 @@ def message_of(logged: JsonValue) -> Message | None:
         result = _result(logged)
         return Message("tool", agent, result.text or "", results=[result])
     if _is_call(kind) and first_value(logged, *_CALLS) is None:
-        return Message("assistant", agent, calls=[_call(logged)])
+        return Message("assistant", agent, calls=[read_call(logged)])
     if speaker is None and kind not in ROLES and not logged.keys() & {*_CONTENT, *_CALLS, *_TOOL, "action", *_RESULT}:
         return None
 
@@ -257,7 +257,7 @@ def _read_parts(logged: JsonObject, message: Message) -> Message:
         if _is_result(kind := str(part.get("type"))):
             message.results.append(_result(part))
         elif _is_call(kind):
-            message.calls.append(_call(part))
+            message.calls.append(read_call(part))
         else:
             texts.append(_part_text(part))
     message.content = "\n".join(filter(None, texts))
@@ -279,7 +279,7 @@ def _calls(logged: JsonObject) -> list[Action]:
         listed = logged.get("action") or logged.get("tool")
     if isinstance(listed, Mapping | list | tuple):
         calls = [listed] if isinstance(listed, Mapping) else listed
-        return [_call(call) for call in [*calls, *(logged.get("invalid_tool_calls") or ())]]
+        return [read_call(call) for call in [*calls, *(logged.get("invalid_tool_calls") or ())]]
     tool = listed or first_value(logged, *_TOOL, "action")
     arguments = first_value(logged, *_ARGUMENTS)
     if not tool and "arguments" in logged:
@@ -295,7 +295,7 @@ def _filled(value: JsonValue) -> bool:
     return bool(plain(value))
 
 
-def _call(logged: JsonValue) -> Action:
+def read_call(logged: JsonValue) -> Action:
     """Return one logged tool call, with its result if that is logged beside it."""
     logged = plain(logged)
     if isinstance(logged, Action):

@@ -20,6 +20,17 @@ def fisher_p(outcome: Flags, marked: Flags, groups: Groups) -> float:
     return _adjust_for_groups(p, (marked - marked.mean()) * (outcome - outcome.mean()), groups)
 
 
+def rank_p(scores: Floats, marked: Flags, groups: Groups) -> float:
+    """Return the one-sided p that the marked cases score no higher than the others (Mann and Whitney)."""
+    from scipy.stats import mannwhitneyu, rankdata
+
+    if marked.all() or not marked.any() or not np.ptp(scores):
+        return 1.0
+    p = float(mannwhitneyu(scores[marked], scores[~marked], alternative="greater").pvalue)
+    ranks = rankdata(scores)
+    return _adjust_for_groups(p, (marked - marked.mean()) * (ranks - ranks.mean()), groups)
+
+
 def mantel_haenszel_p(outcome: Flags, marked: Flags, strata: Flags) -> float:
     """Return the p of `fisher_p` among cases that are alike in `strata` (Mantel and Haenszel)."""
     from scipy.stats import norm
@@ -52,13 +63,20 @@ def gains(before: Floats, after: Floats, groups: Groups) -> float:
     )
 
 
-def exceeds(marked: Flags, floor: float, groups: Groups) -> float:
-    """Return the binomial p that no more than `floor` of the cases are marked."""
+def exceeds(marked: Flags, chance: float | Floats, groups: Groups) -> float:
+    """Return the binomial p that cases are marked no more often than by `chance`, which may be each case's own.
+
+    Unequal chances are replaced by their mean, which can only raise a small p (Hoeffding 1956).
+    """
     from scipy.stats import binom
 
-    return _adjust_for_groups(
-        float(binom.sf(marked.sum() - 1, len(marked), floor)), marked.astype(float) - floor, groups
-    )
+    chances = np.broadcast_to(chance, marked.shape)
+    undecided = (marked & (chances < 1)) | (~marked & (chances > 0))
+    if not undecided.any():
+        return 1.0
+    marked, chances = marked[undecided], chances[undecided]
+    p = float(binom.sf(marked.sum() - 1, len(marked), chances.mean()))
+    return _adjust_for_groups(p, marked - chances, groups[undecided])
 
 
 def sums_by(groups: Groups, values: Floats) -> Floats:

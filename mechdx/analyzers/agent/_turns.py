@@ -8,10 +8,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from mechdx.core.json_text import parsed
-from mechdx.core.trajectory import Action, Trajectory
+from mechdx.core.trajectory import SCRATCHPADS, Action, Trajectory
 
 VOLATILE = ("timestamp", "request_id", "trace_id", "call_id", "nonce", "idempotency_key", "elapsed_ms", "latency_ms")
-SCRATCHPADS = ("think", "scratchpad", "sequentialthinking")
 
 
 class ToolCall(NamedTuple):

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mechdx.analyzers.agent._failures import (
+from mechdx.agents.tool_failures import (
     Failure,
     admits,
     failure_of,

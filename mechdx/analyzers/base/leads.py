@@ -39,7 +39,13 @@ class Lead:
     """Leads with the same cause say the same thing, and become one finding."""
     headline: str
     """What would be wrong, as one plain sentence without figures."""
+    clause: str = ""
+    """For a way in which replies are wrong, what completes "In 37 of 124 failures ...". That is then the headline."""
     ids: Sequence[str]
+    weight: float = 1.0
+    """How much it tells a reader, for each failure that it accounts for: 1 for a cause, 0.3 for "long prompts"."""
+    rule: Mapping[str, Any] | None = None
+    """Plain data by which new cases can be marked, such as `signal_rule` returns."""
     role: Role = "cause"
     """A symptom goes with failure without saying why. A weakness breaks cases that pass as they are."""
     intervention: bool = False
@@ -60,6 +66,8 @@ class Flag(Lead):
     """Completes "cases ...", as in "with a false equation"."""
     levels: Sequence[str] | None = None
     """A value for each of all the cases, by which to plot it."""
+    floor: float | None = None
+    """The largest share of sound replies that would be marked. With it, the lead is tested where too few cases pass."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,7 +91,8 @@ class Share(Lead):
     """More of the cases are marked than `floor`, the most that a sound model would show."""
 
     marked: Values
-    floor: float
+    floor: Values
+    """One share, or each case's own chance of a mark."""
     among: str = "cases"
     what: str
     """Completes "In 30 of 40 cases, ..."."""
@@ -132,6 +141,11 @@ def above(values: Values, cut: float) -> Values:
     return np.where(np.isfinite(values), np.asarray(values) > cut, np.nan)
 
 
+def signal_rule(analyzer: str, signal: str, **bound: float) -> dict[str, Any]:
+    """Return the rule that marks the cases whose signal is `above` or `below` a bound."""
+    return {"kind": "signal", "analyzer": analyzer, "signal": signal, **bound}
+
+
 def signal_leads(result: Result, signal: Signal, role: Role) -> Iterator[Flag]:
     """Yield, for each threshold, the hypothesis that the cases on a signal's bad side fail more often."""
     assert signal.cause and signal.bad and not signal.from_correctness
@@ -150,6 +164,7 @@ def signal_leads(result: Result, signal: Signal, role: Role) -> Iterator[Flag]:
             role=role,
             marked=above(values, cut),
             where=f"where {signal.meaning[5:].rstrip('.')}" if binary else where,
+            rule=signal_rule(result.analyzer, signal.name, **{"above" if sign > 0 else "below": sign * cut}),
             details={"signal": signal.name, "meaning": signal.meaning},
         )
 

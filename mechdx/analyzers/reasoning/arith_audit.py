@@ -15,7 +15,7 @@ import numpy as np
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.black_box import Asking
 from mechdx.analyzers.base.estimates import EstimateDict, estimate_bars, rate_of, ratio
-from mechdx.analyzers.base.leads import Flag, above
+from mechdx.analyzers.base.leads import Flag, above, signal_rule
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
 from mechdx.analyzers.base.types import CaseData, Conclusion, Measurement, Signal
@@ -131,9 +131,16 @@ class ArithAudit(Asking):
     def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterator[Flag]:
         read = (result.table["status"] == "ok").to_numpy()
         errors = np.where(read, np.nan_to_num(result.table["n_errors"].to_numpy(float)), np.nan)
-        headline = "The model makes arithmetic slips."
-        where = "whose reply has a false equation"
-        yield Flag(cause=_SLIPS, headline=headline, ids=list(result.table["id"]), marked=above(errors, 0), where=where)
+        yield Flag(
+            cause=_SLIPS,
+            headline="The model makes arithmetic slips.",
+            clause="the model makes an arithmetic slip: its working has a false equation",
+            ids=list(result.table["id"]),
+            marked=above(errors, 0),
+            where="whose reply has a false equation",
+            floor=0.1,
+            rule=signal_rule(self.key, "n_errors", above=0),
+        )
 
     def preferred_examples(self, measured: Sequence[Measurement]) -> list[Measurement]:
         return with_any_signal(measured, ("n_errors",))

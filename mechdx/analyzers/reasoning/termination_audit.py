@@ -71,7 +71,7 @@ class TerminationAudit(Asking):
         ),
         Signal("no_answer", "1 if it ends by itself with no answer.", bad="high", cause="the reply gives no answer"),
         Signal("guessed", "For a truncated reply: 1 if only its punctuation says so."),
-        Signal("repetition", "1 − distinct/total word 8-grams.", bad="high", cause="the reply loops"),
+        Signal("repetition", "1 − distinct/total word 8-grams.", bad="high"),
         Signal("length", "Its length in words; in a script without spaces, characters."),
         Signal("n_tokens", "Its length in tokens, where that is known."),
         Signal(

@@ -16,9 +16,12 @@ from mechdx.core.formatting import count
 from mechdx.core.journal import Check
 from mechdx.core.validation import Count, check_option
 from mechdx.core.versions import versions
-from mechdx.diagnosis import case_table, split
+from mechdx.diagnosis import case_table, relatedness
 from mechdx.diagnosis.comparison import differences, pairing
 from mechdx.diagnosis.evaluator import Evaluator, Graded
+from mechdx.diagnosis.examples import read_examples
+from mechdx.diagnosis.pipeline import diagnose
+from mechdx.diagnosis.records import Finding
 from mechdx.diagnosis.triage import triage
 from mechdx.models.budget import CallBudget
 from mechdx.models.loading import load
@@ -48,6 +51,16 @@ class Comparison(Result):
         return float(self.summary["p"])
 
     @property
+    def is_loss(self) -> bool:
+        """Whether the second is worse than chance could explain, at the 5% level."""
+        return bool(self.summary["is_loss"])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What `diagnose` confirms of the broken cases, beside those that pass on both sides."""
+        return [Finding(**entry) for entry in self.summary["findings"]]
+
+    @property
     def slices(self) -> list[dict[str, Any]]:
         """The slices in which the change is real, and unlike that in the other cases."""
         return [entry for entry in self.summary["slices"] if entry["differs"]]
@@ -66,7 +79,7 @@ def compare(
     max_new_tokens: int | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Return what `b` fixes and breaks beside `a`, whether chance could explain it, and in which slices.
+    """Return what `b` fixes and breaks beside `a`, whether chance could explain it, in which slices, and why.
 
     Args:
         a: The earlier side: a model, as `load` takes it, or a stored log, as `read_cases` does.
@@ -88,7 +101,7 @@ def compare(
     caveats: list[str] = []
     logs = [read_cases(side, columns) if pairing.is_log(side) else None for side in (a, b)]
     shared, logs = _aligned(None if cases is None else read_cases(cases, columns), logs, caveats)
-    split.check_group(shared, group)
+    relatedness.check_group(shared, group)
 
     default_names: list[str] = []
     sides: list[list[Graded]] = []
@@ -106,7 +119,8 @@ def compare(
         )
         graded = evaluator.graded(side_cases)
         sides.append(graded)
-        set_apart.append(triage(graded, grader is not None, progress).set_apart)
+        examples = read_examples([outcome.case for outcome in graded], {}, caveats)
+        set_apart.append(triage(graded, examples, grader is not None, progress).reasons)
         if model:
             default_names.append(model.name)
         else:
@@ -117,12 +131,15 @@ def compare(
     if not all(names) or names[0] == names[1]:
         names = [f"{letter} ({name})" if name else letter for letter, name in zip("AB", names, strict=True)]
 
-    table = _table(shared, sides, set_apart)
+    examples = read_examples(shared, {}, caveats)
+    table = _table(shared, sides, set_apart).assign(**case_table.metadata(examples))
     if not (ok := (table["status"] == "ok").to_numpy()).any():
         raise MechdxError(f"No case is graded on both sides. {table['reason'].mode().iloc[0]}")
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
-    kept = [case for case, graded_on_both in zip(shared, ok, strict=True) if graded_on_both]
-    conclusion = differences.conclude(names, kept, table[ok], split.groups_of(kept, group, caveats))
+    kept = [example for example, graded_on_both in zip(examples, ok, strict=True) if graded_on_both]
+    groups = relatedness.groups_of(kept, (table["label_a"][ok] == "fail").to_numpy(float), group, caveats)
+    findings = _why_broken(table, shared, sides[1], grader, group)
+    conclusion = differences.conclude(names, kept, table[ok], groups, findings)
     return Comparison(
         analyzer="compare",
         finding=conclusion.finding,
@@ -135,6 +152,29 @@ def compare(
         caveats=list(dict.fromkeys(caveats)),
         about={"question": "What changed?", "evidence": "paired", "a": names[0], "b": names[1], "versions": versions()},
     )
+
+
+def _why_broken(
+    table: pd.DataFrame, cases: Sequence[Case], later: Sequence[Graded], grader: GraderOption, group: str | None
+) -> list[Finding]:
+    """Diagnose the later side's replies to the cases that passed before, and return what is confirmed.
+
+    Each broken case's explanation is added to `table`.
+    """
+    if not (table["change"] == "broken").any():
+        return []
+    rows = table.index[(table["status"] == "ok") & (table["label_a"] == "pass")]
+    # The first side's metadata is kept only where the second has none of that name.
+    passed_before = [
+        replace(later[row].case, label=table["label_b"][row], meta={**cases[row].meta, **later[row].case.meta})
+        for row in rows
+    ]
+    has_group = any(group in case.meta for case in passed_before)
+    # Every case has its label, so the grader is never called. It keeps the labels from being second-guessed.
+    report = diagnose(None, passed_before, grader=grader, group=group if has_group else None, progress=False)
+    explained = report.cases.set_index("id")["explanation"]
+    table.insert(table.columns.get_loc("prompt"), "explanation", [explained.get(name) or None for name in table["id"]])
+    return [finding for finding in report.findings if finding.confirmed]
 
 
 def _change_order(changes: pd.Series[Any]) -> pd.Series[Any]:
@@ -193,4 +233,4 @@ def _table(
         rows.append(row)
     table = pd.DataFrame(rows, dtype=object).astype({"margin_a": float, "margin_b": float})
     empty = [name for name in table.columns[6:] if table[name].isna().all()]
-    return table.drop(columns=empty).assign(**case_table.metadata(cases))
+    return table.drop(columns=empty)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,15 @@ import pandas as pd
 import xarray as xr
 
 from mechdx.analyzers.base.types import Conclusion
-from mechdx.core.case import Case
 from mechdx.core.formatting import count, listed, percent, shortened
+from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.findings import p_value
-from mechdx.diagnosis.hypotheses import slices
+from mechdx.diagnosis.hypotheses.restated import restating_columns
+from mechdx.diagnosis.hypotheses.rules import Hypothesis
+from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.diagnosis.hypotheses.where import slices
+from mechdx.diagnosis.hypotheses.where.conditions import Levels, Range
+from mechdx.diagnosis.records import Finding
 from mechdx.diagnosis.study import Mask
 from mechdx.stats import binary, bootstrap, one_sided
 from mechdx.stats.arms import holm
@@ -23,6 +28,7 @@ from mechdx.views.spec import View
 
 _MOST_IN_FINDING = 3
 _MOST_DRAWN = 12
+_CUTS = 3
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,6 +37,9 @@ class _SliceChange:
 
     topic: str
     where: str
+    is_level: bool
+    """Whether it is one value of a column."""
+    is_complement: bool
     marked: Mask
     n: int
     gain: float
@@ -52,8 +61,14 @@ class _SliceChange:
         return {name: getattr(self, name) for name in names}
 
 
-def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, groups: one_sided.Groups) -> Conclusion:
-    """Compare the two sides' labels in `table`, over all cases and in each slice."""
+def conclude(
+    names: Sequence[str],
+    cases: Sequence[Example],
+    table: pd.DataFrame,
+    groups: one_sided.Groups,
+    reasons: Sequence[Finding],
+) -> Conclusion:
+    """Compare the two sides' labels in `table`, over all cases and in each slice. `reasons` say why cases broke."""
     before, after = (np.asarray(table[f"label_{side}"] == "pass", np.float64) for side in "ab")
     summary = binary.paired((before == 1).tolist(), (after == 1).tolist())
     summary["p"] = p = _two_sided(before, after, groups)
@@ -73,7 +88,11 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
     direction = "gain" if summary["gain"] > 0 else "loss"
     judged = "which chance could explain" if p >= 0.05 else f"a real {direction}"
     text += f", {judged} ({p_value(p)})." if (before != after).any() else "."
-    text += _set_apart_sentences(table)
+    hows = [finding for finding in reasons if "clause" in finding.details][:_MOST_IN_FINDING]
+    for finding in hows:
+        clause = finding.headline.partition(" failures ")[2]
+        text += f" In {finding.failures:,} of the {count(summary['broken'], 'broken case')} {clause}"
+    text += _set_apart_sentences(table, with_broken=not any(finding.role == "audit" for finding in hows))
     differing = _best_of_each_topic([change for change in changes if change.differs])
     for change in differing[:_MOST_IN_FINDING]:
         text += (
@@ -82,8 +101,13 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
         )
     if changes and not differing and (before != after).any():
         text += f" None of {count(len(changes), 'slice')} changes otherwise than the rest."
-    if p < 0.05 and summary["gain"] < 0:
-        text += " To look for the cause, `diagnose` the second."
+    summary["is_loss"] = bool(p < 0.05 and summary["gain"] < 0)
+    summary["findings"] = [asdict(finding) for finding in reasons]
+    # Where the broken cases lie is news only if the slices of the change have not said it.
+    if wheres := [finding for finding in reasons if "clause" not in finding.details and not differing]:
+        text += f" Among the cases that passed before: {wheres[0].headline}"
+    if summary["is_loss"] and not reasons:
+        text += " No cause of the loss was confirmed."
     if {"margin_a", "margin_b"} <= set(table.columns):
         moved = bootstrap.mean((table["margin_b"] - table["margin_a"]).to_numpy(float))
         summary["margin_change"] = {"value": moved.value, "interval": [moved.low, moved.high]}
@@ -99,19 +123,20 @@ def conclude(names: Sequence[str], cases: Sequence[Case], table: pd.DataFrame, g
     return Conclusion(text, summary, arrays, views)
 
 
-def _set_apart_sentences(table: pd.DataFrame) -> str:
+def _set_apart_sentences(table: pd.DataFrame, *, with_broken: bool) -> str:
     """Return sentences about the changes that are not between a right and a wrong answer."""
     text = ""
     for change, column, side in (("broken", "note_b", "now"), ("fixed", "note_a", "before")):
         notes: Any = table[column][table["change"] == change].value_counts() if column in table else {}
-        if parts := [f"{number:,} {note}" for note, number in notes.items()]:
+        parts = [f"{number:,} {note}" for note, number in notes.items()]
+        if parts and (with_broken or change == "fixed"):
             text += f" Among the {change} cases are replies that were no wrong answers {side}: {listed(parts)}."
     return text
 
 
-def _by_wording(cases: Sequence[Case], change: Floats) -> tuple[list[slices.Slice], int]:
+def _by_wording(cases: Sample, change: Floats) -> tuple[list[Hypothesis], int]:
     """Return the slices of the phrases with the clearest gain and loss, and how many other phrases were tried."""
-    phrases = slices.phrases(cases)
+    phrases = slices.phrase_rows(cases)
     excess = change - change.mean()
 
     def score(phrase: str) -> float:
@@ -119,10 +144,7 @@ def _by_wording(cases: Sequence[Case], change: Floats) -> tuple[list[slices.Slic
         return float(excess[rows].sum() / np.sqrt(len(rows) * (len(cases) - len(rows))))
 
     ranked = sorted(phrases, key=score)
-    best = []
-    for phrase in dict.fromkeys(ranked[:1] + ranked[-1:]):
-        marked = np.isin(range(len(cases)), phrases[phrase]).astype(float)
-        best.append(slices.Slice("wording", f"whose prompt says {slices.quoted([phrase])}", marked))
+    best = [slices.wording_slice([phrase]) for phrase in dict.fromkeys(ranked[:1] + ranked[-1:])]
     return best, len(phrases) - len(best)
 
 
@@ -131,28 +153,35 @@ def _two_sided(before: Floats, after: Floats, groups: one_sided.Groups) -> float
     return min(2 * one_sided.gains(low, high, groups), 1.0)
 
 
-def _slices(cases: Sequence[Case], before: Floats, after: Floats, groups: one_sided.Groups) -> list[_SliceChange]:
+def _slices(cases: Sequence[Example], before: Floats, after: Floats, groups: one_sided.Groups) -> list[_SliceChange]:
     """Measure the change in each slice. One differs if its own change is real, and larger than the other cases'."""
     from scipy.stats import norm
 
     changes = []
-    by_wording, other_phrases = _by_wording(cases, after - before)
-    for part in (*slices.plain_slices(cases, 1 - before, []), *by_wording):
-        inside = part.marked == 1
+    # The metadata is the first side's, so a column may restate that side's grade.
+    sample = Sample(list(cases), before == 0, groups)
+    by_wording, other_phrases = _by_wording(sample, after - before)
+    offered = [*slices.by_columns(sample, restating_columns(sample), _CUTS), *slices.by_prompt(sample, _CUTS)]
+    for part in (*offered, *by_wording):
+        rule, topic = part.rule, part.cause.removeprefix("the slice by ")
+        marked = rule.marks(sample)
+        inside = marked == 1
         n = int(inside.sum())
-        known = (after - before)[np.isfinite(part.marked)]
-        if not 0 < n < len(known):
+        known = (after - before)[np.isfinite(marked)]
+        if not 0 < n < len(known) or (isinstance(rule, Range) and None not in (rule.at_least, rule.under)):
             continue
         gain = float((after - before)[inside].mean())
         spread = np.sqrt(known.var() * (1 / n - 1 / len(known)) * len(known) / (len(known) - 1))
         p_unlike_rest = 2 * norm.sf(np.sign(gain) * (gain - known.mean()) / spread) if spread else 1.0
         p = max(min(p_unlike_rest, 1.0), _two_sided(before[inside], after[inside], groups[inside]))
-        if part.topic == "wording":
+        if topic == "wording":
             p *= 1 + other_phrases
         changes.append(
             _SliceChange(
-                topic=part.topic,
+                topic=topic,
                 where=part.where,
+                is_level=isinstance(rule, Levels) and not rule.negated,
+                is_complement=isinstance(rule, Levels) and rule.negated,
                 marked=inside,
                 n=n,
                 gain=gain,
@@ -172,7 +201,7 @@ def _slices(cases: Sequence[Case], before: Floats, after: Floats, groups: one_si
 def _best_of_each_topic(changes: Sequence[_SliceChange]) -> list[_SliceChange]:
     """Return, for each column, the strongest gain and the strongest loss."""
     best: dict[tuple[str, bool], _SliceChange] = {}
-    for change in sorted(changes, key=lambda change: " is not " in change.where):
+    for change in sorted(changes, key=lambda change: change.is_complement):
         if not any(np.array_equal(change.marked, other.marked) for other in best.values()):
             best.setdefault((change.topic, change.gain > 0), change)
     return list(best.values())
@@ -181,7 +210,7 @@ def _best_of_each_topic(changes: Sequence[_SliceChange]) -> list[_SliceChange]:
 def _levels_first(changes: Sequence[_SliceChange]) -> list[_SliceChange]:
     """Return the slices that are one value of a column, by column and value."""
     topics = list(dict.fromkeys(change.topic for change in changes))
-    levels = [change for change in changes if " is “" in change.where]
+    levels = [change for change in changes if change.is_level]
     return sorted(levels, key=lambda change: (topics.index(change.topic), change.where))
 
 
@@ -191,7 +220,7 @@ def _views(arrays: xr.Dataset, parts: Sequence[tuple[str, Mask]], before: Floats
     rates = []
     changes = []
     for where, marked in parts:
-        name = where.removeprefix("whose ").removeprefix("with a ").replace("`", "")
+        name = where.removeprefix("whose ").removeprefix("where ").replace("`", "")
         labels.append(f"{name} ({marked.sum():,})")
         rates.append([binary.rate((side[marked] == 1).tolist()) for side in (before, after)])
         changes.append([int((after > before)[marked].sum()), int((after < before)[marked].sum())])

@@ -1,1 +1,1 @@
-"""Hypotheses about why cases fail: proposing them, and choosing and confirming them."""
+"""Rules that mark cases, and the proposers that make them. Nothing here sees more than one `Sample` of the cases."""

@@ -82,7 +82,7 @@ def _page(report: ReportContent, max_bytes: int | None) -> str:
     title = wording.title(report)
     body = _render("report_body.html", report=report, title=title, attached=attached, columns=columns)
     notes = [report.about, report.caveats, report.incomplete, report.plan.not_run, columns.get("set_apart")]
-    texts = (text for name in ("prompt", "expected", "reply") for text in columns.get(name, ()))
+    texts = (text for name in ("prompt", "expected", "reply", "explanation") for text in columns.get(name, ()))
     paths = LocalPaths([notes, *map(notes_of, report.results.values())], texts)
     body = paths.hidden(body)
     columns = {name: [paths.hidden(cell) for cell in cells] for name, cells in columns.items()}

@@ -49,7 +49,7 @@ def reach(finding: Finding, failed: int) -> str:
     """Return how many of the failures a finding accounts for, in words. Only a confirmed one may claim any."""
     if not finding.confirmed or not finding.failures or finding.role == "weakness":
         return ""
-    return f"{'' if finding.p is None else 'about '}{finding.failures:,} of {count(failed, 'failure')}"
+    return f"{finding.failures:,} of {count(failed, 'failure')}"
 
 
 def by_reason(not_run: dict[str, str]) -> list[tuple[str, list[str]]]:

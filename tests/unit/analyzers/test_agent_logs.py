@@ -10,7 +10,7 @@ import pytest
 
 import mechdx
 from mechdx import Case, Reply
-from mechdx.analyzers.agent._failures import failure_of
+from mechdx.agents.tool_failures import failure_of
 from mechdx.analyzers.agent.loop_detect import cycles
 from mechdx.core.errors import MechdxError
 from mechdx.core.trajectory import Action

@@ -11,7 +11,7 @@ import pytest
 
 import mechdx
 from mechdx import Case, MechdxError, read_cases
-from mechdx.analyzers.agent._failures import failure_of
+from mechdx.agents.tool_failures import failure_of
 from mechdx.core.trajectory import Action
 from mechdx.readers.cases import understand
 

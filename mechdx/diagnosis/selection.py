@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.leads import Change, Flag, Lead, Share
+from mechdx.diagnosis.hypotheses.sample import FEWEST_PASSES
+from mechdx.diagnosis.relatedness import FEWEST_GROUPS
 from mechdx.diagnosis.study import Mask, Study
 from mechdx.stats import one_sided
 from mechdx.stats.arms import holm
@@ -20,7 +23,10 @@ FALSE_DISCOVERIES = 0.1
 """Benjamini and Hochberg's rate on the discovery half, within each family of leads."""
 ALPHA = 0.05
 """Holm's level on the confirmation half, over all leads that are tested there."""
-_MOST_TESTED = 8
+WORTH_CONFIRMING = 0.1
+"""The p on the discovery half below which calls are spent on the confirmation half."""
+_MOST_TESTED = 12
+"""The families take turns for these places on the confirmation half."""
 ROLES = {"audit": 0, "cause": 0, "symptom": 1, "weakness": 2}
 """The order in which findings are listed, by their role."""
 
@@ -37,6 +43,8 @@ class TestedLead:
     """How many cases each of those that were examined stands for."""
     named: bool = True
     """Whether it names a cause, and does not merely say where the failures are."""
+    within: Sequence[Mask] = ()
+    """For two conditions together, the cases that meet each. It has to hold within both."""
     p: float = 1.0
     """The corrected p on the confirmation half."""
     merged: list[TestedLead] = field(default_factory=list)
@@ -72,8 +80,19 @@ class TestedLead:
                 rivals.append(self.own)
             return max(one_sided.gains(rival[rows], self.values("after")[rows], groups) for rival in rivals)
         if isinstance(self.lead, Share):
-            return one_sided.exceeds(self.marked[rows], self.lead.floor, groups) if rows.any() else 1.0
-        return one_sided.fisher_p(self.study.failed[rows] == 1, self.marked[rows], groups)
+            return one_sided.exceeds(self.marked[rows], self.chance[rows], groups)
+        return max(self._p_of_difference(rows & part) for part in (rows, *self.within))
+
+    def _p_of_difference(self, rows: Mask) -> float:
+        study = self.study
+        if study.scores is not None:
+            return one_sided.rank_p(-study.scores[rows], self.marked[rows], study.groups[rows])
+        return one_sided.fisher_p(study.failed[rows] == 1, self.marked[rows], study.groups[rows])
+
+    @cached_property
+    def chance(self) -> Floats:
+        """For a share, each case's chance of a mark."""
+        return self.values("floor")
 
     @cached_property
     def discovery_p(self) -> float:
@@ -98,23 +117,35 @@ class TestedLead:
         return self.known & (self.values("marked") > 0.5)
 
     @cached_property
-    def failures(self) -> int:
-        """How many failures the lead accounts for.
+    def failing(self) -> Mask:
+        """The failures among the marked cases."""
+        return np.asarray(self.marked & (self.study.failed == 1))
 
-        For a change, these are the cases that it fixes less those that it breaks. Otherwise they are the failures that
-        would go if the marked cases failed no more often than the others.
+    def excess(self, rows: Mask) -> float:
+        """Return how many of the failures among `rows` the lead accounts for.
+
+        For a change, these are the cases that it fixes less those that it breaks. For a way of being wrong, they are
+        the marked failures beyond chance, or beyond the share of the passes. For a slice, they would go if its cases
+        failed no more often than the others.
         """
-        failed = self.study.failed
-        rows = self.known
+        failed, marked = self.study.failed, rows & self.marked
         if self.lead.role == "weakness":
-            return 0
+            return 0.0
         if isinstance(self.lead, Change):
             excess = np.nansum((self.values("after") - self.own)[rows])
+        elif isinstance(self.lead, Share):
+            excess = failed[marked].sum() - (self.chance[rows].sum() if self.lead.clause else 0)
+        elif self.lead.clause:
+            passes = rows & (failed == 0)
+            excess = failed[marked].sum() - failed[rows].sum() * (self.marked[passes].mean() if passes.any() else 0)
         else:
             others = rows & ~self.marked
-            usual = failed[others].mean() if isinstance(self.lead, Flag) and others.any() else 0
-            excess = (failed[self.marked] - usual).sum()
-        return int(np.clip(round(excess * self.scale), 0, np.nansum(failed)))
+            excess = (failed[marked] - (failed[others].mean() if others.any() else 0)).sum()
+        return float(np.clip(excess * self.scale, 0, np.nansum(failed)))
+
+    def worth(self, rows: Mask) -> float:
+        """Return what leads are ranked by: the failures accounted for, by how much the lead says of them."""
+        return self.excess(rows) * self.lead.weight * (1.25 if self.lead.intervention else 1)
 
     @property
     def priority(self) -> int:
@@ -132,36 +163,54 @@ class LeadSet:
         """By family, leads that were tried on the discovery half and dropped."""
 
     def add(
-        self, analyzer: str, lead: Lead, family: str = "analyzers", *, scale: float = 1.0, named: bool | None = None
+        self,
+        analyzer: str,
+        lead: Lead,
+        family: str = "",
+        *,
+        scale: float = 1.0,
+        named: bool = True,
+        within: Sequence[Mask] = (),
     ) -> None:
-        """Add a lead. By default only an analyzer's lead counts as naming a cause."""
-        if named is None:
-            named = family == "analyzers"
-        self.leads.append(TestedLead(self.study, analyzer, lead, family, scale=scale, named=named))
+        """Add a lead. By default its family is its role, among the analyzers' leads."""
+        failed = self.study.failed
+        if isinstance(lead, Flag) and lead.floor is not None and (failed == 0).sum() < 2 * FEWEST_PASSES:
+            is_failure = failed[[self.study.row_of[name] for name in lead.ids]] == 1
+            shared = {entry.name: getattr(lead, entry.name) for entry in fields(Lead)}
+            marked = np.where(is_failure, lead.marked, np.nan)
+            lead = Share(**shared, marked=marked, floor=lead.floor, among="failures", what=lead.clause)
+        self.leads.append(TestedLead(self.study, analyzer, lead, family or lead.role, scale, named, within))
 
     @property
     def tried(self) -> int:
         return len(self.leads) + self.unlisted.total()
 
     def chosen(self) -> list[TestedLead]:
-        """Return the leads that survive the correction on the discovery half; for each cause, each analyzer's best."""
+        """Return the leads for the confirmation half: of each family in turn, the best that survives its correction."""
+        if len(set(self.study.groups[np.isfinite(self.study.failed)])) < FEWEST_GROUPS:
+            return []
         families: defaultdict[str, list[TestedLead]] = defaultdict(list)
         for tested in sorted(self.leads, key=lambda tested: tested.discovery_p):
             families[tested.family].append(tested)
-        best: dict[tuple[str, str, str], TestedLead] = {}
+        queues = []
         for family, ranked in families.items():
-            passed = _discoveries([tested.discovery_p for tested in ranked], self.unlisted[family])
-            for tested in ranked[:passed]:
-                best.setdefault((tested.analyzer, tested.lead.cause, tested.lead.role), tested)
-        ranked = sorted(best.values(), key=lambda tested: tested.discovery_p)
-        return sorted(ranked, key=lambda tested: (ROLES[tested.lead.role], not tested.named))[:_MOST_TESTED]
+            passed = ranked[: _discoveries([tested.discovery_p for tested in ranked], self.unlisted[family])]
+            if family in ROLES:  # for each cause, each analyzer's best
+                queues.append(list({(t.analyzer, t.lead.cause): t for t in reversed(passed)}.values())[::-1])
+                queues[-1].sort(key=lambda tested: tested.discovery_p)
+            else:
+                queues.append([alike[0] for alike in _alike(passed, ~self.study.confirming)])
+        return [tested for turn in zip_longest(*queues) for tested in turn if tested is not None][:_MOST_TESTED]
 
     def confirm(self) -> list[TestedLead]:
         """Test the chosen leads on the confirmation half, and return them merged."""
         chosen = self.chosen()
         for tested, p in zip(chosen, holm([tested.test(tested.half(True)) for tested in chosen]), strict=True):
             tested.p = p
-        return _merged(chosen)
+        sets = _alike(chosen, np.ones(len(self.study.cases), bool))
+        for main, *others in sets:
+            main.merged = others
+        return [alike[0] for alike in sets]
 
 
 def _discoveries(p_values: Sequence[float], unlisted: int) -> int:
@@ -173,30 +222,32 @@ def _discoveries(p_values: Sequence[float], unlisted: int) -> int:
     return max((rank for rank, p in enumerate(p_values, 1) if p <= min(rank * step, ALPHA)), default=0)
 
 
-def _merged(leads: Sequence[TestedLead]) -> list[TestedLead]:
-    """Return the best of each set of leads that say the same, with the others in its `merged`."""
+def _alike(leads: Sequence[TestedLead], rows: Mask) -> list[list[TestedLead]]:
+    """Return the sets of leads that say the same of these cases, each with its best lead first."""
     followed = {tested.lead.details.get("follows") for tested in leads}
 
     def rank(tested: TestedLead) -> tuple[float, ...]:
+        known = tested.known & rows
+        # Of slices that overlap, the one that fits best is the likeliest to be the real one.
+        fit = -np.log(max(tested.test(known), 1e-300)) * tested.lead.weight**0.5
         return (
             not tested.confirmed,
             ROLES[tested.lead.role],
             -tested.priority,
             tested.lead.cause not in followed,
-            tested.lead.cause.endswith("by length"),  # whatever is added to a prompt makes it longer
-            tested.test(tested.known),
+            -(tested.worth(known) if tested.lead.clause else fit),
             _breadth(tested),
         )
 
-    mains: list[TestedLead] = []
+    sets: list[list[TestedLead]] = []
     for tested in sorted(leads, key=rank):
-        for main in mains:
-            if any(_says_the_same(member, tested) for member in (main, *main.merged)):
-                main.merged.append(tested)
+        for alike in sets:
+            if any(_says_the_same(member, tested, rows) for member in (alike[:1] if tested.lead.clause else alike)):
+                alike.append(tested)
                 break
         else:
-            mains.append(tested)
-    return mains
+            sets.append([tested])
+    return sets
 
 
 def _breadth(tested: TestedLead) -> int:
@@ -204,16 +255,36 @@ def _breadth(tested: TestedLead) -> int:
     return sum(len(kind.causes()) for kind in registry.analyzers if kind.key == tested.analyzer)
 
 
-def _says_the_same(main: TestedLead, other: TestedLead) -> bool:
+def _says_the_same(main: TestedLead, other: TestedLead, among: Mask) -> bool:
     """Return whether two leads name one cause, or mark much the same cases with `other` adding nothing."""
     if main.lead.cause == other.lead.cause or other.lead.cause == main.lead.details.get("follows"):
         return True
-    rows = main.known & other.known
+    if other.lead.clause:
+        return bool(main.lead.clause) and _describes_the_same(main, other, among)
+    rows = main.known & other.known & among
     main_marks = main.marked[rows]
     other_marks = other.marked[rows]
     if "weakness" in (main.lead.role, other.lead.role) or not (rows.any() and main_marks.std() and other_marks.std()):
         return False
     if isinstance(main.lead, Change) and other.named and other.lead.role == "cause":
         return False  # that one change fixes them does not make two causes one
+    if main.lead.clause and other.lead.weight >= 0.7:
+        return False  # how they are wrong does not say where
     adds = one_sided.mantel_haenszel_p(main.study.failed[rows] == 1, other_marks, main_marks) < 0.01
-    return bool(np.corrcoef(main_marks, other_marks)[0, 1] > 0.3 and not adds and main.failures >= other.failures / 2)
+    is_minor = main.excess(main.known & among) >= other.excess(other.known & among) / 2
+    return bool(np.corrcoef(main_marks, other_marks)[0, 1] > 0.3 and not adds and is_minor)
+
+
+def _describes_the_same(main: TestedLead, other: TestedLead, among: Mask) -> bool:
+    """Return whether one way of being wrong is another in other words, or a side effect of it."""
+    first, second = main.failing & among, other.failing & among
+    shared = (first & second).sum()
+    if shared >= 0.85 * max(first.sum(), second.sum()):
+        return True
+    is_side_effect = other.lead.weight <= min(main.lead.weight, 0.9)
+    is_most_of_it = other.lead.weight <= main.lead.weight + 0.15 and second.sum() >= first.sum() / 2
+    beyond = other.known & among & ~first
+    return bool(
+        (shared >= 0.75 * second.sum() and (is_side_effect or is_most_of_it))
+        or (is_side_effect and shared >= second.sum() / 3 and other.test(beyond) > 0.01)
+    )

@@ -6,9 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from mechdx.analyzers.agent._turns import SCRATCHPADS
 from mechdx.core.json_text import parsed
-from mechdx.core.trajectory import ANSWERING, Action
+from mechdx.core.trajectory import ANSWERING, SCRATCHPADS, Action
 
 Failure = Literal["flag", "exit code", "empty", "marker"]
 

@@ -1,0 +1,160 @@
+"""A graded case as hypotheses read it: its gold answer, its reply's answer and its metadata, each parsed once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from os.path import commonprefix
+from typing import Any
+
+from mechdx.agents.rendering import trajectory_of
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, first_line
+from mechdx.core.formatting import count
+from mechdx.core.trajectory import Trajectory
+from mechdx.diagnosis.columns import Value, flattened, level_of
+from mechdx.grading import Extracted, extract, extraction, gold_answers, numbers, phrases
+from mechdx.grading.graders import reply_after_thinking
+from mechdx.prompts.multiple_choice import find_block, with_options
+
+TAIL = 3000
+"""Only this many characters at the end of a prompt are searched for numbers and phrases."""
+Features = Mapping[str, Callable[[Case], Any]]
+"""The user's own functions of a case, by name."""
+_LARGEST = 1e30
+
+
+@dataclass(eq=False)
+class Example:
+    """A case, with what is read from it on first use."""
+
+    case: Case
+    question: str
+    """What the case asks, without the opening lines that all cases share, such as worked examples."""
+    fields: dict[str, Value]
+    """Its flattened metadata, and the values of the user's features."""
+
+    @cached_property
+    def _offered(self) -> Case:
+        with suppress(CaseError):
+            return with_options(self.case)
+        return self.case
+
+    @cached_property
+    def options(self) -> dict[str, str]:
+        """The options' texts by label; empty unless the question is multiple choice."""
+        with suppress(CaseError):
+            return dict(gold_answers.read_options(self._offered.options) or {})
+        return {}
+
+    @cached_property
+    def stem(self) -> str:
+        """The question without its list of options."""
+        block = find_block(self.question, self.options) if self.options else None
+        return self.question[: block.start] if block else self.question
+
+    @cached_property
+    def accepted(self) -> list[gold_answers.Gold] | gold_answers.Rubric:
+        """The gold answer's aliases, or its rubric."""
+        with suppress(CaseError):
+            return gold_answers.read_gold(self.case.expected, self.options or None)
+        return []
+
+    @cached_property
+    def kind(self) -> str:
+        """The type of the gold answer, as the grader names it; empty if there is none."""
+        return self.accepted[0].kind if isinstance(self.accepted, list) and self.accepted else ""
+
+    @cached_property
+    def gold(self) -> str:
+        """The gold answer, spelled as `answer` is; empty if there is none."""
+        if not self.kind:
+            return ""
+        text = str(self.accepted[0].text)  # type: ignore[union-attr]
+        return " ".join(phrases.key(text)) if self.kind == "text" else text
+
+    @cached_property
+    def gold_key(self) -> str:
+        """The gold answer in a form that does not change with the order of the options."""
+        return level_of(self.options.get(self.gold) or self.gold or self.case.expected or "")
+
+    @cached_property
+    def reply(self) -> str:
+        """The reply, without the model's thinking."""
+        return reply_after_thinking(str(self.case.observed or ""))
+
+    @cached_property
+    def extracted(self) -> Extracted | None:
+        """The reply's answer, if it has one of the gold answer's type."""
+        if not self.kind or self.case.observed is None:
+            return None
+        with suppress(CaseError):
+            return extract(str(self.case.observed), self.case.expected, self._offered.options)
+        return None
+
+    @cached_property
+    def answer(self) -> str:
+        """The reply's answer, normalised; empty if it has none."""
+        if self.extracted is None:
+            return ""
+        if self.kind != "text":
+            return self.extracted.text
+        gold = self.accepted[0]
+        if getattr(gold, "items", None) and (text := extraction.answer_text(str(self.case.observed), "list")):
+            listed = extraction.read_words(text)
+            if isinstance(listed, Extracted):
+                return " ".join(phrases.key(listed.text))
+        return " ".join(phrases.key(self.extracted.text))
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The words of the question's stem, folded for comparison."""
+        return phrases.tokens(self.stem[-10 * TAIL :]).words
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        """The numbers that the question's stem writes in digits, in order."""
+        return numbers_in(self.stem[-TAIL:])
+
+    @cached_property
+    def trajectory(self) -> Trajectory | None:
+        with suppress(CaseError):
+            return None if self.case.trajectory is None else trajectory_of(self.case)
+        return None
+
+
+def numbers_in(text: str, *, in_words: bool = False) -> list[float]:
+    """Return the numbers that a text writes in digits, and with `in_words` those that it spells out too."""
+    found = list(numbers.in_digits(text, 0, len(text)))
+    if in_words:
+        found += numbers.in_words(text, 0, len(text))
+    return [float(number.value) for number in found if number.value is not None and abs(number.value) < _LARGEST]
+
+
+@lru_cache(maxsize=2**16)
+def value_of(text: str) -> float | None:
+    """Return the number that a whole text spells, or None."""
+    number = numbers.parse(text) if len(text) <= 60 else None
+    return float(number.value) if number and number.value is not None and abs(number.value) < _LARGEST else None
+
+
+def read_examples(cases: Sequence[Case], features: Features, caveats: list[str]) -> list[Example]:
+    """Return an example for each case. A feature that raises has no value for that case, and gets a caveat."""
+    asked = [case.asked for case in cases]
+    shared = commonprefix(asked).rfind("\n") + 1 if len(set(asked)) > 1 else 0
+    examples = [Example(case, case.asked[shared:], flattened(case.meta)) for case in cases]
+    for name, feature in features.items():
+        errors = []
+        for example in examples:
+            example.fields.pop(name, None)
+            try:
+                example.fields |= flattened({name: feature(replace(example.case, label=None))})
+            except Exception as error:
+                errors.append(f"{example.case.id}: {first_line(error)}")
+        if errors:
+            caveats.append(
+                f"The feature `{name}` raised an error on {count(len(errors), 'case')}, first on {errors[0]}"
+            )
+    return examples

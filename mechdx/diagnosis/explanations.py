@@ -1,0 +1,111 @@
+"""What is known of each failure, in a few sentences. These describe one case, and need no confirmation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from mechdx.analyzers.base.leads import Change, sentence
+from mechdx.core.formatting import abridged_list, listed, shortened
+from mechdx.diagnosis.case_table import cell_text
+from mechdx.diagnosis.failure_groups import audit_flags
+from mechdx.diagnosis.hypotheses.how import actions, criteria, numbers, sequences, sources, working
+from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.diagnosis.selection import TestedLead
+from mechdx.diagnosis.study import Study
+from mechdx.diagnosis.triage import REASONS, Triage
+from mechdx.results.result import Result
+
+_SPELLED_OUT = {"signal", "stray_number", "criteria", "actions"}
+"""The kinds of rule whose evidence an explanation gives in any case."""
+_TELLING = ("negated", "power of ten", "transposed", "dropped digit", "rounded")
+"""Traits of a wrong number that are unlikely enough to be worth saying of one case."""
+
+
+def explanations(study: Study, triage: Triage, results: Mapping[str, Result], leads: Sequence[TestedLead]) -> list[str]:
+    """Return an explanation for each of the study's cases; empty for one that does not fail."""
+    said: list[list[str]] = [[] for _ in study.cases]
+    reasons = triage.reasons
+    for name, reason in reasons.items():
+        said[study.row_of[name]].append(sentence(REASONS[reason].clause))
+
+    rows = np.flatnonzero(np.isfinite(study.failed))
+    sample = study.sample(rows)
+    slips = _false_equations(results)
+    for place in np.flatnonzero(sample.failed).tolist():
+        row = rows[place]
+        if (name := str(study.cases[row].id)) not in reasons:
+            said[row] += [*_of_the_answer(sample, place, study.margins[row]), *filter(None, [slips.get(name)])]
+            said[row] += _of_the_reply(sample, place)
+    for signal, ids in audit_flags(results):
+        if not signal.from_correctness:
+            for row in (study.row_of[name] for name in ids if name not in reasons):
+                if study.failed[row] == 1:
+                    said[row].append(sentence(signal.meaning.partition("1 if ")[2]))
+
+    for tested in (tested for tested in leads if tested.confirmed and tested.lead.role == "cause"):
+        if text := _of_the_finding(tested):
+            for row in np.flatnonzero(tested.failing):
+                said[row].append(text)
+    for row in np.flatnonzero(study.failed == 1):
+        said[row] = said[row] or ["It is graded as a failure, and nothing more was found."]
+    return [" ".join(sentences) for sentences in said]
+
+
+def _false_equations(results: Mapping[str, Result]) -> dict[str, str]:
+    """Return a sentence on each reply's first false equation, by id."""
+    table = results["arith_audit"].table if "arith_audit" in results else {}
+    if "first_error" not in table:
+        return {}
+    return {
+        name: f"It writes “{equation}”, where the left side is {value}."
+        for name, equation, value in zip(table["id"], table["first_error"], table["correction"], strict=True)
+        if isinstance(equation, str) and equation
+    }
+
+
+def _of_the_answer(sample: Sample, row: int, margin: float) -> Iterator[str]:
+    """Yield what the case answers, and how that differs from the gold."""
+    example = sample.examples[row]
+    case = example.case
+    if np.isfinite(margin):
+        foil, gold = (shortened(cell_text(text), 60) for text in (case.foil, case.expected))
+        yield f"It prefers “{foil}” to “{gold}”, by a margin of {-margin:.2f}."
+    if not example.answer or example.answer == example.gold or example.kind == "json":
+        return
+    edit = sequences.explanation(example) if example.kind in sequences.KINDS and " " in example.gold else ""
+    given, gold = (sources.shown(example, text) for text in (example.answer, example.gold))
+    yield edit or f"It answers {given} where the right answer is {gold}."
+    if example.kind == "number":
+        traits = set(numbers.DIFFERENCE.traits(sample, row, example.answer))
+        if telling := next((name for name in _TELLING if (name,) in traits), None):
+            yield sentence(numbers.DIFFERENCE.meaning(sample, (telling,)).clause)
+    agreeing, others = sources.agreement(sample, row, example.answer)
+    if 2 * agreeing >= others > 0:
+        yield f"So do {agreeing:,} of the {others:,} other runs of this question."
+
+
+def _of_the_reply(sample: Sample, row: int) -> Iterator[str]:
+    """Yield the numbers that the working leaves out, the criteria that are broken, and the actions that differ."""
+    if unused := working.strays(sample, row, sample.kept(working.reference_column), False):
+        yield f"Its working never uses the question's {listed([numbers.written(number) for number in unused[:4]])}."
+    for checklist in sample.kept(criteria.checklists):
+        if broken := list(dict.fromkeys(name for name, fails in checklist.verdicts(sample.examples[row]) if fails)):
+            yield sentence(checklist.broken(abridged_list([f"“{shortened(name, 60)}”" for name in broken])))
+    if (reference := sample.kept(actions.reference_of)) and any(edit := actions.edit_of(sample, row, *reference) or ()):
+        yield actions.explanation(actions.Edit(*edit))
+
+
+def _of_the_finding(tested: TestedLead) -> str:
+    """Return what a confirmed lead says of each failure that it marks; empty if that is said already."""
+    lead = tested.lead
+    rule = lead.rule or {}
+    if isinstance(lead, Change):
+        return f"It is right {lead.after_as}."
+    if lead.clause:
+        is_said = rule.get("kind") in _SPELLED_OUT or rule.get("relation") in ("edit", "consensus")
+        is_said = (is_said and not rule.get("needless")) or rule.get("trait", [""])[0] in (*_TELLING, "value")
+        return "" if is_said else sentence(lead.clause.partition(": ")[0])
+    where = getattr(lead, "where", "")
+    return f"It is one of the cases {where}, which fail more often." if where and lead.weight > 0.5 else ""

@@ -1,0 +1,174 @@
+"""Wrong numbers: how they differ from the gold, and which numbers of the prompt they are made of."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+
+from mechdx.diagnosis.examples import value_of
+from mechdx.diagnosis.hypotheses.how.relation import DESCRIPTIVE, Meaning, Relation, Trait, dealt, donors
+from mechdx.diagnosis.hypotheses.sample import Sample
+
+_BLOCK = 10
+_MOST_COMBINED = 6
+"""With more numbers in a prompt, some pair of them gives any answer."""
+_PLACES = ("last", "tens", "hundreds", "thousands")
+_DIFFERENCES = {
+    "higher": Meaning("the answer is too high", 0.5),
+    "lower": Meaning("the answer is too low", 0.5),
+    "one": Meaning("the answer is off by exactly one", DESCRIPTIVE),
+    "tens": Meaning("the answer is off by a multiple of ten, so its last digit is right", 0.7),
+    "middle": Meaning("the answer's first and last digits are right, and those between them are wrong", 0.8),
+    "transposed": Meaning("the answer has the right digits in another order"),
+    "dropped digit": Meaning("the answer is the right one with a digit left out"),
+    "negated": Meaning("the answer has the right size and the wrong sign"),
+    "sign": Meaning("the answer has the wrong sign", 0.7),
+    "power of ten": Meaning("the answer has the right digits, but is off by a power of ten"),
+    "double": Meaning("the answer is twice the right one"),
+    "half": Meaning("the answer is half the right one"),
+    "reciprocal": Meaning("the answer is the reciprocal of the right one"),
+    "rounded": Meaning("the answer is the right one, rounded or cut short"),
+}
+_SOURCES = {
+    "copy": "the answer is a number copied from the prompt",
+    "total": "the answer is the sum of all the prompt's numbers",
+    "product": "the answer is the product of all the prompt's numbers",
+    "count": "the answer is how many numbers the prompt has",
+    "plus": "the answer is the sum of two of the prompt's numbers",
+    "minus": "the answer is the difference of two of the prompt's numbers",
+    "times": "the answer is the product of two of the prompt's numbers",
+    "over": "the answer is the quotient of two of the prompt's numbers",
+    "term": "the answer is off by exactly one of the prompt's numbers, as if that were left out or counted in",
+    "factor": "the answer is off by a factor that is one of the prompt's numbers",
+}
+
+
+def written(value: float) -> str:
+    return str(int(value)) if value.is_integer() else f"{value:.12g}"
+
+
+def _pair(sample: Sample, row: int, answer: str) -> tuple[float, float] | None:
+    """Return the gold and an answer as numbers; None unless both are."""
+    gold, given = value_of(sample.examples[row].gold), value_of(answer)
+    return None if gold is None or given is None or gold == given else (gold, given)
+
+
+def _unit(*values: float) -> float:
+    """Return the worth of the last digit that any of the numbers has."""
+    return next((10.0**-n for n in range(6) if all(math.isclose(value, round(value, n)) for value in values)), 1e-6)
+
+
+def _extent(sample: Sample) -> tuple[int, bool]:
+    """Return the largest error in last digits, from 3 to `_BLOCK`, and whether any number is negative."""
+    pairs = [pair for row in sample.wrong if (pair := _pair(sample, row, sample.examples[row].answer))]
+    sizes = sorted(round(abs(given - gold) / _unit(gold, given)) for gold, given in pairs)
+    largest = max((size for size in sizes if size <= _BLOCK), default=_BLOCK)
+    return max(largest, 3), any(min(pair) < 0 for pair in pairs)
+
+
+def same_size(sample: Sample, row: int) -> list[str]:
+    """Return the answers whose error is about as large, in either direction: 1 to 10 last digits, 11 to 20, and so on.
+
+    Wrong numbers lie near their golds, so against other cases' answers every kind of nearness would be a finding.
+    Round numbers have round errors, so these go in steps of five or ten.
+    """
+    example = sample.examples[row]
+    if example.kind != "number" or (pair := _pair(sample, row, example.answer)) is None:
+        return []
+    gold, given = pair
+    unit = next((step for step in (10, 5) if gold % step == given % step == 0), _unit(gold, given))
+    largest, signed = sample.kept(_extent)
+    start = max(round(abs(given - gold) / unit) - 1, 0) // _BLOCK * _BLOCK
+    sizes = range(start + 1, start + 1 + (_BLOCK if start else largest))
+    values = (round(gold + side * size * unit, 6) for size in sizes for side in (1, -1))
+    return [written(value) for value in values if signed or value >= 0]
+
+
+def dealt_errors(sample: Sample, row: int) -> list[str]:
+    """Return the gold plus each of some other cases' errors."""
+    gold = value_of(sample.examples[row].gold) if sample.examples[row].kind == "number" else None
+    if gold is None:
+        return []
+    pairs = (_pair(sample, donor, sample.examples[donor].answer) for donor in donors(sample, row))
+    return [written(round(gold + pair[1] - pair[0], 6)) for pair in pairs if pair]
+
+
+def _differences(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
+    if (pair := _pair(sample, row, answer)) is None:
+        return
+    gold, given = pair
+    ratio = given / gold if gold else 0.0
+    holds = {
+        "higher": given > gold,
+        "lower": given < gold,
+        "one": abs(given - gold) == 1,
+        "negated": given == -gold,
+        "sign": ratio < 0,
+        "power of ten": ratio > 0 and math.isclose(power := math.log10(ratio), round(power), abs_tol=1e-12),
+        "double": ratio == 2,
+        "half": ratio == 0.5,
+        "reciprocal": math.isclose(gold * given, 1, rel_tol=1e-3),
+        "rounded": (unit := _unit(given)) > _unit(gold) and abs(given - gold) < unit,
+    }
+    yield from ((name,) for name, is_true in holds.items() if is_true)
+    if gold.is_integer() and given.is_integer() and ratio > 0:
+        yield from _digits(str(abs(int(gold))), str(abs(int(given))))
+
+
+def _digits(gold: str, given: str) -> Iterator[Trait]:
+    if gold[-1] == given[-1]:
+        yield ("tens",)
+    if len(given) == len(gold) - 1 and any(gold[:at] + gold[at + 1 :] == given for at in range(len(gold))):
+        yield ("dropped digit",)
+    if len(gold) != len(given) or len(gold) < 2:
+        return
+    places = [place for place, (a, b) in enumerate(zip(gold[::-1], given[::-1], strict=True)) if a != b]
+    if len(places) == 1 and places[0] < len(_PLACES):
+        yield ("digit", _PLACES[places[0]])
+    if gold[0] == given[0] and gold[-1] == given[-1]:
+        yield ("middle",)
+    if sorted(gold) == sorted(given):
+        yield ("transposed",)
+
+
+def _difference_meaning(_: Sample, trait: Trait) -> Meaning:
+    if trait[0] == "digit":
+        return Meaning(f"only the answer's {trait[1]} digit is wrong", DESCRIPTIVE)
+    return _DIFFERENCES[trait[0]]
+
+
+def _made_from_prompt(sample: Sample, row: int) -> dict[float, set[Trait]]:
+    """Return the values that simple functions of a prompt's numbers give, each with the functions that give it."""
+    example = sample.examples[row]
+    given, gold = example.numbers, value_of(example.gold) or 0.0
+    values = [("copy", number) for number in given]
+    if 2 < len(given) <= 50:
+        values += [("total", sum(given)), ("product", math.prod(given)), ("count", len(given))]
+    if len(given) <= _MOST_COMBINED:
+        for a, b in combinations(given, 2):
+            values += [("plus", a + b), ("minus", a - b), ("minus", b - a), ("times", a * b)]
+            values += [("over", a / b), ("over", b / a)] if a and b else []
+    if 2 < len(given) <= 2 * _MOST_COMBINED:
+        for number in filter(None, given):
+            values += [("term", gold + number), ("term", gold - number)]
+            values += [("factor", gold * number), ("factor", gold / number)]
+    made: defaultdict[float, set[Trait]] = defaultdict(set)
+    for name, value in values:
+        made[round(value, 6)].add((name,))
+    return dict(made)
+
+
+def _sources(sample: Sample, row: int, answer: str) -> set[Trait]:
+    value = value_of(answer)
+    return set() if value is None else sample.kept(_made_from_prompt, row).get(round(value, 6), set())
+
+
+DIFFERENCE = Relation(("number",), _differences, (dealt, same_size), _difference_meaning)
+ARITHMETIC = Relation(
+    ("number",),
+    _sources,
+    (dealt, same_size, dealt_errors),
+    lambda _, trait: Meaning(_SOURCES[trait[0]], 1.0 if trait[0] in ("copy", "total", "term") else 0.9),
+)

@@ -1,0 +1,62 @@
+"""A relation between a wrong answer and its case, and the ways of drawing other wrong answers to compare it with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from mechdx.diagnosis.hypotheses.sample import Sample
+
+Trait = tuple[str, ...]
+"""One thing that can be true of an answer: a name, and any arguments."""
+Draw = Callable[[Sample, int], Sequence[str]]
+"""The wrong answers that the case in a row might as well have got, each as likely as the next."""
+DEALT = 16
+"""How many other cases' answers are dealt to each."""
+DESCRIPTIVE = 0.6
+"""The weight of a trait that says what the error looks like, and not where it comes from."""
+
+
+class Meaning(NamedTuple):
+    """A trait in words."""
+
+    clause: str
+    """Completes "In 37 of 124 failures ..."."""
+    weight: float = 1.0
+    cause: str = ""
+    """Only where another source can name the same cause."""
+
+
+class Relation(NamedTuple):
+    """A family of traits. One has to be commoner in the wrong answers than under every one of the `draws`."""
+
+    kinds: tuple[str, ...]
+    """The types of gold answer that it is about."""
+    traits: Callable[[Sample, int, str], Iterable[Trait]]
+    """The traits of an answer to the case in a row."""
+    draws: tuple[Draw, ...]
+    meaning: Callable[[Sample, Trait], Meaning]
+
+
+def donors(sample: Sample, row: int) -> list[int]:
+    """Return a failure's row, and those of the next few failures whose gold has the same type."""
+    rows, places = sample.kept(_wrong_of_kind, sample.examples[row].kind)
+    return [rows[(places[row] + step) % len(rows)] for step in range(min(DEALT, len(rows)))]
+
+
+def _wrong_of_kind(sample: Sample, kind: str) -> tuple[list[int], dict[int, int]]:
+    rows = [row for row in sample.wrong if sample.examples[row].kind == kind]
+    return rows, {row: place for place, row in enumerate(rows)}
+
+
+def dealt(sample: Sample, row: int) -> list[str]:
+    """Return the wrong answers of other cases, and the case's own."""
+    answers = (sample.examples[donor].answer for donor in donors(sample, row))
+    return [answer for answer in answers if answer != sample.examples[row].gold]
+
+
+def wrong_options(sample: Sample, row: int) -> list[str]:
+    """Return the labels of the wrong options."""
+    example = sample.examples[row]
+    right = {alias.text for alias in example.accepted}  # type: ignore[union-attr]
+    return [label for label in example.options if label not in right]

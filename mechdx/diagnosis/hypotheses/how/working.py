@@ -1,0 +1,189 @@
+"""What a failing reply lacks or has beside passing ones: a number of the question, or a phrase."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from mechdx.analyzers.base.leads import DISTRACTED
+from mechdx.diagnosis.examples import TAIL, Example, numbers_in, value_of
+from mechdx.diagnosis.hypotheses.how.relation import DESCRIPTIVE
+from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
+from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.stats.bootstrap import Floats
+
+_TOKEN = re.compile(r"[^\W\d]+(?:'[a-z]+)?|[^\w\s.,]+|(\d[\d.,]*)")
+_TELLING = re.compile(r"(?=.*\w{3})(?:\w\w.*)|[^\w\s]{2,}.*")
+"""A phrase that a reader would recognise: it opens with a word, or with a mark such as ``` or ####."""
+_END = 600
+"""Phrases are looked for in this many characters at each end of a reply."""
+_ALL = 0.95
+_NONE = 0.03
+"""The shares of the passing replies from which, and up to which, all or none of them count as having a phrase."""
+
+
+def _used(text: str) -> set[float]:
+    """Return the numbers that a working may be said to use. 0.2, 0.8 and 1.2 all use 20%."""
+    values = {abs(value) for value in numbers_in(text[-4 * TAIL :], in_words=True)}
+    values |= {float(part) for fraction in re.findall(r"(\d{1,15})/(\d{1,15})", text) for part in fraction}
+    values |= {float(digits) for digits in re.findall(r"(?<![\d.,])\d{1,15}(?![.,]?\d)", text)}
+    forms = (form for value in values for form in (value, 100 * value, abs(100 - 100 * value), abs(100 - value)))
+    return {round(form, 6) for form in forms}
+
+
+def _reference_use(sample: Sample, row: int, reference: str) -> set[float] | None:
+    text = sample.examples[row].fields.get(reference)
+    return _used(text) if isinstance(text, str) else None
+
+
+def _reply_use(sample: Sample, row: int) -> set[float] | None:
+    """Return the numbers that a reply uses; None if it shows no working, or its question is no numeric one."""
+    example = sample.examples[row]
+    shows_working = example.kind == "number" and len(re.findall(r"\d+", example.reply)) > 2
+    return _used(example.reply) if shows_working and example.numbers else None
+
+
+def strays(sample: Sample, row: int, reference: str | None, needless: bool) -> list[float] | None:
+    """Return the question's numbers that the working leaves out and any reference uses; or, `needless`, the reverse."""
+    used = sample.kept(_reply_use, row)
+    given = list(dict.fromkeys(round(abs(number), 6) for number in sample.examples[row].numbers))
+    needed = set(given) if reference is None else sample.kept(_reference_use, row, reference)
+    if used is None or needed is None:
+        return None
+    return [number for number in given if (number in used) == needless and (number in needed) != needless]
+
+
+class StrayNumber(Rule, frozen=True):
+    """The working never uses a number of the question; or, `needless`, it uses one that the reference does not."""
+
+    kind: Literal["stray_number"] = "stray_number"
+    reference: str | None = None
+    """A column of worked solutions."""
+    needless: bool = False
+
+    def marks(self, sample: Sample) -> Floats:
+        found = (strays(sample, row, self.reference, self.needless) for row in range(len(sample)))
+        return np.array([np.nan if numbers is None else bool(numbers) for numbers in found], float)
+
+
+def reference_column(sample: Sample) -> str | None:
+    """Return the column of worked solutions: texts with several numbers, of which the gold answer is one."""
+    failures = [sample.examples[row] for row in np.flatnonzero(sample.failed)[:50]]
+    for name in sample.columns:
+        solved = sum(_solves(example, example.fields.get(name)) for example in failures)
+        if failures and solved >= 0.8 * len(failures):
+            return name
+    return None
+
+
+def _solves(example: Example, text: object) -> bool:
+    if example.kind != "number" or not isinstance(text, str) or text == example.reply:
+        return False
+    found = numbers_in(text[-TAIL:])
+    return len(found) > 2 and value_of(example.gold) in found[-3:]
+
+
+def reply_phrases(sample: Sample) -> list[set[str] | None]:
+    """Return each reply's runs of one to three words or marks, with # for a number; None for a case without one."""
+    held: list[set[str] | None] = []
+    for example in sample.examples:
+        text = example.reply.casefold().replace("’", "'")
+        ends = [text] if len(text) <= 2 * _END else [text[:_END], text[-_END:]]
+        parts = [["#" if match[1] else match[0] for match in _TOKEN.finditer(end)] for end in ends]
+        runs = (words[first : first + n] for words in parts for n in (1, 2, 3) for first in range(len(words) - n + 1))
+        held.append(set(map(" ".join, runs)) if text.strip() else None)
+    return held
+
+
+class ReplyPhrase(Rule, frozen=True):
+    """The reply has a phrase near its start or its end; or, `negated`, it lacks it there."""
+
+    kind: Literal["reply_phrase"] = "reply_phrase"
+    phrase: str
+    negated: bool = False
+
+    def marks(self, sample: Sample) -> Floats:
+        held = sample.kept(reply_phrases)
+        return np.array([np.nan if runs is None else (self.phrase in runs) != self.negated for runs in held], float)
+
+
+def propose(sample: Sample) -> Proposals:
+    """Propose a number that goes unused, a phrase that all passing replies have, and one that none has."""
+    hypotheses = list(_stray_numbers(sample))
+    tried = len(hypotheses)
+    if sample.has_passes and sample.failed.any():
+        phrase_hypotheses, n_phrases = _phrases(sample)
+        hypotheses += phrase_hypotheses
+        tried += n_phrases
+    return Proposals(hypotheses, tried)
+
+
+def _stray_numbers(sample: Sample) -> Iterator[Hypothesis]:
+    if all(sample.kept(_reply_use, row) is None for row in range(len(sample))):
+        return
+    reference = sample.kept(reference_column)
+    needs = f" and `{reference}` needs" if reference else ""
+    yield Hypothesis(
+        rule=StrayNumber(reference=reference),
+        cause="a given number is left out",
+        clause=f"the working leaves out a number that the question gives{needs}",
+        where="whose working leaves such a number out",
+        floor=0.1 if reference else 0.35,
+    )
+    if reference:
+        yield Hypothesis(
+            rule=StrayNumber(reference=reference, needless=True),
+            cause=DISTRACTED,
+            clause=f"the working uses a number of the question that `{reference}` does not need",
+            where="whose working uses such a number",
+            floor=0.2,
+        )
+
+
+def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
+    """Return the best phrase that failures lack and the best that they alone have, and how many were tried."""
+    held = sample.kept(reply_phrases)
+    passes, failures = (
+        [row for row in np.flatnonzero(side) if held[row] is not None] for side in (~sample.failed, sample.failed)
+    )
+    in_passes, in_failures = (Counter(run for row in rows for run in held[row] or ()) for rows in (passes, failures))
+    # An answer's own words are a matter for the relations of wrong answers.
+    answers = {
+        word for example in sample.examples for word in f"{example.gold_key} {example.answer}".casefold().split()
+    }
+    fewest = max(4, len(failures) / 10)
+    lacked = {run: len(failures) - in_failures[run] for run, n in in_passes.items() if n >= _ALL * len(passes)}
+    added = {run: n for run, n in in_failures.items() if n >= fewest and in_passes[run] <= _NONE * len(passes)}
+    hypotheses = []
+    for negated, counts in ((True, lacked), (False, added)):
+        runs = [run for run, n in counts.items() if n >= fewest and not set(run.split()) <= answers | {"#"}]
+        runs = [run for run in runs if _TELLING.fullmatch(run)]
+        if not negated:
+            runs = [run for run in runs if not _echoes_prompts(sample, run, failures)]
+        if not runs or len(passes) < 5:
+            continue
+        most = max(counts[run] for run in runs)
+        best = max((run for run in runs if counts[run] >= 0.9 * most), key=lambda run: (len(run), run))
+        shown = f"“{best.replace('#', '<number>')}”"
+        verb = "lacks" if negated else "says"
+        hypotheses.append(
+            Hypothesis(
+                rule=ReplyPhrase(phrase=best, negated=negated),
+                cause=f"the reply {verb} a phrase",
+                clause=f"the reply {verb} {shown}, which {'nearly every' if negated else 'hardly any'} passing reply has",
+                where=f"whose reply {verb} {shown}",
+                weight=DESCRIPTIVE,
+            )
+        )
+    return hypotheses, len(lacked) + sum(n >= fewest for n in in_failures.values())
+
+
+def _echoes_prompts(sample: Sample, run: str, rows: list[int]) -> bool:
+    """Return whether most replies that have a phrase take its longest word from their prompts."""
+    held, word = sample.kept(reply_phrases), max(run.split(), key=len)
+    holders = [sample.examples[row] for row in rows if run in (held[row] or ())][:50]
+    return 2 * sum(word in example.words for example in holders) > len(holders)

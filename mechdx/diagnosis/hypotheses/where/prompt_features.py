@@ -1,0 +1,140 @@
+"""Numbers that are computed from a case's prompt and gold answer. None looks at the reply."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
+
+from mechdx.diagnosis.examples import TAIL, Example, value_of
+from mechdx.grading import phrases, termination
+from mechdx.prompts.segments import sentences
+
+_NEGATION = re.compile(r"\b(?:not|no|never|none|neither|nor|without|except|cannot|false|incorrect)\b|n['’]t\b", re.I)
+_OPERATOR = re.compile(r"(?<=[\d)] )[-+*/×÷^](?= )|(?<=[\d)])[+*×÷^](?=[\d(])")
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
+_ACCENTED = re.compile(r"[\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f]")
+
+
+class PromptFeature(NamedTuple):
+    """A number for each case, or None where it has no meaning."""
+
+    measure: Callable[[Example], float | None]
+    where: str
+    """Completes "cases ...", with a bound such as "8 or more" in place of {}."""
+    weight: float = 0.5
+    is_magnitude: bool = False
+    """Whether it is cut at powers of ten."""
+    some: str = ""
+    none: str = ""
+    """These take the place of `where` for "1 or more" and for "under 1"."""
+
+
+def _counted(pattern: re.Pattern[str] | str, singular: str, plural: str) -> PromptFeature:
+    """Return the feature that counts a pattern in the question."""
+    return PromptFeature(
+        lambda example: len(re.findall(pattern, example.stem[-TAIL:])),
+        f"whose prompt has {{}} {plural}",
+        some=f"whose prompt has {singular}",
+        none=f"whose prompt has no {plural}",
+    )
+
+
+def _depth(example: Example) -> float:
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[()\[\]{}]", example.stem[-TAIL:]))
+    return max(accumulate(steps), default=0)
+
+
+def _gold_place(example: Example) -> float | None:
+    """Return how far into the question the gold answer first stands, in percent; None if it is not there."""
+    gold = list(phrases.key(example.options.get(example.gold, example.gold)))
+    words = example.words
+    if not gold or example.kind == "yes_no":
+        return None
+    first = next((at for at, word in enumerate(words) if word == gold[0] and words[at : at + len(gold)] == gold), None)
+    return None if first is None else 100 * first // len(words)
+
+
+def _overlap(example: Example) -> float | None:
+    """Return the percentage of the last sentence's words that stand earlier in the question too."""
+    parts = sentences(text := example.stem[-TAIL:])
+    if len(parts) < 2:
+        return None
+    earlier, last = (set(phrases.tokens(text, *part).words) for part in ((0, parts[-1][0]), parts[-1]))
+    return 100 * len(last & earlier) // len(last) if last else None
+
+
+def _gold_value(example: Example) -> float | None:
+    return value_of(example.gold) if example.kind == "number" else None
+
+
+def _gold_is(test: Callable[[float], bool], some: str, none: str) -> PromptFeature:
+    """Return the feature that is 1 where a numeric gold answer passes a test."""
+    return PromptFeature(
+        lambda example: None if (value := _gold_value(example)) is None else test(value),
+        "",
+        0.7,
+        some=f"whose right answer is {some}",
+        none=f"whose right answer is {none}",
+    )
+
+
+PROMPT_FEATURES = {
+    "length": PromptFeature(
+        lambda example: len(termination.units(example.case.asked)), "whose prompt has {} words", weight=0.3
+    ),
+    "sentences": PromptFeature(
+        lambda example: len(sentences(example.stem[-TAIL:])), "whose prompt has {} sentences", weight=0.3
+    ),
+    "turns": PromptFeature(
+        lambda example: 1 if isinstance(example.case.prompt, str) else len(example.case.prompt),
+        "whose conversation has {} messages",
+    ),
+    "the count of numbers": PromptFeature(
+        lambda example: len(example.numbers),
+        "whose prompt has {} numbers",
+        0.4,
+        some="whose prompt has a number",
+        none="whose prompt has no numbers",
+    ),
+    "the size of numbers": PromptFeature(
+        lambda example: max(map(abs, example.numbers), default=None),
+        "where the prompt's largest number is {}",
+        0.7,
+        is_magnitude=True,
+    ),
+    "negative numbers": _counted(r"(?<![\w)])-\d", "a negative number", "negative numbers"),
+    "fractions": _counted(r"\d[./]\d|%", "a decimal, fraction or percentage", "decimals, fractions or percentages"),
+    "operators": _counted(_OPERATOR, "an arithmetic operator", "arithmetic operators"),
+    "nesting": PromptFeature(
+        _depth,
+        "whose brackets are nested {} deep",
+        some="whose prompt has brackets",
+        none="whose prompt has no brackets",
+    ),
+    "negations": _counted(_NEGATION, "a negation", "negations")._replace(weight=0.7),
+    "script": _counted(_OTHER_SCRIPT, "letters of another script than Latin", "letters of other scripts than Latin"),
+    "accents": _counted(_ACCENTED, "accented letters", "accented letters"),
+    "capitals": _counted(r"\b[A-Z]{3,}\b", "a word in capitals", "words in capitals"),
+    "code": _counted(r"```\w*\n[^`]", "a block of code", "blocks of code"),
+    "overlap": PromptFeature(_overlap, "where the percentage of the last sentence's words that came before is {}", 0.3),
+    "options": PromptFeature(lambda example: len(example.options) or None, "with {} options"),
+    "the size of the answer": PromptFeature(_gold_value, "whose right answer is {}", 0.6, is_magnitude=True),
+    "the sign of the answer": _gold_is(lambda value: value < 0, "negative", "not negative"),
+    "whole answers": _gold_is(lambda value: not value.is_integer(), "not a whole number", "a whole number"),
+    "the length of the answer": PromptFeature(
+        lambda example: len(example.gold.split()) if example.kind in ("text", "list", "symbols") else None,
+        "whose right answer has {} words or items",
+    ),
+    "the place of the answer": PromptFeature(
+        _gold_place, "where the right answer's place in the prompt, from 0 (start) to 100 (end), is {}", 0.8
+    ),
+    "the presence of the answer": PromptFeature(
+        lambda example: _gold_place(example) is not None if example.kind == "text" else None,
+        "",
+        0.8,
+        some="whose right answer stands in the prompt",
+        none="whose right answer is not in the prompt",
+    ),
+}

@@ -1,0 +1,105 @@
+"""Applies the stored rules of a report's findings to new cases."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field, TypeAdapter, ValidationError
+
+from mechdx.analyzers.base import registry
+from mechdx.analyzers.base.judges import GraderOption
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.diagnosis import case_table
+from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.diagnosis.examples import Features, read_examples
+from mechdx.diagnosis.hypotheses.how.actions import Actions, Calls
+from mechdx.diagnosis.hypotheses.how.criteria import Criteria
+from mechdx.diagnosis.hypotheses.how.working import ReplyPhrase, StrayNumber
+from mechdx.diagnosis.hypotheses.how.wrong_answers import Switch, WrongAnswer
+from mechdx.diagnosis.hypotheses.rules import Rule
+from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.diagnosis.hypotheses.where.conditions import Both, Levels, Range, RightAnswer, RightOption, Wording
+from mechdx.diagnosis.hypotheses.where.topics import Topic
+from mechdx.diagnosis.records import Finding
+from mechdx.diagnosis.scores import Scoring
+from mechdx.diagnosis.triage import triage
+from mechdx.models.budget import CallBudget
+from mechdx.stats.bootstrap import Floats
+
+_Where = Levels | Range | Wording | RightAnswer | RightOption | Both | Topic
+_How = WrongAnswer | Switch | StrayNumber | ReplyPhrase | Criteria | Actions | Calls
+_RULES: TypeAdapter[Rule] = TypeAdapter(Annotated[_Where | _How, Field(discriminator="kind")])
+
+
+def mark(
+    findings: Sequence[Finding],
+    cases: Any,
+    features: Features,
+    judge: Any,
+    grader: GraderOption,
+    score: Mapping[str, Any] | None,
+) -> pd.DataFrame:
+    """Return the table that `Report.mark` describes. `score` is the report's `Scoring`, as stored."""
+    caveats: list[str] = []
+    cases = case_table.identified(cases, caveats)
+    if score is not None:
+        cases = Scoring(**score).labelled(cases)
+    graded = Evaluator(None, cases, CallBudget(), grader=grader, progress=False).graded(cases)
+    cases = [outcome.case for outcome in graded]
+    n_caveats = len(caveats)
+    examples = read_examples(cases, features, caveats)
+    if caveats[n_caveats:]:
+        raise MechdxError(caveats[n_caveats])
+    triaged = triage(graded, examples, grader is not None or score is not None, False)
+    failed = np.array([case.label == Label.FAIL and case.id not in triaged.set_apart for case in cases])
+    sample = Sample(examples, failed, np.arange(len(cases)))
+
+    table = {}
+    for number, finding in enumerate(findings, 1):
+        rule = finding.rule or {}
+        values: Floats | None = None
+        if rule.get("kind") == "no_wrong_answer":
+            reasons = triaged.reasons
+            values = np.array([reasons.get(str(case.id)) in rule["reasons"] for case in cases], float)
+        elif rule.get("kind") == "signal":
+            values = _by_signal(rule, cases, judge)
+        elif rule:
+            values = _read_rule(rule, number, sample).marks(sample)
+        if values is not None:
+            table[number] = pd.array(values, dtype="boolean")
+    return pd.DataFrame(table, index=pd.Index([case.id for case in cases], name="id"))
+
+
+def _read_rule(stored: Mapping[str, Any], number: int, sample: Sample) -> Rule:
+    """Return a stored rule. Raise an error if the cases lack a column that it reads."""
+    try:
+        rule = _RULES.validate_python(stored)
+    except ValidationError as error:
+        raise MechdxError(f"The rule of finding {number} cannot be read ({first_line(error)}).") from error
+    for part in rule.parts() or (rule,):
+        name = part.name if isinstance(part, Range) and part.source != "prompt" else getattr(part, "column", None)
+        if name is not None and not sample.column(name).present.any():
+            raise MechdxError(
+                f"Finding {number} reads `{name}`, which no case has. If it was a feature, pass it in `features=`."
+            )
+    return rule
+
+
+def _by_signal(rule: Mapping[str, Any], cases: Sequence[Case], judge: Any) -> Floats | None:
+    """Run a rule's analyzer and return its marks; None if it needs a model."""
+    analyzer = registry.analyzers.get(rule["analyzer"])
+    if analyzer.requires:
+        return None
+    options = {}
+    if "question" in rule:
+        if judge is None:
+            raise MechdxError(f"A finding rests on the question “{rule['question']}”. Pass `judge=` to answer it.")
+        options = {"question": rule["question"], "judge": judge}
+    table = analyzer(**options).run(None, [replace(case, label=None) for case in cases], progress=False).table
+    values = table[rule["signal"]].to_numpy(float) if rule["signal"] in table else np.full(len(cases), np.nan)
+    return np.where(np.isnan(values), np.nan, values > rule["above"] if "above" in rule else values < rule["below"])
