@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -115,8 +116,8 @@ class Example:
 
     @cached_property
     def numbers(self) -> list[float]:
-        """The numbers that the question's stem writes in digits, in order."""
-        return numbers_in(self.stem[-TAIL:])
+        """The numbers that the question's stem writes in digits, in order; or if it has none, those that it spells."""
+        return numbers_in(self.stem[-TAIL:]) or numbers_in(self.stem[-TAIL:], in_words=True)
 
     @cached_property
     def trajectory(self) -> Trajectory | None:
@@ -136,6 +137,8 @@ def numbers_in(text: str, *, in_words: bool = False) -> list[float]:
 @lru_cache(maxsize=2**16)
 def value_of(text: str) -> float | None:
     """Return the number that a whole text spells, or None."""
+    if re.fullmatch(r"-?[0-9]{1,29}", text):
+        return float(text)
     number = numbers.parse(text) if len(text) <= 60 else None
     return float(number.value) if number and number.value is not None and abs(number.value) < _LARGEST else None
 

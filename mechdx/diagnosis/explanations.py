@@ -10,14 +10,14 @@ from mechdx.analyzers.base.leads import Change, sentence
 from mechdx.core.formatting import abridged_list, listed, shortened
 from mechdx.diagnosis.case_table import cell_text
 from mechdx.diagnosis.failure_groups import audit_flags
-from mechdx.diagnosis.hypotheses.how import actions, criteria, numbers, sequences, sources, working
+from mechdx.diagnosis.hypotheses.how import actions, consensus, criteria, numbers, sequences, sources, working
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.selection import TestedLead
 from mechdx.diagnosis.study import Study
 from mechdx.diagnosis.triage import REASONS, Triage
 from mechdx.results.result import Result
 
-_SPELLED_OUT = {"signal", "stray_number", "criteria", "actions"}
+_SPELLED_OUT = {"signal", "stray_number", "criteria", "actions", "consensus"}
 """The kinds of rule whose evidence an explanation gives in any case."""
 _TELLING = ("negated", "power of ten", "transposed", "dropped digit", "rounded")
 """Traits of a wrong number that are unlikely enough to be worth saying of one case."""
@@ -81,9 +81,9 @@ def _of_the_answer(sample: Sample, row: int, margin: float) -> Iterator[str]:
         traits = set(numbers.DIFFERENCE.traits(sample, row, example.answer))
         if telling := next((name for name in _TELLING if (name,) in traits), None):
             yield sentence(numbers.DIFFERENCE.meaning(sample, (telling,)).clause)
-    agreeing, others = sources.agreement(sample, row, example.answer)
-    if 2 * agreeing >= others > 0:
-        yield f"So do {agreeing:,} of the {others:,} other runs of this question."
+    if majority := sample.kept(consensus.majorities).get(row):
+        answer, agreeing, runs = majority
+        yield f"Of {runs:,} runs of this question, {agreeing:,} answer {sources.shown(example, answer)}."
 
 
 def _of_the_reply(sample: Sample, row: int) -> Iterator[str]:
@@ -104,7 +104,7 @@ def _of_the_finding(tested: TestedLead) -> str:
     if isinstance(lead, Change):
         return f"It is right {lead.after_as}."
     if lead.clause:
-        is_said = rule.get("kind") in _SPELLED_OUT or rule.get("relation") in ("edit", "consensus")
+        is_said = rule.get("kind") in _SPELLED_OUT or rule.get("relation") in ("edit", "either")
         is_said = (is_said and not rule.get("needless")) or rule.get("trait", [""])[0] in (*_TELLING, "value")
         return "" if is_said else sentence(lead.clause.partition(": ")[0])
     where = getattr(lead, "where", "")

@@ -18,6 +18,7 @@ from mechdx.diagnosis import case_table
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.hypotheses.how.actions import Actions, Calls
+from mechdx.diagnosis.hypotheses.how.consensus import Consensus
 from mechdx.diagnosis.hypotheses.how.criteria import Criteria
 from mechdx.diagnosis.hypotheses.how.working import ReplyPhrase, StrayNumber
 from mechdx.diagnosis.hypotheses.how.wrong_answers import Switch, WrongAnswer
@@ -32,7 +33,7 @@ from mechdx.models.budget import CallBudget
 from mechdx.stats.bootstrap import Floats
 
 _Where = Levels | Range | Wording | RightAnswer | RightOption | Both | Topic
-_How = WrongAnswer | Switch | StrayNumber | ReplyPhrase | Criteria | Actions | Calls
+_How = WrongAnswer | Switch | Consensus | StrayNumber | ReplyPhrase | Criteria | Actions | Calls
 _RULES: TypeAdapter[Rule] = TypeAdapter(Annotated[_Where | _How, Field(discriminator="kind")])
 
 

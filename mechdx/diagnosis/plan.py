@@ -65,8 +65,8 @@ def make_plan(
 ) -> tuple[DiagnosisPlan, dict[str, PlannedAnalyzer]]:
     """Return the plan, and the analyzers in it by key.
 
-    The budget goes first to answering the cases, then to a judge, then to the white-box steps and the remedies, and what
-    is left to the analyzers.
+    The budget goes first to answering the cases, then to a judge, then to the white-box steps and the remedies, and
+    what is left to the analyzers.
     """
     steps: list[PlanStep] = []
     not_run: dict[str, str] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from mechdx.analyzers.base.leads import Flag, Lead, Share
 from mechdx.core.formatting import abridged_list
 from mechdx.diagnosis.hypotheses import restated
-from mechdx.diagnosis.hypotheses.how import actions, criteria, working, wrong_answers
+from mechdx.diagnosis.hypotheses.how import actions, consensus, criteria, working, wrong_answers
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.hypotheses.where import search
@@ -68,6 +68,7 @@ def _proposals(
 ) -> Iterator[tuple[str, str, Proposals]]:
     """Yield what each proposer makes of the discovery half, with its kind and its family."""
     yield HOW, "wrong answers", wrong_answers.propose(discovery, left_out)
+    yield HOW, "consensus", consensus.propose(discovery)
     yield HOW, "working", working.propose(discovery)
     yield HOW, "criteria", criteria.propose(discovery)
     yield HOW, "actions", actions.propose(discovery)
@@ -98,8 +99,7 @@ def _measured(hypothesis: Hypothesis, ids: list[str], halves: list[Sample], stud
     }
     chances = [chance for half in halves if (chance := rule.chance(half)) is not None]
     if chances:
-        among = "cases" if isinstance(rule, criteria.Criteria) else "wrong answers"
-        return Share(**shared, floor=np.concatenate(chances), among=among, what=hypothesis.clause)
+        return Share(**shared, floor=np.concatenate(chances), among=hypothesis.among, what=hypothesis.clause)
     levels = None
     if hypothesis.column is not None:
         column = study.sample(np.arange(len(study.cases))).column(hypothesis.column)

@@ -44,7 +44,8 @@ class Report:
     plan: DiagnosisPlan
     cases: pd.DataFrame
     """A row a case: `id`, `label` (pass, fail or unknown), `half`, `set_apart` (the reason), `explanation` (what
-    is known of a failure), `prompt`, `expected`, `reply`, and where there are any `foil`, `margin`, `media` and the cases' metadata, as `meta.NAME`."""
+    is known of a failure), `prompt`, `expected`, `reply`, and where there are any `foil`, `margin`, `media`
+    and the cases' metadata, as `meta.NAME`."""
     results: dict[str, Result]
     caveats: list[str] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)

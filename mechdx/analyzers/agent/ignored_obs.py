@@ -68,12 +68,19 @@ class IgnoredObs(TrajectoryJudge):
     question: ClassVar[str] = "Did the agent disregard what a tool returned?"
     paper: ClassVar[str] = "Cemri et al. 2025"
     signals: ClassVar[tuple[Signal, ...]] = (
-        Signal("unchanged_retry", "1 if a failed call is at once repeated unchanged.", bad="high", cause=_IGNORES),
+        Signal(
+            "unchanged_retry",
+            "1 if a failed call is at once repeated unchanged.",
+            bad="high",
+            cause=_IGNORES,
+            floor=0.1,
+        ),
         Signal(
             "unacknowledged_error",
             "1 if the final answer follows a failure that is neither made up for nor mentioned.",
             bad="high",
             cause=_IGNORES,
+            floor=0.1,
         ),
         Signal("contradicted", "1 if the judge finds a message at odds with a result.", bad="high", cause=_IGNORES),
         Signal(

@@ -71,7 +71,13 @@ class LoopDetect(Asking):
     requires: ClassVar[frozenset[Capability]] = frozenset()
     requires_trajectories: ClassVar[bool] = True
     signals: ClassVar[tuple[Signal, ...]] = (
-        Signal("has_loop", "1 if a cycle of tool calls repeats with unchanged results.", bad="high", cause=_LOOPS),
+        Signal(
+            "has_loop",
+            "1 if a cycle of tool calls repeats with unchanged results.",
+            bad="high",
+            cause=_LOOPS,
+            floor=0.1,
+        ),
         Signal("start", "The step at which its most wasteful loop begins."),
         Signal("period", "The turns in one round of that loop."),
         Signal("repeats", "The rounds of that loop, the first included."),

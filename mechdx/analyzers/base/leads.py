@@ -153,17 +153,27 @@ def signal_leads(result: Result, signal: Signal, role: Role) -> Iterator[Flag]:
     ids = list(result.table["id"])
     values = sign * result.table[signal.name].to_numpy(float)
     binary = signal.meaning.startswith("1 if ") and sign > 0
-    for cut in thresholds(values):
+    clause = ""
+    if signal.floor is not None and binary:
+        headline = headline_of(signal.cause)
+        clause = f"{headline[0].lower()}{headline[1:-1]}: {signal.meaning[5:].rstrip('.')}"
+    for cut in [0.0] if clause else thresholds(values):
         where = f"whose `{signal.name}` is {'above' if sign > 0 else 'below'} {sign * cut + 0:.3g}"
-        if set(values[values == values].tolist()) == {0, 1}:
+        if clause:
+            where = "where that happens"
+        elif binary:
+            where = f"where {signal.meaning[5:].rstrip('.')}"
+        elif set(values[values == values].tolist()) == {0, 1}:
             where = f"whose `{signal.name}` is 1"
         yield Flag(
             cause=signal.cause,
             headline=headline_of(signal.cause),
             ids=ids,
             role=role,
+            clause=clause,
+            floor=signal.floor if clause else None,
             marked=above(values, cut),
-            where=f"where {signal.meaning[5:].rstrip('.')}" if binary else where,
+            where=where,
             rule=signal_rule(result.analyzer, signal.name, **{"above" if sign > 0 else "below": sign * cut}),
             details={"signal": signal.name, "meaning": signal.meaning},
         )

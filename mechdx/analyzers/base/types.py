@@ -27,6 +27,8 @@ class Signal:
     """Computed from whether the answer is right, so it must never be used to explain that."""
     cause: str | None = None
     """The cause of failure that a bad value points to."""
+    floor: float | None = None
+    """For a flag, the largest share of sound cases that would have it. With it, failures alone can confirm its cause."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,11 @@ class TerminationAudit(Asking):
         Signal("truncated", "1 if it reached the token limit without looping.", bad="high", cause=_CUT),
         Signal("filtered", "1 if a service's filter blocked it.", bad="high", cause="a filter blocks the reply"),
         Signal(
-            "gave_up", "1 if it refuses or does not know, and gives no answer.", bad="high", cause="the model gives up"
+            "gave_up",
+            "1 if it refuses or does not know, and gives no answer.",
+            bad="high",
+            cause="the model gives up",
+            floor=0.1,
         ),
         Signal("no_answer", "1 if it ends by itself with no answer.", bad="high", cause="the reply gives no answer"),
         Signal("guessed", "For a truncated reply: 1 if only its punctuation says so."),

@@ -37,8 +37,11 @@ _REQUEST = (
     "not ask whether the reply is right, and do not name a particular case. Write nothing but the questions."
 )
 _BULLET = re.compile(r"^\W*(?:(?:hypothesis|question|h|q)? ?\d{0,2}[.):]\W*)?", re.I)
-_SAYS_NOTHING = set(
-    ["a", "an", "the", "is", "are", "was", "were", "does", "did", "do", "has", "have", "had", "it", "its", "this", "that", "of", "to", "in", "for", "with", "from", "or", "and", "not", "model", "model's", "reply", "response", "answer", "answers", "answered", "output", "result", "solution", "case", "final", "given", "give", "gives", "gave", "get", "gets", "got", "provide", "provides", "provided", "contain", "contains", "make", "makes", "any", "question", "prompt", "expected", "gold", "reference", "true", "false", "correctly", "incorrectly", "wrongly", "accurately", "mistake", "mistakes", "errors", "matches", "differ", "differs", "fails", "passes"]
+_SAYS_NOTHING = re.compile(
+    r"an?|the|is|are|was|were|does|did|do|ha(?:s|ve|d)|its?|this|that|of|to|in|for|with|from|or|and|not|any|true|false"
+    r"|model(?:'s)?|reply|response|answer(?:s|ed)?|output|result|solution|case|question|prompt|final|expected|gold"
+    r"|reference|give[ns]?|gave|gets?|got|provide[sd]?|contains?|makes?|(?:in)?correctly|wrongly|accurately"
+    r"|mistakes?|errors|matches|differs?|fails|passes"
 )
 """With verdicts, these are all the words of a hypothesis that only asks whether the case fails."""
 
@@ -87,5 +90,5 @@ def hypotheses_in(reply: str) -> Iterator[str]:
     statements = [line.rstrip(".") for line in lines if not line.endswith(":")]
     for text in questions or statements:
         words = re.findall(r"[\w']+", text.casefold())
-        if not all(word in _SAYS_NOTHING or is_verdict(word) for word in words):
+        if not all(_SAYS_NOTHING.fullmatch(word) or is_verdict(word) for word in words):
             yield text if questions else f"Is this true of the case: {text}?"

@@ -43,6 +43,7 @@ class Hypothesis:
     clause: str = ""
     headline: str = ""
     """By default it is made from `clause`, or else from `where`."""
+    among: str = "wrong answers"
     weight: float = 1.0
     floor: float | None = None
     role: Role = "cause"

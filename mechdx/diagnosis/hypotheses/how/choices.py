@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER
 from mechdx.core.formatting import shortened
-from mechdx.diagnosis.columns import Value, atoms, level_of
+from mechdx.diagnosis.columns import LONGEST_LEVEL, Value, atoms, level_of
 from mechdx.diagnosis.examples import Example, value_of
 from mechdx.diagnosis.hypotheses.how.relation import Meaning, Relation, Trait, wrong_options
 from mechdx.diagnosis.hypotheses.sample import Sample
@@ -99,6 +99,13 @@ def _metadata_traits(example: Example) -> Iterator[tuple[str, Trait]]:
     """Yield each option's attributes, and the columns that name it: by its label, number, text or an attribute."""
     attributes, used = _attributes(example)
     others = {name: set(map(level_of, atoms(value))) for name, value in example.fields.items() if name not in used}
+    for name, entries in attributes.items():
+        by_label = {label: entry for label, entry in zip(example.options, entries, strict=True) if entry is not None}
+        if all(isinstance(entry, int | float) for entry in by_label.values()):
+            yield from ((label, (*trait, name)) for label, trait in _extremes(by_label, "least", "most"))
+        elif any(isinstance(entry, str) and len(entry) > LONGEST_LEVEL for entry in by_label.values()):
+            lengths = {label: len(str(entry)) for label, entry in by_label.items()}
+            yield from ((label, (*trait, name)) for label, trait in _extremes(lengths, "shorter", "longer"))
     for index, (label, text) in enumerate(example.options.items()):
         own = {label.casefold(), level_of(text), " ".join(phrases.key(text))}
         for name, entries in attributes.items():
@@ -130,6 +137,10 @@ def option_text(trait: Trait) -> str:
         "text": f"the option “{last}”",
         "attribute": f"the option marked “{last}” in `{arguments[0]}`",
         "named": f"the option that `{last}` names",
+        "least": f"the option with the lowest `{last}`",
+        "most": f"the option with the highest `{last}`",
+        "shorter": f"the option with the shortest `{last}`",
+        "longer": f"the option with the longest `{last}`",
         "index": f"the option whose index is in `{last}`",
     }[name]
 

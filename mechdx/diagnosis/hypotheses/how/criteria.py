@@ -166,6 +166,7 @@ def propose(sample: Sample) -> Proposals:
                     rule=Criteria(checklist=checklist, names=tuple(names)),
                     cause=f"the weakest of the {checklist.form}",
                     clause=checklist.broken(any_of(names)),
+                    among="cases",
                     weight=0.7 if checklist.form == "faults" else 1.1,
                     details={"criteria": names},
                 )

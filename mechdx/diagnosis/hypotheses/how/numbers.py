@@ -20,7 +20,7 @@ _DIFFERENCES = {
     "lower": Meaning("the answer is too low", 0.5),
     "one": Meaning("the answer is off by exactly one", DESCRIPTIVE),
     "tens": Meaning("the answer is off by a multiple of ten, so its last digit is right", 0.7),
-    "middle": Meaning("the answer's first and last digits are right, and those between them are wrong", 0.8),
+    "middle": Meaning("the answer's first and last digits are right, and those between them are wrong", 0.7),
     "transposed": Meaning("the answer has the right digits in another order"),
     "dropped digit": Meaning("the answer is the right one with a digit left out"),
     "negated": Meaning("the answer has the right size and the wrong sign"),
@@ -170,5 +170,5 @@ ARITHMETIC = Relation(
     ("number",),
     _sources,
     (dealt, same_size, dealt_errors),
-    lambda _, trait: Meaning(_SOURCES[trait[0]], 1.0 if trait[0] in ("copy", "total", "term") else 0.9),
+    lambda _, trait: Meaning(_SOURCES[trait[0]], {"copy": 0.7, "total": 1.0, "term": 1.0}.get(trait[0], 0.9)),
 )

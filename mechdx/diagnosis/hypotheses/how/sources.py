@@ -1,17 +1,16 @@
-"""Where a wrong answer of any type comes from: a favourite value, a place in the prompt, a column, or a consensus."""
+"""Where a wrong answer of any type comes from: a favourite value, a place in the prompt, or a column."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER
 from mechdx.core.formatting import shortened
-from mechdx.diagnosis.columns import LONGEST_LEVEL, atoms, level_of, words_in
+from mechdx.diagnosis.columns import LONGEST_LEVEL, atoms
 from mechdx.diagnosis.examples import TAIL, Example, numbers_in, value_of
 from mechdx.diagnosis.hypotheses.how import numbers
-from mechdx.diagnosis.hypotheses.how.relation import DEALT, Meaning, Relation, Trait, dealt, wrong_options
+from mechdx.diagnosis.hypotheses.how.relation import DEALT, Meaning, Relation, Trait, dealt
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading import phrases
 
@@ -26,7 +25,6 @@ _PLACES = {
     "before": Meaning("the answer is the candidate that the prompt mentions just before the right one", 0.9),
     "after": Meaning("the answer is the candidate that the prompt mentions just after the right one", 0.9),
 }
-_FEWEST_RUNS = 3
 
 
 # Values that wrong answers crowd on
@@ -74,6 +72,23 @@ def _value_meaning(_: Sample, trait: Trait) -> Meaning:
         return Meaning(f"the model takes “{shortened(other, 60)}” for {shown}", 1.05)
     cause = FOLLOWS_ORDER if other == "choice" else f"a leaning to {answer}"
     return Meaning(f"the model falls back on one answer, {shown}", cause=cause)
+
+
+def _one_of_two(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
+    """With two possible answers, a wrong one is no choice. Without passing cases, its direction is all that shows."""
+    example = sample.examples[row]
+    n_answers = len(example.options) or len(sample.kept(_distinct, example.kind))
+    if n_answers == 2:
+        yield (answer, example.gold if answer == example.answer else example.answer)
+
+
+def _both_ways(sample: Sample, row: int) -> list[str]:
+    return [sample.examples[row].answer, sample.examples[row].gold]
+
+
+def _one_of_two_meaning(_: Sample, trait: Trait) -> Meaning:
+    answer, gold = (shortened(text, 60) for text in trait)
+    return Meaning(f"the model answers “{answer}” where the right answer is “{gold}”", cause=f"a leaning to {answer}")
 
 
 # Places in the prompt
@@ -155,54 +170,6 @@ def _copy_meaning(_: Sample, trait: Trait) -> Meaning:
     return Meaning("the wrong answer is copied from elsewhere in the prompt", 0.4)
 
 
-# Several models' answers to one question
-
-
-def runs_of(sample: Sample) -> dict[int, list[int]]:
-    """Return, for each case that several models answered, the rows of all their answers."""
-    by_question: defaultdict[str, list[int]] = defaultdict(list)
-    for row, example in enumerate(sample.examples):
-        if example.case.modalities == {"text"}:
-            by_question[repr((example.case.prompt, example.options, example.gold))].append(row)
-    repeated = [rows for rows in by_question.values() if len(rows) >= _FEWEST_RUNS]
-    for name, column in sample.columns.items():
-        if column.is_list or column.numbers is not None or not _names_models(name, list(column.rows_of)):
-            continue
-        crossed = [rows for rows in repeated if len({level_of(column.values[row]) for row in rows}) >= _FEWEST_RUNS]
-        if 2 * len(crossed) > len(repeated):
-            return {row: rows for rows in crossed for row in rows}
-    return {}
-
-
-def _names_models(name: str, levels: list[str]) -> bool:
-    """Return whether a column that varies within a question tells models apart, and not samples such as "run 2"."""
-    stems = {re.sub(r"\d+", "", level) for level in levels}
-    return len(levels) <= 200 and (len(stems) > 2 or not {"model", "llm", "system"}.isdisjoint(words_in(name)))
-
-
-def agreement(sample: Sample, row: int, answer: str) -> tuple[int, int]:
-    """Return how many of the other runs of a case's question give an answer, and how many there are."""
-    others = [other for other in sample.kept(runs_of).get(row, ()) if other != row]
-    return Counter(sample.examples[other].answer for other in others)[answer], len(others)
-
-
-def _consensus(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
-    agreeing, others = agreement(sample, row, answer)
-    share = (agreeing + 1) / (others + 1) if others else 0
-    yield from ((name,) for name, holds in (("most", share > 0.5), ("nearly all", share >= 0.75)) if holds)
-
-
-def _consensus_meaning(_: Sample, trait: Trait) -> Meaning:
-    """A mere majority may have fallen for the same tempting option."""
-    if trait == ("most",):
-        return Meaning("most of the models agree on one other answer: it is tempting, or the gold is wrong", 0.7)
-    return Meaning("three quarters or more of the models agree on one other answer, so the gold may be wrong", 1.1)
-
-
-def _any_wrong_answer(sample: Sample, row: int) -> list[str]:
-    return wrong_options(sample, row) or dealt(sample, row)
-
-
 def shown(example: Example, answer: str) -> str:
     """Return an answer in quotes, and an option with its label."""
     option = example.options.get(answer)
@@ -213,9 +180,4 @@ _NUMERIC_DRAWS = (numbers.same_size, numbers.dealt_errors)
 VALUE = Relation((*_OPEN, "choice"), _values, (_other_golds, _any_value, numbers.same_size), _value_meaning)
 PLACE = Relation(("number", "text"), _places, (_other_candidates,), lambda _, trait: _PLACES[trait[0]])
 COPY = Relation(("number", "text"), _copies, (dealt, *_NUMERIC_DRAWS), _copy_meaning)
-CONSENSUS = Relation(
-    (*_OPEN, "choice"),
-    _consensus,
-    (_any_wrong_answer, *_NUMERIC_DRAWS),
-    _consensus_meaning,
-)
+EITHER = Relation(("yes_no", "text", "choice"), _one_of_two, (_both_ways,), _one_of_two_meaning)

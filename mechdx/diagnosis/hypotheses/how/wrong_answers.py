@@ -23,7 +23,7 @@ RELATIONS = {
     "value": sources.VALUE,
     "place": sources.PLACE,
     "copy": sources.COPY,
-    "consensus": sources.CONSENSUS,
+    "either": sources.EITHER,
 }
 FEWEST = 4
 """The fewest failures with a trait, for it to be tried."""
@@ -116,6 +116,8 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
     fewest = max(FEWEST, _RAREST * sample.failed.sum())
     hypotheses = []
     for name, relation in RELATIONS.items():
+        if name == "either" and sample.has_passes:
+            continue
         for trait, rows in sorted(sample.kept(_tally, name).holders.items()):
             if len(rows) < fewest or any(argument in left_out for argument in trait[1:2]):
                 continue
@@ -134,7 +136,7 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
 
 def _describes_every_answer(sample: Sample, name: str, trait: Trait) -> bool:
     """Return whether a column fits nearly all answers, right or wrong, as a record of the model's own answer does."""
-    if trait[0] not in ("named", "index", "attribute", "step", "within") or not trait[1]:
+    if trait[0] not in ("named", "index", "attribute", "most", "least", "step", "within") or not trait[1]:
         return False
     rows = [row for row, example in enumerate(sample.examples) if example.answer][:200]
     fits = np.array([trait in set(RELATIONS[name].traits(sample, row, sample.examples[row].answer)) for row in rows])

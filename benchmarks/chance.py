@@ -1,0 +1,148 @@
+"""How often `diagnose` confirms something where failure is down to chance: python -m benchmarks.chance [DESIGN ...]
+
+Each seed draws questions of one type (numbers, options, words, yes or no, or labels alone), a failure rate, and columns
+that have nothing to do with failing. Where a question occurs several times, its runs mostly fail together, and on odd
+seeds they also give the same wrong answer.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import mechdx
+from mechdx import Case
+
+SYLLABLES = ["ba", "do", "ki", "lu", "me", "no", "pa", "ri", "su", "ta", "vo", "ze"]
+WORDS = [first + second + third for first in SYLLABLES for second in SYLLABLES for third in ("n", "l", "s")]
+WRAPPERS = [
+    "{}",
+    "Question: {}\nAnswer:",
+    "Please answer the following as well as you can, and keep it short. {}",
+    "{} Think carefully before you reply.",
+    "You are sitting an exam, and this is item 7. {} Give only the answer.",
+]
+MODELS = ["falcon-7b", "gemma-2b", "llama-8b", "mistral-7b", "phi-mini", "qwen-4b"]
+
+
+class Question:
+    """A question of one of five types, which can draw wrong answers to itself."""
+
+    def __init__(self, draws: Random, kind: int) -> None:
+        self.kind = kind
+        # Some words are common and most are rare, as in real text.
+        words = draws.choices(WORDS, [1 / (rank + 5) for rank in range(len(WORDS))], k=draws.randint(6, 20))
+        numbers = [draws.randint(2, 400) for _ in range(draws.randint(2, 4))]
+        self.text = f"What is {' '.join(words)} of {' and '.join(map(str, numbers))}?"
+        self.options = draws.sample(WORDS, 4) if kind == 1 else None
+        self.gold = [str(sum(numbers)), draws.choice("ABCD"), draws.choice(WORDS), draws.choice(["yes", "no"]), None][
+            kind
+        ]
+        self.meta = {"topic": draws.choice("uvwxy"), "year": draws.randint(1990, 2020), "tags": draws.sample("pqrs", 2)}
+
+    def wrong(self, draws: Random, spread: int) -> str:
+        """Return a wrong answer. A number is off by up to `spread` either way, or with 0 is any number at all."""
+        while True:
+            number = (
+                int(self.gold) + draws.randint(-spread, spread) if self.kind == 0 and spread else draws.randint(0, 1500)
+            )  # type: ignore[arg-type]
+            answer = [str(number), draws.choice("ABCD"), draws.choice(WORDS), draws.choice(["yes", "no"]), "?"][
+                self.kind
+            ]
+            if answer != self.gold:
+                return answer
+
+
+def runs(
+    seed: int, n_questions: int, copies: int, *, share_answers: bool = True, rate: float | None = None
+) -> list[Case]:
+    """Return `copies` runs of each question in a row. A run follows its question's fate nine times in ten."""
+    draws = Random(f"{seed} {n_questions} {copies}")
+    rate, spread = rate or draws.uniform(0.2, 0.6), draws.choice([0, 5, 20, 200])
+    cases = []
+    for _ in range(n_questions):
+        question = Question(draws, seed % 5)
+        fate, usual = draws.random() < rate, question.wrong(draws, spread)
+        for _ in range(copies):
+            fails = fate if draws.random() < 0.9 else draws.random() < rate
+            wrong = usual if share_answers and seed % 2 else question.wrong(draws, spread)
+            case = Case(question.text, question.gold, options=question.options, meta=question.meta)
+            if question.gold is None:
+                cases.append(replace(case, label=not fails))
+            else:
+                cases.append(replace(case, observed=f"The answer is {wrong if fails else question.gold}."))
+    return cases
+
+
+def rewordings(seed: int) -> dict[str, Any]:
+    """60 questions in five wordings, letter cases or system prompts; or in other words, under one `Question ID`."""
+    draws, cases = Random(seed), []
+    for row, case in enumerate(runs(seed, 60, 5)):
+        text, copy, way = case.asked, row % 5, seed // 5 % 4
+        if way == 0:
+            case = replace(case, prompt=WRAPPERS[copy].format(text))
+        elif way == 1:
+            case = replace(case, prompt=(str, str.upper, str.lower, str.title, str.swapcase)[copy](text))
+        elif way == 2:
+            case = replace(case, prompt=[{"role": "system", "content": WORDS[copy]}, {"role": "user", "content": text}])
+        else:
+            reworded = " ".join(word if draws.random() < 0.4 else draws.choice(WORDS) for word in text.split())
+            case = replace(case, prompt=reworded, meta={**case.meta, "Question ID": f"Q{row // 5}"})
+        cases.append(case)
+    return {"cases": cases}
+
+
+def several_models(seed: int) -> dict[str, Any]:
+    cases = runs(seed, 60, len(MODELS), share_answers=False)
+    return {"cases": [replace(case, meta={**case.meta, "model": MODELS[row % 6]}) for row, case in enumerate(cases)]}
+
+
+def wrong_answers(seed: int) -> dict[str, Any]:
+    """Failures alone."""
+    return {"cases": runs(seed // 4 * 5 + seed % 4, 150, 1, rate=1)}
+
+
+def nonsense_judge(seed: int) -> dict[str, Any]:
+    """A judge that proposes whatever comes to mind, and marks cases by a word or by the toss of a coin."""
+
+    def judge(prompt: str) -> str:
+        draws = Random(f"{seed} {prompt}")
+        if "Propose" in prompt:
+            return "\n".join(f"Is the prompt about {word} things?" for word in draws.sample(WORDS[:12], 3))
+        word = prompt.rpartition("about ")[2].split()[0]
+        return "Yes" if (prompt.count(word) > 1 if seed % 2 else draws.random() < 0.4) else "No"
+
+    return {"cases": runs(seed, 200, 1), "judge": judge}
+
+
+DESIGNS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "independent": lambda seed: {"cases": runs(seed, 200, 1)},
+    "rewordings": rewordings,
+    "samples": lambda seed: {"cases": runs(seed, 40, 8)},
+    "models": several_models,
+    "wrong-answers": wrong_answers,
+    "judge": nonsense_judge,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("designs", nargs="*", default=list(DESIGNS), help=", ".join(DESIGNS))
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    args = parser.parse_args()
+    for name in args.designs:
+        alarms = 0
+        for seed in range(args.first, args.first + args.runs):
+            report = mechdx.diagnose(None, **DESIGNS[name](seed), seed=seed, progress=False)
+            if any(step.broke for step in report.plan.steps):
+                raise SystemExit(f"A step broke with seed {seed}:\n{report}")
+            if report.status == "confirmed":
+                alarms += 1
+                print(f"  seed {seed}: {report.findings[0].headline} (p = {report.findings[0].p})")
+        print(f"{name}: something confirmed in {alarms} of {args.runs}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
