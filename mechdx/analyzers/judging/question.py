@@ -144,10 +144,10 @@ class Question(Asking):
         groups = {"all": read, "fail": report.failed & read, "pass": report.passed & read}
         rates = {name: rate_of(report, np.where(rows, yes, np.nan)) for name, rows in groups.items() if rows.any()}
         bars = {f"{name.upper()} ({rate['n']:,})": rate for name, rate in rates.items()}
-        estimate_bars(report, "yes_share", bars, shortened(self.question, 90), "share of cases with a yes")
+        asked = shortened(self.question, 200)
+        estimate_bars(report, "yes_share", bars, asked, "share of cases with a yes")
 
-        finding = f"To “{shortened(self.question, 200)}” the judge says yes for "
-        finding += f"{format_estimate(rates['all'], noun='case')}."
+        finding = f"To “{asked}” the judge says yes for {format_estimate(rates['all'], noun='case')}."
         if labelled := [f"{name.upper()}: {format_estimate(rate)}." for name, rate in rates.items() if name != "all"]:
             finding += f" {' '.join(labelled)}"
         if n_unreadable:
