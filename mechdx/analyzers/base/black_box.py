@@ -149,7 +149,9 @@ class Asking(Grading, Illustrated, Analyzer[Case]):
     def _count_calls(self, model: Model | None, batch: Sequence[Case], journal: Journal) -> tuple[int, int]:
         """Return the most calls that the batch has yet to make, and how many more the caches hold."""
         values = [model, *(getattr(self, option.name) for option in fields(self))]
-        if not any(isinstance(value, Model) and value.remembers for value in values):
+        has_cache = any(isinstance(value, Model) and value.remembers for value in values)
+        # Following a case through the caches grades its replies, which would call a grader that is a model.
+        if not has_cache or isinstance(self.grader, Model | str):
             return sum(self.cost(model, case) for case in batch), 0
         counts = [
             count_remaining_calls(model, self._measure_case(model, case, journal), self.cost(model, case))

@@ -148,6 +148,12 @@ def test_every_call_is_estimated():
     assert len(made) == 8
 
 
+def test_an_estimate_does_not_call_a_grader():
+    with StandIn(lambda request: "Yes") as server:
+        mechdx.estimate("arith_audit", server.load(), [Case("Sum?", "4", observed="four")], grader=server.load())
+        assert not server.requests
+
+
 def test_a_question_and_a_judge_are_required():
     with pytest.raises(MechdxError, match="needs your yes-or-no `question`"):
         ask(LOG, question=" ")
