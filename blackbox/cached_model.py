@@ -14,7 +14,7 @@ from mechdx.models.base import Model
 from mechdx.models.cache import call_cache, key_of
 from mechdx.models.metering import record
 from mechdx.models.protocol import Call
-from mechdx.models.resuming import current_run
+from mechdx.models.resuming import current_checkpoint, current_run, saving_in
 
 SEEDS = 2**31
 """Services and random number generators take seeds below this."""
@@ -26,7 +26,8 @@ class CachedModel(Model):
     """A model whose replies go through the call cache.
 
     A subclass writes `request` and `fetch`, and holds `room` while a call is under way. With `cache=None` a reply is
-    stored until its run finishes; with True or a name, for good; with False, not at all.
+    stored until its run finishes; with True or a name, for good; with False, not at all. A run's checkpoint stands
+    in front of the cache, whichever it is.
     """
 
     def __init__(self, concurrency: int | None, cache: bool | str | None) -> None:
@@ -40,6 +41,13 @@ class CachedModel(Model):
     def identity(self) -> list[Any]:
         """Return what tells this model from others, as JSON data."""
         return [self.name]
+
+    def version(self) -> Any:
+        """Return what tells this model from an earlier one of its name, as JSON data, or raise `Unnamable`."""
+        return self.identity()
+
+    def count_resumed_call(self) -> None:
+        """Count against the run's limits what a reply from its checkpoint took when it was fetched."""
 
     def request(self, call: Call) -> Any:
         """Return all that a call's reply depends on, as JSON data, and nothing that has been learnt since loading."""
@@ -59,12 +67,28 @@ class CachedModel(Model):
         return replies
 
     def ask(self, call: Call) -> Reply:
-        """Return a call's reply from the cache, or else fetch and store it."""
+        """Return a call's reply from the run's checkpoint or the cache, or else fetch and store it."""
         if call.score is not None:
             raise MechdxError(
                 f"{self.name} cannot score given text: it gives log-probabilities only for what it writes itself. "
                 "Use a model with open weights, or compare the replies that it writes."
             )
+        if (checkpoint := current_checkpoint()) is None:
+            return self._ask_cache(call)
+        key = checkpoint.key(self, self.name, self.version, self._key(call))
+        if key is None:
+            reply = self._ask_cache(call)
+        elif (saved := checkpoint.get(key)) is not None:
+            reply = saved
+            if not saved.cached:
+                self.count_resumed_call()
+        else:
+            with saving_in(None):  # what a function asks of other models is saved as part of its own reply
+                reply = checkpoint.put(key, self._ask_cache(call))
+        return checkpoint.with_warnings(reply)
+
+    def _ask_cache(self, call: Call) -> Reply:
+        """Return a call's reply from the cache, or else fetch and store it."""
         run = None if self.cache else current_run()
         prefix = self._prefix()
         if prefix is None:

@@ -13,7 +13,7 @@ from mechdx.core.validation import check_option
 from mechdx.models.base import Capability
 from mechdx.models.catalog import ModelSpec
 from mechdx.models.loading import LoadOptions
-from mechdx.models.metering import record_loss, record_outage
+from mechdx.models.metering import charge_request, record_loss, record_outage
 from mechdx.models.protocol import Call
 
 from .address import Address
@@ -98,6 +98,9 @@ class Endpoint(CachedModel):
 
     def identity(self) -> list[Any]:
         return [self.address.shown, self.address.settings, self.name]
+
+    def count_resumed_call(self) -> None:
+        charge_request(self)
 
     def request(self, call: Call) -> Any:
         messages = with_parts(self._messages_of(call), lambda part: [part.medium, part.digest])

@@ -13,23 +13,26 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from mechdx.core.digest import Unnamable, digest
 from mechdx.core.errors import MechdxError
 
 _PLAIN = str | bytes | int | float | complex | slice | PurePath | logging.Logger
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
-def fingerprint(function: Any) -> Any:
+def fingerprint(function: Any, objects: bool = False) -> Any:
     """Return JSON data for a function's code and defaults, and the plain data, functions and modules that it names.
 
-    Any other object is refused. The user's own modules are followed. An installed library stands for the time at which
-    it was installed.
+    Any other object is refused; or, with `objects`, known by its content, which raises `Unnamable` if it cannot be
+    read. The user's own modules are followed. An installed library stands for the time at which it was installed.
     """
     inner = function.func if isinstance(function, partial) else function
-    return _describe(function, "itself", getattr(inner, "__module__", ""), (), frozenset())
+    return _describe(function, "itself", getattr(inner, "__module__", ""), (), frozenset(), objects)
 
 
-def _describe(value: Any, name: str, home: str, within: tuple[int, ...], attributes: frozenset[str]) -> Any:
+def _describe(
+    value: Any, name: str, home: str, within: tuple[int, ...], attributes: frozenset[str], objects: bool
+) -> Any:
     """Return the part of a fingerprint that stands for one value.
 
     Args:
@@ -38,6 +41,7 @@ def _describe(value: Any, name: str, home: str, within: tuple[int, ...], attribu
         home: The module of the function that is being fingerprinted.
         within: The ids of the values that enclose this one, to end cycles.
         attributes: The names in the code that uses the value: those that it can read from a module.
+        objects: Whether to read the content of any other object, rather than refuse it.
     """
     if value is None or value is ... or isinstance(value, _PLAIN):
         return repr(value)
@@ -45,7 +49,7 @@ def _describe(value: Any, name: str, home: str, within: tuple[int, ...], attribu
         return [repr(value.pattern), value.flags]
     if id(value) in within:
         return within.index(id(value))
-    inner = partial(_describe, home=home, within=(*within, id(value)), attributes=attributes)
+    inner = partial(_describe, home=home, within=(*within, id(value)), attributes=attributes, objects=objects)
     if isinstance(value, dict | list | tuple | set | frozenset):
         items = [inner(item, name) for item in list(value.items() if isinstance(value, dict) else value)]
         return [type(value).__name__, sorted(items, key=repr) if isinstance(value, set | frozenset) else items]
@@ -72,6 +76,11 @@ def _describe(value: Any, name: str, home: str, within: tuple[int, ...], attribu
         return [value.__module__, value.__qualname__, *parts]
     if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):  # functools.cache
         return inner(value.__wrapped__, name)
+    if objects:
+        try:
+            return digest(value)
+        except Unnamable as error:
+            raise Unnamable(f"it depends on {name}, a {type(value).__name__}: {error}") from error
     raise MechdxError(
         f"cache=True cannot tell when this function changes, because it depends on {name}, a {type(value).__name__}. "
         'Name its version instead, as in cache="my-model-v1", and change that name whenever its replies would change.'

@@ -61,6 +61,9 @@ class FunctionModel(CachedModel):
     def reply(self, case: Case, temperature: float = 0.0, seed: int = 0) -> str:
         return self._run(Call(case, temperature=temperature, seed=seed)).text
 
+    def version(self) -> Any:
+        return self.cache if self.cache and isinstance(self.cache, str) else fingerprint(self._function, objects=True)
+
     def request(self, call: Call) -> Any:
         case = call.case
         version = fingerprint(self._function) if self.cache is True else self.cache

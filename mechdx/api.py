@@ -34,7 +34,7 @@ def run(
         model: Anything that `load` takes, or None for an analyzer that reads stored replies.
         cases: Anything that `read_cases` takes.
         progress: Whether to show a progress bar.
-        checkpoint: A folder in which work on an open model is saved as it goes. The same call resumes from it.
+        checkpoint: A folder in which the models' work is saved as it goes. The same call resumes from it.
         **options: The analyzer's options, which are its fields.
     """
     return registry.analyzers.get(key)(**options).run(model, cases, progress=progress, checkpoint=checkpoint)

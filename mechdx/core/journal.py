@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from mechdx.core.formatting import printable
@@ -42,8 +41,6 @@ class Journal:
     """Open a bar for long work that is not counted in cases. It gives a function that moves it on by a share."""
     kept: dict[str, Any] = field(default_factory=dict)
     """What `Analyzer.start` worked out for the whole run."""
-    checkpoint: Path | None = None
-    """The folder in which finished jobs are kept."""
     notify: Callable[[str], object] = lambda text: None
     """Tell the user something at once."""
 

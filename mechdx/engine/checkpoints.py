@@ -15,15 +15,16 @@ from typing import Any, TypedDict
 
 import torch
 
+from mechdx.core.digest import Unnamable, digest
 from mechdx.core.errors import MechdxError
 from mechdx.core.files import write_atomically
 from mechdx.core.journal import Journal
 from mechdx.core.versions import versions
 from mechdx.engine import worker
 from mechdx.engine.base import EngineModel
-from mechdx.engine.fingerprint import Unnamable, digest
 from mechdx.engine.worker.checks.run import logit_fingerprint
 from mechdx.engine.worker.sweep.run import difference
+from mechdx.models.checkpoint import RunCheckpoint
 
 _HEADER = b"mechdx.checkpoint 1\n"
 _INCIDENTAL = {"store_bytes", "batch_bytes", "batch_tokens", "bytes", "embedding_std", "tolerance", "entered"}
@@ -41,11 +42,12 @@ class StoredJob(TypedDict):
 class Checkpoint:
     """The folder in which one model's finished jobs are kept."""
 
-    def __init__(self, folder: Path, model: EngineModel, journal: Journal) -> None:
-        self._folder = folder
+    def __init__(self, run: RunCheckpoint, model: EngineModel, journal: Journal) -> None:
+        run.used = True
+        self._folder = run.folder
         self._journal = journal
         journal.announce("reading the weights, to name the checkpoint")
-        self._model_digest = self._digest(_identity(model))
+        self._model_digest = self._digest_model(model, run)
         self._logits = model.execute(logit_fingerprint, model.inputs([model.example]))
         journal.announce("")
 
@@ -83,6 +85,19 @@ class Checkpoint:
         else:
             self._journal.count({"saved_jobs": 1})
 
+    def _digest_model(self, model: EngineModel, run: RunCheckpoint) -> str | None:
+        """Return the model's digest. Its weights are read once in a run, unless a tensor is replaced or written to."""
+        module = model.module
+        weights = dict((*module.named_parameters(), *module.named_buffers()))
+        state = (
+            module,
+            *((id(weight), 0 if weight.is_inference() else weight._version) for weight in weights.values()),
+        )
+        if (name := run.weights.get(state) or self._digest(weights)) is None:
+            return None
+        run.weights[state] = name
+        return self._digest([name, _identity(model)])
+
     def _digest(self, value: Any) -> str | None:
         """Return a value's digest; or None, with a warning, if its content cannot be read."""
         try:
@@ -96,11 +111,10 @@ class Checkpoint:
 
 
 def _identity(model: EngineModel) -> list[Any]:
-    """Return everything about a model, and the code that runs it, that a job's output depends on."""
+    """Return everything about a model but its weights, and the code that runs it, that a job's output depends on."""
     module = model.module
     hooks = [model.live.user_code(), model.live.settings()]
     code = [path.read_bytes() for path in sorted(Path(worker.__file__).parent.rglob("*.py"))]
     libraries = {name: number for name, number in versions().items() if name != "transformer_lens"}
-    weights = dict((*module.named_parameters(), *module.named_buffers()))
     described = {**model.describe(), "device": model.setup[1].type}
-    return [described, module.config.to_json_string(), model.layout, weights, hooks, code, libraries]
+    return [described, module.config.to_json_string(), model.layout, hooks, code, libraries]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from mechdx.core.errors import CallFailed, JobTimeout, first_line
 from mechdx.core.journal import Journal
+from mechdx.models.resuming import current_checkpoint
 
 if TYPE_CHECKING:
     from mechdx.engine.base import EngineModel
@@ -47,11 +48,11 @@ def in_jobs(
             of `cases` for each, and its number of `passes`.
         cases: Each may give its `work`: the multiply-adds of its unpatched runs, and of each variant in all trials.
         settings: The same for all cases.
-        journal: Takes progress and caveats, and names any folder of checkpoints.
+        journal: Takes progress and caveats.
         weight: How much of the progress bar a case stands for.
     """
     jobs = _Jobs(model, function, settings, journal)
-    run = jobs.within_memory if journal.checkpoint is None else jobs.with_checkpoints
+    run = jobs.within_memory if current_checkpoint() is None else jobs.with_checkpoints
     return cast("Iterator[tuple[Sequence[C], Out]]", run(cases, weight))
 
 
@@ -116,8 +117,8 @@ class _Jobs:
         from mechdx.engine.checkpoints import Checkpoint
 
         opened = self.journal.kept.setdefault("checkpoints", {})
-        if self.model not in opened and self.journal.checkpoint:
-            opened[self.model] = Checkpoint(self.journal.checkpoint, self.model, self.journal)
+        if self.model not in opened and (run := current_checkpoint()):
+            opened[self.model] = Checkpoint(run, self.model, self.journal)
         checkpoint: Checkpoint = opened[self.model]
         return checkpoint
 

@@ -18,6 +18,7 @@ from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.inputs.spans import ranges
 from mechdx.engine.interventions import Variant
 from mechdx.engine.jobs import in_jobs
+from mechdx.models.resuming import current_checkpoint
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -82,7 +83,7 @@ class Sweep:
             pairs, variants = zip(*same_media, strict=True)
             example = pairs[0].clean
             jobs, slots = zip(*map(partial(self._job, model), pairs, variants), strict=True)
-            if journal.checkpoint:
+            if current_checkpoint():
                 for pair, job in zip(pairs, jobs, strict=True):
                     job["work"] = self._work(model, pair, job["trials"][0]["variants"])
             sites = {patch["site"] for job in jobs for patches in job["trials"][0]["variants"] for patch in patches}

@@ -20,12 +20,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from mechdx.core.digest import digest
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.files import cache_folder, check_writable, write_atomically
 from mechdx.core.journal import Journal
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.corpus import fitting_texts, sequences
-from mechdx.engine.fingerprint import digest
 from mechdx.engine.worker.checks.run import logit_fingerprint
 from mechdx.engine.worker.measures.tuned_lens import fit
 

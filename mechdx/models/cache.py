@@ -88,11 +88,13 @@ def _shared(path: Path, process: int) -> CallCache:
 class CallCache:
     """Stored replies, by key.
 
-    It never fails a call: what cannot be written waits in memory, and is written as soon as it can be.
+    It never fails a call: what cannot be written waits in memory, and is written as soon as it can be. With
+    `checksums`, a reply that has changed on the disk counts as absent.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checksums: bool = False) -> None:
         self.path = path
+        self._checksums = checksums
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._unwritten: dict[str, str] = {}
@@ -102,6 +104,11 @@ class CallCache:
         self._trouble: str | None = None
         self._claims: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._claim_file: int | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the file cannot be used at present, if it cannot."""
+        return self._trouble
 
     @property
     def caveats(self) -> list[str]:
@@ -124,6 +131,8 @@ class CallCache:
                     text = row and row[0]
         try:
             reply = _read(text) if text else None
+            if reply and text and self._checksums and json.loads(text)["checksum"] != key_of([key, asdict(reply)]):
+                return None
         except (ValueError, TypeError, KeyError):  # a damaged row is asked again, and replaced
             return None
         return None if reply is None or _is_empty(reply) else reply
@@ -133,11 +142,38 @@ class CallCache:
         if _is_empty(reply):
             return reply
         expiry = {"expires": time.time() + RESUME_SECONDS} if key.startswith(_RUN) else {}
-        text = json.dumps(asdict(reply) | expiry, default=_plain)
+        checksum = {"checksum": key_of([key, asdict(reply)])} if self._checksums else {}
+        text = json.dumps(asdict(reply) | expiry | checksum, default=_plain)
         with self._lock:
             self._unwritten[key] = text
             self.flush()
         return _read(text) or reply
+
+    def holds(self, prefix: str) -> bool:
+        """Return whether the file has a key that begins with `prefix`."""
+        with self._lock, self._tolerating_errors():
+            query = f"SELECT 1 FROM replies WHERE {_HAS_PREFIX} LIMIT 1"
+            return os.path.isfile(self.path) and bool(self._open().execute(query, {"prefix": prefix}).fetchone())
+        return False
+
+    def is_damaged(self) -> bool:
+        """Return whether the file is there, and is no sound database. One that is busy or out of reach may be."""
+        with self._lock:
+            try:
+                return os.path.isfile(self.path) and self._open().execute("PRAGMA quick_check").fetchone() != ("ok",)
+            except (sqlite3.Error, OSError) as error:
+                self._close()
+                return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+    def close(self, delete: bool = False) -> None:
+        """Write what is waiting and close the file; or, with `delete`, remove it."""
+        with self._lock:
+            if not delete:
+                self.flush()
+            self._close()
+            for file in self._files() if delete else ():
+                with suppress(OSError):
+                    file.unlink()
 
     def forget(self, prefix: str) -> None:
         """Delete a finished run's replies, and any others that have expired."""
@@ -317,6 +353,7 @@ def _read(text: str) -> Reply | None:
     fields = dict(json.loads(text))
     if fields.pop("expires", math.inf) < time.time():
         return None
+    fields.pop("checksum", None)
     fields["top"] = [[(token, logprob) for token, logprob in step] for step in fields["top"]]
     fields["tool_calls"] = [ToolCall(**call) for call in fields["tool_calls"]]
     return Reply(**fields)

@@ -18,8 +18,8 @@ from typer.testing import CliRunner
 import mechdx
 from mechdx import Case, MechdxError
 from mechdx.cli import app
+from mechdx.core.digest import Unnamable, digest
 from mechdx.engine import jobs
-from mechdx.engine.fingerprint import Unnamable, digest
 from mechdx.engine.model import WhiteBoxModel
 from tests.support import tiny
 from tests.support.contract import TEXT_ANALYZERS, enough, quick

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +19,6 @@ import xarray as xr
 from mechdx.analyzers.base.types import Conclusion, Measurement, RunEstimate, Signal
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError, MechdxError, RemoteFailure, isolated, message_of
-from mechdx.core.files import check_writable
 from mechdx.core.formatting import about, abridged_list, count
 from mechdx.core.journal import Journal
 from mechdx.core.progress import progress_bar
@@ -30,7 +28,7 @@ from mechdx.models.base import Model
 from mechdx.models.batching import batched, case_ids
 from mechdx.models.loading import load
 from mechdx.models.metering import record_loss
-from mechdx.models.resuming import resumable
+from mechdx.models.resuming import current_checkpoint, resumable
 from mechdx.models.retrying import run_with_retries
 from mechdx.readers import read_cases
 from mechdx.results.accounting import with_account
@@ -113,10 +111,13 @@ def estimate(analyzer: Runnable, model: Any, cases: Any) -> RunEstimate:
 
 def run(analyzer: Runnable, model: Any, cases: Any, progress: bool, checkpoint: str | Path | None = None) -> Result:
     """Run an analyzer: select and prepare the cases, measure them in batches, conclude, and build the result."""
-    journal = Journal(checkpoint=_checkpoint_folder(checkpoint))
+    journal = Journal()
     loaded, chosen, weights = _select(analyzer, model, cases, journal)
     outcomes: dict[str, Outcome] = {}
-    with resumable(analyzer.key, chosen.values()) as meter, nullcontext() if loaded is None else loaded.in_use():
+    with (
+        resumable(analyzer.key, chosen.values(), checkpoint) as meter,
+        nullcontext() if loaded is None else loaded.in_use(),
+    ):
         analyzer = analyzer.resolve_options(loaded, list(chosen.values()))
         with progress_bar(analyzer.key, len(chosen), journal, progress) as set_done:
             analyzer.start(loaded, chosen, journal)
@@ -141,8 +142,8 @@ def run(analyzer: Runnable, model: Any, cases: Any, progress: bool, checkpoint: 
                     outcome.weight = weight
                     outcome.label = outcome.label or cast("Label | None", chosen[case_id].label)
             conclusion = _conclude(analyzer, loaded, outcomes, journal)
-    if journal.checkpoint and "checkpoints" not in journal.kept:
-        journal.caveat("Nothing was saved in the checkpoint: only work on a model with open weights is.")
+        if checkpoint and (saved := current_checkpoint()) and not saved.used:
+            journal.caveat("Nothing was saved in the checkpoint: only a model's work is, and none was asked.")
 
     table = _table(analyzer, chosen, outcomes)
     if weights:
@@ -162,16 +163,6 @@ def run(analyzer: Runnable, model: Any, cases: Any, progress: bool, checkpoint: 
     return with_account(result, meter)
 
 
-def _checkpoint_folder(given: Any) -> Path | None:
-    """Return the `checkpoint` option as a folder that can be written, if it is given."""
-    if given is None:
-        return None
-    if not isinstance(given, str | os.PathLike) or not str(given):
-        raise MechdxError(f"`checkpoint` is a folder's path; got {given!r}.")
-    check_writable(Path(given).expanduser())
-    return Path(given).expanduser()
-
-
 def _announce_duration(
     analyzer: Runnable, model: Model | None, first_batch: list[Any], n_cases: int, journal: Journal
 ) -> None:
@@ -180,7 +171,7 @@ def _announce_duration(
     seconds = (analyzer.expected_seconds(model, timed) or 0) * n_cases / len(timed)
     if seconds >= LONG_RUN:
         advice = (
-            ", less what its checkpoint holds." if journal.checkpoint else ". With `checkpoint`, it can be resumed."
+            ", less what its checkpoint holds." if current_checkpoint() else ". With `checkpoint`, it can be resumed."
         )
         journal.notify(f"{analyzer.key} expects to take {about(seconds)}{advice}")
 

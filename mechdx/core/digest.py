@@ -10,8 +10,6 @@ from hashlib import blake2b
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
-
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -26,7 +24,7 @@ def digest(value: Any) -> str:
         for part in _parts(value, set()):
             hashed.update(len(part).to_bytes(8, "little"))
             hashed.update(part)
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # an object refuses to be copied with any error that it likes
         raise Unnamable(str(error)) from error
     return hashed.hexdigest()
 
@@ -34,11 +32,16 @@ def digest(value: Any) -> str:
 def _parts(value: Any, enclosing: set[int]) -> Iterator[Any]:
     """Yield the bytes that stand for a value. `enclosing` has the ids of the values around it, to end a cycle."""
     yield type(value).__name__.encode()
-    if value is None or isinstance(value, str | int | float | range | torch.dtype | torch.device):
+    torch = sys.modules.get("torch")  # no value is one of its own unless it has been imported
+    if (
+        value is None
+        or isinstance(value, str | int | float | range)
+        or (torch and isinstance(value, torch.dtype | torch.device))
+    ):
         yield repr(value).encode()
     elif isinstance(value, bytes):
         yield value
-    elif isinstance(value, torch.Tensor):
+    elif torch and isinstance(value, torch.Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         if not value.is_meta:
             yield value.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data
@@ -63,7 +66,7 @@ def _members(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, torch.nn.Module):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
         return [type(value), value.state_dict()]
     if isinstance(value, FunctionType):
         held = [value.__module__, value.__qualname__, [cell.cell_contents for cell in value.__closure__ or ()]]
