@@ -77,6 +77,7 @@ def diagnose(
     seed: Annotated[int, Option(help="Fixes the halves and every sample.")] = 0,
     column: Column = None,
     encoding: Encoding = None,
+    checkpoint: Annotated[Path | None, Option(help="Save in this folder as it goes, and resume from it.")] = None,
     loading: LoadingOptions,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan.")] = False,
     as_json: AsJson = False,
@@ -100,7 +101,14 @@ def diagnose(
             print_text(repr(plan))
         return
     report = pipeline.diagnose(
-        loaded, case_list, budget, grader=judge, group=group, max_new_tokens=max_new_tokens, seed=seed
+        loaded,
+        case_list,
+        budget,
+        grader=judge,
+        group=group,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        checkpoint=checkpoint,
     )
     show_report(report, out, as_json)
 

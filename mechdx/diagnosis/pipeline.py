@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ from mechdx.models.base import Model
 from mechdx.models.budget import CallBudget
 from mechdx.models.loading import load
 from mechdx.models.metering import Meter, record_loss
-from mechdx.models.resuming import incomplete, resumable
+from mechdx.models.resuming import as_first_measured, incomplete, resumable
 from mechdx.readers import read_cases
 
 _REMEDY_NAMES = {
@@ -70,6 +71,7 @@ def diagnose(
     max_new_tokens: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
 ) -> Report:
     """Find out why a model fails these cases, confirm it on held-out ones, and test what helps.
 
@@ -84,12 +86,13 @@ def diagnose(
         max_new_tokens: The longest reply that is written.
         seed: Fixes the halves and every sample.
         progress: Whether to show the plan first, and progress bars.
+        checkpoint: A folder in which the models' work is saved as it goes. The same call resumes from it.
     """
     if cases is None or callable(cases) or isinstance(cases, Model):
         raise MechdxError("The model comes first and the cases second. For a stored log: diagnose(None, cases).")
     cases = read_cases(cases, columns)
     diagnosis = _Diagnosis(model, cases, budget, grader, group, options or {}, max_new_tokens, seed, progress)
-    with resumable("diagnose", diagnosis.cases) as meter:
+    with resumable("diagnose", diagnosis.cases, checkpoint) as meter:
         return diagnosis.run(meter)
 
 
@@ -200,6 +203,7 @@ class _Diagnosis:
         self.evaluator.right(ordered[: 1 + max(_TIMED, self.evaluator.model.concurrency)])
         rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6)
         calls = self.call_budget.made + int(0.8 * rate * max(self.deadline - time.monotonic(), 0))
+        calls = as_first_measured([self.budget.seconds, self.evaluator.model.name], calls)  # saved replies take no time
         self.budget = replace(self.budget, calls=min(calls, 100_000))
         self.call_budget.limit = self.budget.calls
 
