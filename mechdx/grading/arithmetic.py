@@ -4,7 +4,7 @@ What could be algebra, a change of unit or part of a longer expression is left u
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -48,6 +48,7 @@ _UNSPACED = re.compile(f"[{phrases.UNSPACED}]")
 _COMMON_FACTORS = (12, 24, 60, 100, 1000)
 _FACTORS = (*_COMMON_FACTORS, 3, 7, 16, 36, 52, 365, 3600, 5280)
 """Factors between units. A result that is off by one of them may be a conversion."""
+_NAME = re.compile(r"[A-Za-z](?:_?\d{1,2})?")
 _FRACTION_TAIL = ["over", "number"]
 _NOISE = Fraction(1, 10**12)
 """The relative error of floating point that a stated decimal may have."""
@@ -67,6 +68,12 @@ class Equation(NamedTuple):
     holds: bool
     step: Fraction
     """The worth of the result's last digit."""
+    left: str = ""
+    """Its left side as it is written."""
+    name: str = ""
+    """What the chain that it opens defines: the A of "A = 3 + 4 = 7"."""
+    formula: tuple[Token, ...] = ()
+    """A side in names just before it: the A - B of "A - B = 7 - 2 = 5". Each name is a word, spelt in its `unit`."""
 
     @property
     def operation(self) -> str:
@@ -79,10 +86,11 @@ def equations(text: str) -> list[Equation]:
     text = plain(text)
     all_equations = []
     rounded: dict[Fraction, Fraction] = {}
+    named: dict[str, Fraction] = {}
     for line in _LINE.finditer(text):
         if not _EQUALS.search(line[0]):
             continue
-        for equation in _in_line(line[0]):
+        for equation in _with_substitutions(_in_line(line[0]), named):
             if not equation.holds and rounded:  # 10/3 = 3.33, and then 3.33 * 300 = 1000
                 with suppress(UnreadableError):
                     equation = equation._replace(
@@ -96,26 +104,100 @@ def equations(text: str) -> list[Equation]:
     return all_equations
 
 
-def replayed(chain: Sequence[Equation], result: Fraction, given: Collection[Fraction] = ()) -> Fraction | None:
+def replayed(
+    steps: Sequence[Equation], result: Fraction, given: Collection[Fraction] = (), question: str = ""
+) -> Fraction | None:
     """Return what `result` becomes if each error is corrected wherever later steps reuse it.
 
-    It is None if a step then has no value. An operand among `given` is taken for the question's own number, and stays.
+    A chain `A = e1 = e2 = v` is one value, whose true worth is that of its first side. Later chains reuse it by the
+    name A, or as the number v. The result is None if a step then has no value.
+
+    Args:
+        steps: A text's equations, in order.
+        result: The number that the text arrives at.
+        given: Operands that are taken for the question's own numbers, and stay.
+        question: A first side that is copied from it reuses nothing.
     """
+    question = "".join(plain(question).split())
     corrected: dict[Fraction, Fraction] = {}
     swaps: dict[Fraction, Fraction] = {}
-    for equation in chain:
+    named: dict[str, Fraction] = {}
+    for chain in _chains(steps):
+        first, last = chain[0], chain[-1]
         try:
-            value = value_of(equation.program, swaps)
+            copied = "".join(first.left.split()) in question
+            numeric = first.program if copied else _reusing(first.program, swaps)
+            value = value_of(_substituted(first.formula, named) or numeric)
         except UnreadableError:
             return None
-        if equation.holds and value == equation.exact:
-            value = equation.stated
-        elif equation.holds and equation.stated != equation.exact and equation.step:
-            value = round(value / equation.step) * equation.step
-        corrected[equation.stated] = value
-        if equation.stated not in given:
-            swaps[equation.stated] = value
+        if all(equation.holds for equation in chain):
+            if value == first.exact:
+                value = last.stated
+            elif last.stated != last.exact and last.step:
+                value = round(value / last.step) * last.step
+        corrected[last.stated] = value
+        if abs(last.stated) not in given and last.stated not in given:
+            swaps[last.stated] = value
+        if first.name:
+            named[first.name] = value
     return corrected.get(result, result)
+
+
+def _chains(steps: Sequence[Equation]) -> list[list[Equation]]:
+    """Group equations into chains, in which each one's left side is the right side of the one before."""
+    chains: list[list[Equation]] = []
+    for equation in steps:
+        if chains and equation.start < chains[-1][-1].stop and equation.exact == chains[-1][-1].stated:
+            chains[-1].append(equation)
+        else:
+            chains.append([equation])
+    return chains
+
+
+def _substituted(formula: Sequence[Token], named: Mapping[str, Fraction]) -> Program:
+    """Return a formula with a value for each name; nothing if one of them has none."""
+    if not formula or any(token.kind == "word" and token.unit not in named for token in formula):
+        return ()
+    return program_of(
+        [token._replace(kind="number", value=named[token.unit]) if token.kind == "word" else token for token in formula]
+    )
+
+
+def _with_substitutions(steps: Sequence[Equation], named: dict[str, Fraction]) -> Iterator[Equation]:
+    """Yield a line's equations, and any false link such as "A - B = 20 - 32" where B is -32.
+
+    Such a link is read only if it has the names' own numbers, since a name may have been given another value in
+    words. `named` has the value that each name was last said to have, and takes this line's.
+    """
+    for chain in _chains(steps):
+        first = chain[0]
+        program = _substituted(first.formula, named)
+        with suppress(UnreadableError):
+            if program and _magnitudes(program) == _magnitudes(first.program) and value_of(program) != first.exact:
+                span = (first.formula[0].start, first.start + len(first.left))
+                link = Equation(*span, program, first.exact, value_of(program), False, Fraction(0))
+                yield link._replace(name=first.name, formula=first.formula)
+        yield from chain
+        if first.name:
+            named[first.name] = chain[-1].stated
+
+
+def _magnitudes(program: Program) -> list[Fraction]:
+    return [abs(item) for item in program if not isinstance(item, str)]
+
+
+def _reusing(program: Program, swaps: Mapping[Fraction, Fraction]) -> Program:
+    """Return a program with each earlier result replaced by its true worth.
+
+    A program's operands have no sign, so a result of -14 comes back as 14, negated or subtracted.
+    """
+    swapped: list[Fraction | str] = []
+    for item, following in pairwise((*program, "")):
+        if not isinstance(item, str) and -item in swaps and (following == "~" or item not in swaps) and item:
+            swapped.append(-swaps[-item])
+        else:
+            swapped.append(item if isinstance(item, str) else swaps.get(item, item))
+    return tuple(swapped)
 
 
 def written(value: Fraction) -> str:
@@ -142,7 +224,7 @@ def _in_line(line: str) -> list[Equation]:
         inner = next(_equations_in(note[1]), None)
         if inner is None:
             continue
-        inner = inner._replace(start=note.start(), stop=note.end())
+        inner = inner._replace(start=note.start(), stop=note.end(), formula=())
         if outer and outer.start < note.start() and prose.pop(outer.start, None):
             # "40 * 20 = <<40*20*.01=8>>8" only abbreviates what was calculated.
             abbreviates = _operands(outer) <= _operands(inner) and _rounds_to(inner.exact, outer.stated, outer.step)
@@ -175,7 +257,40 @@ def _equations_in(line: str) -> Iterator[Equation]:
         if not opens and _is_governed(line, tokens[before], tokens[before + 1]):
             continue
         with suppress(UnreadableError):
-            yield _check_equation(line, left, right, tokens[sign].kind == "about")
+            equation = _check_equation(line, left, right, tokens[sign].kind == "about")
+            equation = equation._replace(left=line[left[0].start : left[-1].stop])
+            yield _with_names(equation, line, tokens, before) if left[0] is tokens[before + 1] else equation
+
+
+def _with_names(equation: Equation, line: str, tokens: list[Token], sign: int) -> Equation:
+    """Return an equation with the name and the formula that it is set equal to, if the token at `sign` is an "="."""
+    while sign > 0 and tokens[sign].kind == "equals":
+        side = _side_in_names(line, tokens, sign)
+        if not any(token.kind == "word" for token in side):
+            break
+        if len(side) == 1:
+            return equation._replace(name=side[0].unit)
+        with suppress(UnreadableError):
+            program_of([token._replace(kind="number") if token.kind == "word" else token for token in side])
+            equation = equation._replace(formula=tuple(side))
+        sign -= len(side) + 1
+    return equation
+
+
+def _side_in_names(line: str, tokens: list[Token], stop: int) -> list[Token]:
+    """Return the run of arithmetic and one-letter names that ends before the token at `stop`."""
+    side: list[Token] = []
+    for at in range(stop - 1, -1, -1):
+        token = tokens[at]
+        if token.kind == "word" and _NAME.fullmatch(line, token.start, token.stop):
+            if side and side[-1].kind == "word":  # the s of "let's A"
+                break
+            side.append(token._replace(unit=line[token.start : token.stop]))
+        elif token.kind in MATH_KINDS:
+            side.append(token)
+        else:
+            break
+    return side[::-1]
 
 
 def _is_governed(line: str, before: Token, first: Token) -> bool:

@@ -30,6 +30,13 @@ _DANGLES = re.compile(
 )
 """The end of a text that stops on an operator, an opening mark or a function word."""
 _SENTENCE = re.compile(r"[a-z][.!?]\s")
+LOOPING = 0.5
+"""The share of repeated 8-grams from which a reply counts as looping."""
+
+
+def loops(text: str) -> bool:
+    """Return whether half or more of a text's 8-grams are repeats."""
+    return (repetition(text) or 0) >= LOOPING
 
 
 def units(text: str) -> list[str]:

@@ -23,9 +23,9 @@ from mechdx.analyzers.reasoning._audit import class_rates, classes_of, describe_
 from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count, shortened
 from mechdx.core.reply import Reply
-from mechdx.grading import numbers
+from mechdx.grading import numbers, termination
 from mechdx.grading.arithmetic import OPERATIONS, Equation, equations, replayed, written
-from mechdx.grading.graded_reply import GradedReply
+from mechdx.grading.graded_reply import MARKED, GradedReply
 from mechdx.grading.normalization import own_turn
 from mechdx.models.base import Capability, Model
 from mechdx.models.scheduler import CallGenerator
@@ -115,6 +115,8 @@ class ArithAudit(Asking):
                 inquiry.caveat("Its class follows `expected`, by which it is graded otherwise than its stored `label`.")
         if right is None or (errors and not right and case.expected is None):
             return
+        if not right and not _reaches_an_answer(reply, case):
+            return
         if right:
             kind = "errors_but_correct" if errors else "clean"
             signals["errors_but_correct"] = bool(errors)
@@ -196,6 +198,16 @@ def _equations_of(graded: GradedReply) -> list[Equation]:
     return [equation for equation in chain if not cut or graded.whole[equation.stop :].strip(" .,/*+-")]
 
 
+def _reaches_an_answer(reply: GradedReply, case: Case) -> bool:
+    """Return whether a reply gives an answer. The last number of one that loops or breaks off is none."""
+    if reply.answer is None:
+        return False
+    if reply.answer.source in MARKED:
+        return True
+    may_be_cut = case.observed is not None and case.finish_reason is None
+    return not (termination.loops(reply.text) or (may_be_cut and termination.breaks_off(reply.text)))
+
+
 def _right_once_corrected(inquiry: Inquiry, reply: GradedReply, chain: Sequence[Equation]) -> bool:
     """Return whether the chain reaches the gold answer once its false equations are corrected.
 
@@ -206,7 +218,7 @@ def _right_once_corrected(inquiry: Inquiry, reply: GradedReply, chain: Sequence[
     asked = inquiry.case.asked
     grading_rules = replace(reply.grading_rules, lead="", extractor=None)
     given = {number.value for number in numbers.in_digits(asked, 0, len(asked)) if number.value is not None}
-    for value in (replayed(chain, result), replayed(chain, result, given)):
+    for value in (replayed(chain, result, (), asked), replayed(chain, result, given, asked)):
         if value is None:
             continue
         inquiry.texts.setdefault("replayed", written(value))

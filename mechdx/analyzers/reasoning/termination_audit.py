@@ -46,8 +46,6 @@ _CLASSES = {
 _CUT = "the reply is cut off"
 _TOKEN_COUNT_KEYS = ("reply_tokens", "completion_tokens", "output_tokens", "n_tokens")
 _TOKEN_LIMIT_KEYS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens", "max_gen_toks")
-_DEGENERATE = 0.5
-"""The share of repeated 8-grams from which a reply counts as looping."""
 _BINS = 12
 _SHOWN_CHARS = 400
 
@@ -120,7 +118,7 @@ class TerminationAudit(Asking):
         inquiry.note(graded, fresh=fresh)
 
         repetition = termination.repetition(graded.text)
-        if (repetition or 0) >= _DEGENERATE:
+        if (repetition or 0) >= termination.LOOPING:
             kind = "degenerate"
         elif evidence:
             kind = "truncated"
