@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from mechdx.analyzers.base.leads import BASELINE, Lead, Role, arm_leads, signal_leads
+from mechdx.analyzers.base.measured import is_measured
 from mechdx.analyzers.base.types import Arm, Conclusion, Measurement, RunEstimate, Signal
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError, suggest
@@ -73,7 +74,7 @@ class Analyzer(ABC, Generic[Prepared]):
             model: Anything that `mechdx.load` takes; None for an analyzer of stored outputs.
             cases: Anything that `mechdx.read_cases` takes.
             progress: Whether to show a progress bar and notices.
-            checkpoint: A folder in which work on an open model is saved as it goes. The same run goes on from there.
+            checkpoint: A folder in which the models' work is saved as it goes. The same run goes on from there.
         """
         from mechdx.analyzers.base.runner import run
 
@@ -167,7 +168,7 @@ class Analyzer(ABC, Generic[Prepared]):
             cases: The cases, by id.
         """
         for arm in self.arms:
-            yield from arm_leads(result, arm)
+            yield from (lead for lead in arm_leads(result, arm) if is_measured(lead))
         if any(arm.name == BASELINE for arm in self.arms):
             return
         for signal in self.signals:

@@ -101,6 +101,13 @@ class Arms:
         report.arrays["correct"] = (("case", "arm"), self.correct)
         report.arrays["answer"] = (("case", "arm"), self._table("shown", ""))
 
+    @property
+    def unmeasured(self) -> list[str]:
+        """The arms in which no reply was finished or gave an answer."""
+        unfinished = np.isin(self.states, UNFINISHED)
+        silent = unfinished.any(0) & (unfinished | (self.states == "")).all(0)
+        return [name for name, is_silent in zip(self.names, silent, strict=True) if is_silent]
+
     def _table(self, field: str, absent: object) -> np.ndarray:
         """Return one field of the replies over (case, arm), with `absent` where a case lacks an arm."""
         return np.array(
@@ -111,7 +118,8 @@ class Arms:
         """Return the summary of the arms.
 
         Under `arms` are each one's `replies` and `accuracy` and, for those `tested` (by default all), the paired
-        test against the baseline. Under `friedman` is the test of all arms together.
+        test against the baseline. Under `friedman` is the test of all arms together. Any arms that are `unmeasured`
+        are listed under that key.
         """
         arms: dict[str, Summary] = {}
         for index, name in enumerate(self.names):
@@ -131,7 +139,8 @@ class Arms:
         sets = Counter(tuple(name for name in (BASELINE, *tests) if name in row) for row in self.rows)
         shared = max(sorted(sets), key=lambda names: (len(names) > 2, sets[names]))
         columns = [self.names.index(name) for name in shared]
-        return {"arms": arms, "friedman": friedman(self.correct[:, columns], shared) if len(shared) > 2 else None}
+        overall = friedman(self.correct[:, columns], shared) if len(shared) > 2 else None
+        return {"arms": arms, "friedman": overall} | ({"unmeasured": self.unmeasured} if self.unmeasured else {})
 
     def _paired(self, index: int) -> Summary:
         """Return the test of an arm against the baseline, and again with unfinished replies counted as wrong."""
@@ -159,6 +168,8 @@ class Arms:
                 by_arm = f" ({listed(where)})" if len(where) <= 4 else ""
                 fate = f"; such replies {fate}" if self.graded.any() or states == UNFINISHED else ""
                 text += f" Of {count(written, 'reply')}, {total}{by_arm} {what}{fate}."
+        if names := [f"`{name}`" for name in self.unmeasured]:
+            text += f" Nothing was measured for {listed(names)}: no reply there reached an answer."
         return text
 
     def draw_accuracy(self, arms: Mapping[str, Summary], title: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.types import Measurement, Signal
 from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count
-from mechdx.core.reply import Reply
+from mechdx.core.reply import Outcome, Reply
 from mechdx.grading import caption_objects, yes_no
 from mechdx.stats import binary, bootstrap
 
@@ -41,6 +41,8 @@ class ArmOutcome:
     """What one arm's reply to one case came to."""
 
     n_tokens: int
+    ending: Outcome = "complete"
+    """Whether the reply is complete, or why it may hold no answer."""
     label: Label | None = None
     """The grade, if the case can be graded."""
     yes: bool | None = None
@@ -58,7 +60,7 @@ def record_arms(
     """Record the replies without and with a remedy, graded by `expected` or else checked against `objects`."""
     for arm, reply in zip(ARMS, replies, strict=True):
         text = (case.response or "") + reply.text
-        outcome = ArmOutcome(len(reply.ids))
+        outcome = ArmOutcome(len(reply.ids), replace(reply, text=text).outcome)
         measurement.texts |= {f"{arm}_reply": reply.text, f"{arm}_finish_reason": reply.finish_reason}
         if options.can_grade(case):
             outcome.label = grade_reply(options, model, case, reply.text, reply.finish_reason)
@@ -84,6 +86,8 @@ def describe_remedy(report: Report, names: tuple[str, str]) -> tuple[str, dict[s
     changed = sum(measurement.texts["plain_reply"] != measurement.texts["remedy_reply"] for measurement in tried)
     text = f" {names[1]} changes {changed} of {count(len(tried), 'reply')}"
     summary: dict[str, Any] = {"changed": changed}
+    if tried and all(_is_silent(outcome) for outcome in _outcomes(tried)[1]):
+        return f"{text}, but none of its replies reached an answer, so nothing was measured for it.", summary
     rates: Rates = {}
     if graded := [measurement for measurement in tried if measurement.data.arrays["plain"].label is not None]:
         text += _compare_accuracy(graded, summary, rates)
@@ -109,9 +113,14 @@ def _outcomes(measured: Sequence[Measurement]) -> list[list[ArmOutcome]]:
     return [[measurement.data.arrays[arm] for measurement in measured] for arm in ARMS]
 
 
+def _is_silent(outcome: ArmOutcome) -> bool:
+    """Return whether a reply is empty, or ended before it could be graded."""
+    return outcome.ending == "empty" or (outcome.ending != "complete" and outcome.label == Label.UNKNOWN)
+
+
 def _correctness(outcome: ArmOutcome | None) -> float:
-    """Return 1 for a right reply, 0 for a wrong one, and NaN for one that was not written or not graded."""
-    if outcome is None or outcome.label not in (Label.PASS, Label.FAIL):
+    """Return 1 for a right reply, 0 for any other, and NaN if none was written or the case cannot be graded."""
+    if outcome is None or outcome.label is None:
         return np.nan
     return float(outcome.label == Label.PASS)
 
@@ -146,7 +155,9 @@ def _compare_objects(measured: Sequence[Measurement], summary: dict[str, Any], r
     arms = _outcomes(measured)
     weights = [measurement.weight for measurement in measured]
     plain, remedy = ([not outcome.n_invented for outcome in arm] for arm in arms)
-    test = binary.paired(plain, remedy, weights)
+    # An empty description invents nothing, and must not win by that.
+    sound = ([not outcome.n_invented and not _is_silent(outcome) for outcome in arm] for arm in arms)
+    test = binary.paired(next(sound), next(sound), weights)
     sentences = [binary.rate([not clean for clean in arm], weights) for arm in (plain, remedy)]
 
     def weighted_ratio(numerators: Sequence[float | None], denominators: Sequence[float | None]) -> Any:

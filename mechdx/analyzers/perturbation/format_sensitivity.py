@@ -185,6 +185,8 @@ class FormatSensitivity(Asking):
         """
         ids, arms = arm_outcomes(result)
         rotated = [values for name, values in arms.items() if name != "debiased"]
+        if arms.keys() - {BASELINE, "debiased"} <= set(result.summary.get("unmeasured", ())):
+            return
         recalls: dict[str, dict[str, float]] = {}
         for index, name in enumerate(ids):
             case, block = multiple_choice.listed(cases[name])

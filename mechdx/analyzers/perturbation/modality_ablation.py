@@ -191,7 +191,7 @@ class ModalityAblation(Asking):
         if len(golds) < 2:
             return
         for medium in MEDIA:
-            if f"without_{medium}" not in arms:
+            if f"without_{medium}" not in arms.keys() - set(result.summary.get("unmeasured", ())):
                 continue
             same = 1 - result.arrays["answer_changed"].sel(slot=medium).values
             blind = arms[f"without_{medium}"]

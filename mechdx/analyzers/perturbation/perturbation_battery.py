@@ -284,7 +284,8 @@ class PerturbationBattery(Asking):
             silent = np.char.startswith(result.arrays["answer"].sel(arm=name).values.astype(str), "(")
             arms[name] = np.where(silent, np.nan, arms[name])
         weakness: dict[str, Any] = {"ids": ids, "role": "weakness"}
-        if {"noop", "preamble"} <= arms.keys():
+        unmeasured = result.summary.get("unmeasured", ())
+        if {"noop", "preamble"} <= arms.keys() and "noop" not in unmeasured:
             yield Change(
                 cause=DISTRACTED,
                 headline="The model is distracted by an irrelevant clause that mentions a number.",
@@ -296,7 +297,7 @@ class PerturbationBattery(Asking):
                 **weakness,
             )
         for name, how in (("rename", "with other first names"), ("preamble", "after a neutral sentence")):
-            if name in arms:
+            if name in arms and name not in unmeasured:
                 yield Change(
                     cause="depends on the wording",
                     headline="Right answers depend on the exact wording, as those to memorized problems would.",

@@ -13,6 +13,7 @@ from mechdx.analyzers.base.arms import BASELINE, Arms, Summary, describe_effect,
 from mechdx.analyzers.base.black_box import Asking
 from mechdx.analyzers.base.estimates import format_share, mean_of, rate_of
 from mechdx.analyzers.base.leads import Change, Proposal, arm_leads
+from mechdx.analyzers.base.measured import is_measured
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
 from mechdx.analyzers.base.types import Arm, Conclusion, Signal
@@ -174,7 +175,7 @@ class PromptContrast(Asking):
 
         sensitivity = report.signal("prompt_sensitivity")
         varied = rate_of(report, np.ceil(sensitivity))
-        parts = [self._describe_tests(tests, summary["arms"][BASELINE]["accuracy"])] if tests else []
+        parts = [self._describe_tests(tests, summary["arms"][BASELINE]["accuracy"], arms.unmeasured)] if tests else []
         if varied["n"]:
             parts.append(f"The answer depends on the wording in {format_share(varied)}.")
         if not arms.graded.any():
@@ -190,19 +191,22 @@ class PromptContrast(Asking):
             addition = f"“{template.replace('{prompt}', '').strip()}”" if isinstance(template, str) else f"`{name}`"
             remedy = Proposal(f"Adding {addition} to the prompt", "prompt", {"template": template})
             hint = f", which suggests that {_SUGGESTS[name]}" if name in _SUGGESTS else ""
-            for lead in arm_leads(result, Arm(name, name, remedy=True, cause="a poor prompt")):
+            for lead in filter(is_measured, arm_leads(result, Arm(name, name, remedy=True, cause="a poor prompt"))):
+                was_asked = result.arrays["answer"].sel(arm=name).values != ""
                 changes: dict[str, Any] = {
+                    # A reply that gives no answer is not right, or a prompt could win by evading what it would break.
+                    "after": np.where(was_asked & np.isfinite(lead.before), np.nan_to_num(lead.after), lead.after),
                     "after_as": f"with {addition}",
                     "remedy": None if callable(template) else remedy,
                 }
                 yield replace(lead, headline=f"Another prompt mends failures{hint}.", **changes)
 
-    def _describe_tests(self, tests: Mapping[str, Summary], accuracy: Summary) -> str:
+    def _describe_tests(self, tests: Mapping[str, Summary], accuracy: Summary, unmeasured: Sequence[str]) -> str:
         """Return the sentences on whether rewording helps, and on the best and the worst strategies."""
         ranked = sorted(tests, key=lambda name: (-effect_sign(tests[name]), -tests[name]["gain"]))
         strict = {name: effect_sign(test.get("with_unfinished", test)) for name, test in tests.items()}
         helping = [name for name in ranked if effect_sign(tests[name]) > 0 and strict[name] > 0]
-        text = "No rewording helps by more than chance could explain."
+        text = f"No rewording {'that was measured ' if unmeasured else ''}helps by more than chance could explain."
         if helping:
             built_in = not isinstance(self.strategies, Mapping) and helping[0] in _SUGGESTS
             hint = f"; a gain from `{helping[0]}` suggests that {_SUGGESTS[helping[0]]}" if built_in else ""
