@@ -301,7 +301,7 @@ class _Diagnosis:
         step.outcome = (
             f"{count(len(tested), 'remedy')} tested on the confirmation half."
             if chosen
-            else f"{_no_remedy_text(lead_set)} on the discovery half."
+            else f"{_no_remedy_text(lead_set, self.output)} on the discovery half."
         )
         return tested
 
@@ -352,11 +352,17 @@ class _Diagnosis:
         )
 
 
-def _no_remedy_text(lead_set: LeadSet) -> str:
+def _no_remedy_text(lead_set: LeadSet, output: StepOutput) -> str:
     """Return the start of the sentence that says why no remedy was tested."""
     leads = [*lead_set.chosen(), *(tested for tested in lead_set.leads if tested.lead.role == "symptom")]
     kinds = sorted({_REMEDY_NAMES[tested.lead.remedy.kind] for tested in leads if tested.lead.remedy})
-    return f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
+    text = f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
+    partial = [result for result in output.results.values() if "unmeasured" in result.summary]
+    trials = [result for result in partial if any(arm.remedy for arm in registry.analyzers.get(result.analyzer).arms)]
+    if arms := [f"`{arm}`" for result in trials for arm in result.summary["unmeasured"]]:
+        silent = f"Nothing was measured for {listed(arms)}: no reply reached an answer"
+        return f"{silent}. Otherwise, {text[0].lower()}{text[1:]}" if kinds else silent
+    return text
 
 
 def _status(counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
