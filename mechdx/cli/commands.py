@@ -81,6 +81,7 @@ def diagnose(
     seed: Annotated[int, Option(help="Fixes the halves and every sample.")] = 0,
     column: Column = None,
     encoding: Encoding = None,
+    checkpoint: Annotated[Path | None, Option(help="Save in this folder as it goes, and resume from it.")] = None,
     loading: LoadingOptions,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan, with its calls.")] = False,
     as_json: AsJson = False,
@@ -108,7 +109,9 @@ def diagnose(
         else:
             print_text(repr(plan))
         return
-    report = pipeline.diagnose(loaded, case_list, budget, group=group, score=score, topics=topics, seed=seed, **shared)
+    report = pipeline.diagnose(
+        loaded, case_list, budget, group=group, score=score, topics=topics, seed=seed, checkpoint=checkpoint, **shared
+    )
     show_report(report, out, as_json)
 
 

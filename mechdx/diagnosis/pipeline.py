@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ from mechdx.models.base import Model
 from mechdx.models.budget import CallBudget
 from mechdx.models.loading import load
 from mechdx.models.metering import Meter, record_loss
-from mechdx.models.resuming import incomplete, resumable
+from mechdx.models.resuming import as_first_measured, incomplete, resumable
 from mechdx.readers import read_cases
 
 _REMEDY_NAMES = {
@@ -78,6 +79,7 @@ def diagnose(
     max_new_tokens: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
 ) -> Report:
     """Find out why a model fails these cases, confirm it on held-out ones, and test what helps.
 
@@ -97,6 +99,7 @@ def diagnose(
         max_new_tokens: The longest reply that is written.
         seed: Fixes the halves and every sample.
         progress: Whether to show the plan first, and progress bars.
+        checkpoint: A folder in which the models' work is saved as it goes. The same call resumes from it.
     """
     if cases is None or callable(cases) or isinstance(cases, Model):
         raise MechdxError("The model comes first and the cases second. For a stored log: diagnose(None, cases).")
@@ -116,7 +119,7 @@ def diagnose(
         seed=seed,
         progress=progress,
     )
-    with resumable("diagnose", diagnosis.cases) as meter:
+    with resumable("diagnose", diagnosis.cases, checkpoint) as meter:
         return diagnosis.run(meter)
 
 
@@ -266,6 +269,7 @@ class _Diagnosis:
         self.evaluator.right(ordered[: 1 + max(_TIMED, self.evaluator.model.concurrency)])
         rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6)
         calls = self.call_budget.made + int(0.8 * rate * max(self.deadline - time.monotonic(), 0))
+        calls = as_first_measured([self.budget.seconds, self.evaluator.model.name], calls)  # saved replies take no time
         self.budget = replace(self.budget, calls=min(calls, 100_000))
         self.call_budget.limit = self.budget.calls
 
@@ -368,7 +372,7 @@ class _Diagnosis:
         step.outcome = (
             f"{count(len(tested), 'remedy')} tested on the confirmation half."
             if chosen
-            else f"{_no_remedy_text(lead_set)} on the discovery half."
+            else f"{_no_remedy_text(lead_set, self.output)} on the discovery half."
         )
         return tested
 
@@ -425,11 +429,17 @@ class _Diagnosis:
         )
 
 
-def _no_remedy_text(lead_set: LeadSet) -> str:
+def _no_remedy_text(lead_set: LeadSet, output: StepOutput) -> str:
     """Return the start of the sentence that says why no remedy was tested."""
     leads = [*lead_set.chosen(), *(tested for tested in lead_set.leads if tested.lead.role == "symptom")]
     kinds = sorted({_REMEDY_NAMES[tested.lead.remedy.kind] for tested in leads if tested.lead.remedy})
-    return f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
+    text = f"No help came from {listed(kinds)}" if kinds else "No remedy suggested itself"
+    partial = [result for result in output.results.values() if "unmeasured" in result.summary]
+    trials = [result for result in partial if any(arm.remedy for arm in registry.analyzers.get(result.analyzer).arms)]
+    if arms := [f"`{arm}`" for result in trials for arm in result.summary["unmeasured"]]:
+        silent = f"Nothing was measured for {listed(arms)}: no reply reached an answer"
+        return f"{silent}. Otherwise, {text[0].lower()}{text[1:]}" if kinds else silent
+    return text
 
 
 def _status(counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:

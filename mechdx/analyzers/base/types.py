@@ -28,7 +28,7 @@ class Signal:
     cause: str | None = None
     """The cause of failure that a bad value points to."""
     floor: float | None = None
-    """For a flag, the largest share of sound cases that would have it. With it, failures alone can confirm its cause."""
+    """For a flag, the largest share of sound cases that would have it. Failures alone are tested on it."""
 
 
 @dataclass(frozen=True)

@@ -169,12 +169,12 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
         most = max(counts[run] for run in runs)
         best = max((run for run in runs if counts[run] >= 0.9 * most), key=lambda run: (len(run), run))
         shown = f"“{best.replace('#', '<number>')}”"
-        verb = "lacks" if negated else "says"
+        verb, how_many = ("lacks", "nearly every") if negated else ("says", "hardly any")
         hypotheses.append(
             Hypothesis(
                 rule=ReplyPhrase(phrase=best, negated=negated),
                 cause=f"the reply {verb} a phrase",
-                clause=f"the reply {verb} {shown}, which {'nearly every' if negated else 'hardly any'} passing reply has",
+                clause=f"the reply {verb} {shown}, which {how_many} passing reply has",
                 where=f"whose reply {verb} {shown}",
                 weight=DESCRIPTIVE,
             )
