@@ -194,7 +194,8 @@ def _also(other: TestedLead, cause: str) -> str:
 def _example(tested: TestedLead, explanations: Sequence[str]) -> str:
     """Return the explanation of one of a lead's failures: a fairly short one."""
     study = tested.study
-    texts = sorted((len(explanations[row]), str(study.cases[row].id), row) for row in np.flatnonzero(tested.failing))
+    rows = np.flatnonzero(tested.failing).tolist()
+    texts = sorted((len(explanations[row]), str(study.cases[row].id), row) for row in rows)
     if not texts or not explanations[row := texts[len(texts) // 4][2]]:
         return ""
     return f"For example, case {study.cases[row].id}: {explanations[row]}"
@@ -284,13 +285,15 @@ def verdict(
     if status == "no_failures":
         return f"{text} There is nothing to explain."
     if status == "all_failed":
-        text += " Nothing was confirmed of how they are wrong, and without passing cases there is no telling where."
+        text += " With no passing case, it can be told how they are wrong, and not where the model fails."
     if confirmed := Counter(_NOUNS[finding.role] for finding in findings if finding.confirmed):
         kinds = [f"{n} {plural if n > 1 else singular}" for (singular, plural), n in confirmed.items()]
         text += f" Confirmed on both halves of the cases: {listed(kinds)}."
         if _NOUNS["cause"] in confirmed or incomplete:
             return text
         return f"{text} No cause was shown in the failures themselves."
+    if status == "all_failed":
+        return f"{text} Nothing was confirmed, so the failures are counted in groups."
     if status == "too_few":
         needs = "it takes about 40, with at least 10 failures and 10 passes"
         if graded >= 40 and counts["groups"] < FEWEST_GROUPS <= graded - counts["set_apart"]:

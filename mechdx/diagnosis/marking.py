@@ -72,7 +72,7 @@ def mark(
         elif rule:
             values = _read_rule(rule, number, sample).marks(sample)
         if values is not None:
-            table[number] = pd.array(values, dtype="boolean")
+            table[number] = pd.Series(values).astype("boolean").array
     return pd.DataFrame(table, index=pd.Index([case.id for case in cases], name="id"))
 
 

@@ -445,10 +445,10 @@ def _no_remedy_text(lead_set: LeadSet, output: StepOutput) -> str:
 def _status(counts: Mapping[str, int], findings: Sequence[Finding]) -> Status:
     if not counts["failed"]:
         return "no_failures"
-    if any(finding.confirmed for finding in findings):
-        return "confirmed"
     if not counts["passed"]:
         return "all_failed"
+    if any(finding.confirmed for finding in findings):
+        return "confirmed"
     too_few = (
         min(counts["failed"], counts["passed"]) < 10
         or counts["failed"] + counts["passed"] < 40

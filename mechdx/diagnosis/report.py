@@ -136,12 +136,13 @@ class Report:
             state = "confirmed" if finding.confirmed else "not confirmed"
             lines += ["", f"{number}. [{state}, {finding.kind}] {finding.text}"]
         # Beside a confirmed finding, a single group adds nothing.
-        fewest_groups = 2 if self.status == "confirmed" else 1
+        any_confirmed = any(finding.confirmed for finding in self.findings)
+        fewest_groups = 2 if any_confirmed else 1
         if len(self.groups) >= fewest_groups:
             lines += ["", "Groups of failures:", *(f"- {group.count:,}: {group.name}" for group in self.groups)]
-        if self.status != "confirmed" and "explanation" in self.cases:
+        if not any_confirmed and "explanation" in self.cases:
             explained = self.cases[self.cases["explanation"] != ""]
-            if len(shown := explained.head(_MOST_EXPLAINED)):
+            if len(shown := explained.drop_duplicates("explanation").head(_MOST_EXPLAINED)):
                 title = "The failures:" if len(shown) == len(explained) else "Some of the failures:"
                 lines += ["", title, *(f"- {row.id}: {row.explanation}" for row in shown.itertuples())]
         if self.remedies:
