@@ -120,12 +120,12 @@ def grader_miss(seed: int) -> Planted:
     return Planted(None, cases, caused_by("the grading is wrong"))
 
 
-def _working(dice: Dice, slipping: bool) -> Callable[[str], str]:
+def _working(dice: Dice) -> Callable[[str], str]:
     def model(prompt: str) -> str:
         total, *terms = amounts(prompt) or [0]
         total, lines = total + dice.slips(prompt), []  # a misread number, with sound arithmetic
         for at, term in enumerate(terms):
-            slip = 10 * (slipping and at == 0 and dice.strikes(total, term))
+            slip = 10 * (at == 0 and dice.strikes(total, term))
             lines.append(f"{total} + {term} = {total + term + slip}.")
             total += term + slip
         return "\n".join([*lines, f"The answer is {total}."])
@@ -135,7 +135,7 @@ def _working(dice: Dice, slipping: bool) -> Callable[[str], str]:
 
 def arithmetic_slips(seed: int) -> Planted:
     dice = Dice(seed)
-    return Planted(_working(dice, True), dice.problems(), caused_by("calculation slips"))
+    return Planted(_working(dice), dice.problems(), caused_by("calculation slips"))
 
 
 def distracting_clause(seed: int) -> Planted:
@@ -276,13 +276,24 @@ FAULTS = {
 }
 
 
+def _guessing(dice: Dice) -> Callable[[str], str]:
+    """A model whose wrong answers are off either way, by any small amount."""
+
+    def model(prompt: str) -> str:
+        draws = dice.of("by", prompt)
+        error = dice.slips(prompt) * draws.choice((-1, 1)) * draws.randint(1, 20)
+        return f"The answer is {sum(amounts(prompt)) + error}."
+
+    return model
+
+
 def random_failures(seed: int) -> Planted:
     """The same tasks in turn, with no fault, and from 15% to 45% of the cases failing by chance."""
     dice = Dice(seed)
     dice.noise *= 3
     builders = (
         lambda: _multiple_choice(dice, None),
-        lambda: (_working(dice, False), dice.problems()),
+        lambda: (_guessing(dice), dice.problems()),
         lambda: _colours(dice, 0.0),
         lambda: _yes_or_no(dice, False),
         lambda: (None, _runs(dice, False)),

@@ -11,7 +11,9 @@ from random import Random
 import mechdx
 from mechdx import Case
 
-ANIMALS = "dogs horses tigers rabbits goats wolves monkeys zebras ducks foxes lions bears frogs owls camels pigs cows cats"
+ANIMALS = (
+    "dogs horses tigers rabbits goats wolves monkeys zebras ducks foxes lions bears frogs owls camels pigs cows cats"
+)
 THINGS = "pens cups keys hats books rings maps boxes coins lamps bags chairs spoons nails bricks shirts clocks plates"
 QUESTION = "Is the prompt about animals?"
 

@@ -48,6 +48,12 @@ def listed(items: Sequence[object]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def any_of(texts: Sequence[str]) -> str:
+    """Return one or more texts, shortened and in quotes, as "“a”, “b” or “c”"."""
+    *others, last = (f"“{shortened(text, 60)}”" for text in texts)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def over(cases: int) -> str:
     """Return the opening of a sentence about a mean: "Over 12 cases", or "In this case"."""
     return f"Over {count(cases, 'case')}" if cases > 1 else "In this case"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from mechdx.analyzers.base.leads import Change, sentence
-from mechdx.core.formatting import abridged_list, listed, shortened
+from mechdx.core.formatting import listed, shortened
 from mechdx.diagnosis.case_table import cell_text
 from mechdx.diagnosis.failure_groups import audit_flags
 from mechdx.diagnosis.hypotheses.how import actions, consensus, criteria, numbers, sequences, sources, working
@@ -55,8 +55,7 @@ def explanations(study: Study, triage: Triage, results: Mapping[str, Result], le
 
 def _false_equations(results: Mapping[str, Result]) -> dict[str, str]:
     """Return a sentence on each reply's first false equation, by id."""
-    table = results["arith_audit"].table if "arith_audit" in results else {}
-    if "first_error" not in table:
+    if "arith_audit" not in results or "first_error" not in (table := results["arith_audit"].table):
         return {}
     return {
         name: f"It writes “{equation}”, where the left side is {value}."
@@ -92,7 +91,7 @@ def _of_the_reply(sample: Sample, row: int) -> Iterator[str]:
         yield f"Its working never uses the question's {listed([numbers.written(number) for number in unused[:4]])}."
     for checklist in sample.kept(criteria.checklists):
         if broken := list(dict.fromkeys(name for name, fails in checklist.verdicts(sample.examples[row]) if fails)):
-            yield sentence(checklist.broken(abridged_list([f"“{shortened(name, 60)}”" for name in broken])))
+            yield from (sentence(checklist.broken(f"“{shortened(name, 60)}”")) for name in broken[:4])
     if (reference := sample.kept(actions.reference_of)) and any(edit := actions.edit_of(sample, row, *reference) or ()):
         yield actions.explanation(actions.Edit(*edit))
 

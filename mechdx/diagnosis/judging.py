@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.leads import Flag, signal_rule
+from mechdx.analyzers.judging.question import Question
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, listed
 from mechdx.core.validation import check_option
@@ -25,7 +25,7 @@ from mechdx.results.result import Result
 QUESTIONS = "questions"
 JUDGE = "judge"
 """The keys of the two steps, which are also the families of their leads."""
-ANALYZER = "question"
+ANALYZER = Question.key
 _SAMPLE = 120
 """The cases, of both halves together, on which a judge marks each of its own hypotheses."""
 _FEWEST = 24
@@ -127,7 +127,7 @@ class Judging:
 
 
 def _ask(study: Study, judge: Model, question: str, rows: Rows) -> Result:
-    analyzer = registry.analyzers.get(ANALYZER)(question=question, judge=judge)
+    analyzer = Question(question=question, judge=judge)
     return analyzer.run(None, study.pick(np.sort(rows)), progress=study.progress)
 
 

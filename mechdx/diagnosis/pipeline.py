@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -176,11 +176,14 @@ class _Diagnosis:
             ("options", options, Mapping),
             ("max_new_tokens", max_new_tokens, Count | None),
             ("score", score, str | None),
-            ("features", features, Mapping[str, Callable[..., Any]]),
+            ("features", features, Mapping),
             ("topics", topics, bool),
             ("seed", seed, Natural),
         ):
             check_option(name, value, hint)
+        for name, feature in features.items():
+            if not isinstance(name, str) or not callable(feature):
+                raise MechdxError(f"`features` maps names to functions of a case; got {name!r}: {feature!r:.60}.")
         self.budget = Budget.parse(budget)
         self.output = StepOutput()
         """What all the steps have added so far."""
@@ -333,7 +336,7 @@ class _Diagnosis:
             confirming=split.halves(cases, groups, failed, self.seed),
             set_apart=apart,
             examples=examples,
-            scores=self.scoring and self.scoring.values(cases),
+            scores=self.scoring.values(cases) if self.scoring else None,
             seed=self.seed,
             progress=self.progress,
         )

@@ -156,7 +156,7 @@ def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, p
             reasons[row] = reason
 
     guesses = 0
-    for reason, is_guess in sorted(set(zip(reasons, guessed, strict=True)) - {("", False), ("", True)}):
+    for reason, is_guess in sorted(set(zip(reasons, guessed.tolist(), strict=True)) - {("", False), ("", True)}):
         rows = (reasons == reason) & (guessed == is_guess)
         if _goes_with_failure(rows, failed, needs_proof=is_guess) or unmarked[rows & failed].all():
             ids = [str(cases[row].id) for row in np.flatnonzero(rows & failed)]
@@ -196,7 +196,7 @@ def _lack_the_marker(triaged: Triage, examples: Sequence[Example], failed: Flags
     if len(marking) < max(_ALL * len(passes), 10):
         return lacking
     shortest = max(np.quantile([len(example.reply) for example in marking], 0.25), 80)
-    for row in np.flatnonzero(failed):
+    for row in np.flatnonzero(failed).tolist():
         example, answer = examples[row], examples[row].extracted
         if example.kind and len(example.reply) >= shortest and not (answer and answer.source in MARKED):
             is_stated = answer and (answer.source == "opening" or _ENDS.search(example.reply.rstrip()))

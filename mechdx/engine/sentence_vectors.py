@@ -29,7 +29,7 @@ def sentence_vectors(texts: Sequence[str]) -> Float[np.ndarray, "text d_model"]:
     """Return a unit vector for each text."""
     tokenizer, model = encoder()
     distinct = sorted(set(texts), key=lambda text: (len(text), text))  # so that a batch needs little padding
-    vectors = {}
+    vectors: dict[str, np.ndarray] = {}
     for first in range(0, len(distinct), _BATCH):
         batch = distinct[first : first + _BATCH]
         inputs = tokenizer(batch, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")

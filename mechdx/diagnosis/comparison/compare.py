@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mechdx.analyzers.base.judges import GraderOption
@@ -137,7 +138,7 @@ def compare(
         raise MechdxError(f"No case is graded on both sides. {table['reason'].mode().iloc[0]}")
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
     kept = [example for example, graded_on_both in zip(examples, ok, strict=True) if graded_on_both]
-    groups = relatedness.groups_of(kept, (table["label_a"][ok] == "fail").to_numpy(float), group, caveats)
+    groups = relatedness.groups_of(kept, np.asarray(table["label_a"][ok] == "fail", float), group, caveats)
     findings = _why_broken(table, shared, sides[1], grader, group)
     conclusion = differences.conclude(names, kept, table[ok], groups, findings)
     return Comparison(
@@ -173,7 +174,9 @@ def _why_broken(
     # Every case has its label, so the grader is never called. It keeps the labels from being second-guessed.
     report = diagnose(None, passed_before, grader=grader, group=group if has_group else None, progress=False)
     explained = report.cases.set_index("id")["explanation"]
-    table.insert(table.columns.get_loc("prompt"), "explanation", [explained.get(name) or None for name in table["id"]])
+    table.insert(
+        list(table.columns).index("prompt"), "explanation", [explained.get(name) or None for name in table["id"]]
+    )
     return [finding for finding in report.findings if finding.confirmed]
 
 

@@ -69,7 +69,23 @@ def test_replies_that_are_now_cut_off_are_broken_and_said_to_be():
         return Reply("Let me", "length") if int(prompt[4:-1]) % 4 == 0 else BASE(prompt)
 
     found = mechdx.compare(BASE, cut, CASES, progress=False)
-    assert len(found.broken) == 40 and "a real loss" in found.finding and "40 cut off" in found.finding
+    assert len(found.broken) == 40 and "a real loss" in found.finding and found.is_loss
+    assert "In 40 of the 40 broken cases the reply is cut off" in found.finding
+
+
+def test_it_says_how_the_broken_cases_are_wrong_and_can_fail_a_job(command, tmp_path):
+    negating = [replace(case, observed=f"-{case.expected}") if n % 3 == 1 else case for n, case in enumerate(log(BASE))]
+    found = mechdx.compare(log(BASE), negating)
+    (finding,) = found.findings
+    assert sorted(finding.cases) == sorted(found.broken) and "the right size and the wrong sign" in found.finding
+    assert "It answers “-4” where the right answer is “4”" in found.table.set_index("id")["explanation"]["q4"]
+    assert mechdx.read_result(found.save(tmp_path / "stored")).summary["findings"] == found.summary["findings"]
+    for name, cases in (("old", log(BASE)), ("new", negating), ("other", log(TUNED))):
+        rows = [{"question": case.asked, "gold": case.expected, "prediction": case.observed} for case in cases]
+        pd.DataFrame(rows).to_csv(tmp_path / f"{name}.csv", index=False)
+    runs = [("old", "new", "--fail-on-loss"), ("new", "old", "--fail-on-loss"), ("other", "old", "--fail-on-loss")]
+    statuses = [command("compare", tmp_path / f"{a}.csv", tmp_path / f"{b}.csv", flag)[0] for a, b, flag in runs]
+    assert statuses == [3, 0, 0]
 
 
 def test_a_loss_on_one_word_or_on_large_numbers():

@@ -48,9 +48,16 @@ def test_it_comes_back_whole(tmp_path):
         assert_same(read_report(path), report)
     assert (folder / "index.html").read_bytes() == pages.page(read_report(folder)).encode()
     stored = json.loads((folder / "report.json").read_bytes())
-    assert stored.items() >= ({"format": "mechdx.report", "version": 1} | report.to_dict()).items()
+    assert stored.items() >= ({"format": "mechdx.report", "version": 2} | report.to_dict()).items()
     assert next(csv.DictReader((folder / "cases.csv").read_text("utf-8-sig").splitlines()))["reply"] == "'=1+1"
     assert mechdx.read_result(folder / "results" / "causal_trace").finding == made.result().finding
+
+
+def test_version_2_still_reads_and_its_rules_mark_new_cases():
+    report = read_report(STORED.with_name("report-v2"))
+    assert report.cases["explanation"][0].startswith("It answers “-11” where the right answer is “11”.")
+    new = [mechdx.Case("?", 5, observed=reply, meta={"room": room}) for reply, room in (("-5", "hall"), ("7", "attic"))]
+    assert report.mark(new).to_dict("list") == {1: [True, False], 2: [False, True]}
 
 
 def test_version_1_still_reads_and_applies_without_torch():
@@ -173,7 +180,7 @@ def changed(**changes):
         (lambda folder: (folder / "report.json").unlink(), "There is no report"),
         (lambda folder: (folder / "report.json").write_text('{"format": "mechdx.rep'), "is damaged"),
         (lambda folder: (folder / "report.json").write_text("[]"), "not a mechdx report"),
-        (changed(version=2), "version 2.*Upgrade mechdx"),
+        (changed(version=3), "version 3.*Upgrade mechdx"),
         (changed(findings=[{"headline": "x"}]), "damaged or incomplete"),
         (changed(status="fine"), "its status is 'fine'"),
         (changed(results={"a": "../a"}), "not its own"),

@@ -124,7 +124,7 @@ def reference_of(sample: Sample) -> tuple[Path, tuple[str, ...]] | None:
         if not names_tools and not any(_has_arguments(example, path) for example in sample.examples):
             continue
         tools = tuple(tool for tool in sorted({*wanted, *called}) if _has_to_match(sample, path, tool, called, wanted))
-        if any(any(edit_of(sample, row, path, tools) or ()) for row in np.flatnonzero(sample.failed)):
+        if any(any(edit_of(sample, row, path, tools) or ()) for row in np.flatnonzero(sample.failed).tolist()):
             return path, tools
     return None
 
@@ -137,7 +137,7 @@ def _has_to_match(sample: Sample, path: Path, tool: str, called: Counter[str], w
     runs = sample.kept(taken)
     differs = [
         any(edit)
-        for row in np.flatnonzero(~sample.failed)
+        for row in np.flatnonzero(~sample.failed).tolist()
         if (edit := edit_of(sample, row, path, [tool])) is not None
         and (any(edit) or any(call.tool == tool for call in runs[row] or ()))
     ]

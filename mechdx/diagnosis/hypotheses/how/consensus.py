@@ -49,7 +49,7 @@ def _wrong_rows(sample: Sample) -> list[tuple[list[int], int]]:
 
 def majorities(sample: Sample) -> dict[int, tuple[str, int, int]]:
     """Return, by row, the other answer that most runs of the case's question give, how many do, and of how many."""
-    found = {}
+    found: dict[int, tuple[str, int, int]] = {}
     for rows, runs in _wrong_rows(sample):
         for answer, size in Counter(sample.examples[row].answer for row in rows).most_common(1):
             if 2 * size > runs:

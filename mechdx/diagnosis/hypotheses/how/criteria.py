@@ -10,14 +10,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from mechdx.core.case import Label
-from mechdx.core.formatting import shortened
+from mechdx.core.formatting import any_of, shortened
 from mechdx.core.json_text import parsed
 from mechdx.diagnosis.columns import Column, atoms, flattened, level_of, spelled
 from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.hypotheses.restated import is_verdict
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
-from mechdx.diagnosis.hypotheses.where.slices import any_of
 from mechdx.grading import phrases
 from mechdx.grading.gold_answers import Rubric
 from mechdx.readers.cells import as_grade

@@ -20,14 +20,12 @@ _DIFFERENCES = {
     "lower": Meaning("the answer is too low", 0.5),
     "one": Meaning("the answer is off by exactly one", DESCRIPTIVE),
     "tens": Meaning("the answer is off by a multiple of ten, so its last digit is right", 0.7),
-    "middle": Meaning("the answer's first and last digits are right, and those between them are wrong", 0.7),
+    "middle": Meaning("the answer's first and last digits are right, and those between them are wrong", 0.65),
     "transposed": Meaning("the answer has the right digits in another order"),
     "dropped digit": Meaning("the answer is the right one with a digit left out"),
     "negated": Meaning("the answer has the right size and the wrong sign"),
     "sign": Meaning("the answer has the wrong sign", 0.7),
     "power of ten": Meaning("the answer has the right digits, but is off by a power of ten"),
-    "double": Meaning("the answer is twice the right one"),
-    "half": Meaning("the answer is half the right one"),
     "reciprocal": Meaning("the answer is the reciprocal of the right one"),
     "rounded": Meaning("the answer is the right one, rounded or cut short"),
 }
@@ -107,12 +105,14 @@ def _differences(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
         "negated": given == -gold,
         "sign": ratio < 0,
         "power of ten": ratio > 0 and math.isclose(power := math.log10(ratio), round(power), abs_tol=1e-12),
-        "double": ratio == 2,
-        "half": ratio == 0.5,
         "reciprocal": math.isclose(gold * given, 1, rel_tol=1e-3),
         "rounded": (unit := _unit(given)) > _unit(gold) and abs(given - gold) < unit,
     }
     yield from ((name,) for name, is_true in holds.items() if is_true)
+    yield ("by", written(round(given - gold, 6)))
+    for name, factor in (("times", ratio), ("divided", 1 / ratio if ratio else 0.0)):
+        if factor >= 2 and math.isclose(factor, round(factor)) and not holds["power of ten"]:
+            yield (name, str(round(factor)))
     if gold.is_integer() and given.is_integer() and ratio > 0:
         yield from _digits(str(abs(int(gold))), str(abs(int(given))))
 
@@ -136,6 +136,13 @@ def _digits(gold: str, given: str) -> Iterator[Trait]:
 def _difference_meaning(_: Sample, trait: Trait) -> Meaning:
     if trait[0] == "digit":
         return Meaning(f"only the answer's {trait[1]} digit is wrong", DESCRIPTIVE)
+    if trait[0] == "by":
+        direction = "low" if trait[1].startswith("-") else "high"
+        return Meaning(f"the answer is exactly {trait[1].lstrip('-')} too {direction}", 0.65)
+    if trait[0] in ("times", "divided"):
+        return Meaning(
+            f"the answer is the right one {'times' if trait[0] == 'times' else 'divided by'} {trait[1]}", 0.9
+        )
     return _DIFFERENCES[trait[0]]
 
 

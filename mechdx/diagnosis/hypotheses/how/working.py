@@ -148,7 +148,8 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
     """Return the best phrase that failures lack and the best that they alone have, and how many were tried."""
     held = sample.kept(reply_phrases)
     passes, failures = (
-        [row for row in np.flatnonzero(side) if held[row] is not None] for side in (~sample.failed, sample.failed)
+        [row for row in np.flatnonzero(side).tolist() if held[row] is not None]
+        for side in (~sample.failed, sample.failed)
     )
     in_passes, in_failures = (Counter(run for row in rows for run in held[row] or ()) for rows in (passes, failures))
     # An answer's own words are a matter for the relations of wrong answers.

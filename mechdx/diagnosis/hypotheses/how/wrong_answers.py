@@ -29,6 +29,9 @@ FEWEST = 4
 """The fewest failures with a trait, for it to be tried."""
 _RAREST = 0.05
 """And their smallest share of the failures."""
+_TELLING = 0.7
+_RAREST_DESCRIPTION = 0.2
+"""The smallest share for a trait that weighs under `_TELLING`. Small errors are always a little commoner than others."""
 
 
 class _Tally(NamedTuple):
@@ -124,6 +127,8 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
             if name in ("option", "copy") and _describes_every_answer(sample, name, trait):
                 continue
             clause, weight, cause = relation.meaning(sample, trait)
+            if weight < _TELLING and len(rows) < _RAREST_DESCRIPTION * sample.failed.sum():
+                continue
             details = {"position": trait[1]} if trait[0] == "position" else {}
             rule = WrongAnswer(relation=name, trait=trait)
             hypotheses.append(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER, Proposal
-from mechdx.core.formatting import shortened
+from mechdx.core.formatting import any_of
 from mechdx.diagnosis.columns import LONGEST_LEVEL, Column, words_in
 from mechdx.diagnosis.hypotheses.how import choices
 from mechdx.diagnosis.hypotheses.rules import Hypothesis
@@ -76,12 +76,6 @@ def levels_slice(column: Column, levels: Sequence[str], *, negated: bool = False
     )
 
 
-def any_of(texts: Sequence[str]) -> str:
-    """Return texts in quotes, as in "“a”, “b” or “c”"."""
-    *others, last = (f"“{shortened(text, 60)}”" for text in texts)
-    return f"{', '.join(others)} or {last}" if others else last
-
-
 def by_prompt(sample: Sample, cuts: int) -> Iterator[Hypothesis]:
     """Yield slices by each of the `PROMPT_FEATURES`."""
     for name, feature in PROMPT_FEATURES.items():
@@ -94,7 +88,7 @@ def _ranges(sample: Sample, source: Source, name: str, feature: PromptFeature, m
     values = np.sort(values[np.isfinite(values)])
     cuts = np.unique(values)
     if feature.is_magnitude and len(cuts) > 20:
-        cuts = 10.0 ** np.arange(1, 10)
+        cuts = np.array([10.0**power for power in range(1, 10)])
     elif len(cuts) > most + 1:
         cuts = np.unique(np.quantile(values, np.arange(1, most + 1) / (most + 1), method="higher"))
     below = np.searchsorted(values, cuts)

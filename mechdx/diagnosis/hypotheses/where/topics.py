@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from mechdx.core.formatting import shortened
+from mechdx.core.formatting import any_of, shortened
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
-from mechdx.diagnosis.hypotheses.where import search, slices
+from mechdx.diagnosis.hypotheses.where import search
 from mechdx.stats.bootstrap import Floats
 
 _SIZES = (3, 6, 12, 24)
@@ -61,7 +61,7 @@ def propose(sample: Sample, seed: int) -> Proposals:
     inside = best.marks(sample) == 1
     typical = int(np.argmax(sample.kept(embeddings) @ np.array(best.centres[best.chosen[0]])))
     where = (
-        f"on a topic with words such as {slices.any_of(_telling_words(sample, inside))}, "
+        f"on a topic with words such as {any_of(_telling_words(sample, inside))}, "
         f"as in “{shortened(sample.examples[typical].stem, 90)}”"
     )
     hypothesis = Hypothesis(rule=best, cause="the slice by topic", where=where, weight=0.75)
