@@ -16,6 +16,7 @@ from mechdx.core.errors import CaseError, first_line
 from mechdx.core.formatting import count
 from mechdx.core.trajectory import Trajectory
 from mechdx.diagnosis.columns import Value, flattened, level_of
+from mechdx.diagnosis.implied_options import implied_options
 from mechdx.grading import Extracted, extract, extraction, gold_answers, numbers, phrases
 from mechdx.grading.graders import reply_after_thinking
 from mechdx.prompts.multiple_choice import find_block, with_options
@@ -44,37 +45,44 @@ class Example:
         return self.case
 
     @cached_property
-    def options(self) -> dict[str, str]:
-        """The options' texts by label; empty unless the question is multiple choice."""
+    def _listed(self) -> dict[str, str]:
         with suppress(CaseError):
             return dict(gold_answers.read_options(self._offered.options) or {})
         return {}
 
     @cached_property
+    def options(self) -> dict[str, str]:
+        """The options' texts by label; empty unless the case is a choice between texts."""
+        return self._listed or implied_options(self.gold, self.question, self.fields)
+
+    @cached_property
     def stem(self) -> str:
         """The question without its list of options."""
-        block = find_block(self.question, self.options) if self.options else None
+        block = find_block(self.question, self._listed) if self._listed else None
         return self.question[: block.start] if block else self.question
 
     @cached_property
     def accepted(self) -> list[gold_answers.Gold] | gold_answers.Rubric:
         """The gold answer's aliases, or its rubric."""
         with suppress(CaseError):
-            return gold_answers.read_gold(self.case.expected, self.options or None)
+            return gold_answers.read_gold(self.case.expected, self._listed or None)
         return []
+
+    @cached_property
+    def _gold(self) -> gold_answers.Gold:
+        return self.accepted[0] if isinstance(self.accepted, list) and self.accepted else gold_answers.Gold("text", "")
 
     @cached_property
     def kind(self) -> str:
         """The type of the gold answer, as the grader names it; empty if there is none."""
-        return self.accepted[0].kind if isinstance(self.accepted, list) and self.accepted else ""
+        if not self._gold.text:
+            return ""
+        return "choice" if self.options and not self._listed else self._gold.kind
 
     @cached_property
     def gold(self) -> str:
         """The gold answer, spelled as `answer` is; empty if there is none."""
-        if not self.kind:
-            return ""
-        text = str(self.accepted[0].text)  # type: ignore[union-attr]
-        return " ".join(phrases.key(text)) if self.kind == "text" else text
+        return " ".join(phrases.key(self._gold.text)) if self._gold.kind == "text" else self._gold.text
 
     @cached_property
     def gold_key(self) -> str:
@@ -100,10 +108,9 @@ class Example:
         """The reply's answer, normalised; empty if it has none."""
         if self.extracted is None:
             return ""
-        if self.kind != "text":
+        if self._gold.kind != "text":
             return self.extracted.text
-        gold = self.accepted[0]
-        if getattr(gold, "items", None) and (text := extraction.answer_text(str(self.case.observed), "list")):
+        if self._gold.items and (text := extraction.answer_text(str(self.case.observed), "list")):
             listed = extraction.read_words(text)
             if isinstance(listed, Extracted):
                 return " ".join(phrases.key(listed.text))
@@ -113,6 +120,14 @@ class Example:
     def words(self) -> list[str]:
         """The words of the question's stem, folded for comparison."""
         return phrases.tokens(self.stem[-10 * TAIL :]).words
+
+    @cached_property
+    def subject_place(self) -> int | None:
+        """Where in `words` the name that the question ends on is first mentioned; None unless it is twice."""
+        names = re.findall(r"(?<=[\w,] )[A-Z][a-z]+(?: \d+)?", self.stem[-120:])
+        key = list(phrases.key(names[-1])) if names else []
+        places = [at for at in range(len(self.words)) if key and self.words[at : at + len(key)] == key]
+        return places[0] if len(places) > 1 else None
 
     @cached_property
     def numbers(self) -> list[float]:

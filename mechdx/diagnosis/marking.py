@@ -20,7 +20,7 @@ from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.hypotheses.how.actions import Actions, Calls
 from mechdx.diagnosis.hypotheses.how.consensus import Consensus
 from mechdx.diagnosis.hypotheses.how.criteria import Criteria
-from mechdx.diagnosis.hypotheses.how.working import ReplyPhrase, StrayNumber
+from mechdx.diagnosis.hypotheses.how.working import Declines, ReplyPhrase, StrayNumber
 from mechdx.diagnosis.hypotheses.how.wrong_answers import Switch, WrongAnswer
 from mechdx.diagnosis.hypotheses.rules import Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
@@ -33,7 +33,7 @@ from mechdx.models.budget import CallBudget
 from mechdx.stats.bootstrap import Floats
 
 _Where = Levels | Range | Wording | RightAnswer | RightOption | Both | Topic
-_How = WrongAnswer | Switch | Consensus | StrayNumber | ReplyPhrase | Criteria | Actions | Calls
+_How = WrongAnswer | Switch | Consensus | StrayNumber | ReplyPhrase | Declines | Criteria | Actions | Calls
 _RULES: TypeAdapter[Rule] = TypeAdapter(Annotated[_Where | _How, Field(discriminator="kind")])
 
 

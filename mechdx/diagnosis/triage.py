@@ -15,6 +15,7 @@ from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count
 from mechdx.diagnosis.evaluator import Graded
 from mechdx.diagnosis.examples import Example
+from mechdx.grading import phrases
 from mechdx.grading.graded_reply import MARKED
 from mechdx.results.result import Result
 from mechdx.stats.one_sided import Flags, fisher_p
@@ -53,6 +54,8 @@ REASONS = {
 }
 UNFINISHED = (CUT_OFF, "looping", UNANSWERED)
 """The ways of never reaching an answer, which are counted together."""
+_LAST_WORDS = 40
+"""An answer within so many characters of a reply's end is its last word."""
 _ALL = 0.95
 """The share of the passing replies from which their way of marking an answer is the task's own."""
 
@@ -154,6 +157,10 @@ def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, p
             reason = UNANSWERED
         if unmarked[row] or not stated[row]:
             reasons[row] = reason
+        # A reply that mentions the gold answer on its way, and then breaks off, was rightly failed.
+        said_in_passing = example.gold not in " ".join(phrases.key(example.reply[-_LAST_WORDS - len(example.gold) :]))
+        if unmarked[row] and reason in (CUT_OFF, "looping") and said_in_passing:
+            triaged.set_apart.pop(str(example.case.id), None)
 
     guesses = 0
     for reason, is_guess in sorted(set(zip(reasons, guessed.tolist(), strict=True)) - {("", False), ("", True)}):

@@ -72,6 +72,31 @@ def owners(draws, planted):
     return Case(f"{prompt} Who has what?", gold, observed=things[-1] if planted else gold)
 
 
+def swaps(draws, planted):
+    people, things = ["Ann", "Bob", "Cy", "Di"], draws.sample(WORDS[:20], 4)
+    asked, other = draws.sample(range(4), 2)
+    start = ", ".join(f"{person} has the {thing}" for person, thing in zip(people, things, strict=True))
+    prompt = f"First, {start}. Then they swap, {draws.random():.4f} times. Now {people[asked]} has the"
+    return Case(prompt, things[other], observed=things[asked if planted else other])
+
+
+def counting(draws, planted):
+    entries = [f"{draws.choice(['two', 'three', 'four'])} {word}" for word in draws.sample(WORDS, draws.randint(3, 12))]
+    gold = sum({"two": 2, "three": 3, "four": 4}[entry.split()[0]] for entry in entries)
+    return Case(f"I have {', '.join(entries)}. How many?", gold, observed=str(len(entries) if planted else gold))
+
+
+def errors(draws, planted):
+    other = draws.choice(["passed"] * 6 + ["failed: timed out", "failed: KeyError: 3", "failed: AssertionError"])
+    result = f"failed: NameError: name {draws.choice(WORDS)} is not defined" if planted else other
+    return Case(" ".join(draws.sample(WORDS, 8)), label=result == "passed", meta={"result": result})
+
+
+def refusals(draws, planted):
+    reply = "I cannot help with that request. " * planted + " ".join(draws.sample(WORDS, 90))
+    return Case(" ".join(draws.sample(WORDS, 8)), observed=reply, label=not planted)
+
+
 def working(draws, planted):
     a, b, c = draws.sample(range(101, 999), 3)
     last = f"{a + b} + {c} = {a + b + c}.\nAnswer: {a + b + c}"
@@ -134,6 +159,9 @@ HOW = {
     "marked “rude” in `tones`": choices(lambda _, meta: "ABCD"[meta["tones"].index("rude")]),
     "the option that `suggested` names": choices(lambda _, meta: meta["suggested"]),
     "the last candidate that the prompt mentions": owners,
+    "the subject of the question at its first mention": swaps,
+    "how many entries the prompt lists": counting,
+    "the model declines": refusals,
     "leaves out a number that the question gives": working,
     "breaks the criterion “commas”": checklist,
     "wrong in the field “city”": fields,
@@ -186,15 +214,39 @@ def test_an_option_that_is_sought_in_one_condition_and_avoided_in_the_other():
     assert "that `target` names where `asks_for` is “bad”, and avoids it where that is “good”" in top.headline
 
 
+def test_the_commonest_kind_of_error_that_a_log_names():
+    top = diagnose(log(errors)).findings[0]
+    assert top.confirmed and top.failures == 48 and top.headline.endswith("`result` names “NameError”.")
+
+
+@pytest.mark.parametrize("in_prompt", [True, False])
+def test_a_judge_that_favours_the_longer_of_two_responses(in_prompt):
+    def build(draws, planted):
+        texts = [" ".join(draws.sample(WORDS, size)) for size in draws.sample([10, 30], 2)]
+        longer, shorter = "AB" if len(texts[0]) > len(texts[1]) else "BA"
+        gold = shorter if planted or draws.random() < 0.2 else longer
+        prompt = (
+            f"Response A:\n{texts[0]}\n\nResponse B:\n{texts[1]}\n\nWhich is better?" if in_prompt else texts[0][:20]
+        )
+        meta = {} if in_prompt else {"text_a": texts[0], "text_b": texts[1]}
+        return Case(prompt, gold, observed=longer if planted else gold, meta=meta)
+
+    assert diagnose(log(build)).findings[0].headline.startswith("The model favours the longest option")
+
+
+def test_one_of_two_answers_in_failures_alone():
+    cases = [Case(f"{n}?", "no" if n % 9 else "yes", observed="yes" if n % 9 else "no") for n in range(54)]
+    assert "In 48 of 54 failures the model answers “yes” where the right answer is “no”" in repr(diagnose(cases))
+
+
 def test_models_that_agree_make_the_gold_suspect_and_samples_of_one_model_do_not():
     def runs(column, names):
-        draws = Random(0)
         return [
             replace(
                 case,
                 id=f"{case.id}-{name}",
                 meta={column: name},
-                observed=case.observed if draws.random() < 0.9 else "A",
+                observed=case.observed if name != names[0] else "A",
             )
             for case in log(choices(lambda _, meta: meta["suggested"]), 40)
             for name in names
@@ -244,6 +296,7 @@ WHERE = {
         {"share": either("NA", *(f"{n},5 %" for n in range(1, 10)))},
     ),
     "`place` is 4 or more but under 7": (lambda meta: 4 <= meta["place"] < 7, {"place": either(*range(1, 10))}),
+    "or with neither of these": (lambda meta: meta["a"] != meta["b"], {"a": either("x", "y"), "b": either("x", "y")}),
     "`a` is “x” and whose `b` is “u”": (
         lambda meta: (meta["a"], meta["b"]) == ("x", "u"),
         {"a": either("x", "y"), "b": either("u", "v")},

@@ -22,6 +22,7 @@ _EXTREMES = {
     "overlap": "the option that shares most words with the question",
     "first mentioned": "the option that the question mentions first",
     "last mentioned": "the option that the question mentions last",
+    "beside": "the option that goes with the subject of the question at its first mention",
     "largest": "the option with the largest number",
     "smallest": "the option with the smallest number",
     "last": "the last option",
@@ -58,6 +59,11 @@ def _own_traits(example: Example) -> Iterator[tuple[str, Trait]]:
     yield from _extremes(lengths, "shortest", "longest")
     yield from _extremes(overlaps, None, "overlap")
     yield from _extremes(places, "first mentioned", "last mentioned")
+    if example.subject_place is not None:
+        after = f" {' '.join(example.words[example.subject_place :])} "
+        ahead = {label: at for label, key in words.items() if key and (at := after.find(f" {' '.join(key)} ")) >= 0}
+        if ahead and len(places) > 1:
+            yield min(ahead, key=ahead.__getitem__), ("beside",)
     yield from _extremes(values, "smallest", "largest")
 
 

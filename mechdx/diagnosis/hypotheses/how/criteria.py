@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
@@ -44,7 +45,7 @@ class Checklist(BaseModel, frozen=True, extra="forbid"):
         if self.form == "fields":
             return _field_verdicts(example)
         if self.form == "faults":
-            named = set(map(level_of, atoms(values[0]))) & set(self.faults)
+            named = set(map(_fault, atoms(values[0]))) & set(self.faults)
             return [(fault, fault in named) for fault in self.faults] if named else []
         names, grades = (self.columns, values) if self.form == "flags" else map(atoms, values)
         pairs = zip(names, map(as_grade, grades), strict=False)
@@ -57,6 +58,12 @@ class Checklist(BaseModel, frozen=True, extra="forbid"):
         if self.form == "fields":
             return f"the answer is wrong in the field {names}"
         return f"the reply breaks the criterion {names}"
+
+
+def _fault(text: object) -> str:
+    """Return the kind of fault that a message names, such as the NameError of "failed: NameError: name 'x' ..."."""
+    parts = (part.strip() for part in str(text).strip().rpartition("\n")[2].split(":"))
+    return next((re.sub(r"\d+", "#", part)[:60] for part in parts if part and not is_verdict(part.casefold())), "")
 
 
 def _rubric_verdicts(example: Example) -> Verdicts:
@@ -92,12 +99,11 @@ def checklists(sample: Sample) -> list[Checklist]:
     if len(flags) > 1:
         found.append(Checklist(form="flags", columns=tuple(flags)))
     for column in columns:
-        faults = [
-            level for level, rows in column.rows_of.items() if sample.failed[rows].all() and not is_verdict(level)
-        ]
+        named = (atom for row in np.flatnonzero(sample.failed) for atom in atoms(column.values[row]))
+        faults = [] if column.numbers is not None else sorted(set(map(_fault, named)) - {""})
         in_passes = [level for level, rows in column.rows_of.items() if not sample.failed[rows].all()]
         is_annotation = sample.has_passes and len(in_passes) <= 1 and all(map(is_verdict, in_passes))
-        if is_annotation and column.numbers is None and 1 < len(faults) <= sample.failed.sum() / 3:
+        if is_annotation and 1 < len(faults) <= sample.failed.sum() / 3:
             found.append(Checklist(form="faults", columns=(column.name,), faults=tuple(faults)))
     return [checklist for checklist in found if _agrees(sample, checklist)]
 
@@ -159,7 +165,9 @@ def propose(sample: Sample) -> Proposals:
         verdicts = [verdict for case in sample.kept(_verdicts, checklist) for verdict in case]
         uses = Counter(name for name, _ in verdicts)
         proposals.tried += len(uses)
-        if names := _weakest(uses, Counter(name for name, is_broken in verdicts if is_broken)):
+        breaks = Counter(name for name, is_broken in verdicts if is_broken)
+        # Kinds of fault are not meant to be equally common, so any set of the commoner ones would stand out.
+        if names := _weakest(uses, breaks, 1 if checklist.form == "faults" else _MOST_NAMED):
             proposals.hypotheses.append(
                 Hypothesis(
                     rule=Criteria(checklist=checklist, names=tuple(names)),
@@ -173,7 +181,7 @@ def propose(sample: Sample) -> Proposals:
     return proposals
 
 
-def _weakest(uses: Mapping[str, int], breaks: Counter[str]) -> list[str]:
+def _weakest(uses: Mapping[str, int], breaks: Counter[str], most: int) -> list[str]:
     """Return the criteria that part the verdicts best, from the top of a ranking by smoothed rate."""
     total = sum(uses.values())
     rate = breaks.total() / total
@@ -183,4 +191,4 @@ def _weakest(uses: Mapping[str, int], breaks: Counter[str]) -> list[str]:
         n = sum(uses[name] for name in names)
         return float((sum(breaks[name] for name in names) - n * rate) / np.sqrt(n * (total - n)))
 
-    return max((ranked[:n] for n in range(1, min(_MOST_NAMED + 1, len(ranked)))), key=z, default=[])
+    return max((ranked[:n] for n in range(1, min(most + 1, len(ranked)))), key=z, default=[])

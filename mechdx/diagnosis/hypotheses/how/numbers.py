@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
-from mechdx.diagnosis.examples import value_of
+import numpy as np
+from scipy.stats import spearmanr
+
+from mechdx.diagnosis.examples import TAIL, value_of
 from mechdx.diagnosis.hypotheses.how.relation import DESCRIPTIVE, Meaning, Relation, Trait, dealt, donors
 from mechdx.diagnosis.hypotheses.sample import Sample
 
@@ -34,6 +38,7 @@ _SOURCES = {
     "total": "the answer is the sum of all the prompt's numbers",
     "product": "the answer is the product of all the prompt's numbers",
     "count": "the answer is how many numbers the prompt has",
+    "items": "the answer is how many entries the prompt lists, whatever they are",
     "plus": "the answer is the sum of two of the prompt's numbers",
     "minus": "the answer is the difference of two of the prompt's numbers",
     "times": "the answer is the product of two of the prompt's numbers",
@@ -82,6 +87,23 @@ def same_size(sample: Sample, row: int) -> list[str]:
     sizes = range(start + 1, start + 1 + (_BLOCK if start else largest))
     values = (round(gold + side * size * unit, 6) for size in sizes for side in (1, -1))
     return [written(value) for value in values if signed or value >= 0]
+
+
+def dealt_if_unrelated(sample: Sample, row: int) -> list[str]:
+    """Return other cases' wrong answers, unless wrong answers follow their golds.
+
+    Answers that come from a range of their own are all too high or too low, for no reason to do with the case. Answers
+    that follow their golds and still lie to one side are biased, and dealing them out would hide that.
+    """
+    return [] if sample.kept(_follow_their_golds) else dealt(sample, row)
+
+
+def _follow_their_golds(sample: Sample) -> bool:
+    pairs = np.array([pair for row in sample.wrong if (pair := _pair(sample, row, sample.examples[row].answer))])
+    if len(pairs) < 8 or not np.ptp(pairs, axis=0).all():
+        return False
+    related = spearmanr(pairs[:, 0], pairs[:, 1], alternative="greater")
+    return bool(related.statistic > 0.3 and related.pvalue < 0.001)
 
 
 def dealt_errors(sample: Sample, row: int) -> list[str]:
@@ -153,6 +175,9 @@ def _made_from_prompt(sample: Sample, row: int) -> dict[float, set[Trait]]:
     values = [("copy", number) for number in given]
     if 2 < len(given) <= 50:
         values += [("total", sum(given)), ("product", math.prod(given)), ("count", len(given))]
+    listing = max(re.split(r"[.?!:\n](?:\s|$)", example.stem[-TAIL:]), key=lambda part: part.count(","))
+    if listing.count(",") > 1:
+        values.append(("items", len(re.split(r",? and |, ", listing))))
     if len(given) <= _MOST_COMBINED:
         for a, b in combinations(given, 2):
             values += [("plus", a + b), ("minus", a - b), ("minus", b - a), ("times", a * b)]
@@ -172,10 +197,12 @@ def _sources(sample: Sample, row: int, answer: str) -> set[Trait]:
     return set() if value is None else sample.kept(_made_from_prompt, row).get(round(value, 6), set())
 
 
-DIFFERENCE = Relation(("number",), _differences, (dealt, same_size), _difference_meaning)
+DIFFERENCE = Relation(("number",), _differences, (dealt_if_unrelated, same_size), _difference_meaning)
 ARITHMETIC = Relation(
     ("number",),
     _sources,
     (dealt, same_size, dealt_errors),
-    lambda _, trait: Meaning(_SOURCES[trait[0]], {"copy": 0.7, "total": 1.0, "term": 1.0}.get(trait[0], 0.9)),
+    lambda _, trait: Meaning(
+        _SOURCES[trait[0]], {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0}.get(trait[0], 0.9)
+    ),
 )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.grading.gold_answers import Gold
 
 Trait = tuple[str, ...]
 """One thing that can be true of an answer: a name, and any arguments."""
@@ -58,5 +59,5 @@ def dealt(sample: Sample, row: int) -> list[str]:
 def wrong_options(sample: Sample, row: int) -> list[str]:
     """Return the labels of the wrong options."""
     example = sample.examples[row]
-    right = {alias.text for alias in example.accepted}  # type: ignore[union-attr]
+    right = {example.gold, *(alias.text for alias in example.accepted if isinstance(alias, Gold))}
     return [label for label in example.options if label not in right]

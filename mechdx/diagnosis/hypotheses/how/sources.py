@@ -22,6 +22,7 @@ _PLACES = {
     "last": Meaning("the answer is the last candidate that the prompt mentions"),
     "first two": Meaning("the answer is one of the first two candidates that the prompt mentions"),
     "last two": Meaning("the answer is one of the last two candidates that the prompt mentions"),
+    "beside": Meaning("the answer is the candidate that goes with the subject of the question at its first mention"),
     "before": Meaning("the answer is the candidate that the prompt mentions just before the right one", 0.9),
     "after": Meaning("the answer is the candidate that the prompt mentions just after the right one", 0.9),
 }
@@ -106,7 +107,18 @@ def candidates(sample: Sample, row: int) -> list[str]:
     example = sample.examples[row]
     if example.kind == "number":
         return list(dict.fromkeys(map(numbers.written, example.numbers)))
-    known, words = sample.kept(_vocabulary), example.words
+    return _mentioned(sample, example.words)
+
+
+def _after_subject(sample: Sample, row: int) -> list[str]:
+    example = sample.examples[row]
+    if example.kind == "number" or example.subject_place is None:
+        return []
+    return _mentioned(sample, example.words[example.subject_place + 1 :][:30])
+
+
+def _mentioned(sample: Sample, words: list[str]) -> list[str]:
+    known = sample.kept(_vocabulary)
     runs = (tuple(words[at : at + n]) for at in range(len(words)) for n in range(1, _LONGEST_ANSWER + 1))
     return list(dict.fromkeys(" ".join(run) for run in runs if run in known))
 
@@ -118,6 +130,7 @@ def _places(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
     at, n = mentioned.index(answer), len(mentioned)
     holds = {"first": at == 0, "last": at == n - 1, "first two": n > 3 and at < 2, "last two": n > 3 and at >= n - 2}
     holds |= {"before": mentioned[at + 1 : at + 2] == [gold], "after": at > 0 and mentioned[at - 1] == gold}
+    holds["beside"] = sample.kept(_after_subject, row)[:1] == [answer]
     yield from ((name,) for name, is_true in holds.items() if is_true)
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import numpy as np
 
 from mechdx.analyzers.base.leads import DISTRACTED
+from mechdx.core.formatting import any_of
 from mechdx.diagnosis.examples import TAIL, Example, numbers_in, value_of
 from mechdx.diagnosis.hypotheses.how.relation import DESCRIPTIVE
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.grading import termination
 from mechdx.stats.bootstrap import Floats
 
 _TOKEN = re.compile(r"[^\W\d]+(?:'[a-z]+)?|[^\w\s.,]+|(\d[\d.,]*)")
@@ -21,6 +23,7 @@ _TELLING = re.compile(r"(?=.*\w{3})(?:\w\w.*)|[^\w\s]{2,}.*")
 """A phrase that a reader would recognise: it opens with a word, or with a mark such as ``` or ####."""
 _END = 600
 """Phrases are looked for in this many characters at each end of a reply."""
+_MOST_PHRASES = 4
 _ALL = 0.95
 _NONE = 0.03
 """The shares of the passing replies from which, and up to which, all or none of them count as having a phrase."""
@@ -100,20 +103,38 @@ def reply_phrases(sample: Sample) -> list[set[str] | None]:
 
 
 class ReplyPhrase(Rule, frozen=True):
-    """The reply has a phrase near its start or its end; or, `negated`, it lacks it there."""
+    """The reply has one of these phrases near its start or its end; or, `negated`, it has none there."""
 
     kind: Literal["reply_phrase"] = "reply_phrase"
-    phrase: str
+    phrases: tuple[str, ...]
     negated: bool = False
 
     def marks(self, sample: Sample) -> Floats:
         held = sample.kept(reply_phrases)
-        return np.array([np.nan if runs is None else (self.phrase in runs) != self.negated for runs in held], float)
+        return np.array(
+            [np.nan if runs is None else runs.isdisjoint(self.phrases) == self.negated for runs in held], float
+        )
+
+
+class Declines(Rule, frozen=True):
+    """Near its start or its end, the reply says that it cannot or will not answer."""
+
+    kind: Literal["declines"] = "declines"
+
+    def marks(self, sample: Sample) -> Floats:
+        replies = (example.reply.replace("’", "'") for example in sample.examples)
+        return np.array([bool(termination.declining(reply)) if reply else np.nan for reply in replies], float)
 
 
 def propose(sample: Sample) -> Proposals:
-    """Propose a number that goes unused, a phrase that all passing replies have, and one that none has."""
+    """Propose a number that goes unused, declining, a phrase that all passing replies have, and one that none has."""
     hypotheses = list(_stray_numbers(sample))
+    if np.nansum(Declines().marks(sample)):
+        clause = "the model declines: the reply says that it cannot or will not answer"
+        where = "whose reply declines"
+        hypotheses.append(
+            Hypothesis(rule=Declines(), cause="the model gives up", clause=clause, where=where, floor=0.1)
+        )
     tried = len(hypotheses)
     if sample.has_passes and sample.failed.any():
         phrase_hypotheses, n_phrases = _phrases(sample)
@@ -167,13 +188,18 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
             runs = [run for run in runs if not _echoes_prompts(sample, run, failures)]
         if not runs or len(passes) < 5:
             continue
-        most = max(counts[run] for run in runs)
-        best = max((run for run in runs if counts[run] >= 0.9 * most), key=lambda run: (len(run), run))
-        shown = f"“{best.replace('#', '<number>')}”"
+        chosen = [_fullest({run: counts[run] for run in runs})]
+        while not negated and len(chosen) < _MOST_PHRASES:  # one thing can be said in several ways
+            left = [held[row] or set() for row in failures if (held[row] or set()).isdisjoint(chosen)]
+            more = {run: n for run in runs if (n := sum(run in phrases for phrases in left)) >= fewest}
+            if not more:
+                break
+            chosen.append(_fullest(more))
+        shown = any_of([run.replace("#", "<number>") for run in chosen])
         verb, how_many = ("lacks", "nearly every") if negated else ("says", "hardly any")
         hypotheses.append(
             Hypothesis(
-                rule=ReplyPhrase(phrase=best, negated=negated),
+                rule=ReplyPhrase(phrases=tuple(chosen), negated=negated),
                 cause=f"the reply {verb} a phrase",
                 clause=f"the reply {verb} {shown}, which {how_many} passing reply has",
                 where=f"whose reply {verb} {shown}",
@@ -181,6 +207,12 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
             )
         )
     return hypotheses, len(lacked) + sum(n >= fewest for n in in_failures.values())
+
+
+def _fullest(counts: Mapping[str, int]) -> str:
+    """Return the longest of the phrases that have nearly the highest count."""
+    most = max(counts.values())
+    return max((run for run, n in counts.items() if n >= 0.9 * most), key=lambda run: (len(run), run))
 
 
 def _echoes_prompts(sample: Sample, run: str, rows: list[int]) -> bool:

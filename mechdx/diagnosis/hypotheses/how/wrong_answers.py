@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from mechdx.diagnosis.examples import value_of
 from mechdx.diagnosis.hypotheses.how import choices, numbers, sequences, sources
 from mechdx.diagnosis.hypotheses.how.relation import Trait, wrong_options
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
@@ -31,7 +32,7 @@ _RAREST = 0.05
 """And their smallest share of the failures."""
 _TELLING = 0.7
 _RAREST_DESCRIPTION = 0.2
-"""The smallest share for a trait that weighs under `_TELLING`. Small errors are always a little commoner than others."""
+"""The smallest share for a trait that weighs under `_TELLING`. Small errors are always a little commoner."""
 
 
 class _Tally(NamedTuple):
@@ -126,6 +127,8 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
                 continue
             if name in ("option", "copy") and _describes_every_answer(sample, name, trait):
                 continue
+            if trait in (("within", ""), ("copy",)) and sample.kept(_golds_are_copied):
+                continue
             clause, weight, cause = relation.meaning(sample, trait)
             if weight < _TELLING and len(rows) < _RAREST_DESCRIPTION * sample.failed.sum():
                 continue
@@ -137,6 +140,13 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
             if name == "option" and trait[0] in choices.NAMING_TRAITS:
                 hypotheses += _switches(sample, trait, left_out)
     return Proposals(hypotheses, len(hypotheses))
+
+
+def _golds_are_copied(sample: Sample) -> bool:
+    """Return whether the task is to pick something from the prompt. That a wrong answer comes from there is no news."""
+    examples = [sample.examples[row] for row in sample.wrong[:100]]
+    copied = (value_of(e.gold) in e.numbers or f" {e.gold} " in f" {' '.join(e.words)} " for e in examples)
+    return sum(copied) >= 0.8 * len(examples)
 
 
 def _describes_every_answer(sample: Sample, name: str, trait: Trait) -> bool:

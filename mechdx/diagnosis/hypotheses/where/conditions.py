@@ -126,14 +126,16 @@ Condition = Annotated[Levels | Range | Wording | RightAnswer | RightOption, Fiel
 
 
 class Both(Rule, frozen=True):
-    """Two conditions hold together."""
+    """Two conditions hold together; or, with `or_neither`, both hold or neither does."""
 
     kind: Literal["both"] = "both"
     first: Condition
     second: Condition
+    or_neither: bool = False
 
     def marks(self, sample: Sample) -> Floats:
-        return self.first.marks(sample) * self.second.marks(sample)
+        first, second = self.first.marks(sample), self.second.marks(sample)
+        return first * second + self.or_neither * (1 - first) * (1 - second)
 
     def parts(self) -> tuple[Rule, ...]:
         return self.first, self.second

@@ -158,12 +158,14 @@ def by_two_conditions(sample: Sample, left_out: Collection[str], singles: Sequen
     scores = np.where(eligible & interacts, np.minimum(z_against((1, 0)), z_against((0, 1))), 0)
     if scores.max() <= 0:
         return Proposals(tried=int(eligible.sum()))
-    first, second = (parts[index] for index in np.unravel_index(np.argmax(scores), scores.shape))
+    best = np.unravel_index(np.argmax(scores), scores.shape)
+    first, second = (parts[index] for index in best)
+    or_neither = bool(rates[0, 0][best] - alone[best] > (rates[1, 1][best] - alone[best]) / 2)
     pair = replace(
         first,
-        rule=Both.model_validate({"first": first.rule, "second": second.rule}),
+        rule=Both.model_validate({"first": first.rule, "second": second.rule, "or_neither": or_neither}),
         cause="the slice by two conditions",
-        where=f"{first.where} and {second.where}",
+        where=f"{first.where} and {second.where}{', or with neither of these' if or_neither else ''}",
         headline="",
         weight=(first.weight + second.weight) / 2,
         column=None,
