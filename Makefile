@@ -70,6 +70,9 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.report_page
 	$(BIN)/python -m benchmarks.planted
+	$(BIN)/python -m benchmarks.chance
+	$(BIN)/python -m benchmarks.chat_failures
+	$(BIN)/python -m benchmarks.diagnosis_scale
 	$(BIN)/python -m benchmarks.startup
 
 census: .venv/.dev

@@ -15,6 +15,7 @@ nav:
   - Start:
       - Overview: index.md
       - diagnose.md
+      - hypotheses.md
       - choosing.md
       - transformerlens-nnsight.md
   - Cases and models:

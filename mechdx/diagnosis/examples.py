@@ -53,7 +53,7 @@ class Example:
     @cached_property
     def options(self) -> dict[str, str]:
         """The options' texts by label; empty unless the case is a choice between texts."""
-        return self._listed or implied_options(self.gold, self.question, self.fields)
+        return self._listed or implied_options(self.gold, self.case.asked, self.fields)
 
     @cached_property
     def stem(self) -> str:

@@ -243,6 +243,8 @@ class _Diagnosis:
                 np.nansum(study.failed) or (study.set_apart and step.key == "remedies") or step.key == QUESTIONS
             ):
                 self.output.not_run[step.key] = "No failure is left to explain."
+            elif np.isnan(study.failed).all() and step.key in analyzers and step.key not in self.output.results:
+                self.output.not_run[step.key] = "Every case was set apart."
             elif step.calls and self.call_budget.meter.outages:
                 self.output.not_run[step.key] = "The model had stopped answering."
             if step.key in self.output.not_run:
@@ -343,7 +345,7 @@ class _Diagnosis:
 
     def _run_analyzer(self, study: Study, lead_set: LeadSet, planned: PlannedAnalyzer, step: PlanStep) -> None:
         result = self.output.results.get(step.key) if step.key in (GRADING, ENDINGS) else None
-        if step.key != GRADING:
+        if step.key != GRADING and np.isfinite(study.failed).any():
             result = analyzer_runs.run_analyzer(study, lead_set, planned, result)
         assert result is not None
         step.outcome, step.cases = result.finding, result.summary["n_cases"]

@@ -202,7 +202,7 @@ def _lack_the_marker(triaged: Triage, examples: Sequence[Example], failed: Flags
     lacking = np.zeros(len(examples), bool)
     if len(marking) < max(_ALL * len(passes), 10):
         return lacking
-    shortest = max(np.quantile([len(example.reply) for example in marking], 0.25), 80)
+    shortest = max(np.quantile([len(example.reply) for example in marking], 0.25) / 2, 80)
     for row in np.flatnonzero(failed).tolist():
         example, answer = examples[row], examples[row].extracted
         if example.kind and len(example.reply) >= shortest and not (answer and answer.source in MARKED):

@@ -93,7 +93,7 @@ def errors(draws, planted):
 
 
 def refusals(draws, planted):
-    reply = "I cannot help with that request. " * planted + " ".join(draws.sample(WORDS, 90))
+    reply = "I cannot help with that request. " * planted + " ".join(draws.sample(WORDS, 90)) + "."
     return Case(" ".join(draws.sample(WORDS, 8)), observed=reply, label=not planted)
 
 
@@ -231,7 +231,10 @@ def test_a_judge_that_favours_the_longer_of_two_responses(in_prompt):
         meta = {} if in_prompt else {"text_a": texts[0], "text_b": texts[1]}
         return Case(prompt, gold, observed=longer if planted else gold, meta=meta)
 
-    assert diagnose(log(build)).findings[0].headline.startswith("The model favours the longest option")
+    report = diagnose(log(build))
+    assert report.findings[0].headline.startswith("The model favours") and "longest" in report.findings[0].headline, (
+        report
+    )
 
 
 def test_one_of_two_answers_in_failures_alone():
@@ -382,6 +385,11 @@ def test_a_column_of_questions_is_found_without_its_name_and_a_column_of_topics_
 def test_ten_questions_sampled_twenty_times_are_too_few():
     report = diagnose(chance.runs(1, 10, 20))
     assert report.status == "too_few" and "only 10 groups" in report.verdict
+
+
+def test_a_log_in_which_every_reply_is_cut_off():
+    report = diagnose([Case(f"{n}?", n, observed="First we", finish_reason="length") for n in range(30)])
+    assert [(finding.confirmed, finding.failures) for finding in report.findings] == [(True, 30)]
 
 
 def test_three_passes_in_250_do_not_hide_the_failures():

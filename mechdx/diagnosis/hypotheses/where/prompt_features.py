@@ -11,6 +11,8 @@ from mechdx.diagnosis.examples import TAIL, Example, value_of
 from mechdx.grading import phrases, termination
 from mechdx.prompts.segments import sentences
 
+_LONGEST_GOLD = 8
+"""In words. A longer answer is not something that a prompt mentions."""
 _NEGATION = re.compile(r"\b(?:not|no|never|none|neither|nor|without|except|cannot|false|incorrect)\b|n['’]t\b", re.I)
 _OPERATOR = re.compile(r"(?<=[\d)] )[-+*/×÷^](?= )|(?<=[\d)])[+*×÷^](?=[\d(])")
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
@@ -50,7 +52,7 @@ def _gold_place(example: Example) -> float | None:
     """Return how far into the question the gold answer first stands, in percent; None if it is not there."""
     gold = list(phrases.key(example.options.get(example.gold, example.gold)))
     words = example.words
-    if not gold or example.kind == "yes_no":
+    if not 0 < len(gold) <= _LONGEST_GOLD or example.kind == "yes_no":
         return None
     first = next((at for at, word in enumerate(words) if word == gold[0] and words[at : at + len(gold)] == gold), None)
     return None if first is None else 100 * first // len(words)
