@@ -99,8 +99,8 @@ def checklists(sample: Sample) -> list[Checklist]:
     if len(flags) > 1:
         found.append(Checklist(form="flags", columns=tuple(flags)))
     for column in columns:
-        named = (atom for row in np.flatnonzero(sample.failed) for atom in atoms(column.values[row]))
-        faults = [] if column.numbers is not None else sorted(set(map(_fault, named)) - {""})
+        messages = (atom for row in np.flatnonzero(sample.failed).tolist() for atom in atoms(column.values[row]))
+        faults = [] if column.numbers is not None else sorted(set(map(_fault, messages)) - {""})
         in_passes = [level for level, rows in column.rows_of.items() if not sample.failed[rows].all()]
         is_annotation = sample.has_passes and len(in_passes) <= 1 and all(map(is_verdict, in_passes))
         if is_annotation and 1 < len(faults) <= sample.failed.sum() / 3:
