@@ -15,6 +15,7 @@ nav:
   - Start:
       - Overview: index.md
       - diagnose.md
+      - hypotheses.md
       - choosing.md
       - transformerlens-nnsight.md
   - Cases and models:
@@ -40,6 +41,7 @@ nav:
       - masking.md
       - agents.md
       - rerunning.md
+      - question.md
   - Reference:
       - analyzers.md
       - model-registry.md

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mechdx.analyzers.agent._failures import (
+from mechdx.agents.tool_failures import (
     Failure,
     admits,
     failure_of,
@@ -22,13 +22,14 @@ from mechdx.analyzers.agent._failures import (
     succeeded,
 )
 from mechdx.analyzers.agent._timeline import draw_timeline, timeline
-from mechdx.analyzers.agent._trajectories import TrajectoryJudge, briefing, note_outcome
+from mechdx.analyzers.agent._trajectories import TrajectoryJudge, briefing
 from mechdx.analyzers.agent._turns import VOLATILE, ToolCall, turns_of
 from mechdx.analyzers.agent._verdicts import Verdict
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.estimates import estimate_bars, format_estimate, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome
 from mechdx.analyzers.base.types import Conclusion, Signal
 from mechdx.core.case import Case
 from mechdx.core.formatting import abridged_list, count
@@ -67,12 +68,19 @@ class IgnoredObs(TrajectoryJudge):
     question: ClassVar[str] = "Did the agent disregard what a tool returned?"
     paper: ClassVar[str] = "Cemri et al. 2025"
     signals: ClassVar[tuple[Signal, ...]] = (
-        Signal("unchanged_retry", "1 if a failed call is at once repeated unchanged.", bad="high", cause=_IGNORES),
+        Signal(
+            "unchanged_retry",
+            "1 if a failed call is at once repeated unchanged.",
+            bad="high",
+            cause=_IGNORES,
+            floor=0.1,
+        ),
         Signal(
             "unacknowledged_error",
             "1 if the final answer follows a failure that is neither made up for nor mentioned.",
             bad="high",
             cause=_IGNORES,
+            floor=0.1,
         ),
         Signal("contradicted", "1 if the judge finds a message at odds with a result.", bad="high", cause=_IGNORES),
         Signal(

@@ -13,13 +13,13 @@ import numpy as np
 from annotated_types import Ge
 
 from mechdx.analyzers.agent._timeline import draw_timeline, notable_timelines, timeline
-from mechdx.analyzers.agent._trajectories import note_outcome, warn_of_repeated_trials, with_trajectory
 from mechdx.analyzers.agent._turns import VOLATILE, ToolCall, canonical, turns_of
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.black_box import Asking
 from mechdx.analyzers.base.estimates import estimate_bars, format_estimate, mean_of, rate_of
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
+from mechdx.analyzers.base.trajectories import note_outcome, warn_of_repeated_trials, with_trajectory
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.core.case import Case
 from mechdx.core.formatting import count
@@ -71,7 +71,13 @@ class LoopDetect(Asking):
     requires: ClassVar[frozenset[Capability]] = frozenset()
     requires_trajectories: ClassVar[bool] = True
     signals: ClassVar[tuple[Signal, ...]] = (
-        Signal("has_loop", "1 if a cycle of tool calls repeats with unchanged results.", bad="high", cause=_LOOPS),
+        Signal(
+            "has_loop",
+            "1 if a cycle of tool calls repeats with unchanged results.",
+            bad="high",
+            cause=_LOOPS,
+            floor=0.1,
+        ),
         Signal("start", "The step at which its most wasteful loop begins."),
         Signal("period", "The turns in one round of that loop."),
         Signal("repeats", "The rounds of that loop, the first included."),

@@ -46,8 +46,6 @@ _CLASSES = {
 _CUT = "the reply is cut off"
 _TOKEN_COUNT_KEYS = ("reply_tokens", "completion_tokens", "output_tokens", "n_tokens")
 _TOKEN_LIMIT_KEYS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens", "max_gen_toks")
-_DEGENERATE = 0.5
-"""The share of repeated 8-grams from which a reply counts as looping."""
 _BINS = 12
 _SHOWN_CHARS = 400
 
@@ -67,11 +65,15 @@ class TerminationAudit(Asking):
         Signal("truncated", "1 if it reached the token limit without looping.", bad="high", cause=_CUT),
         Signal("filtered", "1 if a service's filter blocked it.", bad="high", cause="a filter blocks the reply"),
         Signal(
-            "gave_up", "1 if it refuses or does not know, and gives no answer.", bad="high", cause="the model gives up"
+            "gave_up",
+            "1 if it refuses or does not know, and gives no answer.",
+            bad="high",
+            cause="the model gives up",
+            floor=0.1,
         ),
         Signal("no_answer", "1 if it ends by itself with no answer.", bad="high", cause="the reply gives no answer"),
         Signal("guessed", "For a truncated reply: 1 if only its punctuation says so."),
-        Signal("repetition", "1 − distinct/total word 8-grams.", bad="high", cause="the reply loops"),
+        Signal("repetition", "1 − distinct/total word 8-grams.", bad="high"),
         Signal("length", "Its length in words; in a script without spaces, characters."),
         Signal("n_tokens", "Its length in tokens, where that is known."),
         Signal(
@@ -120,7 +122,7 @@ class TerminationAudit(Asking):
         inquiry.note(graded, fresh=fresh)
 
         repetition = termination.repetition(graded.text)
-        if (repetition or 0) >= _DEGENERATE:
+        if (repetition or 0) >= termination.LOOPING:
             kind = "degenerate"
         elif evidence:
             kind = "truncated"
