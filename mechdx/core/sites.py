@@ -71,6 +71,12 @@ class Site:
     def __str__(self) -> str:
         return ".".join(str(part) for part in (self.name, self.layer, self.index) if part is not None)
 
+    @property
+    def key(self) -> tuple[int, str]:
+        """The layer and the name, by which the engine knows a site of one layer."""
+        assert self.layer is not None, "the site has no layer yet"
+        return self.layer, self.name
+
     def layers_in(self, layout: Mapping[str, Any]) -> list[int]:
         """Return the indices of the layers that the site means in a model's layout."""
         depth = len(layout["layers"])

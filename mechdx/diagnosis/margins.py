@@ -49,9 +49,7 @@ def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[float |
 def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[float | Exception]:
     """Score the pairs together. If that fails, score each alone, so that one bad case costs no others."""
     try:
-        swept = list(
-            Sweep(site="resid_pre", direction="clean", weight=0).run(model, [(pair, ()) for pair in pairs], journal)
-        )
+        swept = list(Sweep(direction="clean", weight=0).run(model, [(pair, ()) for pair in pairs], journal))
     except CheckFailed:
         raise
     except Exception as error:

@@ -22,6 +22,7 @@ from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.inputs.prompt_form import chat_for_all
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.job_types import JobOptions, Measured, MeasureRequest
+from mechdx.engine.model_sites import site_shape
 from mechdx.models.batching import batched, case_ids
 
 if TYPE_CHECKING:
@@ -62,18 +63,6 @@ def activations(
         array = array.assign_coords({axis: range(array.sizes[axis])})
         array = array if site.index is None else array.isel({axis: site.index}).copy()
     return array if site.layer is None or by_layer else array.isel(layer=0)
-
-
-def site_shape(model: CheckedModel, site: Site) -> tuple[int, ...]:
-    """Return the shape of one token's value at a site in one layer, or raise if the layer lacks its head or neuron."""
-    (layer,) = site.layers_in(model.layout)
-    shape: tuple[int, ...] = tuple(model.checks.found(model.example, site.name)[layer])
-    if site.index is not None and not -shape[0] <= site.index < shape[0]:
-        noun = AXES[site.name][0]
-        raise MechdxError(
-            f"There is no {noun} {site.index} in layer {layer}'s `{site.name}`. Give 0 to {shape[0] - 1}."
-        )
-    return shape if site.index is None else shape[1:]
 
 
 def positions_of(model: CheckedModel, case: Case, encoded: Encoded, at: str | int, caveats: list[str]) -> list[int]:

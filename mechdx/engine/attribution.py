@@ -89,7 +89,7 @@ class Contrast:
         for _, group in groupby(pairs, key=lambda pair: pair.clean.media.keys()):
             same_media = list(group)
             example = same_media[0].clean
-            shortcuts = model.checks.before_sweep(example, "resid_pre", self.shortcuts, self.journal, names)
+            shortcuts = model.checks.before_sweep(example, ["resid_pre"], self.shortcuts, self.journal, names)
             sizes = model.settings(self.memory)
             if "wiring" in options:
                 sizes["bytes"]["ledger"] = 8 * len(options["wiring"]["senders"]) * model.layout["width"]

@@ -117,7 +117,7 @@ def measure_runs(
     for _, group in groupby(work, key=lambda item: item[0].media.keys()):
         same_media = list(group)
         shortcuts = model.checks.before_sweep(
-            same_media[0][0], "resid_pre", options.get("shortcuts", True), journal, names
+            same_media[0][0], ["resid_pre"], options.get("shortcuts", True), journal, names
         )
         settings = {**model.settings(options.get("memory")), **options, "shortcuts": shortcuts}
         settings["tolerance"] = model.checks.tolerance(same_media[0][0])

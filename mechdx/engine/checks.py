@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import wraps
+from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -178,29 +179,36 @@ class Checks:
 
     @_in_one_state
     def before_sweep(
-        self, example: Encoded, site: str, shortcuts: bool, journal: Journal, others: Sequence[str] = ()
+        self, example: Encoded, swept: Sequence[str], shortcuts: bool, journal: Journal, others: Sequence[str] = ()
     ) -> list[str]:
-        """Refuse a site, or any of `others`, that fails; return the shortcuts that pass. All go in the journal."""
-        names = list(dict.fromkeys(["resid_pre", site, *others, *self._needed]))
+        """Return the shortcuts that pass at every name that is `swept`. Refuse a name, or any of `others`, that fails.
+
+        All the checks go in the journal.
+        """
+        names = list(dict.fromkeys(["resid_pre", *swept, *others, *self._needed]))
         journal.announce("checking against the native logits")
         self._recheck_user_code(example)
-        checks = self.of(example, [*names, f"sweep:{site}"] if shortcuts else names)
+        checks = self.of(example, [*names, *(f"sweep:{site}" for site in swept)] if shortcuts else names)
         journal.announce("")
         for name in names:
             self.require(checks[name], *_REMEDIES.get(name, ()))
-        for caveat in (*self._model.caveats, *self._hidden_by_user_code([site, *others])):
+        for caveat in (*self._model.caveats, *self._hidden_by_user_code(list(dict.fromkeys([*swept, *others])))):
             journal.caveat(caveat)
-        tried = {name: checks.get(name) or checks.get(f"{name}:{site}") for name in SHORTCUTS if shortcuts}
+        tried = {
+            name: [checks.get(name) or checks.get(f"{name}:{site}") for site in swept]
+            for name in SHORTCUTS
+            if shortcuts
+        }
         relied_on = [checks.get(name) for name in (*self._forward_verdicts[self._model.setup], *names)]
-        journal.checks.update({check.name: check for check in (*relied_on, *tried.values()) if check})
-        for name, check in tried.items():
-            if check and not check.passed:
+        journal.checks.update({check.name: check for check in chain(relied_on, *tried.values()) if check})
+        for name, at_sites in tried.items():
+            if failed := next((check for check in at_sites if check and not check.passed), None):
                 fallback = "the plain path, one whole forward a site" if name == SHORTCUTS[0] else "a path without it"
                 journal.caveat(
-                    f"The shortcut {check}. The sweep fell back to {fallback}: "
+                    f"The shortcut {failed}. The sweep fell back to {fallback}: "
                     "the numbers are exact, it was only slower."
                 )
-        return [name for name, check in tried.items() if check and check.passed]
+        return [name for name, at_sites in tried.items() if all(check and check.passed for check in at_sites)]
 
     @_in_one_state
     def before_generation(self, example: Encoded, journal: Journal) -> list[str]:

@@ -6,17 +6,14 @@ from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
-import torch
-
 from mechdx.core.case import MEDIA
-from mechdx.core.edits import Ablate, Add, Attend, Edit, Project, Scale
+from mechdx.core.edits import Ablate, Attend, Edit
 from mechdx.core.errors import MechdxError
-from mechdx.engine.activations import site_shape
 from mechdx.engine.inputs.attended_spans import source_key
+from mechdx.engine.interventions import worker_edit
+from mechdx.engine.model_sites import site_shape, sites_in
 from mechdx.engine.references import Reference, drawn_values, encode_references, mean_values
 from mechdx.engine.worker.types import AttentionWeight
-from mechdx.engine.worker.types import Edit as WorkerEdit
 from mechdx.readers import read_cases
 
 if TYPE_CHECKING:
@@ -36,13 +33,14 @@ def with_edits(model: M, edits: list[Edit]) -> M:
                 weight: AttentionWeight = {"source": source_key(edit), "weight": edit.weight, "on": edit.on}
                 standing.setdefault((layer, "pattern"), []).append(weight)
             continue
-        for layer in edit.site.layers_in(model.layout):
-            worker_edit = _worker_edit(edit, site_shape(model, replace(edit.site, layer=layer)))
+        for site in sites_in(model, edit.site):
+            site_shape(model, site)  # refuses a site that fails its check, and a head or neuron that the layer lacks
+            compiled = worker_edit(model, edit, site)
             if isinstance(edit, Ablate) and edit.template:
-                worker_edit["template"] = template_keys.setdefault(
+                compiled["template"] = template_keys.setdefault(
                     (edit.to, edit.template), f"template {len(template_keys)}"
                 )
-            standing.setdefault((layer, edit.site.name), []).append(worker_edit)
+            standing.setdefault(site.key, []).append(compiled)
 
     twin = copy(model)
     templates = {key: template for template, key in template_keys.items()}
@@ -101,8 +99,8 @@ def _with_reference_values(model: CheckedModel, edits: list[Edit]) -> list[Edit]
     references: dict[int, list[Reference]] = {}
     by_layer: dict[int, list[Edit]] = {}
     for (over, to, seed), group in groups.items():
-        layers = {id(edit): edit.site.layers_in(model.layout) for edit in group}
-        sites = list(dict.fromkeys((layer, edit.site.name) for edit in group for layer in layers[id(edit)]))
+        own_sites = {id(edit): sites_in(model, edit.site) for edit in group}
+        sites = list(dict.fromkeys(site.key for edit in group for site in own_sites[id(edit)]))
         references[over] = references.get(over) or encode_references(model, read_cases(group[0].over))
         values, template = (
             mean_values(model, references[over], sites)
@@ -111,35 +109,9 @@ def _with_reference_values(model: CheckedModel, edits: list[Edit]) -> list[Edit]
         )
         for edit in group:
             by_layer[id(edit)] = []
-            for layer in layers[id(edit)]:
-                site = replace(edit.site, layer=layer)
-                value = values[layer, edit.site.name]
+            for site in own_sites[id(edit)]:
+                value = values[site.key]
                 site_shape(model, site)  # refuses a head or a neuron that the layer lacks
                 value = value if site.index is None else value[:, site.index]
                 by_layer[id(edit)].append(replace(edit, site=site, over=None, value=value, template=template))
     return [resolved for edit in edits for resolved in by_layer.get(id(edit), [edit])]
-
-
-def _worker_edit(edit: Edit, shape: tuple[int, ...]) -> WorkerEdit:
-    """Return the edit as `worker.edits` takes it. `shape` is that of one token's value at its site."""
-    value: torch.Tensor | float
-    if isinstance(edit, Scale):
-        op, value = "scale", float(edit.factor)
-    elif isinstance(edit, Add):
-        op, value = "add", _shaped(edit, edit.vector, shape) * float(edit.strength)
-    elif isinstance(edit, Project):
-        op, value = "project", _shaped(edit, edit.direction, shape)
-    elif isinstance(edit, Ablate) and (edit.to == "resample" or edit.template):
-        op, value = edit.to, torch.stack([_shaped(edit, row, shape) for row in np.atleast_1d(edit.value)])
-    elif isinstance(edit, Ablate):
-        op, value = "replace", 0.0 if edit.value is None else _shaped(edit, edit.value, shape)
-    else:
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {edit!r:.80}.")
-    return {"op": op, "value": value, "index": edit.site.index, "on": edit.on}
-
-
-def _shaped(edit: Edit, array: np.ndarray, shape: tuple[int, ...]) -> torch.Tensor:
-    """Return an edit's values as a tensor of the site's shape, or raise if they do not fit it."""
-    if array.squeeze().shape not in (np.empty(shape).squeeze().shape, (int(np.prod(shape)),)):
-        raise MechdxError(f"At each token, {edit.site} has shape {shape}; the edit's values have shape {array.shape}.")
-    return torch.tensor(array).reshape(shape)

@@ -1,68 +1,37 @@
-"""What a sweep can do to a run. Each kind gives itself as the patches of `worker.sweep.rows`."""
+"""Interventions: a site, some tokens, and what is done there. Edited models and sweeps both compile them from here."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
+from mechdx.core.edits import Ablate, Add, Edit, Project, Scale
+from mechdx.core.errors import MechdxError
+from mechdx.core.sites import Site
 from mechdx.engine.inputs.spans import ranges
+from mechdx.engine.model_sites import site_shape, sites_in
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import AttentionEdit, Edit, Layout, SitePatch
+    from torch import Tensor
 
-Placer = Callable[[tuple[int, ...]], tuple[tuple[int, int], ...]]
-"""From positions of the clean run to the stretches that correspond to them in the run that is changed."""
-
-
-class Variant(Protocol):
-    """One change to a run, whose effect on the score a sweep measures."""
-
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        """Return the variant as the worker's patches; none if none of its positions has a counterpart."""
+    from mechdx.engine.checked_model import CheckedModel
+    from mechdx.engine.worker.types import AttentionEdit, Layout, Ranges, SitePatch
+    from mechdx.engine.worker.types import Edit as WorkerEdit
 
 
 @dataclass(frozen=True)
-class Patch:
-    """Copy one site from the other run, at these of the clean run's positions, in each of these layers."""
+class Copy:
+    """Give a site of one layer the values that it has in the pair's other run."""
 
-    layers: tuple[int, ...]
-    positions: tuple[int, ...]
-    head: int | None = None
-
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        placed = place(self.positions)
-        if not placed:
-            return []
-        return [{"layer": layer, "site": site, "ranges": placed, "head": self.head} for layer in self.layers]
-
-
-@dataclass(frozen=True)
-class Senders:
-    """Copy these heads from the other run, and hold every other head of the layers before `pinned_to` as it was."""
-
-    heads: tuple[tuple[int, int | None], ...]
-    positions: tuple[int, ...]
-    length: int
-    pinned_to: int = 0
-
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        placed = place(self.positions)
-        if not placed:
-            return []
-        patches: list[SitePatch] = []
-        for index in range(min(layer for layer, _ in self.heads), self.pinned_to):
-            sites = layout["layers"][index]["sites"]
-            name = site if site in sites else "attn_out"
-            if name in sites:
-                patches.append({"layer": index, "site": name, "ranges": [(0, self.length)], "pinned": True})
-        # A layer whose every head is sent takes one patch for them all.
-        counts = Counter(layer for layer, _ in set(self.heads))
-        whole = {layer for layer, n in counts.items() if n == layout["layers"][layer]["sites"][site].get("heads")}
-        for layer, head in dict.fromkeys((layer, None if layer in whole else head) for layer, head in self.heads):
-            patches.append({"layer": layer, "site": site, "ranges": placed, "head": head})
-        return patches
+    site: Site
+    at: tuple[int, ...] | None = None
+    """Positions of the clean run; by default all."""
+    pinned: bool = False
+    """Whether the values are those of the changed run itself, before any change. That holds the site as it was."""
 
 
 @dataclass(frozen=True)
@@ -77,51 +46,90 @@ class AttentionChange:
     scope: Literal["within", "all"] = "within"
     boost: float = 0.0
 
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        edit: AttentionEdit = {
-            "weight": self.weight,
-            "temperature": self.temperature,
-            "scope": self.scope,
-            "boost": self.boost,
-            "source": ranges(self.source),
-            "queries": ranges(self.queries),
+
+Intervention = Copy | Edit | AttentionChange
+Variant = tuple[Intervention, ...]
+"""Interventions that are made together, in one run, whose score a sweep measures."""
+Placer = Callable[["Copy"], "Ranges"]
+"""From a copy to the stretches that it covers in the run that is changed."""
+
+
+class Compiler:
+    """Turns variants into the patches of `worker.sweep.rows`. An edit is compiled once, for all cases."""
+
+    def __init__(self, model: CheckedModel) -> None:
+        self._model = model
+        self._edit_patches = cache(self._compile_edit)
+
+    def patches(self, variant: Variant, place: Placer) -> list[SitePatch]:
+        """Return a variant's patches; none if it changes nothing, as when no position has a counterpart."""
+        patches: list[SitePatch] = []
+        for one in variant:
+            if isinstance(one, AttentionChange):
+                patches += _attention_patches(self._model.layout, one)
+            elif isinstance(one, Edit):
+                patches += self._edit_patches(one)
+            elif placed := place(one):
+                patches.append({**_location(one.site), "ranges": placed, "index": one.site.index, "pinned": one.pinned})
+        return [] if all(patch.get("pinned") for patch in patches) else patches
+
+    def _compile_edit(self, edit: Edit) -> list[SitePatch]:
+        return [
+            {**_location(site), "action": {"op": "edit", "edit": worker_edit(self._model, edit, site)}, "first": 0}
+            for site in sites_in(self._model, edit.site)
+        ]
+
+
+def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
+    """Return an edit as `worker.edits` takes it. `site` is the edit's own, in one layer."""
+    import torch
+
+    def shaped(array: np.ndarray) -> Tensor:
+        shape = site_shape(model, site)
+        if array.squeeze().shape not in (np.empty(shape).squeeze().shape, (int(np.prod(shape)),)):
+            raise MechdxError(
+                f"At each token, {edit.site} has shape {shape}; the edit's values have shape {array.shape}."
+            )
+        return torch.tensor(array).reshape(shape)
+
+    value: Tensor | float
+    if isinstance(edit, Scale):
+        op, value = "scale", float(edit.factor)
+    elif isinstance(edit, Add):
+        op, value = "add", shaped(edit.vector) * float(edit.strength)
+    elif isinstance(edit, Project):
+        op, value = "project", shaped(edit.direction)
+    elif isinstance(edit, Ablate) and (edit.to == "resample" or edit.template):
+        op, value = edit.to, torch.stack([shaped(row) for row in np.atleast_1d(edit.value)])
+    elif isinstance(edit, Ablate):
+        op, value = "replace", 0.0 if edit.value is None else shaped(edit.value)
+    else:
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {edit!r:.80}.")
+    return {"op": op, "value": value, "index": site.index, "on": edit.on}
+
+
+def _location(site: Site) -> SitePatch:
+    layer, name = site.key
+    return {"layer": layer, "site": name}
+
+
+def _attention_patches(layout: Layout, change: AttentionChange) -> list[SitePatch]:
+    edit: AttentionEdit = {
+        "weight": change.weight,
+        "temperature": change.temperature,
+        "scope": change.scope,
+        "boost": change.boost,
+        "source": ranges(change.source),
+        "queries": ranges(change.queries),
+    }
+    first = min((position for position in change.queries if position > min(change.source)), default=0)
+    return [
+        {
+            "layer": layer,
+            "site": "attention",
+            "action": edit,
+            "first": first,
+            "whole": layout["layers"][layer]["kind"] == "linear",
         }
-        first = min((position for position in self.queries if position > min(self.source)), default=0)
-        return [
-            {
-                "layer": layer,
-                "site": site,
-                "action": edit,
-                "first": first,
-                "whole": layout["layers"][layer]["kind"] == "linear",
-            }
-            for layer in self.layers
-        ]
-
-
-@dataclass(frozen=True, eq=False)
-class Steer:
-    """Add a vector at every position of one layer's site, or project it out there."""
-
-    layer: int
-    op: Literal["add", "project"]
-    vector: list[float] = field(repr=False)
-
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        edit: Edit = {"op": self.op, "value": self.vector, "index": None, "on": "both"}
-        return [{"layer": self.layer, "site": site, "action": {"op": "edit", "edit": edit}, "first": 0}]
-
-
-@dataclass(frozen=True)
-class Scaled:
-    """Multiply these heads' outputs at every position. A head of None stands for the layer's whole site."""
-
-    heads: tuple[tuple[int, int | None], ...]
-    factor: float
-
-    def patches(self, layout: Layout, site: str, place: Placer) -> list[SitePatch]:
-        edit: Edit = {"op": "scale", "value": self.factor, "index": None, "on": "both"}
-        return [
-            {"layer": layer, "site": site, "action": {"op": "edit", "edit": {**edit, "index": head}}, "first": 0}
-            for layer, head in self.heads
-        ]
+        for layer in change.layers
+    ]

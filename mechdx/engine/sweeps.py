@@ -16,7 +16,7 @@ from mechdx.engine.cost_model import multiply_adds, seconds_for, variant_work
 from mechdx.engine.inputs.attended_spans import note_absent
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.inputs.spans import ranges
-from mechdx.engine.interventions import Variant
+from mechdx.engine.interventions import Compiler, Copy, Variant
 from mechdx.engine.jobs import in_jobs
 from mechdx.models.resuming import current_checkpoint
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         CaseScores,
         JobCase,
         Noise,
+        Ranges,
         RunRequest,
         ScoredTokens,
         Settings,
@@ -58,9 +59,8 @@ class Scores:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Exact patching of one standard name, or of "attention"."""
+    """Exact patching: a run, and a score, for each variant."""
 
-    site: str
     direction: Direction | Literal["clean", "both"] = "denoising"
     """Variants that copy nothing are made in the "clean" run, or in "both" it and the corrupted one."""
     watch: bool = False
@@ -79,18 +79,20 @@ class Sweep:
     ) -> Iterator[Scores]:
         """Yield each pair's scores, as they come in."""
         note_absent(model.encoder.attended, (pair.clean for pair, _ in work), journal)
+        compiler = Compiler(model)
         for _, same_media in groupby(work, key=lambda item: item[0].clean.media.keys()):
             pairs, variants = zip(*same_media, strict=True)
             example = pairs[0].clean
-            jobs, slots = zip(*map(partial(self._job, model), pairs, variants), strict=True)
+            jobs, slots = zip(*map(partial(self._job, model, compiler), pairs, variants), strict=True)
             if current_checkpoint():
                 for pair, job in zip(pairs, jobs, strict=True):
                     job["work"] = self._work(model, pair, job["trials"][0]["variants"])
-            sites = {patch["site"] for job in jobs for patches in job["trials"][0]["variants"] for patch in patches}
-            others = sorted(sites | {name for _, name in self.relay or ()})
+            patches = [patch for job in jobs for variant in job["trials"][0]["variants"] for patch in variant]
+            swept = sorted({patch["site"] for patch in patches if not patch.get("pinned")}) or ["resid_pre"]
+            others = sorted({patch["site"] for patch in patches} | {name for _, name in self.relay or ()})
             settings: Settings = {
                 **model.settings(self.memory),
-                "shortcuts": model.checks.before_sweep(example, self.site, self.shortcuts, journal, others),
+                "shortcuts": model.checks.before_sweep(example, swept, self.shortcuts, journal, others),
                 "tolerance": model.checks.tolerance(example),
                 "relay": self.relay,
             }
@@ -104,8 +106,9 @@ class Sweep:
     def seconds(self, model: CheckedModel, work: Sequence[tuple[Pair, Sequence[Variant]]]) -> float | None:
         """Return about how long `run` would take; None on a server."""
         total = 0.0
+        compiler = Compiler(model)
         for pair, wanted in work:
-            setup, variants = self._work(model, pair, list(self._patches(model, pair, wanted).values()))
+            setup, variants = self._work(model, pair, list(self._patches(compiler, pair, wanted).values()))
             total += setup + sum(variants)
         return seconds_for(model, total)
 
@@ -136,22 +139,21 @@ class Sweep:
         rows = [rows_per_variant * variant_work(model, patches, length, differs) for patches in variants]
         return whole + draws * multiply_adds(model, length, 0, differs), rows
 
-    def _patches(self, model: CheckedModel, pair: Pair, wanted: Sequence[Variant]) -> dict[Variant, list[SitePatch]]:
+    def _patches(self, compiler: Compiler, pair: Pair, wanted: Sequence[Variant]) -> dict[Variant, list[SitePatch]]:
         """Return the patches of each distinct variant that can be made."""
         denoising = self.direction == "denoising"
         counterparts = pair.counterparts
+        length = len(pair.corrupted if denoising and pair.corrupted is not None else pair.clean)
 
         @cache
-        def place(positions: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-            return tuple(
-                ranges(
-                    counterparts[position] if denoising else position
-                    for position in positions
-                    if position in counterparts
-                )
-            )
+        def stretches(positions: tuple[int, ...] | None) -> Ranges:
+            aligned = counterparts if positions is None else filter(counterparts.__contains__, positions)
+            return tuple(ranges(counterparts[position] if denoising else position for position in aligned))
 
-        by_variant = {variant: variant.patches(model.layout, self.site, place) for variant in dict.fromkeys(wanted)}
+        def place(copy: Copy) -> Ranges:
+            return ((0, length),) if copy.pinned and copy.at is None else stretches(copy.at)
+
+        by_variant = {variant: compiler.patches(variant, place) for variant in dict.fromkeys(wanted)}
         return {variant: patches for variant, patches in by_variant.items() if patches}
 
     def _with_patched(self, scores: Scores, case: CaseScores, slots: list[int]) -> Scores:
@@ -192,9 +194,11 @@ class Sweep:
             )
         return bool(held)
 
-    def _job(self, model: CheckedModel, pair: Pair, wanted: Sequence[Variant]) -> tuple[JobCase, list[int]]:
+    def _job(
+        self, model: CheckedModel, compiler: Compiler, pair: Pair, wanted: Sequence[Variant]
+    ) -> tuple[JobCase, list[int]]:
         """Return the pair as `worker.sweep.run` takes it, and for each variant its index there, or -1."""
-        by_variant = self._patches(model, pair, wanted)
+        by_variant = self._patches(compiler, pair, wanted)
         slots = {variant: index for index, variant in enumerate(by_variant)}
         job = pair_job(model, pair, self.noise_scale)
         job["trials"] = self._trials(pair, job["draws"], list(by_variant.values()))

@@ -19,7 +19,6 @@ from mechdx.diagnosis.mechanism.context import MechanismContext
 from mechdx.diagnosis.mechanism.foils import contested
 from mechdx.diagnosis.study import StepOutput, Study
 from mechdx.engine.attribution import Contrast
-from mechdx.engine.interventions import Scaled
 from mechdx.engine.sweeps import Sweep
 from mechdx.models.budget import CallBudget
 from mechdx.stats import one_sided
@@ -93,9 +92,9 @@ def test_margins_scalings_and_slopes_agree_with_hooks(family, words):
     bad, good = margins(model, [replace(CASE, foil="Mary"), CASE], journal)
     assert isinstance(bad, CaseError) and good == pytest.approx(hooked(twin, words, []), abs=1e-3)
 
-    trials = [Scaled(((0, 1),), 0.0), Scaled(((1, 0), (3, 2)), -1.0)]
-    (scores,) = Sweep(site="heads", direction="clean").run(model, [(pair, trials)], journal)
-    wanted = [hooked(twin, words, [scale(*head, trial.factor) for head in trial.heads]) for trial in trials]
+    trials = [(mechdx.Scale("0.1", 0),), (mechdx.Scale("1.0", -1), mechdx.Scale("3.2", -1))]
+    (scores,) = Sweep(direction="clean").run(model, [(pair, trials)], journal)
+    wanted = [hooked(twin, words, changes) for changes in ([scale(0, 1, 0)], [scale(1, 0, -1), scale(3, 2, -1)])]
     np.testing.assert_allclose(scores.patched, wanted, atol=1e-3)
 
     contrast = Contrast(model=model, journal=journal, noise_scale=0, shortcuts=True, memory=None)

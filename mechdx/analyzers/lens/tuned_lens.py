@@ -68,7 +68,7 @@ class TunedLens(MarginObserver):
         from mechdx.engine.tuned_lens import Fitting, obtain
 
         super().start(model, cases, journal)
-        model.checks.before_sweep(model.example, "resid_pre", False, journal, self.checked_names(model))
+        model.checks.before_sweep(model.example, ["resid_pre"], False, journal, self.checked_names(model))
         fitting = Fitting(self.n_tokens, self.train_steps, self.batch_size, self.learning_rate, self.seed)
         prompts = [case.asked for case in cases.values()]
         journal.kept["lens"] = obtain(model, self.text, self.translators, fitting, prompts, self.memory, journal)

@@ -14,7 +14,7 @@ from mechdx.core.errors import CaseError, suggest
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
 from mechdx.engine.inputs.pairs import Pair
-from mechdx.engine.interventions import AttentionChange
+from mechdx.engine.interventions import AttentionChange, Variant
 from mechdx.models.base import Capability
 
 if TYPE_CHECKING:
@@ -80,21 +80,22 @@ class AttentionEditAnalyzer(PatchingAnalyzer[AttentionEditPlan]):
         return runs + len(prepared.edits) * (runs if self.runs_edited == "both" else 1)
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[AttentionEditPlan]) -> float | None:
-        return self.sweep("attention", direction=self.runs_edited).seconds(
-            model, [(plan.pair, plan.edits) for plan in batch]
-        )
+        return self.sweep(direction=self.runs_edited).seconds(model, _work(batch))
 
     def measure_edits(
         self, model: WhiteBoxModel, batch: Sequence[AttentionEditPlan], journal: Journal
     ) -> Iterator[Measurement]:
         """Yield each case's measurement of the effect. Its `scores.patched` has the score under each edit."""
-        sweep = self.sweep("attention", direction=self.runs_edited, watch=True)
-        for plan, scores in zip(
-            batch, sweep.run(model, [(plan.pair, plan.edits) for plan in batch], journal), strict=True
-        ):
+        sweep = self.sweep(direction=self.runs_edited, watch=True)
+        for plan, scores in zip(batch, sweep.run(model, _work(batch), journal), strict=True):
             measurement = self.measurement(model, plan.pair, scores)
             measurement.caveats += _source_caveats(plan.pair)
             yield measurement
+
+
+def _work(batch: Sequence[AttentionEditPlan]) -> list[tuple[Pair, list[Variant]]]:
+    """Return the plans as a sweep takes them: each edit in a run of its own."""
+    return [(plan.pair, [(edit,) for edit in plan.edits]) for plan in batch]
 
 
 def _source_caveats(pair: Pair) -> list[str]:

@@ -165,14 +165,9 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
         )
 
-    def sweep(self, site: str, **options: Any) -> Sweep:
-        """Return a sweep of exact patches under this analyzer's options.
-
-        Args:
-            site: The standard name of what is patched, such as "resid_pre".
-            **options: Further fields of `Sweep`.
-        """
-        return Sweep(site=site, noise_scale=self.noise_scale, shortcuts=self.shortcuts, memory=self.memory, **options)
+    def sweep(self, **options: Any) -> Sweep:
+        """Return a sweep of exact patches under this analyzer's options, and these further fields of `Sweep`."""
+        return Sweep(noise_scale=self.noise_scale, shortcuts=self.shortcuts, memory=self.memory, **options)
 
     def contrast(self, model: WhiteBoxModel, journal: Journal, weight: float = 1.0) -> Contrast:
         """Return the runner of gradient estimates and circuits, under this analyzer's options."""

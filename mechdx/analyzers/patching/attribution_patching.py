@@ -15,9 +15,10 @@ from mechdx.analyzers.patching._base import EFFECT_SIGNALS, CaseWithPair, Patchi
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.journal import Journal
+from mechdx.core.sites import Site
 from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
 from mechdx.engine.inputs.pairs import Pair
-from mechdx.engine.interventions import Patch
+from mechdx.engine.interventions import Copy, Variant
 from mechdx.engine.sweeps import Direction
 from mechdx.models.base import Capability
 
@@ -146,7 +147,7 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         self, model: WhiteBoxModel, cases: list[EstimatedCase], confirmed: list[Cell], journal: Journal
     ) -> None:
         """Fill in each case's `exact`: at its verification sites, its largest estimate, and the confirmed sites."""
-        sweep = self.sweep(self.site, direction=self.direction)
+        sweep = self.sweep(direction=self.direction)
         for batch, pairs in self.revisit(model, cases, journal, "exact patches"):
             wanted = [dict.fromkeys(case.verified_at + _largest(case.gain, 1) + confirmed) for case in batch]
             cells = [list(filter(case.has, case_cells)) for case, case_cells in zip(batch, wanted, strict=True)]
@@ -159,11 +160,11 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
                 gains = scores.patched - scores.corrupted if denoising else scores.clean - scores.patched
                 case.exact = dict(zip(case_cells, gains, strict=True))
 
-    def _patch(self, pair: Pair, cell: Cell) -> Patch:
+    def _patch(self, pair: Pair, cell: Cell) -> Variant:
         """Return the exact patch that a cell of the estimates stands for."""
         row, column, head = cell
         positions = tuple(range(len(pair.clean))) if self.by == "all" else (column,)
-        return Patch((self.chosen_layers[row],), positions, head if self.component == "head" else None)
+        return (Copy(Site(self.site, self.chosen_layers[row], head if self.component == "head" else None), positions),)
 
     def _strongest(self, cases: list[EstimatedCase]) -> list[Cell]:
         """Return the `confirm` sites whose estimates, summed over the cases, are largest in size."""

@@ -20,11 +20,12 @@ from mechdx.analyzers.patching._trace_report import locate, trace_view
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
+from mechdx.core.sites import Site
 from mechdx.core.validation import Count, pick_layers
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.inputs.prompt_form import pose
-from mechdx.engine.interventions import Patch
+from mechdx.engine.interventions import Copy, Variant
 from mechdx.engine.sweeps import Direction
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class TracePlan:
     pair: Pair
     columns: list[Any]
     cells: list[tuple[int, int, int]]
-    patches: list[Patch]
+    patches: list[Variant]
     labels: dict[str, str] = field(default_factory=dict)
 
 
@@ -105,7 +106,8 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
             for column, positions in enumerate(columns.values()):
                 for head in range(site.get("heads", 1)):
                     cells.append((row, column, head))
-                    patches.append(Patch(layers, positions, head if self.component == "head" else None))
+                    index = head if self.component == "head" else None
+                    patches.append(tuple(Copy(Site(self._site, near, index), positions) for near in layers))
         if not patches:
             raise MechdxError(f"{model.name} has no `{self._site}` in the chosen layers. Choose another component.")
         labels = {}
@@ -121,12 +123,10 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[TracePlan]) -> float | None:
-        return self.sweep(self._site, direction=self.direction).seconds(
-            model, [(plan.pair, plan.patches) for plan in batch]
-        )
+        return self.sweep(direction=self.direction).seconds(model, [(plan.pair, plan.patches) for plan in batch])
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[TracePlan], journal: Journal) -> Iterator[Measurement]:
-        sweep = self.sweep(self._site, direction=self.direction)
+        sweep = self.sweep(direction=self.direction)
         for plan, scores in zip(
             batch, sweep.run(model, [(plan.pair, plan.patches) for plan in batch], journal), strict=True
         ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
@@ -22,9 +23,9 @@ from mechdx.core.formatting import abridged_list, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
 from mechdx.core.validation import Count
-from mechdx.engine.activations import site_shape
 from mechdx.engine.inputs.pairs import Pair
-from mechdx.engine.interventions import Senders
+from mechdx.engine.interventions import Copy, Variant
+from mechdx.engine.model_sites import site_shape
 from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
 from mechdx.views.spec import View
 
@@ -103,7 +104,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         heads = self._senders(model)
         if isinstance(self.confirm, int):  # an even sample, as the heads that will be patched are not known yet
             heads = heads[:: ceil(len(heads) / self.confirm)]
-        sweep = self.sweep("heads", direction="noising", relay=self._relay(model, Journal()))
+        sweep = self.sweep(direction="noising", relay=self._relay(model, Journal()))
         return sweep.seconds(model, [(pair, self._variants(model, pair, heads)) for pair in batch])
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Pair], journal: Journal) -> Iterator[Measurement]:
@@ -119,7 +120,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
             journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
         chosen = [self._chosen(senders, estimate) for estimate in estimates]
         work = [(pair, self._variants(model, pair, heads)) for pair, heads in zip(batch, chosen, strict=True)]
-        swept = self.sweep("heads", direction="noising", relay=relay).run(model, work, journal)
+        swept = self.sweep(direction="noising", relay=relay).run(model, work, journal)
         for pair, heads, estimate, scores in zip(batch, chosen, estimates, swept, strict=True):
             measurement = self.measurement(model, pair, scores)
             drops = scores.clean - scores.patched
@@ -245,21 +246,34 @@ class PathPatching(PatchingAnalyzer[Pair]):
             return senders
         return sorted(senders, key=lambda head: -abs(estimate[head]))[: self.confirm]
 
-    def _variants(self, model: WhiteBoxModel, pair: Pair, heads: list[Head]) -> list[Senders]:
+    def _variants(self, model: WhiteBoxModel, pair: Pair, heads: list[Head]) -> list[Variant]:
         """Return a case's runs: each head's path, then those of `_JOINT` (only the first, with receivers).
 
         With every head held, no position reads another, so only the scored ones matter for the answer.
         """
-        length = len(pair.clean)
         depth = self._depth(model)
-        everywhere = tuple(range(length))
-        where = everywhere if self.receivers else everywhere[pair.spans["last"][0] :]
-        paths = [Senders((head,), where, length, depth) for head in heads]
-        paths.append(Senders(tuple(heads), where, length, depth))
+        where = None if self.receivers else tuple(range(pair.spans["last"][0], len(pair.clean)))
+        paths = [_sent(model, [head], where, depth) for head in heads]
+        paths.append(_sent(model, heads, where, depth))
         if not self.receivers:
-            paths.append(Senders(tuple(heads), everywhere, length))
-            paths.append(Senders(tuple(self._senders(model)), where, length))
+            paths.append(_sent(model, heads, None))
+            paths.append(_sent(model, self._senders(model), where))
         return paths
+
+
+def _sent(model: WhiteBoxModel, heads: list[Head], at: tuple[int, ...] | None, pinned_to: int = 0) -> Variant:
+    """Return the variant that copies these heads, and holds every other head of the layers before `pinned_to`."""
+    layers = [layer["sites"] for layer in model.layout["layers"]]
+    pins = [
+        Copy(Site(name, index), pinned=True)
+        for index in range(min(layer for layer, _ in heads), pinned_to)
+        if (name := "heads" if "heads" in layers[index] else "attn_out") in layers[index]
+    ]
+    # A layer whose every head is sent takes one copy for them all.
+    counts = Counter(layer for layer, _ in set(heads))
+    whole = {layer for layer, n in counts.items() if n == layers[layer]["heads"].get("heads")}
+    sites = dict.fromkeys(Site("heads", layer, None if layer in whole else head) for layer, head in heads)
+    return (*pins, *(Copy(site, at) for site in sites))
 
 
 def _signals(model: WhiteBoxModel, paths: PathDrops) -> dict[str, float | None]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from mechdx.core.case import Case
+from mechdx.core.edits import Edit
 from mechdx.core.journal import Journal
 from mechdx.engine.inputs.answer_tokens import Scoring
 from mechdx.engine.inputs.pairs import alone
-from mechdx.engine.interventions import Steer
 from mechdx.engine.sweeps import Sweep
 from mechdx.models.batching import batched
 from mechdx.stats.bootstrap import Floats
@@ -64,20 +64,20 @@ class Lean:
 def steered(
     model: WhiteBoxModel,
     examples: dict[int, list[Example]],
-    edits: dict[int, list[Steer]],
+    edits: dict[int, list[Edit]],
     lean: Lean,
-    site: str,
     memory: float | None,
     journal: Journal,
 ) -> dict[int, Floats]:
     """Return each group's leans as [prompt, 1 + edit]: without an edit, and under each of the group's edits."""
     scoring = Scoring({"metric": "lean", "scored": 1, "tokens": lean.tokens, "weights": lean.weights})
-    sweep = Sweep(site=site, direction="clean", memory=memory)
+    sweep = Sweep(direction="clean", memory=memory)
+    variants = {group: [(edit,) for edit in own] for group, own in edits.items()}
     everything = [example for members in examples.values() for example in members]
     leans: dict[int, list[list[float]]] = {group: [] for group in examples}
     journal.advance(-len(everything))
     for batch in batched(everything, model):
-        work = [(alone(model.encoder.encode_case(example.case), scoring), edits[example.group]) for example in batch]
+        work = [(alone(model.encoder.encode_case(example.case), scoring), variants[example.group]) for example in batch]
         for example, scores in zip(batch, sweep.run(model, work, journal), strict=True):
             leans[example.group].append([scores.clean, *scores.patched])
     return {group: np.array(rows) for group, rows in leans.items()}

@@ -16,14 +16,14 @@ from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.steering._groups import SPLITS, members, resolve_groups, split
 from mechdx.analyzers.steering._lean import Example, Lean, steered
 from mechdx.core.case import MEDIA, Case
-from mechdx.core.edits import Add
+from mechdx.core.edits import Add, Edit, Project
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, percent
 from mechdx.core.journal import Journal
+from mechdx.core.sites import Site
 from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
 from mechdx.engine.activations import collected, positions_of
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.interventions import Steer
 from mechdx.models.base import Capability
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, ratio_of_means, with_interval
 from mechdx.views.spec import View
@@ -165,15 +165,15 @@ class Direction(Analyzer[GroupMembers]):
                 f"The two groups have the same mean {self.component} at {self.at!r}. Choose another `at` or layer."
             )
 
-        def steer(part: str, edits: dict[int, list[Steer]]) -> Shifts:
+        def steer(part: str, edits: dict[int, list[Edit]]) -> Shifts:
             examples = {group: parts[part, group] for group in (0, 1)}
-            leans = steered(model, examples, edits, lean, self.component, self.memory, journal)
+            leans = steered(model, examples, edits, lean, self.memory, journal)
             changes = {group: values[:, 1:] - values[:, :1] for group, values in leans.items()}
             return Shifts({0: -changes[0], 1: changes[1]}, gap=leans[0][:, 0].mean() - leans[1][:, 0].mean())
 
         # Choose the layer whose vector moves the second group furthest.
-        adding = [
-            Steer(layer, "add", (self.strength * vector).tolist())
+        adding: list[Edit] = [
+            Add(Site(self.component, layer), vector, self.strength)
             for layer, vector in zip(self._layers, vectors, strict=True)
         ]
         choice = steer("choose", {0: [], 1: adding})
@@ -184,8 +184,8 @@ class Direction(Analyzer[GroupMembers]):
         # Test that vector beside random ones of its length.
         random = np.random.default_rng(self.seed).normal(size=(self.n_random, len(vector)))
         tried = np.vstack([vector, random * np.linalg.norm(vector) / np.linalg.norm(random, axis=1, keepdims=True)])
-        projections = [Steer(layer, "project", candidate.tolist()) for candidate in tried]
-        additions = [Steer(layer, "add", (self.strength * candidate).tolist()) for candidate in tried]
+        projections: list[Edit] = [Project(Site(self.component, layer), candidate) for candidate in tried]
+        additions: list[Edit] = [Add(Site(self.component, layer), candidate, self.strength) for candidate in tried]
         test = steer("test", {0: projections, 1: additions})
         shares = np.stack([test.shares(1, self.seed), test.shares(0, self.seed)], 1)  # in the order of _EDITS
 

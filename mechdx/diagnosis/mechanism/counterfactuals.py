@@ -20,7 +20,7 @@ from mechdx.core.errors import CaseError, isolated
 from mechdx.diagnosis.mechanism.context import Head, Heads, MechanismContext
 from mechdx.diagnosis.study import Candidate
 from mechdx.engine.inputs.pairs import Pair, make_pair
-from mechdx.engine.interventions import Senders
+from mechdx.engine.interventions import Copy
 from mechdx.engine.sweeps import Direction, Sweep
 from mechdx.models.base import Capability
 from mechdx.prompts import multiple_choice
@@ -121,11 +121,9 @@ def patched(
 ) -> tuple[list[int], Floats]:
     """Return the rows that have a pair, and their margins: as they are, then with each set of heads patched in."""
     pairs = _pairs(context, pairing, rows)
-    work = [
-        (pair, [Senders(heads, tuple(range(len(pair.clean))), len(pair.clean)) for heads in sets])
-        for pair in pairs.values()
-    ]
-    swept = context.sweep("patching heads", Sweep(site=context.site, direction=pairing.direction), work)
+    variants = [tuple(Copy(context.site_of(head)) for head in heads) for heads in sets]
+    work = [(pair, variants) for pair in pairs.values()]
+    swept = context.sweep("patching heads", Sweep(direction=pairing.direction), work)
     margins = [[pairing.margins(scores.clean, scores.corrupted)[0], *scores.patched] for scores in swept]
     return list(pairs), np.reshape(margins, (len(pairs), 1 + len(sets)))
 
@@ -149,7 +147,7 @@ def _best_pairing(
         if not pairs:
             continue
         allowance -= 2 * len(pairs)
-        sweep = Sweep(site="resid_pre", direction=pairing.direction)
+        sweep = Sweep(direction=pairing.direction)
         swept = context.sweep("pairs", sweep, [(pair, ()) for pair in pairs.values()])
         own, other = np.transpose([pairing.margins(scores.clean, scores.corrupted) for scores in swept])
         flipped = (own <= 0) & (other > 0)

@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from mechdx.core.edits import Scale
 from mechdx.core.progress import progress_bar
 from mechdx.diagnosis.mechanism.context import Head, Heads, MechanismContext
 from mechdx.engine.attribution import Contrast
-from mechdx.engine.interventions import Scaled
+from mechdx.engine.interventions import Variant
 from mechdx.engine.sweeps import Sweep
 from mechdx.models.base import Capability
 from mechdx.stats.bootstrap import Floats
@@ -61,6 +62,17 @@ def most_rows(n_heads: int, cases: int) -> int:
     screen = 2 * min(SLOPES, cases) + min(SCREENED, cases) * (1 + n_heads)
     trials = 1 + len(_NEGATIONS) + len(_TRIAL_ORDER) + _RUNNERS_UP
     return screen + min(VERIFIED, cases) * (1 + min(SHORTLIST, n_heads)) + min(TRIED, cases) * trials
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A trial: these heads' outputs are multiplied at every position. A head of None is the layer's whole site."""
+
+    heads: Heads
+    factor: float
+
+    def variant(self, context: MechanismContext) -> Variant:
+        return tuple(Scale(context.site_of(head), self.factor) for head in self.heads)
 
 
 @dataclass
@@ -172,8 +184,10 @@ def _measure(
     """Run the trials that these rows lack, and record their margins."""
     wanted = {row: [trial for trial in trials if row not in state.scaled.get(trial, ())] for row in rows}
     wanted = {row: missing for row, missing in wanted.items() if missing}
-    sweep = Sweep(site=context.site, direction="clean", watch=True)
-    swept = context.sweep(title, sweep, [(context.pairs[row], missing) for row, missing in wanted.items()])
+    sweep = Sweep(direction="clean", watch=True)
+    variants = {trial: trial.variant(context) for trial in trials}
+    work = [(context.pairs[row], [variants[trial] for trial in missing]) for row, missing in wanted.items()]
+    swept = context.sweep(title, sweep, work)
     for (row, missing), scores in zip(wanted.items(), swept, strict=True):
         state.margins[row] = scores.clean
         earned = np.where(scores.also["probability"] < 1, np.minimum(scores.patched, scores.clean), scores.patched)

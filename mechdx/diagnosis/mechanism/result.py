@@ -11,8 +11,7 @@ import xarray as xr
 
 from mechdx.core.formatting import count, listed
 from mechdx.diagnosis.mechanism.context import Head, MechanismContext, heads_text, name_of
-from mechdx.diagnosis.mechanism.head_search import Search, silenced
-from mechdx.engine.interventions import Scaled
+from mechdx.diagnosis.mechanism.head_search import Scaled, Search, silenced
 from mechdx.results.result import Result
 from mechdx.stats import binary, bootstrap
 from mechdx.views.spec import View

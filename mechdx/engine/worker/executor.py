@@ -329,7 +329,7 @@ def _edit(target: torch.Tensor, action: SiteAction, plan: Pass) -> None:
 
 def _write(target: torch.Tensor, action: WriteAction, offset: int) -> None:
     """Copy or add the action's value into those of its positions that the pass has. It starts at `offset`."""
-    head = action.get("head")
+    index = action.get("index")
     shift = action.get("shift", 0)
     for wanted_start, wanted_end in action["ranges"]:
         start = max(wanted_start, offset)
@@ -338,10 +338,10 @@ def _write(target: torch.Tensor, action: WriteAction, offset: int) -> None:
             continue
         in_pass = slice(start - offset, end - offset)
         in_value = slice(start + shift, end + shift)
-        if head is None:
+        if index is None:
             part, value = target[action["row"], in_pass], action["value"][in_value]
         else:
-            part, value = target[action["row"], in_pass, head], action["value"][in_value, head]
+            part, value = target[action["row"], in_pass, index], action["value"][in_value, index]
         if action["op"] == "copy":
             part.copy_(value)
         else:

@@ -293,8 +293,8 @@ class WriteAction(_Timed):
     ranges: Ranges
     row: NotRequired[int]
     """Is set once the action has its place in a batch."""
-    head: NotRequired[int | None]
-    """One head; by default all."""
+    index: NotRequired[int | None]
+    """One head, neuron or expert; by default all."""
     shift: NotRequired[int]
     """How much later the positions are in `value`."""
 
@@ -502,8 +502,8 @@ class SitePatch(TypedDict, total=False):
     site: Required[str]
     ranges: Ranges
     """The positions at which the donor's values are copied."""
-    head: int | None
-    """One head; by default all."""
+    index: int | None
+    """One head, neuron or expert; by default all."""
     pinned: bool
     """Whether the base run's own values are copied in place of the donor's."""
     action: Action

@@ -94,7 +94,7 @@ def check_shortcuts(root: Envoy, layout: Layout, cases: list[JobCase], settings:
 def _probe_patch(layout: Layout, name: str, layer: int, start: int, stop: int) -> SitePatch:
     """Return a copy of the positions from `start` to `stop`; for "attention", a cut of a source before `start`."""
     if name != "attention":
-        return {"layer": layer, "site": name, "ranges": [(start, stop)], "head": 0 if name == "heads" else None}
+        return {"layer": layer, "site": name, "ranges": [(start, stop)], "index": 0 if name == "heads" else None}
     cut: AttentionEdit = {"source": [(start // 2, max(start - 1, 1))], "queries": [(start, 2**31)], "weight": 0}
     whole = layout["layers"][layer]["kind"] == "linear"
     return {"layer": layer, "site": name, "first": start, "whole": whole, "action": cut}

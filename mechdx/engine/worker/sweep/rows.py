@@ -145,7 +145,7 @@ def _held_layers(patches: list[SitePatch], start: int | None, past_mixers: set[S
 
 
 def _pins_all_heads(patch: SitePatch, length: int) -> bool:
-    if not patch.get("pinned") or patch["site"] != "heads" or patch.get("head") is not None:
+    if not patch.get("pinned") or patch["site"] != "heads" or patch.get("index") is not None:
         return False
     return [(start, stop) for start, stop in patch["ranges"]] == [(0, length)]
 
@@ -172,7 +172,7 @@ def _copies(patch: SitePatch, value: Tensor, alignment: Alignment) -> list[Write
     for base_start, donor_start, length in alignment:
         ranges = [(max(start, base_start), min(stop, base_start + length)) for start, stop in patch["ranges"]]
         shift = donor_start - base_start
-        actions.append({"op": "copy", "ranges": ranges, "head": patch.get("head"), "value": value, "shift": shift})
+        actions.append({"op": "copy", "ranges": ranges, "index": patch.get("index"), "value": value, "shift": shift})
     return actions
 
 
@@ -213,8 +213,8 @@ def _first_change(patch: SitePatch, changes: Changes | None) -> int | None:
     if changes is None:
         return next((start for start, stop in patch["ranges"] if start < stop), None)
     by_head = changes[_site_of(patch)]
-    head = patch.get("head")
-    if head is not None:
-        by_head = [by_head[head]]
+    index = patch.get("index")
+    if index is not None and len(by_head) > 1:  # neurons and experts share one entry
+        by_head = [by_head[index]]
     positions = [differs.find(1, start, stop) for differs in by_head for start, stop in patch["ranges"]]
     return min((position for position in positions if position >= 0), default=None)
