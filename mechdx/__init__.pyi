@@ -16,6 +16,7 @@ from .core.case import Case as Case
 from .core.case import Label as Label
 from .core.edits import Ablate as Ablate
 from .core.edits import Add as Add
+from .core.edits import Apply as Apply
 from .core.edits import Attend as Attend
 from .core.edits import Project as Project
 from .core.edits import Scale as Scale

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
 from os import PathLike
@@ -15,6 +15,7 @@ import numpy as np
 
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.files import read_versioned, write_atomically
+from mechdx.core.positions import parse_at, restored_at, stored_at, stretches
 from mechdx.core.sites import Site
 from mechdx.core.validation import check_option
 
@@ -22,7 +23,7 @@ On = Literal["prompt", "generated", "both"]
 To = Literal["zero", "mean", "resample"]
 
 FORMAT = "mechdx.edits"
-VERSION = 2
+VERSION = 3
 MOST_BYTES = 1 << 30
 
 
@@ -35,10 +36,22 @@ class Edit:
     _: KW_ONLY
     on: On = "both"
     """The tokens that it touches. A forced `response`, and an answer fed in to be scored, count as generated."""
+    at: Any = None
+    """Of those tokens, only some: a position, a list or a slice of them, a span of the case, or a medium. Positions
+    run on into the reply, but negative ones count back from the end of the prompt."""
 
     def __post_init__(self) -> None:
         check_option("on", self.on, On)
         object.__setattr__(self, "site", Site.parse(self.site))
+        if self.at is None:
+            return
+        at = parse_at(self.at)
+        object.__setattr__(self, "at", at)
+        if self.on == "generated" and not isinstance(at, str) and any(last < 0 for _, last in stretches(at)):
+            raise MechdxError(
+                f"at={at!r} counts back from the end of the prompt, where on='generated' touches nothing. "
+                "For every generated token, leave `at` out."
+            )
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write a JSON file for `mechdx.read_edits`, and return its path.
@@ -52,23 +65,32 @@ class Edit:
         """Return the edit as JSON data, with its `kind`."""
         values = {option.name: getattr(self, option.name) for option in fields(self)}
         plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
-        return {"kind": type(self).__name__, **plain, "site": str(self.site)}
+        at = {} if plain.pop("at") is None else {"at": stored_at(self.at)}
+        return {"kind": type(self).__name__, **plain, "site": str(self.site), **at}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Edit) and self.to_dict() == other.to_dict()
+        return isinstance(other, type(self)) and self._content() == other._content()
 
     def __hash__(self) -> int:
         return hash(repr(self))
 
     def __repr__(self) -> str:
         shown = [repr(str(self.site))]
-        for name in sorted((option.name for option in fields(self)[1:]), key=lambda name: name == "on"):
+        for name in sorted((option.name for option in fields(self)[1:]), key=lambda name: name in ("on", "at")):
             value = getattr(self, name)
             if isinstance(value, np.ndarray):
                 shown.append(f"{name}=<{'×'.join(map(str, value.shape))}, length {np.linalg.norm(value):.3g}>")
+            elif callable(value):  # by its address, as two functions may have one name
+                shown.append(
+                    f"{name}=<{getattr(value, '__name__', type(value).__name__)} at {id(value):#x}, not stored>"
+                )
             elif value is not None and name not in ("over", "template"):
                 shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _content(self) -> Any:
+        """Return what equal edits have in common."""
+        return self.to_dict()
 
     def _store_number(self, name: str) -> None:
         """Make a field a float, or raise if it is no finite number."""
@@ -154,24 +176,61 @@ class Add(Edit):
         self._store_number("strength")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Project(Edit):
-    """Remove a site's component along `direction`, whatever that one's length."""
+    """Remove a site's component in the subspace that `basis` spans. `direction` is another name for `basis`."""
 
-    direction: Any
+    basis: Any
+    """One vector, or several as [k, d]. They may have any lengths and angles, and need not be independent."""
+
+    def __init__(self, site: Any, basis: Any = None, *, direction: Any = None, on: On = "both", at: Any = None) -> None:
+        if (basis is None) == (direction is None):
+            raise MechdxError(
+                "`Project` takes its vectors once: as `basis`, or under that one's other name, `direction`."
+            )
+        object.__setattr__(self, "basis", direction if basis is None else basis)
+        super().__init__(site, on=on, at=at)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._store_array("direction")
-        if not self.direction.any():
-            raise MechdxError("`direction` is all zeros, so there is nothing to project out.")
+        self._store_array("basis")
+        if not self.basis.any():
+            raise MechdxError("`basis` is all zeros, so there is nothing to project out.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Edit):
+    """Replace a site by `function` of it. This edit cannot be stored, since a function is code.
+
+    The function gets a float32 tensor of [batch, position, ...] and returns one of the same shape. It must change each
+    token by itself, and in the same way every time; `model.edited` tries that.
+    """
+
+    function: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.function):
+            raise MechdxError(
+                f"`function` takes a tensor and returns one, as torch.tanh does; got {self.function!r:.80}."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        raise MechdxError(
+            f"The `Apply` at {self.site} cannot be stored: its function is code, and mechdx stores only data. "
+            "Save the other edits without it, and keep the function in your program."
+        )
+
+    def _content(self) -> Any:
+        return self.site, self.on, self.at, id(self.function)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attend(Edit):
     """Multiply the attention that other tokens pay to a `source` by `weight`, and renormalise.
 
-    The source is a medium or a named span of the case. An input that lacks it is left as it is.
+    The source is a medium or a named span of the case. An input that lacks it is left as it is. `on` and `at` choose
+    the tokens that pay the attention.
     """
 
     site: Any = field(default=Site("pattern"), init=False)
@@ -187,6 +246,8 @@ class Attend(Edit):
         super().__post_init__()
         if not (isinstance(self.source, str) and self.source) or self.source in ("last", "between"):
             raise MechdxError(f"`source` is a medium, or the name of one of a case's `spans`; got {self.source!r:.80}.")
+        if self.at == self.source:
+            raise MechdxError(f"`at` chooses the tokens that attend to {self.source!r}, whose own are never edited.")
         self._store_number("weight")
         if self.weight < 0:
             raise MechdxError(f"`weight` is 0 or more; got {self.weight:g}. Below 1 it lessens the attention.")
@@ -204,7 +265,7 @@ class Attend(Edit):
         return {**values, "layers": self.layers and list(self.layers)}
 
     def __repr__(self) -> str:
-        given = {name: getattr(self, name) for name in ("weight", "layers", "elsewhere", "on")}
+        given = {name: getattr(self, name) for name in ("weight", "layers", "elsewhere", "on", "at")}
         shown = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
         return f"Attend({self.source!r}, {shown})"
 
@@ -245,8 +306,9 @@ def read_edits(path: str | PathLike[str]) -> list[Edit]:
 
 def edits_from(stored: Iterable[dict[str, Any]]) -> list[Edit]:
     """Return the edits whose `Edit.to_dict` forms are given."""
-    kinds = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project, Attend)}
-    return [kinds[entry["kind"]](**{name: entry[name] for name in entry if name != "kind"}) for entry in stored]
+    kinds: dict[str, Callable[..., Edit]] = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project, Attend)}
+    entries = ({**entry, "at": restored_at(entry.get("at"))} for entry in stored)
+    return [kinds[entry.pop("kind")](**entry) for entry in entries]
 
 
 def as_edits(given: Any) -> list[Edit]:
@@ -254,5 +316,5 @@ def as_edits(given: Any) -> list[Edit]:
     if isinstance(given, Edit):
         return [given]
     if not isinstance(given, list | tuple):
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {given!r:.80}.")
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply or Attend; got {given!r:.80}.")
     return [edit for item in given for edit in as_edits(item)]

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mechdx.core.journal import Journal
+from mechdx.engine.edited_model import require_sums
+from mechdx.engine.inputs.attended_spans import note_absent
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.job_types import JobOptions
 from mechdx.engine.jobs import in_jobs
@@ -56,6 +58,7 @@ class Contrast:
         """Yield the estimated drop in score when a head's corrupted output reaches the logits: [layer, head]."""
         from mechdx.engine.worker.attribution.gradients import direct_effects
 
+        require_sums(self.model)
         for scores, case, _ in self._run(direct_effects, pairs, {"layers": layers}, ["heads", "unembed"]):
             yield scores, case["estimate"].double().numpy()
 
@@ -86,6 +89,9 @@ class Contrast:
     ) -> Iterator[tuple[Scores, Any, Any]]:
         """Yield each pair's scores, its own output, and its whole job's. `names` are the checks that this rests on."""
         model = self.model
+        if "edges" in names:
+            require_sums(model)
+        note_absent(model.encoder.attended, (run for pair in pairs for run in pair.inputs), self.journal)
         for _, group in groupby(pairs, key=lambda pair: pair.clean.media.keys()):
             same_media = list(group)
             example = same_media[0].clean

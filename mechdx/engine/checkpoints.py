@@ -16,6 +16,7 @@ from typing import Any, TypedDict
 import torch
 
 from mechdx.core.digest import Unnamable, digest
+from mechdx.core.edits import Apply
 from mechdx.core.errors import MechdxError
 from mechdx.core.files import write_atomically
 from mechdx.core.journal import Journal
@@ -87,6 +88,12 @@ class Checkpoint:
 
     def _digest_model(self, model: EngineModel, run: RunCheckpoint) -> str | None:
         """Return the model's digest. Its weights are read once in a run, unless a tensor is replaced or written to."""
+        if any(isinstance(edit, Apply) for edit in model.edits):
+            self._journal.warn(
+                "The run is not saved as it goes: the model has an `Apply`, whose function cannot be stored, so a "
+                "later run could not tell it from another."
+            )
+            return None
         module = model.module
         weights = dict((*module.named_parameters(), *module.named_buffers()))
         state = (

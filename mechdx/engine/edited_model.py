@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from mechdx.core.case import MEDIA
-from mechdx.core.edits import Ablate, Attend, Edit
+from mechdx.core.edits import Ablate, Apply, Attend, Edit
 from mechdx.core.errors import MechdxError
-from mechdx.engine.inputs.attended_spans import source_key
+from mechdx.engine.inputs.attended_spans import Source, edited_tokens
 from mechdx.engine.interventions import worker_edit
 from mechdx.engine.model_sites import site_shape, sites_in
 from mechdx.engine.references import Reference, drawn_values, encode_references, mean_values
+from mechdx.engine.worker.checks.functions import objections
 from mechdx.engine.worker.types import AttentionWeight
 from mechdx.readers import read_cases
 
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound="CheckedModel")
 
+SUMS = ("attn_out", "resid_pre", "resid_mid", "resid_post")
+"""The names whose value is a sum of what several heads or layers have written."""
+
 
 def with_edits(model: M, edits: list[Edit]) -> M:
     """Return a twin of the model that shares its weights, and makes `edits` after any that the model makes already."""
@@ -28,9 +33,12 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     template_keys = {(op, template): key for key, (op, template) in model.layout.get("templates", {}).items()}
     resolved = _with_reference_values(model, edits)
     for edit in resolved:
+        if edit.at in MEDIA and edit.at not in model.modalities:
+            raise MechdxError(f"{model.name} takes no {edit.at}. As `at`, give positions or one of a case's `spans`.")
         if isinstance(edit, Attend):
             for layer in _attending_layers(model, edit):
-                weight: AttentionWeight = {"source": source_key(edit), "weight": edit.weight, "on": edit.on}
+                source = Source(edit.source, edit.elsewhere).key
+                weight: AttentionWeight = {"source": source, "weight": edit.weight, **edited_tokens(edit)}
                 standing.setdefault((layer, "pattern"), []).append(weight)
             continue
         for site in sites_in(model, edit.site):
@@ -42,6 +50,8 @@ def with_edits(model: M, edits: list[Edit]) -> M:
                 )
             standing.setdefault(site.key, []).append(compiled)
 
+    _try_functions(model, [edit for edit in resolved if isinstance(edit, Apply)])
+
     twin = copy(model)
     templates = {key: template for template, key in template_keys.items()}
     twin.layout = {**model.layout, "edits": standing, "templates": templates}
@@ -49,18 +59,45 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     if edits and not model.edits:
         twin.name = f"{model.name} (edited)"
     twin.checks = model.checks.needing(["attend" if name == "pattern" else name for _, name in standing])
-    if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend)):
+    if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend) or edit.at is not None):
         _set_attended(twin, attended)
     return twin
 
 
-def _set_attended(twin: CheckedModel, attended: tuple[Attend, ...]) -> None:
-    """Give an edited model an encoder of its own that finds these edits' sources, and any caveat about them."""
+def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> Apply | None:
+    """Return the model's first `Apply` at one of these names, past which the residual is no sum of parts; or None."""
+    return next((edit for edit in model.edits if isinstance(edit, Apply) and edit.site.name in names), None)
+
+
+def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
+    """Refuse a model on which a user's function acts on a sum of parts, for an analysis that follows each part."""
+    if edit := function_on_sums(model, names):
+        raise MechdxError(
+            f"This analysis follows each head's own part of `{edit.site.name}`, and the `Apply` at {edit.site} is a "
+            "function of their sum, which cannot be divided among them. Use `causal_trace` or `attribution_patching`; "
+            "or `Scale`, `Add`, `Project` or `Ablate` in place of `Apply`."
+        )
+
+
+def _try_functions(model: CheckedModel, edits: list[Apply]) -> None:
+    """Raise if a user's function cannot be an edit. It is tried where it will run, on its site's own values."""
+    tried = [(edit, site) for edit in edits for site in sites_in(model, edit.site)]
+    if not tried:
+        return
+    functions = [(site.key, site.index, edit.function) for edit, site in tried]
+    reasons = model.execute(objections, model.inputs([model.example]), functions)
+    for (_, site), reason in zip(tried, reasons, strict=True):
+        if reason:
+            raise MechdxError(f"At {site}, {reason}.")
+
+
+def _set_attended(twin: CheckedModel, attended: tuple[Edit, ...]) -> None:
+    """Give an edited model an encoder of its own that finds these edits' tokens, and any caveat about them."""
     twin.encoder = copy(twin.encoder)
     twin.encoder.attended = attended
     vars(twin).pop("tool_use", None)  # it holds the encoder
     others = {layer["kind"] for layer in twin.layout["layers"]} - {"softmax", "mlp"}
-    if others and any(edit.layers is None for edit in attended):
+    if others and any(isinstance(edit, Attend) and edit.layers is None for edit in attended):
         caveat = f"`Attend` acts in the softmax layers alone. The {' and '.join(sorted(others))} ones have no scores."
         twin.caveats = tuple(dict.fromkeys([*twin.caveats, caveat]))
 

@@ -60,7 +60,7 @@ def generate(
     """Return each request's replies, one for each seed. `weight` is how much of the progress bar a request is."""
     replies: list[list[Reply]] = [[] for _ in requests]
     by_kind: dict[Any, list[int]] = {}
-    note_absent(model.encoder.attended, (request.prompt for request in requests), journal)
+    note_absent(model.encoder.attended, (request.prompt for request in requests), journal, decoding.max_new_tokens)
     for index, request in enumerate(requests):
         if room(model, request.prompt, decoding.max_new_tokens):
             by_kind.setdefault((*request.prompt.tensors, request.contrast is None), []).append(index)

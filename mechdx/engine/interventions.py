@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from mechdx.core.edits import Ablate, Add, Edit, Project, Scale
+from mechdx.core.edits import Ablate, Add, Apply, Edit, Project, Scale
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import Site
+from mechdx.engine.inputs.attended_spans import edited_tokens
 from mechdx.engine.inputs.spans import ranges
 from mechdx.engine.model_sites import site_shape, sites_in
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
     from mechdx.engine.worker.types import AttentionEdit, Layout, Ranges, SitePatch
     from mechdx.engine.worker.types import Edit as WorkerEdit
+
+_DEPENDENT = 1e-5
+"""Among unit vectors, a singular value below this share of the largest is float32's rounding, and no direction."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,17 @@ class Compiler:
         return [] if all(patch.get("pinned") for patch in patches) else patches
 
     def _compile_edit(self, edit: Edit) -> list[SitePatch]:
+        # A sweep's runs have no frame, so they know neither their spans nor where their prompts end.
+        tokens = edited_tokens(edit)
+        stretches = tokens.get("stretches", [(0, 0)])
+        if isinstance(edit, Apply) or edit.on != "both" or "span" in tokens or min(map(min, stretches)) < 0:
+            raise MechdxError(
+                f"A sweep cannot try {edit!r}: it takes no `Apply`, no `on`, and in `at` only positions from the "
+                "start. Make the edit with `model.edited`."
+            )
+        first = min(start for start, _ in stretches)
         return [
-            {**_location(site), "action": {"op": "edit", "edit": worker_edit(self._model, edit, site)}, "first": 0}
+            {**_location(site), "action": {"op": "edit", "edit": worker_edit(self._model, edit, site)}, "first": first}
             for site in sites_in(self._model, edit.site)
         ]
 
@@ -86,26 +99,48 @@ def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
 
     def shaped(array: np.ndarray) -> Tensor:
         shape = site_shape(model, site)
-        if array.squeeze().shape not in (np.empty(shape).squeeze().shape, (int(np.prod(shape)),)):
+        if not _is_one_value(array, shape):
             raise MechdxError(
                 f"At each token, {edit.site} has shape {shape}; the edit's values have shape {array.shape}."
             )
         return torch.tensor(array).reshape(shape)
 
+    if isinstance(edit, Apply):
+        return {"op": "apply", "value": 0.0, "function": edit.function, "index": site.index, **edited_tokens(edit)}
     value: Tensor | float
     if isinstance(edit, Scale):
         op, value = "scale", float(edit.factor)
     elif isinstance(edit, Add):
         op, value = "add", shaped(edit.vector) * float(edit.strength)
     elif isinstance(edit, Project):
-        op, value = "project", shaped(edit.direction)
+        op, value = "project", torch.tensor(_orthonormal_rows(edit, site_shape(model, site)))
     elif isinstance(edit, Ablate) and (edit.to == "resample" or edit.template):
         op, value = edit.to, torch.stack([shaped(row) for row in np.atleast_1d(edit.value)])
     elif isinstance(edit, Ablate):
         op, value = "replace", 0.0 if edit.value is None else shaped(edit.value)
     else:
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project or Attend; got {edit!r:.80}.")
-    return {"op": op, "value": value, "index": site.index, "on": edit.on}
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply or Attend; got {edit!r:.80}.")
+    return {"op": op, "value": value, "index": site.index, **edited_tokens(edit)}
+
+
+def _is_one_value(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Return whether an array is one token's value of this shape, as it is or flattened."""
+    return array.squeeze().shape in (np.empty(shape).squeeze().shape, (int(np.prod(shape)),))
+
+
+def _orthonormal_rows(edit: Project, shape: tuple[int, ...]) -> np.ndarray:
+    """Return an orthonormal basis, as [rank, size], of what the edit's vectors span at a site of this shape."""
+    basis = edit.basis
+    if not (_is_one_value(basis, shape) or (basis.ndim and _is_one_value(basis[0], shape))):
+        raise MechdxError(
+            f"At each token, {edit.site} has shape {shape}; the edit's values have shape {basis.shape}. "
+            "A basis has one vector in each row."
+        )
+    vectors = basis.reshape(-1, int(np.prod(shape))).astype(float)
+    vectors = vectors[vectors.any(1)]
+    _, sizes, rows = np.linalg.svd(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), full_matrices=False)
+    spanned: np.ndarray = rows[sizes > _DEPENDENT * sizes[0]].astype(np.float32)
+    return spanned
 
 
 def _location(site: Site) -> SitePatch:

@@ -78,7 +78,7 @@ class Sweep:
         self, model: CheckedModel, work: Sequence[tuple[Pair, Sequence[Variant]]], journal: Journal
     ) -> Iterator[Scores]:
         """Yield each pair's scores, as they come in."""
-        note_absent(model.encoder.attended, (pair.clean for pair, _ in work), journal)
+        note_absent(model.encoder.attended, (run for pair, _ in work for run in pair.inputs), journal)
         compiler = Compiler(model)
         for _, same_media in groupby(work, key=lambda item: item[0].clean.media.keys()):
             pairs, variants = zip(*same_media, strict=True)

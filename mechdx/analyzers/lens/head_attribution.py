@@ -78,8 +78,10 @@ class HeadAttribution(MarginObserver):
         return names
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
+        from mechdx.engine.edited_model import require_sums
         from mechdx.engine.worker.measures import logit_attribution
 
+        require_sums(model, ["attn_out"])  # whatever an edit does to the residual is a part of its own
         for index, layer in enumerate(model.layout["layers"]):
             if layer.get("carry", 1) is None:
                 raise MechdxError(

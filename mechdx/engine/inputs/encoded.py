@@ -40,7 +40,7 @@ class Encoded:
     reply: int = 0
     """How many of the final tokens stand for the model's own reply."""
     sources: dict[str, list[int]] = field(default_factory=dict)
-    """For an edited model, the positions that its `Attend` edits need beside `media`; see `attended_spans`."""
+    """For an edited model, the positions that its edits need beside `media`; see `attended_spans`."""
     form: Form = Form()
     response_start: int = 0
     """Where in `text` the forced response begins."""

@@ -12,7 +12,7 @@ from os.path import commonprefix
 from typing import Any
 
 from mechdx.core.case import Case, Prompt, texts_of
-from mechdx.core.edits import Attend
+from mechdx.core.edits import Edit
 from mechdx.core.errors import CaseError, MechdxError, first_line
 from mechdx.engine.inputs.attended_spans import with_sources
 from mechdx.engine.inputs.chat_template import (
@@ -48,8 +48,8 @@ class Encoder:
         rules: How the model takes media, if it does.
     """
 
-    attended: tuple[Attend, ...] = ()
-    """The edits of its model whose sources it has to find."""
+    attended: tuple[Edit, ...] = ()
+    """The edits of its model that name tokens: by `at`, or as the source of an `Attend`."""
     predict_next: Callable[[list[Question]], list[tuple[float, float]]] | None = None
     """Runs the unedited model, once there is one, so that an edit never changes what a model is shown."""
 
@@ -157,7 +157,7 @@ class Encoder:
         return self.with_sources(case, self.encode(case.prompt, self.read(case), case.response, form=form))
 
     def with_sources(self, case: Case, encoded: Encoded) -> Encoded:
-        """Return the input with the positions of the spans that the model's `Attend` edits name."""
+        """Return the input with the positions of the spans that the model's edits name."""
         return with_sources(self, self.attended, case, encoded) if self.attended else encoded
 
     def encode(

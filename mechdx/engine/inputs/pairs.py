@@ -57,6 +57,11 @@ class Pair:
     """The two inputs as the decoder receives them, once a job here has run their towers."""
 
     @property
+    def inputs(self) -> list[Encoded]:
+        """The clean input, and the corrupted one if there is one."""
+        return [self.clean] if self.corrupted is None else [self.clean, self.corrupted]
+
+    @property
     def shifted(self) -> bool:
         """Whether the two inputs have unequal lengths."""
         return self.corrupted is not None and len(self.corrupted) != len(self.clean)

@@ -16,8 +16,10 @@ from torch import Tensor
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CheckFailed, MechdxError, suggest
 from mechdx.core.journal import Check
+from mechdx.core.positions import ENDLESS
 from mechdx.core.sites import NAMES
 from mechdx.engine.base import evaluating
+from mechdx.engine.inputs.attended_spans import absences, sources_of
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.live import Opened
@@ -43,6 +45,7 @@ _NNSIGHT_KEYWORDS = {"backend", "remote"}
 _PADDED_SPANS = "`m.spans(cases)` and `m.mask(cases, span)`, given the trace's whole list, count the padding."
 _ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
 _STOCK_PROMPTS = ["One, two.", "One, two, three, four, five."]
+_SPAN_IN_INVOKE = "An edit cannot follow a span or a medium among invokes. Trace a list of the cases instead."
 _NO_CACHE = (
     "In NDIF's sandbox, a layer whose input is touched keeps no keys and values for later steps. While generating, "
     "use the `resid_post` of the layer before, or pass use_cache=False."
@@ -221,9 +224,10 @@ class Patched(Names):
             raise MechdxError("This model was loaded to run here. For NDIF, use mechdx.patch(name, remote=True).")
         if x is None and "input_ids" in kwargs:
             x = {name: kwargs.pop(name) for name in list(kwargs) if isinstance(kwargs[name], Tensor)}
-        attends_media = any(edit.source in MEDIA for edit in self.loaded.encoder.attended)
+        attends_media = any(source.name in MEDIA for source in sources_of(self.loaded.encoder.attended))
         _refuse_raw_media(attends_media, x, kwargs)
-        inputs, padding_refusal = self._prepare_inputs(x, chat, generating)
+        n_new = (kwargs.get("max_new_tokens") or ENDLESS) if generating else 0
+        inputs, padding_refusal = self._prepare_inputs(x, chat, generating, n_new)
         if generating:
             inputs.pop("position_ids", None)  # generation counts them from the mask, step by step
         self.cached_steps = generating and kwargs.get("use_cache", True)
@@ -240,6 +244,7 @@ class Patched(Names):
         tracer.padding_refusal = padding_refusal
         tracer.chat = self.loaded.encoder.chat and chat is not False
         tracer.generating = generating
+        tracer.n_new = n_new
         tracer.frame = frame
         tracer.attends_media = attends_media
         if self.loaded.remote:
@@ -248,7 +253,9 @@ class Patched(Names):
             tracer.patched = self
         return tracer
 
-    def _prepare_inputs(self, x: Any, chat: bool | None, generating: bool) -> tuple[ModelInputs, str | None]:
+    def _prepare_inputs(
+        self, x: Any, chat: bool | None, generating: bool, n_new: int
+    ) -> tuple[ModelInputs, str | None]:
         """Run the checks for this input. Return the model's inputs, and why invokes may not be padded, if so."""
         checks = self.loaded.checks
         if x is None or _is_tokenized(x):
@@ -261,15 +268,25 @@ class Patched(Names):
             self._check_names(batch[0])
             padding = checks.check_padding(batch) if _is_ragged(batch) else None
             self.media_sites = {}
+            if x is not None:
+                self._warn_of_absences(_unpadded(x), n_new)
+            elif self.loaded.remote and sources_of(self.loaded.encoder.attended):
+                raise MechdxError(_SPAN_IN_INVOKE)
             return self._tokenized_inputs(x or {}), checks.refusal(padding, _ONE_AT_A_TIME) if padding else None
         batch = self._encode(x, chat, generating)
         self._local.start_trace(batch)
         self._check_names(batch[0])
         if _is_ragged(batch) and (padding := checks.check_padding(batch)):
             checks.require(padding, _ONE_AT_A_TIME)
+        self._warn_of_absences(batch, n_new)
         inputs = self.loaded.inputs(batch)
         self.media_sites = self.loaded.media_sites(batch)
         return inputs, None
+
+    def _warn_of_absences(self, batch: Sequence[Encoded], n_new: int) -> None:
+        """Warn if an edit names tokens that an input lacks. A trace has no result to hold a caveat."""
+        for sentence in absences(self.loaded.encoder.attended, batch, n_new):
+            warnings.warn(sentence, stacklevel=5)
 
     def _tokenized_inputs(self, tokenized: Mapping[str, Any]) -> ModelInputs:
         """Return a tokenizer's own output as inputs. Its pad token may be one that the model has no embedding for."""
@@ -347,6 +364,8 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
     padding_refusal: str | None
     chat: bool
     generating: bool
+    n_new: int
+    """The most tokens that the trace may generate."""
     attends_media: bool
 
     def invoke(self, x: Any = None, *, chat: bool | None = None, **kwargs: Any) -> Any:
@@ -355,12 +374,15 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         refuse_unknown("invoke", kwargs, known(self.patched.loaded.module))
         _refuse_raw_media(self.attends_media, x, kwargs)
         if x is None or _is_tokenized(x):
-            return Invoker(self, **self.patched._tokenized_inputs({**(x or {}), **kwargs}))
+            tokenized = {**(x or {}), **kwargs}
+            self.patched._warn_of_absences(_unpadded(tokenized), self.n_new)
+            return Invoker(self, **self.patched._tokenized_inputs(tokenized))
         batch = self.patched._encode(x, self.chat if chat is None else chat, self.generating)
         if batch[0].media:
             raise MechdxError("nnsight cannot batch invokes that have media. Trace a list of the cases instead.")
         if any(encoded.sources for encoded in batch):
-            raise MechdxError("`Attend` cannot follow a span among invokes. Trace a list of the cases instead.")
+            raise MechdxError(_SPAN_IN_INVOKE)
+        self.patched._warn_of_absences(batch, self.n_new)
         prompts = self.patched._local.prompts
         prompts.update(tuple(encoded.ids) for encoded in batch)
         if self.padding_refusal and len(set(map(len, prompts))) > 1:
@@ -412,11 +434,21 @@ class _RemoteTracer(InterleavingTracer):  # type: ignore[misc]
 
 
 def _refuse_raw_media(attends_media: bool, x: Any, kwargs: dict[str, Any]) -> None:
-    """Raise if an `Attend` edit needs a medium's positions, and the medium is given as bare tensors."""
+    """Raise if an edit needs a medium's positions, and the medium is given as bare tensors."""
     given = [*(x if hasattr(x, "keys") else ()), *kwargs]
     media = [name for name in given if any(word in name for word in ("pixel", "features", *MEDIA))]
     if media and attends_media:
-        raise MechdxError(f"`Attend` cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
+        raise MechdxError(f"An edit cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
+
+
+def _unpadded(tokenized: Mapping[str, Any]) -> list[Encoded]:
+    """Return each row of a tokenizer's own output, without its padding."""
+    if tokenized.get("input_ids") is None:
+        return []
+    ids = torch.atleast_2d(torch.as_tensor(tokenized["input_ids"]))
+    mask = tokenized.get("attention_mask")
+    is_token = mask != 0 if isinstance(mask, Tensor) and mask.shape == ids.shape else torch.ones_like(ids).bool()
+    return [Encoded(row[kept].tolist()) for row, kept in zip(ids, is_token, strict=True)]
 
 
 def _is_tokenized(x: Any) -> bool:

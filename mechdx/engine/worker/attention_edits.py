@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.worker.attention import arguments, masked_scores, mix, one_row, query_blocks, to_device
+from mechdx.engine.worker.edited_tokens import for_rows, in_span, touched
 from mechdx.engine.worker.kv_cache import is_cache
 from mechdx.engine.worker.sites import add_to_scores, handle, main_input, module_at, owner_of, scores_behind
 
@@ -132,22 +133,12 @@ def _log_weights(
 ) -> Float[Tensor, "row 1 query key"]:
     """Return what the standing edits add to the scores."""
     queries, keys = _positions(like.device, n_query, n_key, end)
-    generated = queries >= to_device(frame["replies"], like)[:, None]
-    total = torch.zeros(len(generated), n_query, n_key, device=like.device)
+    total = torch.zeros(len(frame["replies"]), n_query, n_key, device=like.device)
     for edit in edits:
-        ranges_by_row = frame[edit["source"]]
-        most = max(map(len, ranges_by_row))
-        bounds = [[*ranges, *[(0, 0)] * (most - len(ranges))] for ranges in ranges_by_row]
-        starts, stops = to_device(bounds, like)[:, None].unbind(-1)
-        query_in_source = ((queries[:, None] >= starts) & (queries[:, None] < stops)).any(-1)
-        key_in_source = ((keys[:, None] >= starts) & (keys[:, None] < stops)).any(-1)
-        readers = ~query_in_source
-        if edit["on"] != "both":
-            readers = readers & (generated == (edit["on"] == "generated"))
+        readers = touched(edit, frame, queries) & ~in_span(frame, edit["source"], queries)
+        key_in_source = in_span(frame, edit["source"], keys)
         total += torch.where(readers[:, :, None] & key_in_source[:, None], log_weight(edit["weight"]), 0)
-    if 1 < len(total) < n_rows:  # beams, or several samples of each prompt
-        total = total.repeat_interleave(n_rows // len(total), 0)
-    return total[:, None]
+    return for_rows(total, n_rows)[:, None]
 
 
 def _positions(device: torch.device | str, n_query: int, n_key: int, end: int) -> tuple[Tensor, Tensor]:

@@ -13,10 +13,12 @@ import torch
 
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.attention_edits import weigh
+from mechdx.engine.worker.edited_tokens import for_rows, touched
 from mechdx.engine.worker.kv_cache import caches_in
 from mechdx.engine.worker.nnsight_compat import OutOfOrderError, set_step
 from mechdx.engine.worker.sites import handle
 from mechdx.engine.worker.templates import value_rows
+from mechdx.engine.worker.user_edits import applied
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -55,22 +57,19 @@ def apply_edits(
     target: Float[Tensor, "row position ..."], edits: Sequence[Edit], frame: Frame | None, end: int
 ) -> None:
     """Make edits in place. `end` is one past the last position that `target` holds."""
-    frame = frame or {}
+    if not len(target):
+        return
+    frame = frame or {"starts": [0], "replies": [end]}
     positions = torch.arange(end - target.shape[1], end, device=target.device)
-    starts = to_device(frame.get("starts", [0]), target)[:, None]
-    replies = to_device(frame.get("replies", [end]), target)[:, None]
-    if 1 < len(starts) < len(target):  # beams, or several samples of each prompt
-        starts = starts.repeat_interleave(len(target) // len(starts), 0)
-        replies = replies.repeat_interleave(len(target) // len(replies), 0)
-    own_positions = positions - starts
-    templates = {edit["template"] for edit in edits if "template" in edit} if frame else set()
+    own_positions = positions - for_rows(to_device(frame["starts"], target), len(target))[:, None]
+    templates = {edit["template"] for edit in edits if "template" in edit} & frame.keys()
     rows_by_template = {key: _rows_taken(frame[key], own_positions) for key in templates}
     for edit in edits:
         part = target if edit["index"] is None else target[:, :, edit["index"]]
         rows = rows_by_template[edit["template"]] if edit.get("template") in templates else own_positions
         changed = _changed(part.to(torch.float32, copy=True), edit, rows)
-        if edit["on"] != "both":
-            chosen = (positions >= replies) == (edit["on"] == "generated")
+        if edit["on"] != "both" or "stretches" in edit or "span" in edit:
+            chosen = for_rows(touched(edit, frame, positions), len(target))
             changed = torch.where(_with_axes_of(chosen, part), changed, part)
         part.copy_(changed)
 
@@ -80,11 +79,13 @@ def carry(
 ) -> bool:
     """Take differences between two runs through a site's standing edits, in place. Return whether it has any.
 
-    Edits are affine, so a difference passes through their linear part.
+    A difference passes through an affine edit's linear part. A user's function has none, so it is refused.
     """
     edits = edits_at(layout, site)
     linear_parts: list[Edit] = []
     for edit in edits:
+        if edit["op"] == "apply":
+            raise ValueError(f"`Apply` edits `{site[1]}` in layer {site[0]}, so what follows is no sum of parts")
         if edit["op"] in ("replace", "mean", "resample"):
             linear_parts.append({**edit, "op": "scale", "value": 0.0})
         elif edit["op"] != "add":
@@ -107,13 +108,14 @@ def with_edits(root: Envoy, layout: Layout, frame: Frame | None) -> Envoy:
 def _changed(part: Tensor, edit: Edit, rows: Tensor) -> Tensor:
     """Return `part` after an edit. `rows` says which row of a "mean" or "resample" value each token takes."""
     op = edit["op"]
+    if op == "apply":
+        return applied(edit["function"], part)
     value = to_device(edit["value"], part).to(part.dtype)
     if op in ("mean", "resample"):
         return value[rows.clamp(0, len(value) - 1)]
     if op == "project":
-        unit: Tensor = value / value.norm()
-        along = (part * unit).reshape(*part.shape[:2], -1).sum(-1)
-        return part - _with_axes_of(along, part) * unit
+        with torch.autocast(part.device.type, enabled=False):
+            return part - (part.reshape(*part.shape[:2], -1) @ value.T @ value).reshape(part.shape)
     if op == "replace":
         return value
     if op == "scale":

@@ -210,29 +210,38 @@ class Layout(TypedDict):
 # Edits
 
 
-class Edit(TypedDict):
+class EditedTokens(TypedDict):
+    """The tokens that an edit touches: those that meet all of these."""
+
+    on: str
+    """One of "prompt", "generated" or "both"."""
+    stretches: NotRequired[Sequence[tuple[int, int]]]
+    """Each by its first and its last position in the unpadded input. Negative ones count back from the prompt's end."""
+    span: NotRequired[str]
+    """The key under which the frame lists the positions of a span or a medium."""
+
+
+class Edit(EditedTokens):
     """A change of a site's value."""
 
     op: str
-    """One of "replace", "mean", "resample", "scale", "add" or "project"."""
+    """One of "replace", "mean", "resample", "scale", "add", "project" or "apply"."""
     value: Tensor | float | list[float]
-    """For "mean" and "resample" it has a row for each position."""
+    """For "mean" and "resample" it has a row for each position. For "project" it is orthonormal rows, each flat."""
+    function: NotRequired[Callable[[Tensor], Any]]
+    """For "apply": the user's; see `worker.user_edits`."""
     index: int | None
     """A head or a neuron; None for the whole site."""
-    on: str
-    """Which tokens are edited: "prompt", "generated" or "both"."""
     template: NotRequired[str]
     """A key of the layout's `templates`, by which the prompt's positions are matched to the rows of `value`."""
 
 
-class AttentionWeight(TypedDict):
-    """A standing edit of a `pattern`, which multiplies the odds of attending to a source by `weight`."""
+class AttentionWeight(EditedTokens):
+    """A standing edit of a `pattern`, which multiplies its tokens' odds of attending to a source by `weight`."""
 
     source: str
     """The key under which the frame lists the source's positions."""
     weight: float
-    on: str
-    """Which queries are edited: "prompt", "generated" or "both"."""
 
 
 StandingEdit: TypeAlias = Edit | AttentionWeight
@@ -241,8 +250,8 @@ StandingEdit: TypeAlias = Edit | AttentionWeight
 Frame: TypeAlias = dict[str, list[Any]]
 """What standing edits need to know of a batch. Each list has an entry a row, or one entry for all rows.
 
-"starts" and "replies" say where the prompt and the reply start. The key of each attention edit's source gives the
-stretches that it covers, and each template's key gives the rows of a value that the prompt's tokens take.
+"starts" and "replies" say where the prompt and the reply start. The key of each span or medium that an edit names
+gives the stretches that it covers, and each template's key gives the rows of a value that the prompt's tokens take.
 """
 
 

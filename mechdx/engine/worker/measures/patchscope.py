@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.worker.attention import to_device
+from mechdx.engine.worker.edits import FRAME
 from mechdx.engine.worker.executor import apply, decoder_inputs, forward, n_tokens
 from mechdx.engine.worker.measures.lenses import depth_sites, logits_of, margin_tokens, residuals
 from mechdx.engine.worker.scores import aim
@@ -138,7 +139,7 @@ def _prepare_target(root: Envoy, layout: Layout, settings: PatchscopeSettings) -
     prompt = settings["prompt"]
     plan: Pass = {"entry": "model", "inputs": prompt}
     if settings["bare"]:
-        plan = {"entry": "decoder", "inputs": {"input_ids": prompt["input_ids"]}}
+        plan = {"entry": "decoder", "inputs": {"input_ids": prompt["input_ids"], FRAME: prompt.get(FRAME)}}
     native = forward(root, layout, {**plan, "scored": 1})["logits"][0, 0]
     if "decoder_entry" in settings["shortcuts"] and not settings["bare"]:
         plan = {"entry": "decoder", "inputs": decoder_inputs(root, layout, prompt)}
