@@ -198,6 +198,19 @@ def _add_router(layer: LayerRecording, router: str) -> None:
         rows = layer.probes.rows(event)
         if rows is not None and rows.shape[1] in n_experts:
             layer.add("router", event)
+            _add_experts(layer, event, rows.shape[1])
+            return
+
+
+def _add_experts(layer: LayerRecording, router: Event, n_experts: int) -> None:
+    """Add `experts`, if one module is called with the tokens, each token's chosen experts, and their weights."""
+    for event in layer.inside:
+        if event.at != "input" or event.order < router.order or "expert" not in event.path.rpartition(".")[2]:
+            continue
+        weights = event.others.get(2)
+        is_routed = event.n_arguments == 3 and list(event.others) == [2]
+        if is_routed and weights is not None and weights.shape[:-1] == (layer.probes.length,):
+            layer.add("experts", event).update({"flat": True, "n_experts": n_experts})
             return
 
 

@@ -38,8 +38,11 @@ class Event:
         """An input's other floating tensors, by position or keyword."""
         self.arity: int | None = None
         """The length of an output that is a tuple."""
+        self.n_arguments = 0
+        """How many arguments an input has by position."""
         if self.at == "input":
             args, kwargs = served
+            self.n_arguments = len(args)
             main = main_input(args, kwargs)
             named = [*enumerate(args), *kwargs.items()]
             self.others = {name: _cpu_copy(value) for name, value in named[1:] if _is_floating(value)}

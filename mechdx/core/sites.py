@@ -20,55 +20,97 @@ NAMES = (
     "attn_out",
     "resid_mid",
     "router",
+    "experts",
     "neurons",
     "mlp_out",
     "resid_post",
 )
 """The standard names, in the order in which a layer computes them."""
 
-AXES = {"router": ("expert",), "neurons": ("neuron",)} | dict.fromkeys(("q", "k", "v", "heads"), ("head", "d_head"))
-"""A name's axes after the position, where they are not (d_model,)."""
+AXES = {
+    **dict.fromkeys(("q", "k", "v", "heads"), ("head", "d_head")),
+    **dict.fromkeys(("router", "experts"), ("expert",)),
+    "pattern": ("head", "key"),
+    "neurons": ("neuron",),
+}
+"""A name's axes after the position, where they are not (d_model,). A `pattern`'s position is its query's."""
 
-_FORMS = 'Write a site as "resid_post", "resid_post.8", "9.6" (a head), "9.6.q" or "neurons.3.1520".'
+RESIDUALS = ("resid_pre", "resid_mid", "resid_post")
+SIDES = ("input", "output")
+
+_FORMS = (
+    'Write a site as "resid_post", "resid_post.8", "9.6" (a head), "9.6.q" or "neurons.3.1520"; '
+    'or a module by its path, as "transformer.h.3.mlp.c_fc" or, in every layer, "mlp.c_fc.input".'
+)
+_NUMBER = re.compile(r"-?[0-9]+")
 
 
 @dataclass(frozen=True)
 class Site:
-    """A standard name; in one `layer`, or all; and at one `index` (a head, neuron or expert), or all."""
+    """A standard name; in one `layer`, or all; and at one `index` (a head, neuron or expert), or all.
+
+    The name may also be a module's path followed by "input" or "output".
+    """
 
     name: str
     layer: int | None = None
     index: int | None = None
 
     @classmethod
-    def parse(cls, given: Any) -> Site:
+    def parse(cls, given: Any, patterns: bool = False) -> Site:
         """Return the site that a user has written.
 
         Args:
             given: Text such as "resid_post.8", "9.6.q" or "layers[9].heads[6]"; the same parts in a tuple; or a site.
+            patterns: Whether `pattern` is accepted.
         """
         if isinstance(given, Site):
             return given
         parts = given if isinstance(given, list | tuple) else [given]
         if not all(isinstance(part, str | Integral) for part in parts):
             raise MechdxError(f"{given!r:.80} is not a site. {_FORMS}")
-        words = [word for word in re.split(r"[\s.:,\[\]]+", " ".join(map(str, parts))) if word not in ("", "layers")]
-        numbers = [int(word) for word in words if re.fullmatch(r"-?[0-9]+", word)]
-        names = ["heads" if word == "head" else word for word in words if not re.fullmatch(r"-?[0-9]+", word)]
+        words = [word for word in re.split(r"[\s.:,\[\]]+", " ".join(map(str, parts))) if word]
+        numbers = [int(word) for word in words if _NUMBER.fullmatch(word)]
+        names = [word for word in words if word != "layers" and not _NUMBER.fullmatch(word)]
+        names = ["heads" if name == "head" else name for name in names]
+        is_path = len(names) > 1 or (names and words[0] == names[0] and "layers" in words)
+        if is_path and not set(names) <= set(NAMES) and all(name.isidentifier() for name in names):
+            return cls._of_module(words)
         if not names and len(numbers) == 2:
             names = ["heads"]
         if len(names) != 1 or len(numbers) > 2:
             raise MechdxError(f"{given!r:.80} is not a site. {_FORMS}")
-        usable = [name for name in NAMES if name != "pattern"]
-        if names[0] == "pattern":
-            raise MechdxError("`pattern` has two axes of positions, so it is read and edited in a trace only.")
+        usable = [name for name in NAMES if patterns or name != "pattern"]
+        if names[0] == "pattern" and not patterns:
+            raise MechdxError(
+                "`pattern` has two axes of positions, so it is read and edited in a trace only, or with `Attend`. "
+                "`causal_trace` patches it."
+            )
         if names[0] not in usable:
-            raise MechdxError(f"There is no site {names[0]!r}.{suggest(names[0], usable)}")
+            raise MechdxError(
+                f"There is no site {names[0]!r}.{suggest(names[0], usable)} For a module of that name, write "
+                f"'{names[0]}.output'."
+            )
         if len(numbers) == 2 and names[0] not in AXES:
             raise MechdxError(f"`{names[0]}` has no heads or neurons, so it takes a layer alone; got {given!r:.80}.")
         return cls(names[0], *numbers)
 
+    @classmethod
+    def _of_module(cls, words: list[str]) -> Site:
+        """Return the site of a module's path. Which layer a whole path lies in is found once there is a model."""
+        words = words if words[-1] in SIDES else [*words, "output"]
+        if words[0] == "layers" and _NUMBER.fullmatch(words[1]):
+            return cls(".".join(words[2:]), int(words[1]))
+        return cls(".".join(words))
+
+    @property
+    def is_module(self) -> bool:
+        """Whether it names a module's input or output, and not a standard name."""
+        return "." in self.name
+
     def __str__(self) -> str:
+        if self.is_module and self.layer is not None:
+            return f"layers.{self.layer}.{self.name}"
         return ".".join(str(part) for part in (self.name, self.layer, self.index) if part is not None)
 
     @property

@@ -23,6 +23,7 @@ from mechdx.engine.inputs.prompt_form import chat_for_all
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.job_types import JobOptions, Measured, MeasureRequest
 from mechdx.engine.model_sites import site_shape
+from mechdx.engine.module_sites import module_site
 from mechdx.models.batching import batched, case_ids
 
 if TYPE_CHECKING:
@@ -43,12 +44,13 @@ def activations(
     check_option("chat", chat, bool | None)
     chat = chat_for_all(model.encoder, cases, chat)
     journal = Journal()
+    site = module_site(model, site) if site.is_module else site
     layers = site.layers_in(model.layout)
     with progress_bar("activations", len(cases), journal, progress):
         token_ids, values = zip(*_values_by_case(model, cases, site, at, journal, chat), strict=True)
     flat = padded([value for case_values in values for value in case_values])
     dims = ["case", "layer", "position"] if at == "all" else ["case", "layer"]
-    dims += AXES.get(site.name, ("d_model",))
+    dims += _value_axes(site, flat.ndim - len(dims) + 1)
     coords: dict[str, Any] = {"case": case_ids(cases, journal), "layer": layers}
     if any(case.label is not None for case in cases):
         coords["label"] = ("case", [str(case.label or "unknown") for case in cases])
@@ -63,6 +65,13 @@ def activations(
         array = array.assign_coords({axis: range(array.sizes[axis])})
         array = array if site.index is None else array.isel({axis: site.index}).copy()
     return array if site.layer is None or by_layer else array.isel(layer=0)
+
+
+def _value_axes(site: Site, n_axes: int) -> Sequence[str]:
+    """Return the names of the axes of one token's value."""
+    if site.is_module:
+        return [*(f"axis_{number}" for number in range(n_axes - 1)), "feature"]
+    return AXES.get(site.name, ("d_model",))
 
 
 def positions_of(model: CheckedModel, case: Case, encoded: Encoded, at: str | int, caveats: list[str]) -> list[int]:

@@ -117,4 +117,4 @@ def _identity(model: EngineModel) -> list[Any]:
     code = [path.read_bytes() for path in sorted(Path(worker.__file__).parent.rglob("*.py"))]
     libraries = {name: number for name, number in versions().items() if name != "transformer_lens"}
     described = {**model.describe(), "device": model.setup[1].type}
-    return [described, module.config.to_json_string(), model.layout, hooks, code, libraries]
+    return [described, module.config.to_json_string(), without_module_sites(model.layout), hooks, code, libraries]

@@ -11,6 +11,7 @@ import torch
 from nnsight import Envoy
 from torch import nn
 
+from mechdx.engine.module_sites import keep_module_sites
 from mechdx.engine.user_code import seen_by_traces, user_code, user_hooks
 from mechdx.engine.worker.nnsight_compat import torch_module
 from mechdx.engine.worker.types import Layout
@@ -78,7 +79,10 @@ class Live:
         """Open the model again, forgetting its layout and its checks."""
         root = self._opened.root if self._tree and _module_tree(self._opened.root) == self._tree else None
         with torch.inference_mode(False):
-            self._opened = self._open(root)
+            opened = self._open(root)
+        if root is not None:
+            keep_module_sites(self._opened.layout, opened.layout)
+        self._opened = opened
         self._tree = _module_tree(self._opened.root)
         self._fingerprint = fingerprint(self._models())
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import AXES, Site
+from mechdx.engine.module_sites import module_site
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 def sites_in(model: CheckedModel, site: Site) -> list[Site]:
     """Return the site in each of the layers that it means."""
+    site = module_site(model, site) if site.is_module else site
     return [replace(site, layer=layer) for layer in site.layers_in(model.layout)]
 
 

@@ -21,12 +21,13 @@ from mechdx.engine.worker.shortcuts import (
     fuse_gelu,
     mixing_rows,
     narrow_mixer,
+    touches_module,
     trim,
     unpad_rule,
     untrim,
     widen_heads,
 )
-from mechdx.engine.worker.sites import first, handle, main_input, module_at, peek, unembed, unformed
+from mechdx.engine.worker.sites import by_token, first, handle, main_input, module_at, peek, unembed, unformed
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
@@ -235,10 +236,11 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
     touched = [name for name in layer["sites"] if (index, name) in actions or (index, name) in edits]
     attention_edits = attention_edits_of(plan, index)
     holds_rows = index in plan.get("held", {})
-    trims = bool(plan.get("trim")) and index == len(layout["layers"]) - 1
-    mlp_untouched = bool(layer["mlp"]) and not {"neurons", "router"} & set(touched)
+    is_plain = touches_module(layout, plan, index)
+    trims = bool(plan.get("trim")) and index == len(layout["layers"]) - 1 and not is_plain
+    mlp_untouched = bool(layer["mlp"]) and not {"neurons", "router", "experts"} & set(touched) and not is_plain
     gelu = layer.get("gelu") if plan.get("fuse") and mlp_untouched else None
-    rule = layer.get("delta_rule") if plan.get("unpad") and not attention_edits else None
+    rule = layer.get("delta_rule") if plan.get("unpad") and not (attention_edits or is_plain) else None
     if not (touched or trims or gelu or rule or attention_edits or holds_rows or route["answered"]):
         return
 
@@ -310,6 +312,8 @@ def _act(root: Envoy, site: ResolvedSite, key: SiteKey, action: SiteAction, plan
         reads[action.get("as", key)] = action["keep"](unformed(root, site))
     elif action["op"] == "keep":
         reads[action.get("as", key)] = handle(root, site).requires_grad_(True)
+    elif action["op"] == "copy" or action["op"] == "add":
+        _write(by_token(key[1], handle(root, site), n_tokens(plan["inputs"])), action, plan.get("offset", 0))
     else:
         _edit(handle(root, site), action, plan)
 
@@ -323,8 +327,6 @@ def _edit(target: torch.Tensor, action: SiteAction, plan: Pass) -> None:
         apply_edits(target[action["row"]][None], [action["edit"]], None, offset + target.shape[1])
     elif action["op"] == "disturb":
         target.neg_().add_(torch.linspace(-1, 1, target.shape[-1] + 1)[1:].to(target))
-    elif action["op"] != "touch":
-        _write(target, cast("WriteAction", action), offset)
 
 
 def _write(target: torch.Tensor, action: WriteAction, offset: int) -> None:
@@ -342,6 +344,7 @@ def _write(target: torch.Tensor, action: WriteAction, offset: int) -> None:
             part, value = target[action["row"], in_pass], action["value"][in_value]
         else:
             part, value = target[action["row"], in_pass, index], action["value"][in_value, index]
+        value = value[..., -part.shape[-1] :] if part.ndim > 1 else value  # a sliding window has dropped the first keys
         if action["op"] == "copy":
             part.copy_(value)
         else:

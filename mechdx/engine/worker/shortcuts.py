@@ -70,10 +70,17 @@ def attention_edits_of(plan: Pass, index: int) -> list[AttentionEdit]:
     return cast("list[AttentionEdit]", plan.get("actions", {}).get((index, "attention"), []))
 
 
+def touches_module(layout: Layout, plan: Pass, index: int) -> bool:
+    """Return whether the pass acts on a module of this layer by its path. That may lie inside any work left out."""
+    touched = (plan.get("actions", {}), layout.get("edits", {}))
+    named = [name for name in layout["layers"][index]["sites"] if "." in name]
+    return any((index, name) in sites for name in named for sites in touched)
+
+
 def answers_call(layout: Layout, plan: Pass, index: int) -> bool:
     """Return whether this layer's attention call is answered by `worker.shared_prefix`."""
     edits = attention_edits_of(plan, index)
-    if index not in plan.get("calls", {}) or not only_weights(edits):
+    if index not in plan.get("calls", {}) or not only_weights(edits) or touches_module(layout, plan, index):
         return False
     for name in _NAMES_AT_THE_CALL:
         if (index, name) in plan.get("actions", {}) or (index, name) in layout.get("edits", {}):

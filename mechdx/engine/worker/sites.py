@@ -62,6 +62,16 @@ def assign(root: Envoy, site: ResolvedSite, value: Tensor) -> None:
     set_write_back(site["name"], location, occurrence_of(location), value, pack)
 
 
+def by_token(name: str, value: Tensor, length: int) -> Float[Tensor, "row position ..."]:
+    """Return a view of a site's value that has the `length` tokens of the pass on its second axis.
+
+    A pattern's tokens are its queries. Keys and values also hold those of a cached prefix, which are left out.
+    """
+    if name == "pattern":
+        return value.transpose(1, 2)
+    return value[:, -length:] if name in ("k", "v") else value
+
+
 def scores_behind(root: Envoy, site: ResolvedSite) -> Float[Tensor, "batch head query key_or_sink"]:
     """Return the scores of a `pattern` that has just been handed out, in float32, and −inf where they are masked."""
     if site["at"] == "attention":
@@ -179,7 +189,7 @@ def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
         pattern = probabilities(call)
         return pattern, (call, owner.output, pattern)
     served = owner.output if site["at"] == "output" else owner.inputs
-    value = _tensor_in(site, served)
+    value = _routing_weights(site, served) if "n_experts" in site else _tensor_in(site, served)
     if site["at"] == "qkv":
         return value.transpose(1, 2), served
     return _in_standard_shape(site, value), served
@@ -220,6 +230,9 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
         original.copy_(value.reshape(original.shape))
         return output
 
+    if "n_experts" in site:
+        return _routed(served, value)
+
     original = _tensor_in(site, served)
     if site["at"] == "qkv" or site.get("transposed"):
         value = value.transpose(1, 2)
@@ -239,6 +252,25 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
     if isinstance(slot, str):
         return args, {**kwargs, slot: value}
     return (*args[:slot], value, *args[slot + 1 :]), kwargs
+
+
+def _routing_weights(site: ResolvedSite, served: Any) -> Float[Tensor, "token expert"]:
+    """Return every expert's weight, from the call of the experts: (tokens, chosen experts, their weights)."""
+    (_, chosen, weights), _ = served
+    dense: Tensor = weights.new_zeros(len(weights), site["n_experts"]).scatter_add(1, chosen.long(), weights)
+    return dense
+
+
+def _routed(served: Any, value: Float[Tensor, "row position expert"]) -> Any:
+    """Return the call of the experts, with each token sent to all those that now have a weight.
+
+    For a gradient it goes to every expert, since one that was not chosen has a slope too.
+    """
+    (tokens, chosen, weights), kwargs = served
+    dense = value.reshape(len(weights), -1)
+    n_chosen = dense.shape[1] if dense.requires_grad else max(chosen.shape[1], int(dense.ne(0).sum(1).max()))
+    now_chosen = dense.abs().topk(n_chosen).indices
+    return (tokens, now_chosen.to(chosen.dtype), dense.gather(1, now_chosen)), kwargs
 
 
 def _slot(site: ResolvedSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | str:

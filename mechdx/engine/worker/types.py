@@ -41,7 +41,8 @@ class ResolvedSite(TypedDict, total=False):
     """Where the value of a standard name is in one layer, and how to give it its standard shape."""
 
     name: str
-    """The standard name. Those that start with "_" are not for users. Every site of a finished layout has one."""
+    """The standard name. Those that start with "_" are not for users, and those with a "." are modules that a user has
+    named. Every site of a finished layout has one."""
     path: Required[str]
     """The path of the module."""
     at: str
@@ -52,6 +53,8 @@ class ResolvedSite(TypedDict, total=False):
     """Which argument an input is, by index or keyword, if not the first."""
     heads: int
     """The number of heads into which the last axis is split."""
+    n_experts: int
+    """Of `experts`, how many there are. The site is their module's call, with the chosen ones and their weights."""
     width: int
     """The number of columns of an inlet."""
     scale: float
@@ -82,6 +85,15 @@ class ResolvedSite(TypedDict, total=False):
     """The attribute of `holder` that is the inlet's matrix."""
     packed: list[tuple[str, Tensor, int]]
     """In a user's trace, gets each value that went back into the model: its name, an alias and its count of edits."""
+
+
+class Visit(TypedDict):
+    """How a pass came by a module's input or output."""
+
+    order: int
+    times: int
+    shape: list[int] | None
+    """Of its main value, if that is a tensor of floats."""
 
 
 class ResidualSum(TypedDict):
@@ -534,6 +546,10 @@ class JobCase(TypedDict, total=False):
     trials: list[Trial]
     entered: list[ModelInputs]
     """The inputs as the decoder receives them, as far as they are known. A local job fills it for the next one."""
+    given: dict[SiteKey, Tensor]
+    """Values that stand in for the donor run's, by token: another model's, or an ablation's."""
+    aim_at: Tensor
+    """The logits on which the score is settled, if they are another model's."""
     draws: int
     """How many corrupted runs follow the clean one. Any later runs only show what rounding does."""
     work: tuple[float, list[float]]

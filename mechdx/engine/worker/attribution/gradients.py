@@ -12,23 +12,30 @@ from mechdx.engine.worker.attribution.paired_runs import count_passes, gradients
 from mechdx.engine.worker.edits import FRAME, carry
 from mechdx.engine.worker.executor import apply
 from mechdx.engine.worker.scores import score_of
-from mechdx.engine.worker.sites import final_norm, unembed
-from mechdx.engine.worker.sweep.batches import with_embedding_std
+from mechdx.engine.worker.sites import by_token, final_norm, unembed
+from mechdx.engine.worker.sweep.batches import with_embedding_std, with_given
 
 if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
-    from mechdx.engine.worker.attribution.types import AttributionOutput, AttributionSettings, CaseResult, PairBatch
+    from mechdx.engine.worker.attribution.types import (
+        AttributionOutput,
+        AttributionSettings,
+        CaseResult,
+        Gradients,
+        PairBatch,
+    )
     from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, Layout, PassOutput, SiteKey
 
 
 def attribute(
     root: Envoy, layout: Layout, cases: list[JobCase], settings: AttributionSettings, advance: Advance | None = None
 ) -> AttributionOutput:
-    """Estimate each case's patches as (clean − corrupted) · gradient, by [site, clean position, head].
+    """Estimate each case's patches as (clean − corrupted) · gradient, by [site, clean position, unit].
 
-    The estimate is NaN at a position with no counterpart.
+    A unit is a head, a neuron or an expert. The estimate is NaN at a position with no counterpart. A case's `given`
+    values take the place of the run that is not differentiated.
     """
     cases, embedding_std = with_embedding_std(root, layout, cases, settings)
     reads: Actions = {site: [{"op": "read"}] for site in settings["sites"]}
@@ -36,66 +43,58 @@ def attribute(
     passes = 0
     with torch.no_grad():
         for batch in paired_batches(root, layout, cases, settings, reads, results, advance):
-            estimates = _patch_estimates(root, layout, batch, settings)
-            _add_estimates(batch, estimates if settings["by_position"] else _over_positions(estimates))
+            _add_estimates(batch, _patch_estimates(root, layout, batch, settings))
             passes += count_passes(batch)
     return {"cases": results, "passes": passes, "embedding_std": embedding_std}
 
 
 def _patch_estimates(
     root: Envoy, layout: Layout, batch: PairBatch, settings: AttributionSettings
-) -> Float[Tensor, "row site position head"]:
+) -> Float[Tensor, "row site position unit"]:
+    """Return a batch's estimates; at one position that stands for all, unless they are `by_position`."""
     sites = settings["sites"]
     cut = batch["cut"]
-    length = batch["rows"][0]["clean"]["length"]
-    stretches = batch["rows"][0]["case"]["align"] or [(0, 0, length - cut)]
-    in_clean = [start + offset for start, _, size in stretches for offset in range(size)]
-    in_corrupted = [start + offset for _, start, size in stretches for offset in range(size)]
-    in_differentiated = in_corrupted if settings["direction"] == "denoising" else in_clean
-    clean, corrupted = batch["sides"]["clean"]["reads"], batch["sides"]["corrupted"]["reads"]
+    first = batch["rows"][0]
+    length = first["clean"]["length"]
+    stretches = first["case"]["align"] or [(0, 0, length - cut)]
+    aligned = {
+        "clean": [start + offset for start, _, size in stretches for offset in range(size)],
+        "corrupted": [start + offset for _, start, size in stretches for offset in range(size)],
+    }
+    lengths = {"clean": length - cut, "corrupted": first["corrupted"]["length"] - cut}
+    differentiated = "corrupted" if settings["direction"] == "denoising" else "clean"
 
-    sums: dict[int, Tensor] = {}
+    def at_aligned(side: str, site: SiteKey, value: Tensor) -> Tensor:
+        value = by_token(site[1], value, lengths[side]).float()
+        return value[:, to_device(aligned[side], value)] if first["case"]["align"] else value
+
+    def gap_at(site: SiteKey) -> Tensor:
+        values = {side: at_aligned(side, site, batch["sides"][side]["reads"][site]) for side in aligned}
+        if "given" in first["case"]:
+            rows = zip(batch["rows"], values[differentiated], strict=True)
+            given = [with_given({site: own}, row["case"]["given"])[site] for row, own in rows]
+            values["clean" if differentiated == "corrupted" else "corrupted"] = torch.stack(given)
+        return values["clean"] - values["corrupted"]
+
+    slopes: Gradients = {}
     for slopes_at, _ in gradients(root, layout, batch, settings):
-        for index, site in enumerate(sites):
-            slope = slopes_at[site]
-            gap = (
-                clean[site][:, to_device(in_clean, slope)].float() - corrupted[site][:, to_device(in_corrupted, slope)]
-            )
-            products = (gap * slope[:, to_device(in_differentiated, slope)]).sum(-1)
-            sums[index] = sums.get(index, 0) + products.reshape(*gap.shape[:2], -1) / batch["steps"]
-    estimates = torch.full((len(batch["rows"]), len(sites), length, _most_heads(layout, sites)), torch.nan)
-    for index, summed in sums.items():
-        n_heads = summed.shape[-1]
-        estimates[:, index, :cut, :n_heads] = 0  # the two runs are the same there
-        estimates[:, index, [cut + position for position in in_clean], :n_heads] = summed.cpu()
+        slopes = {site: slopes.get(site, 0) + slopes_at[site].float() for site in sites}
+    sums = []
+    for site in sites:
+        products = gap_at(site) * at_aligned(differentiated, site, slopes.pop(site))
+        n_units = products.shape[2] if site[1] in settings["by_unit"] else 1
+        summed = products.reshape(*products.shape[:2], n_units, -1).sum(-1) / batch["steps"]
+        sums.append(summed if settings["by_position"] else summed.sum(1, keepdim=True))
+
+    before, positions = (
+        (cut, [cut + position for position in aligned["clean"]]) if settings["by_position"] else (0, [0])
+    )
+    shape = (len(sums[0]), len(sites), length if settings["by_position"] else 1, max(one.shape[-1] for one in sums))
+    estimates = torch.full(shape, torch.nan)
+    for index, summed in enumerate(sums):
+        estimates[:, index, :before, : summed.shape[-1]] = 0  # the two runs are the same there
+        estimates[:, index, positions, : summed.shape[-1]] = summed.cpu()
     return estimates
-
-
-def _most_heads(layout: Layout, sites: list[SiteKey]) -> int:
-    return max(layout["layers"][index]["sites"][name].get("heads", 1) for index, name in sites)
-
-
-def slopes(
-    root: Envoy, layout: Layout, cases: list[JobCase], settings: AttributionSettings, advance: Advance | None = None
-) -> AttributionOutput:
-    """Estimate the derivative of each case's score by a factor on a head's output, as [site, head]."""
-    # The clean input stands on both sides, since only the gradient is needed.
-    cases = [{**case, "runs": [{"input": 0}, {"input": 0}], "draws": 1, "cut": 0} for case in cases]
-    sites = settings["sites"]
-    reads: Actions = {site: [{"op": "read"}] for site in sites}
-    results: list[CaseResult] = []
-    passes = 0
-    with torch.no_grad():
-        for batch in paired_batches(root, layout, cases, {**settings, "steps": 1}, reads, results, advance):
-            slopes_at, values = batch["first_step"]
-            shape = (len(batch["rows"]), len(sites), _most_heads(layout, sites))
-            estimates = torch.full(shape, torch.nan, device=slopes_at[sites[0]].device)
-            for index, site in enumerate(sites):
-                summed = (values[site].float() * slopes_at[site]).sum((1, -1)).reshape(len(estimates), -1)
-                estimates[:, index, : summed.shape[-1]] = summed
-            _add_estimates(batch, estimates.cpu())
-            passes += count_passes(batch)
-    return {"cases": results, "passes": passes, "embedding_std": settings["embedding_std"]}
 
 
 def direct_effects(
@@ -151,11 +150,6 @@ def _sites_after_heads(index: int, n_layers: int) -> list[SiteKey]:
     """Return the sites that the output of layer `index`'s heads passes on its direct path to the logits."""
     later = [(layer, name) for layer in range(index + 1, n_layers) for name in ("resid_pre", "resid_mid", "resid_post")]
     return [(index, "attn_out"), (index, "resid_mid"), (index, "resid_post"), *later]
-
-
-def _over_positions(total: Float[Tensor, "row site position head"]) -> Float[Tensor, "row site 1 head"]:
-    """Return the sum over the positions; NaN where all are NaN."""
-    return total.nansum(2, keepdim=True).masked_fill(total.isnan().all(2, keepdim=True), torch.nan)
 
 
 def _add_estimates(batch: PairBatch, estimates: Tensor) -> None:

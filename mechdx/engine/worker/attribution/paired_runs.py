@@ -243,7 +243,8 @@ def needs_logits(rows: list[PairRow]) -> bool:
 def _aim_rows(rows: list[PairRow], clean: PassOutput, by_rows: bool) -> None:
     """Settle, on the clean pass, which tokens each row is scored on."""
     for index, row in enumerate(rows):
-        aimed = aim(row["case"]["score"], clean["logits"][index].detach(), by_rows)
+        logits = clean["logits"][index].detach()
+        aimed = aim(row["case"]["score"], row["case"].get("aim_at", logits).to(logits.device), by_rows)
         row["aim"] = aimed
         row["result"]["tokens"] = {"top": aimed.get("top"), "for": aimed.get("for"), "against": aimed.get("against")}
 

@@ -38,6 +38,8 @@ class AttributionSettings(Settings, total=False):
     """Whether one step takes its gradient in the corrupted run, or in the clean one."""
     by_position: bool
     """Whether estimates keep their position axis."""
+    by_unit: list[str]
+    """The names whose estimates keep their axis of heads, neurons or experts."""
     layers: list[int]
     """For direct effects: the layers whose heads are estimated."""
     wiring: Wiring

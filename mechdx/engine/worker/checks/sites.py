@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
 
 from mechdx.engine.worker.executor import forward
+from mechdx.engine.worker.sites import by_token
 from mechdx.engine.worker.sweep.run import difference
 from mechdx.engine.worker.verdicts import SMALLEST_EFFECT, compare, refused
 
@@ -80,7 +82,7 @@ def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads 
     for index in layers:
         layer = layout["layers"][index]
         actions.setdefault((index, name), []).append({"op": "disturb"} if neutral_reads else {"op": "touch"})
-        actions[index, name].append({"op": "read", "as": (index, "_shape"), "keep": _token_shape})
+        actions[index, name].append({"op": "read", "as": (index, "_shape"), "keep": partial(_token_shape, name)})
         witnesses = set(_WITNESSES)
         if identity := layer["sums"].get(name):
             witnesses |= {*identity["parts"], identity["total"]}
@@ -92,8 +94,8 @@ def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads 
     return actions
 
 
-def _token_shape(value: Tensor) -> list[int]:
-    return list(value.shape[2:])
+def _token_shape(name: str, value: Tensor) -> list[int]:
+    return list(by_token(name, value, 1).shape[2:])
 
 
 def _identity_gap(name: str, layer: Layer, values: dict[str, Tensor]) -> tuple[float, str]:

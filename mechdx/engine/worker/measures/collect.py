@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.worker.attention import to_device
-from mechdx.engine.worker.executor import forward
+from mechdx.engine.worker.executor import forward, n_tokens
+from mechdx.engine.worker.scores import aim, score_of
+from mechdx.engine.worker.sites import by_token
 from mechdx.engine.worker.sweep.batches import chunks, group_runs, in_batches, stacked, start_runs
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mechdx.engine.worker.measures.types import CollectOutput, MeasureSettings, PositionsCase
-    from mechdx.engine.worker.types import Action, Advance, Envoy, JobCase, Layout, Pass, SiteKey
+    from mechdx.engine.worker.types import Action, Actions, Advance, Envoy, JobCase, Layout, Pass, SiteKey
 
     class SiteValuesSettings(MeasureSettings):
         sites: list[SiteKey]
@@ -33,6 +35,11 @@ if TYPE_CHECKING:
         """One for each site."""
         tokens: NotRequired[Tensor]
         probabilities: NotRequired[Tensor]
+
+    class WholeRun(TypedDict):
+        values: list[Tensor]
+        logits: Tensor
+        score: float
 
     class PooledCase(PositionsCase):
         pooled: bool
@@ -92,6 +99,21 @@ def site_values(
             best = logits[-1].float().softmax(-1).topk(min(top, logits.shape[-1]))
             result["tokens"] = best.indices
             result["probabilities"] = best.values
+    return results
+
+
+def whole_run(
+    root: Envoy, layout: Layout, plan: Pass, cases: list[JobCase], settings: SiteValuesSettings
+) -> list[WholeRun]:
+    """Measure a run that another model's is patched from: its values at the `sites`, its logits and its score."""
+    actions: Actions = {site: [{"op": "read"}] for site in settings["sites"]}
+    out = forward(root, layout, {**plan, "scored": cases[0]["score"]["scored"], "actions": actions})
+    values = {site: by_token(site[1], value, n_tokens(plan["inputs"])) for site, value in out["reads"].items()}
+    results: list[WholeRun] = []
+    for row, (case, logits) in enumerate(zip(cases, out["logits"], strict=True)):
+        aimed = aim(case["score"], case.get("aim_at", logits).to(logits.device))
+        score = float(score_of(root, layout, aimed, out, [row])[0])
+        results.append({"values": [values[site][row] for site in actions], "logits": logits, "score": score})
     return results
 
 

@@ -16,6 +16,7 @@ from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.kv_cache import cropped, with_rows
 from mechdx.engine.worker.shared_prefix import stored_call
+from mechdx.engine.worker.sites import by_token
 from mechdx.engine.worker.sweep.batches import (
     after_prefix,
     group_runs,
@@ -28,6 +29,7 @@ from mechdx.engine.worker.sweep.batches import (
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
+        Action,
         Envoy,
         KVCache,
         Layer,
@@ -144,7 +146,7 @@ def _store_followers(
     ((_, prefix),) = prefixes(root, layout, leaders, [cut])
     leaders["seed"] = (cut, prefix)
     leader_rows = to_device([run["leader"]["row"] for run in runs], runs[0]["leader"]["out"]["hidden"])
-    plan = _reading_pass(layout, runs, sites, settings)
+    plan = _reading_pass(layout, runs, sites, settings, cut)
     plan = {**plan, **after_prefix(plan["inputs"], cut, length, prefix, leader_rows)}
     needs_cache = any(run["patched"] for run in runs)
     if needs_cache:  # of their own, which this pass fills
@@ -162,16 +164,18 @@ def _store_followers(
     return store
 
 
-def _reading_pass(layout: Layout, runs: list[Run], sites: set[SiteKey], settings: Settings) -> Pass:
-    """Return the pass that makes these runs and reads what their store keeps."""
+def _reading_pass(layout: Layout, runs: list[Run], sites: set[SiteKey], settings: Settings, cut: int = 0) -> Pass:
+    """Return the pass that makes these runs from `cut` on, and reads what their store keeps."""
     actions = noise_actions(list(enumerate(runs)))
+    length = runs[0]["length"]
     for site in sites:
-        actions.setdefault(site, []).append({"op": "read"})
+        actions.setdefault(site, []).append({"op": "read", "keep": partial(_kept, site[1], length - cut, length)})
     if "share_prefix" in settings["shortcuts"] and any(run["patched"] for run in runs):
-        keep = partial(stored_call, runs[0]["length"])
+        keep = partial(stored_call, length)
         for index, layer in enumerate(layout["layers"]):
             if _has_one_attention_call(layer):
-                actions.setdefault((index, "pattern"), []).append({"op": "rows", "keep": keep, "as": (index, "_call")})
+                call: Action = {"op": "rows", "keep": keep, "as": (index, "_call")}
+                actions.setdefault((index, "pattern"), []).insert(0, call)  # before any read of the call's result
     return {
         "entry": runs[0]["entry"],
         "inputs": stacked(runs),
@@ -179,6 +183,12 @@ def _reading_pass(layout: Layout, runs: list[Run], sites: set[SiteKey], settings
         "actions": actions,
         "unembed": any(run["unembedded"] for run in runs),
     }
+
+
+def _kept(name: str, n_tokens: int, length: int, value: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a value, by token. A pattern gets a key for each of the run's `length` positions."""
+    value = by_token(name, value, n_tokens)
+    return torch.nn.functional.pad(value, (length - value.shape[-1], 0)) if name == "pattern" else value.clone()
 
 
 def _has_one_attention_call(layer: Layer) -> bool:

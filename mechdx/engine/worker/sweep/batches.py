@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
         Actions,
         AfterPrefix,
+        ByteSizes,
         Envoy,
         JobCase,
         KVCache,
@@ -35,6 +36,18 @@ if TYPE_CHECKING:
     Result = TypeVar("Result")
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+
+
+def site_bytes(name: str, length: int, sizes: ByteSizes) -> int:
+    """Return a generous estimate of what one token's value at a site takes, in a run of this length."""
+    if name == "pattern":
+        return length * sizes["pair"]
+    return sizes["vector"] * (8 if name == "neurons" or "." in name else 1)
+
+
+def with_given(reads: dict[SiteKey, torch.Tensor], given: dict[SiteKey, torch.Tensor]) -> dict[SiteKey, torch.Tensor]:
+    """Return a run's values, with the given ones in their place. A single number stands for a whole site."""
+    return {site: given[site].to(value).expand_as(value) if site in given else value for site, value in reads.items()}
 
 
 def stored_bytes(case: JobCase, settings: Settings) -> int:

@@ -61,7 +61,7 @@ def sites_past_mixers(layout: Layout, settings: Settings) -> set[SiteKey]:
     for index, layer in enumerate(layout["layers"]):
         if can_hold(layer) and index not in relayed_layers:
             names = list(layer["sites"])
-            sites |= {(index, name) for name in names[names.index("heads") :]}
+            sites |= {(index, name) for name in names[names.index("heads") :] if "." not in name}
     return sites
 
 

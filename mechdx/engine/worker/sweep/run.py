@@ -51,9 +51,11 @@ from mechdx.engine.worker.sweep.batches import (
     halving,
     in_batches,
     noise_actions,
+    site_bytes,
     start_runs,
     stored_bytes,
     with_embedding_std,
+    with_given,
 )
 from mechdx.engine.worker.sweep.rows import plan_rows, rows_by_cut, sites_past_mixers, stored_sites
 
@@ -108,7 +110,10 @@ def sweep(
     cases, embedding_std = with_embedding_std(root, layout, cases, settings)
     sites = stored_sites(layout, [trial for case in cases for trial in case["trials"]], settings)
     sizes = settings["bytes"]
-    stored_per_token = len(sites) * sizes["vector"] + len(layout["layers"]) * sizes["keys"]
+    longest = max(case["inputs"][0]["input_ids"].shape[1] for case in cases)
+    stored_per_token = (
+        sum(site_bytes(name, longest, sizes) for _, name in sites) + len(layout["layers"]) * sizes["keys"]
+    )
     settings = {**settings, "bytes": {**sizes, "stored": stored_per_token}, "halved": []}
 
     parts_by_case = [_split_case(case, settings) for case in cases]
@@ -210,7 +215,10 @@ def _plan_case(
     root: Envoy, layout: Layout, case: JobCase, runs: list[Run], settings: Settings
 ) -> list[list[Row | None]]:
     """Score a case's stored runs, and return each trial's rows. Each row is also listed on its base run."""
-    score = aim(case["score"], runs[0]["out"]["logits"][0], "answer_rows" in settings["shortcuts"])
+    clean_logits = runs[0]["out"]["logits"][0]
+    score = aim(
+        case["score"], case.get("aim_at", clean_logits).to(clean_logits.device), "answer_rows" in settings["shortcuts"]
+    )
     for run in runs:
         run["aim"] = score
         run["score"] = score_of(root, layout, score, run["out"], slice(None))[0]
@@ -219,7 +227,10 @@ def _plan_case(
     planned = []
     for trial in case["trials"]:
         base = runs[trial["base"]]
-        rows = plan_rows(trial, base, runs[trial["donor"]], past_mixers, settings)
+        donor = runs[trial["donor"]]
+        if "given" in case:
+            donor = {**donor, "reads": with_given(donor["reads"], case["given"])}
+        rows = plan_rows(trial, base, donor, past_mixers, settings)
         base["rows"] += [row for row in rows if row]
         planned.append(rows)
     return planned

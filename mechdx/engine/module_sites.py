@@ -1,0 +1,107 @@
+"""Modules that a user names by their path. Each is added to the layout as a site, and checked like a standard name."""
+
+from __future__ import annotations
+
+from itertools import cycle, islice
+from typing import TYPE_CHECKING
+
+from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.sites import Site
+from mechdx.engine.inputs.encoded import Encoded
+
+if TYPE_CHECKING:
+    from mechdx.engine.base import EngineModel
+    from mechdx.engine.worker.types import Layer, Layout, ResolvedSite, Visit
+
+_PROBE_LENGTH = 17
+"""A number of tokens that no other axis is likely to have, by which the axis of positions is told."""
+
+
+def module_site(model: EngineModel, site: Site) -> Site:
+    """Return a module's site under its path within a layer, once the layout has it."""
+    site = _within_layer(model.layout, site)
+    if site.is_module and not any(site.name in layer["sites"] for layer in model.layout["layers"]):
+        _add(model, site.name)
+    return site
+
+
+def without_module_sites(layout: Layout) -> Layout:
+    """Return the layout as the adapter found it."""
+    return {**layout, "layers": [{**layer, "sites": _standard(layer)} for layer in layout["layers"]]}
+
+
+def keep_module_sites(before: Layout, layout: Layout) -> None:
+    """Give the new layout of the same modules those that were named `before`."""
+    for earlier, layer in zip(before["layers"], layout["layers"], strict=False):
+        if list(_standard(earlier)) == list(layer["sites"]):
+            layer["sites"] = {name: layer["sites"].get(name, site) for name, site in earlier["sites"].items()}
+
+
+def _standard(layer: Layer) -> dict[str, ResolvedSite]:
+    return {name: site for name, site in layer["sites"].items() if "." not in name}
+
+
+def _within_layer(layout: Layout, site: Site) -> Site:
+    """Return the site with a layer's own path, or the end of that, taken off its name and made its `layer`."""
+    words = site.name.removeprefix("base_model.model.").split(".")
+    for end in range(len(words) - 1, 1, -1) if site.layer is None else ():
+        for index, layer in enumerate(layout["layers"]):
+            if layer["path"].split(".")[-end:] == words[:end]:
+                name = ".".join(words[end:])
+                return Site({"input": "resid_pre", "output": "resid_post"}.get(name, name), index)
+    return site
+
+
+def _add(model: EngineModel, name: str) -> None:
+    """Add a module's input or output to each layer that runs it, at its place in the order of execution."""
+    from mechdx.engine.worker.module_order import visits
+
+    path, _, side = name.rpartition(".")
+    modules = dict(model.module.named_modules(remove_duplicate=False))
+    layers = [layer for layer in model.layout["layers"] if f"{layer['path']}.{path}" in modules]
+    if not layers:
+        raise _not_in_a_layer(model, path, list(modules))
+    candidates: list[dict[str, ResolvedSite]] = [
+        {**layer["sites"], name: {"name": name, "path": f"{layer['path']}.{path}", "at": side}} for layer in layers
+    ]
+    probe = model.inputs([Encoded(list(islice(cycle(model.encoder.continuation("", "a b c")), _PROBE_LENGTH)))])
+    seen = iter(model.execute(visits, probe, [site for sites in candidates for site in sites.values()]))
+    placed = []
+    for layer, sites in zip(layers, candidates, strict=True):
+        visited: dict[str, Visit | None] = dict(zip(sites, seen, strict=False))
+        if own := visited.pop(name):
+            sites[name] = _shaped(sites[name], own)
+            place = sum(visit is None or visit["order"] <= own["order"] for visit in visited.values())
+            names = list(layer["sites"])
+            placed.append((layer, {other: sites[other] for other in [*names[:place], name, *names[place:]]}))
+    if not placed:
+        raise MechdxError(f"{model.name} does not call `{path}` in a pass over text, so it has no {side}.")
+    for layer, sites in placed:
+        layer["sites"] = sites
+
+
+def _shaped(site: ResolvedSite, visit: Visit) -> ResolvedSite:
+    """Return the site with the way to its standard shape, or raise if it has no single value for each token."""
+    shape = visit["shape"]
+    if visit["times"] > 1:
+        reason = f"it is called {visit['times']} times in a pass"
+    elif shape is None:
+        reason = f"its {site['at']} is no tensor of floats"
+    elif len(shape) == 2 and shape[0] == _PROBE_LENGTH:
+        return {**site, "flat": True}
+    elif len(shape) > 2 and shape[0] == 1 and shape.count(_PROBE_LENGTH) == 1 and _PROBE_LENGTH in shape[1:3]:
+        return {**site, "transposed": shape[2] == _PROBE_LENGTH}
+    else:
+        reason = f"its {site['at']} for {_PROBE_LENGTH} tokens is {tuple(shape)}, with no single axis of positions"
+    raise MechdxError(f"`{site['path']}` cannot be a site: {reason}.")
+
+
+def _not_in_a_layer(model: EngineModel, path: str, modules: list[str]) -> MechdxError:
+    if path in modules:
+        return MechdxError(
+            f"`{path}` lies outside the decoder's layers, so it cannot be a site. The embeddings arrive at "
+            "'resid_pre.0', and the final norm reads 'resid_post.-1'."
+        )
+    prefixes = [f"{layer['path']}." for layer in model.layout["layers"]]
+    inside = {module.removeprefix(prefix) for module in modules for prefix in prefixes if module.startswith(prefix)}
+    return MechdxError(f"No layer of {model.name} has a module `{path}`.{suggest(path, sorted(inside))}")
