@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mechdx.core.journal import Journal
-from mechdx.engine.edited_model import require_sums
+from mechdx.engine.applied_functions import require_sums
 from mechdx.engine.inputs.attended_spans import note_absent
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.job_types import JobOptions

@@ -30,15 +30,19 @@ _SHORTEST_PROMPT = 12
 """Characters. A shorter prompt turns up in any text by chance."""
 
 
-def fitting_texts(given: Any, prompts: Sequence[str], journal: Journal) -> list[str] | None:
-    """Return the user's paragraphs, less those that hold one of the prompts. `given` is a path, a text or texts."""
-    if given is None:
-        return None
+def paragraphs(given: Any) -> list[str]:
+    """Return the paragraphs of a user's text. `given` is a file's path, a text with blank lines, or a list of texts."""
     is_file_name = isinstance(given, str) and len(given) < 256 and re.fullmatch(r"[^\n]+\.(txt|md|text)|\S+", given)
     if is_file_name or isinstance(given, os.PathLike):
         given = read_text(Path(given).expanduser())
-    paragraphs = re.split(r"\n\s*\n", given) if isinstance(given, str) else given
-    texts = [text for text in paragraphs if text.strip()]
+    return [text for text in (re.split(r"\n\s*\n", given) if isinstance(given, str) else given) if text.strip()]
+
+
+def fitting_texts(given: Any, prompts: Sequence[str], journal: Journal) -> list[str] | None:
+    """Return the user's paragraphs, less those that hold one of the prompts."""
+    if given is None:
+        return None
+    texts = paragraphs(given)
     stripped = {prompt.strip() for prompt in prompts}
     long_prompts = [prompt for prompt in stripped if len(prompt) >= _SHORTEST_PROMPT]
     kept = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -10,11 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 from mechdx.core.case import MEDIA
 from mechdx.core.edits import Ablate, Apply, Attend, Edit
 from mechdx.core.errors import MechdxError
+from mechdx.engine.applied_functions import try_functions
 from mechdx.engine.inputs.attended_spans import Source, edited_tokens
 from mechdx.engine.interventions import worker_edit
 from mechdx.engine.model_sites import site_shape, sites_in
 from mechdx.engine.references import Reference, drawn_values, encode_references, mean_values
-from mechdx.engine.worker.checks.functions import objections
 from mechdx.engine.worker.types import AttentionWeight
 from mechdx.readers import read_cases
 
@@ -22,9 +21,6 @@ if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
 
 M = TypeVar("M", bound="CheckedModel")
-
-SUMS = ("attn_out", "resid_pre", "resid_mid", "resid_post")
-"""The names whose value is a sum of what several heads or layers have written."""
 
 
 def with_edits(model: M, edits: list[Edit]) -> M:
@@ -50,7 +46,7 @@ def with_edits(model: M, edits: list[Edit]) -> M:
                 )
             standing.setdefault(site.key, []).append(compiled)
 
-    _try_functions(model, [edit for edit in resolved if isinstance(edit, Apply)])
+    try_functions(model, [edit for edit in resolved if isinstance(edit, Apply)])
 
     twin = copy(model)
     templates = {key: template for template, key in template_keys.items()}
@@ -62,33 +58,6 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend) or edit.at is not None):
         _set_attended(twin, attended)
     return twin
-
-
-def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> Apply | None:
-    """Return the model's first `Apply` at one of these names, past which the residual is no sum of parts; or None."""
-    return next((edit for edit in model.edits if isinstance(edit, Apply) and edit.site.name in names), None)
-
-
-def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
-    """Refuse a model on which a user's function acts on a sum of parts, for an analysis that follows each part."""
-    if edit := function_on_sums(model, names):
-        raise MechdxError(
-            f"This analysis follows each head's own part of `{edit.site.name}`, and the `Apply` at {edit.site} is a "
-            "function of their sum, which cannot be divided among them. Use `causal_trace` or `attribution_patching`; "
-            "or `Scale`, `Add`, `Project` or `Ablate` in place of `Apply`."
-        )
-
-
-def _try_functions(model: CheckedModel, edits: list[Apply]) -> None:
-    """Raise if a user's function cannot be an edit. It is tried where it will run, on its site's own values."""
-    tried = [(edit, site) for edit in edits for site in sites_in(model, edit.site)]
-    if not tried:
-        return
-    functions = [(site.key, site.index, edit.function) for edit, site in tried]
-    reasons = model.execute(objections, model.inputs([model.example]), functions)
-    for (_, site), reason in zip(tried, reasons, strict=True):
-        if reason:
-            raise MechdxError(f"At {site}, {reason}.")
 
 
 def _set_attended(twin: CheckedModel, attended: tuple[Edit, ...]) -> None:

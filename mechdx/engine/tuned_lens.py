@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from mechdx.core.digest import digest
+from mechdx.core.edits import Apply
 from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.files import cache_folder, check_writable, write_atomically
 from mechdx.core.journal import Journal
@@ -97,10 +98,13 @@ def obtain(
         return _translators(tensors, about, path)
 
     texts = fitting_texts(text, prompts, journal)
+    # The signature is taken on one short input, where an edit of other tokens or a user's function may not show.
+    unstorable = not is_file and any(isinstance(edit, Apply) for edit in model.edits)
+    placed = [edit.to_dict() for edit in model.edits if edit.at is not None and not isinstance(edit, Apply)]
     data = hashlib.sha256(
-        json.dumps([VERSION, model.name, asdict(fitting), texts], default=float).encode()
+        json.dumps([VERSION, model.name, asdict(fitting), texts, *placed], default=float).encode()
     ).hexdigest()[:16]
-    if not is_file and (stored := _find_stored(path, data, signature, model)):
+    if not (is_file or unstorable) and (stored := _find_stored(path, data, signature, model)):
         return stored
     if given:
         check_writable(path.parent if is_file else path)
@@ -112,6 +116,12 @@ def obtain(
         tensors = model.execute(fit, parts, {**model.settings(memory), **asdict(fitting)}, advance=advance)
     tensors |= signature
     about = {**asdict(fitting), **counts, "model": model.name, "own_samples": texts is None, "data": data}
+    if unstorable:
+        journal.caveat(
+            "The translators were not stored: the model has an `Apply`, whose function cannot be stored, so a later "
+            "run could not tell it from another. To keep them, name a .safetensors file as `translators`."
+        )
+        return _translators(tensors, about, None)
     metadata = {"format": FORMAT, "version": str(VERSION), "about": json.dumps(about, default=float)}
     try:
         write_atomically(path, save({name: tensors[name].contiguous() for name in (*_TENSORS, "logits")}, metadata))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
@@ -37,6 +37,8 @@ class _Series:
 
 def curve(view: View, arrays: xr.Dataset) -> PlotlyJson:
     """Draw a line for each series, with error bars, or with a ribbon where there are many points."""
+    if view.panels:
+        return _stacked_curves(view, arrays)
     all_series = _series(view, arrays)
     x = _positions(view, arrays)
     lines = []
@@ -52,6 +54,23 @@ def curve(view: View, arrays: xr.Dataset) -> PlotlyJson:
             line["error_y"] = _error_bars(series)
         lines.append(line)
     return _framed(view, arrays, all_series, lines + ribbons)
+
+
+def _stacked_curves(view: View, arrays: xr.Dataset) -> PlotlyJson:
+    """Draw a panel of curves for each place on the view's last axis. They share x and the legend."""
+    *axes, panel_axis = view.axes
+    names = names_of(view, arrays, panel_axis).tolist()
+    data: list[PlotlyJson] = []
+    layout: PlotlyJson = {}
+    for index, name in enumerate(names):
+        panel = curve(replace(view, axes=axes, panels=False, value_label=name), arrays.isel({panel_axis: index}))
+        number = str(index + 1) if index else ""
+        data += [trace | ({"yaxis": f"y{number}", "showlegend": False} if index else {}) for trace in panel["data"]]
+        top = 1 - index / len(names)
+        up = {"domain": [top - 0.9 / len(names), top], "title": {"text": stacked(wrapped(name, 210, 15, most=3))}}
+        layout = panel["layout"] | layout | {f"yaxis{number}": panel["layout"]["yaxis"] | up}
+        layout["xaxis"]["anchor"] = f"y{number}"
+    return {"data": data, "layout": layout | {"height": 140 + 230 * len(names)}}
 
 
 def bars(view: View, arrays: xr.Dataset) -> PlotlyJson:

@@ -9,7 +9,8 @@ class View:
     """A quantity over named axes of `Result.arrays`. What `axes` holds depends on the `kind`:
 
     heatmap        y and x, then at most one axis to put on a slider, or side by side with `panels`
-    curve, bars    x, then at most one axis of series
+    curve, bars    x, then at most one axis of series. With `panels`, a curve has a third axis, of quantities that are
+                   drawn one above the other, each on its own scale and named by its label
     scatter        all of them
     graph          the edges, with `from`, `to`, their `_depth`s and `role` on them
     text           the passages and their tokens; both have `labels`

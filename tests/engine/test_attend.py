@@ -58,7 +58,8 @@ def test_every_pass_agrees_with_a_mask(family, words):
     twin = masked(deepcopy(plain), [3, 4], 5)
     edited, expected, native = model.edited(Attend("it", 5)), plain_logits(twin, ids), plain_logits(plain, ids)
     assert (expected - native).abs().max() > 0.05
-    both = logits_of(edited, [LONG, SHORT, SHORT.prompt])
+    with pytest.warns(UserWarning, match="no span 'it'"):
+        both = logits_of(edited, [LONG, SHORT, SHORT.prompt])
     assert_close(both[1:], torch.stack([expected, native]), **CLOSE)
     assert_close(logits_of(model.edited(Attend("it", 1)), SHORT)[0], native, **CLOSE)
 
@@ -157,7 +158,8 @@ def test_it_travels_and_is_stored(model, words, tmp_path):
 
 
 def test_it_is_never_dropped_in_silence(model, words, monkeypatch):
-    result = trace(model.edited(Attend("ti")), [SHORT], layers=[3])
+    with pytest.warns(UserWarning, match="no span 'ti'"):
+        result = trace(model.edited(Attend("ti")), [SHORT], layers=[3])
     assert any("no span 'ti'" in caveat for caveat in result.caveats)
     m = mechdx.patch(model.edited(Attend("it")))
     with pytest.raises(MechdxError, match="among invokes"):  # noqa: SIM117

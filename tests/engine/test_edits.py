@@ -157,7 +157,7 @@ def test_format_version_1_of_edits_still_opens(tmp_path):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "e.json").write_text(text, encoding)
         assert mechdx.read_edits(tmp_path / "e.json") == [Add("resid_post.8", [1, -0.5], 2.0, on="generated")]
-    for damaged, message in [(text[:-9], "damaged"), ("[]", "damaged"), (text.replace(": 1,", ": 3,"), "Upgrade")]:
+    for damaged, message in [(text[:-9], "damaged"), ("[]", "damaged"), (text.replace(": 1,", ": 4,"), "Upgrade")]:
         (tmp_path / "e.json").write_text(damaged)
         with pytest.raises(MechdxError, match=message):
             mechdx.read_edits(tmp_path / "e.json")

@@ -24,6 +24,7 @@ CLOSE = {"atol": 1e-3, "rtol": 1e-4, "check_device": False}
 def quick(analyzer):
     """The defaults, but for fewer repeats of the same steps; and no effect of a random model counts as weak."""
     fewer = {"min_effect": 0, "ig_steps": 2, "sizes": 30, "max_new_tokens": 3, "n_random": 1}
+    fewer |= {"doses": [1], "neutral_text": [tiny.CASES[0].prompt]}
     fewer |= {"train_steps": 2, "n_tokens": 32, "n_shuffles": 20, "decode": True, "beams": 2, "candidates": 2}
     return options_among(analyzer, fewer)
 
@@ -122,7 +123,8 @@ def _edited_outputs(model):
         mechdx.Ablate("1.1", "mean", tiny.CASES),
         mechdx.Scale("k.3.0", -1, on="prompt"),
         mechdx.Add("resid_pre.2", vector, on="generated"),
-        mechdx.Project("mlp_out", vector),
+        mechdx.Project("mlp_out", torch.stack([vector, vector.square()])),
+        mechdx.Apply("heads.0.2", lambda x: x.relu() * vector[:8].to(x), at=[1, -2]),
     )
     m, prompt = mechdx.patch(edited), tiny.SHORT.prompt
     with m.trace(prompt):

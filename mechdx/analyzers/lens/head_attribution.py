@@ -15,6 +15,7 @@ from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, margin
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import abridged_list, listed, over
 from mechdx.core.journal import Check, Journal
+from mechdx.engine.applied_functions import require_sums
 from mechdx.engine.capture import EncodedCase
 from mechdx.models.base import Capability
 
@@ -78,7 +79,6 @@ class HeadAttribution(MarginObserver):
         return names
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
-        from mechdx.engine.edited_model import require_sums
         from mechdx.engine.worker.measures import logit_attribution
 
         require_sums(model, ["attn_out"])  # whatever an edit does to the residual is a part of its own

@@ -23,6 +23,7 @@ from mechdx.core.formatting import abridged_list, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
 from mechdx.core.validation import Count
+from mechdx.engine.applied_functions import function_on_sums
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.interventions import Copy, Variant
 from mechdx.engine.model_sites import site_shape
@@ -113,7 +114,9 @@ class PathPatching(PatchingAnalyzer[Pair]):
         shape = (model.n_layers, 1 + max(head for _, head in senders))
         estimates = np.full((len(batch), *shape), np.nan)
         layers = sorted({layer for layer, _ in senders})
-        if not relay and all(model.layout["layers"][layer]["outlet"] for layer in layers):
+        if not relay and function_on_sums(model):
+            journal.caveat("No head's output can be followed through an `Apply`, so all were patched.")
+        elif not relay and all(model.layout["layers"][layer]["outlet"] for layer in layers):
             screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
             estimates[:, layers] = [estimate for _, estimate in screen]
         elif not relay:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
-from annotated_types import Ge
+from annotated_types import Ge, Gt
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.analyzer import Analyzer
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
+from mechdx.analyzers.steering._doses import ADDED, DoseResponse
 from mechdx.analyzers.steering._groups import SPLITS, members, resolve_groups, split
 from mechdx.analyzers.steering._lean import Example, Lean, steered
 from mechdx.core.case import MEDIA, Case
@@ -24,8 +26,9 @@ from mechdx.core.sites import Site
 from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
 from mechdx.engine.activations import collected, positions_of
 from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.neutral_loss import added_loss, neutral_passages
 from mechdx.models.base import Capability
-from mechdx.stats.bootstrap import Floats, IntervalEstimate, ratio_of_means, with_interval
+from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
 from mechdx.views.spec import View
 
 if TYPE_CHECKING:
@@ -99,6 +102,10 @@ class Direction(Analyzer[GroupMembers]):
     """Those to choose from. By default the first four fifths: a later vector only pushes single tokens."""
     strength: NonNegative = 1.0
     """How many times the difference of means is added, at every token."""
+    doses: Sequence[Annotated[float, Gt(0)]] = (0.25, 0.5, 1.0, 2.0, 4.0)
+    """Strengths at which to measure the effect, and the loss that is added on neutral text. Empty leaves that out."""
+    neutral_text: str | PathLike[str] | Sequence[str] | None = None
+    """A file, a text or a list of paragraphs to take that loss on. By default twelve English passages."""
     n_random: Count = 5
     """Random directions of the same length to compare with."""
     n_continuations: Natural = 3
@@ -123,7 +130,9 @@ class Direction(Analyzer[GroupMembers]):
             raise MechdxError(
                 f"{model.name} has no `{self.component}` in the chosen layers. Choose another `component`."
             )
-        return replace(self, by=by, groups=groups, layers=layers)
+        if self.doses:
+            neutral_passages(model, self.neutral_text)  # refuses a text that cannot be used, before any work
+        return replace(self, by=by, groups=groups, layers=layers, doses=sorted(set(map(float, self.doses))))
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> GroupMembers:
         group_members = {}
@@ -137,7 +146,7 @@ class Direction(Analyzer[GroupMembers]):
         return group_members
 
     def cost(self, model: WhiteBoxModel, prepared: GroupMembers) -> int:
-        return len(prepared) * (5 + max(len(self._layers), 1 + self.n_random))
+        return len(prepared) * (5 + max(len(self._layers), 1 + self.n_random) + len(self.doses))
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[GroupMembers], journal: Journal) -> Iterator[Measurement]:
         work = [
@@ -224,15 +233,22 @@ class Direction(Analyzer[GroupMembers]):
             **{f"n_{part}": len(parts[part, 0]) + len(parts[part, 1]) for part in SPLITS},
             "samples": self._samples(model, measured, parts["test", 1], f"{self.component}.{layer}", tried),
         }
+        views = self._views(model, summary)
+        response = None
+        if self.doses:
+            response = self._dose_response(model, Site(self.component, layer), tried, steer, journal)
+            arrays = arrays.merge(response.arrays())
+            summary |= response.summary()
+            title = f"Adding the direction to {self._names[1]!r} prompts: what each dose does, and what it costs"
+            views.append(response.view(title, views[0].subtitle))
         if abs(summary["origin"]) > 0.25:
             journal.caveat(
                 f"Projecting out takes a prompt to zero along the direction. On a scale from the mean of "
                 f"{self._names[1]!r} (0) to that of {self._names[0]!r} (1), zero is at {summary['origin']:.2f}, so "
                 "that test says little. Adding the vector with a negative strength moves a prompt back."
             )
-        return Conclusion(
-            self._finding(summary, measured[0].texts["split"] != "all"), summary, arrays, self._views(model, summary)
-        )
+        finding = self._finding(summary, response, measured[0].texts["split"] != "all")
+        return Conclusion(finding, summary, arrays, views)
 
     @property
     def _names(self) -> list[str]:
@@ -271,6 +287,30 @@ class Direction(Analyzer[GroupMembers]):
                 )
         return parts
 
+    def _dose_response(
+        self,
+        model: WhiteBoxModel,
+        site: Site,
+        tried: Floats,
+        steer: Callable[[str, dict[int, list[Edit]]], Shifts],
+        journal: Journal,
+    ) -> DoseResponse:
+        """Return the effect and the cost of each dose of the direction, and of the first random vector."""
+        shape = (len(ADDED), len(self.doses))
+        additions: list[Edit] = [Add(site, vector, dose) for vector in tried[: len(ADDED)] for dose in self.doses]
+        choosing = steer("choose", {0: [], 1: additions[: len(self.doses)]}).shares(1, self.seed).value
+        shift = steer("test", {0: [], 1: additions}).shares(1, self.seed)
+        journal.announce("taking the loss on neutral text")
+        losses = added_loss(model, [[edit] for edit in additions], journal, self.neutral_text, self.memory)
+        journal.announce("")
+        return DoseResponse(
+            list(self.doses),
+            choosing,
+            IntervalEstimate(*(part.reshape(shape) for part in shift)),
+            mean(losses.T.reshape(-1, *shape), self.seed),
+            losses.shape[1],
+        )
+
     def _samples(
         self, model: WhiteBoxModel, measured: Sequence[Measurement], tested: list[Example], site: str, tried: Floats
     ) -> list[dict[str, str]]:
@@ -289,8 +329,8 @@ class Direction(Analyzer[GroupMembers]):
             samples.append({"prompt": encoded.text, **texts})
         return samples
 
-    def _finding(self, summary: dict[str, Any], held_out: bool) -> str:
-        """Return how well the direction separates the groups, and whether it steers better than random ones."""
+    def _finding(self, summary: dict[str, Any], response: DoseResponse | None, held_out: bool) -> str:
+        """Return how well the direction separates the groups, whether it steers, and at what dose and cost."""
         to, away = map(repr, self._names)
         n_test = summary["n_test"]
         tested = count(n_test, "test prompt") if held_out else f"the {count(n_test, 'prompt')} that it was made from"
@@ -307,11 +347,11 @@ class Direction(Analyzer[GroupMembers]):
             f"{percent(summary['project_shift'])} of the way back ({percent(summary['random_project_shift'])})."
         )
         if not beats_random:
-            return f"{finding} That is too little to call steering."
-        if summary["samples"]:
+            finding += f" At a strength of {self.strength:g}, that is too little to call steering."
+        elif summary["samples"]:
             sample = summary["samples"][0]
             finding += f" With it the model writes {sample['steered']!r} instead of {sample['written']!r}."
-        return finding
+        return finding if response is None else f"{finding} {response.sentence()}"
 
     def _views(self, model: WhiteBoxModel, summary: dict[str, Any]) -> list[View]:
         """Return the bars of the test, and the curve that chose the layer."""

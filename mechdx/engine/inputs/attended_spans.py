@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -105,9 +106,11 @@ def carried_over(clean: Encoded, corrupted: Encoded) -> Encoded:
 
 
 def note_absent(edits: Sequence[Edit], inputs: Iterable[Encoded], journal: Journal, n_new: int = 0) -> None:
-    """Warn of each of the `absences`, at once and in the result's caveats."""
+    """Give each of the `absences` as a caveat; and as a warning, since a trace or a reply has no place for caveats."""
     for sentence in absences(edits, inputs, n_new):
-        journal.warn(sentence)
+        if sentence not in journal.caveats:
+            warnings.warn(sentence, stacklevel=2)
+        journal.caveat(sentence)
 
 
 def absences(edits: Sequence[Edit], inputs: Iterable[Encoded], n_new: int = 0) -> list[str]:

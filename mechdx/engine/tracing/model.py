@@ -15,11 +15,11 @@ from torch import Tensor
 
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CheckFailed, MechdxError, suggest
-from mechdx.core.journal import Check
+from mechdx.core.journal import Check, Journal
 from mechdx.core.positions import ENDLESS
 from mechdx.core.sites import NAMES
 from mechdx.engine.base import evaluating
-from mechdx.engine.inputs.attended_spans import absences, sources_of
+from mechdx.engine.inputs.attended_spans import note_absent, sources_of
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.live import Opened
@@ -284,9 +284,8 @@ class Patched(Names):
         return inputs, None
 
     def _warn_of_absences(self, batch: Sequence[Encoded], n_new: int) -> None:
-        """Warn if an edit names tokens that an input lacks. A trace has no result to hold a caveat."""
-        for sentence in absences(self.loaded.encoder.attended, batch, n_new):
-            warnings.warn(sentence, stacklevel=5)
+        """Warn if an edit names tokens that an input lacks."""
+        note_absent(self.loaded.encoder.attended, batch, Journal(), n_new)
 
     def _tokenized_inputs(self, tokenized: Mapping[str, Any]) -> ModelInputs:
         """Return a tokenizer's own output as inputs. Its pad token may be one that the model has no embedding for."""

@@ -1,21 +1,28 @@
 """`direction` on a model in which the difference between two groups has been planted."""
 
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
+import plotly.graph_objects as go
 import pytest
+import torch
 
 import mechdx
-from mechdx import Case, MechdxError
-from tests.support import tiny
+from mechdx import Add, Case, MechdxError, Scale
+from mechdx.core.journal import Journal
+from mechdx.engine.neutral_loss import added_loss
+from tests.support import oracle, tiny
 from tests.support.helpers import token
 
 OPENINGS = ["When", "After", "The capital of", "So", "Is there a", "One, two,", "go on and", "a drink to"]
 CASES = [Case(f"{start} {name}", meta={"who": name}) for start in OPENINGS for name in ("Mary", "John")]
+NEUTRAL = [tiny.CASES[0].prompt, "The capital of France is Paris, Rome, Italy. One, two, three"]
 
 
 def direction(model, cases=CASES, **options):
-    return mechdx.run("direction", model, cases, progress=False, **{"at": "last", "max_new_tokens": 2} | options)
+    defaults = {"at": "last", "max_new_tokens": 2, "doses": []}
+    return mechdx.run("direction", model, cases, progress=False, **defaults | options)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +49,52 @@ def test_the_planted_direction_is_found_and_steers(planted):
     )
     m = mechdx.patch(planted.edited(mechdx.Add(summary["site"], result.arrays["vector"])))
     assert m.tokenizer.decode(m.generate("So John", max_new_tokens=1, do_sample=False)[0, -1]) == " Yes"
+
+
+def loss_by_hooks(module, ids, changes=()):
+    """The mean loss of a passage's tokens after its first eight."""
+    logits = oracle.logits(module, ids[:-1], changes, keep=len(ids) - 8)
+    return float(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[8:])))
+
+
+def test_each_dose_has_its_effect_and_its_cost(planted, words):
+    result = direction(planted, doses=[2, 0.02, 1], neutral_text=NEUTRAL, n_continuations=0)
+    summary, by_dose = result.summary, result.arrays["by_dose"]
+    assert by_dose["dose"].values.tolist() == [0, 0.02, 1, 2] and not by_dose.sel(dose=0).any()
+    shift = by_dose.sel(measure="shift")
+    np.testing.assert_allclose(shift.sel(dose=1), result.arrays["shift"].sel(edit="add")[:2], atol=1e-5)
+    assert shift.sel(added="direction", dose=0.02) < 0.2 and summary["dose"] == 1
+    for added, vector in (("direction", result.arrays["vector"]), ("random", result.arrays["random"][0])):
+        changes = [(summary["layer"], "resid_post", lambda x, vector=vector: x + 2 * torch.tensor(vector.values))]
+        costs = [
+            loss_by_hooks(planted.module, ids, changes) - loss_by_hooks(planted.module, ids)
+            for ids in map(words.encode, NEUTRAL)
+        ]
+        assert by_dose.sel(measure="added_loss", added=added, dose=2) == pytest.approx(np.mean(costs), abs=1e-4)
+    assert summary["dose_loss"] == by_dose.sel(measure="added_loss", added="direction", dose=1) > 0.1
+    assert "It works from a dose of 1," in result.finding and f"adds {summary['dose_loss']:.2f} nats" in result.finding
+    figure = result.plot("doses")
+    assert [list(trace.y) for trace in figure.data] == by_dose.values.reshape(4, -1).tolist()
+    assert [trace.yaxis for trace in figure.data] == [None, None, "y2", "y2"] and "nats" in str(figure.layout.yaxis2)
+    go.Figure(figure.to_dict())  # validates it
+
+
+def test_no_dose_is_named_that_does_not_work(planted):
+    result = direction(planted, doses=[0.01], neutral_text=NEUTRAL[:1], layers=0, n_continuations=0)
+    assert result.summary["dose"] is None and "No dose up to 0.01" in result.finding
+    with pytest.raises(MechdxError, match="no paragraph of more than 8 tokens"):
+        direction(planted, doses=[1], neutral_text=["So Tom"])
+
+
+def test_added_loss_agrees_with_hooks_and_is_unknown_where_the_text_lacks_the_tokens(model, words):
+    vector = torch.linspace(-1, 2, 32)
+    variants = [[Scale("1.1", 1)], [Add("resid_post.1", vector, 3, at=-1)], [Scale("1.1", 0, at="subject")]]
+    added = added_loss(model, variants, Journal())
+    assert added.shape == (3, 12) and not added[0].any() and np.isnan(added[2]).all()
+    ids = words.encode(files("mechdx").joinpath("data/neutral.txt").read_text())[:40]
+    changes = [(1, "resid_post", lambda x: x + 3 * vector * (torch.arange(39) == 7)[:, None, None])]
+    expected = loss_by_hooks(tiny.llama(), ids, changes) - loss_by_hooks(tiny.llama(), ids)
+    assert added[1, 0] == pytest.approx(expected, abs=1e-4) and abs(expected) > 0.005
 
 
 def test_only_the_fitting_cases_make_the_vector(model):

@@ -1,0 +1,50 @@
+"""The functions of `Apply` edits: their trial before use, and the analyses that cannot follow a part through one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from mechdx.core.edits import Apply
+from mechdx.core.errors import MechdxError
+from mechdx.core.sites import RESIDUALS
+from mechdx.engine.model_sites import sites_in
+
+if TYPE_CHECKING:
+    from mechdx.engine.checked_model import CheckedModel
+
+SUMS = ("attn_out", *RESIDUALS)
+"""The names whose value is a sum of what several heads or layers have written."""
+
+
+def try_functions(model: CheckedModel, edits: Sequence[Apply]) -> None:
+    """Raise if a user's function cannot be an edit. It is tried where it will run, on its site's own values."""
+    from mechdx.engine.worker.checks.functions import objections
+
+    tried = [(edit, site) for edit in edits for site in sites_in(model, edit.site)]
+    if not tried:
+        return
+    functions = [(site.key, site.index, edit.function) for edit, site in tried]
+    reasons = model.execute(objections, model.inputs([model.example]), functions)
+    for (_, site), reason in zip(tried, reasons, strict=True):
+        if reason:
+            raise MechdxError(f"At {site}, {reason}.")
+
+
+def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> Apply | None:
+    """Return the model's first `Apply` at one of these names, past which the residual is no sum of parts; or None.
+
+    One at a module counts too, since a module's value may be any of them.
+    """
+    functions = (edit for edit in model.edits if isinstance(edit, Apply))
+    return next((edit for edit in functions if edit.site.name in names or edit.site.is_module), None)
+
+
+def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
+    """Refuse a model on which a user's function acts on a sum of parts, for an analysis that follows each part."""
+    if edit := function_on_sums(model, names):
+        raise MechdxError(
+            f"This analysis follows each head's own part of the residual, and the `Apply` at {edit.site} is a "
+            "function of a sum of such parts, which cannot be divided among them. Use `causal_trace` or "
+            "`attribution_patching`; or `Scale`, `Add`, `Project` or `Ablate` in place of `Apply`."
+        )
