@@ -71,7 +71,7 @@ class Losses:
 
     def _is_cut(self, call: Call, tokens: int) -> bool:
         """Return whether a prompt that was counted as `tokens` was cut. Only a suspicious count is probed."""
-        prompt = call.case.prompt
+        prompt = call.case.text_prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         turns = [index for index, message in enumerate(messages) if message["role"] not in ("system", "developer")]
         text = "".join(part for message in messages for part in texts_of(message))

@@ -125,7 +125,7 @@ class Agent:
             seed: Fixes the run's samples.
         """
         case = case if isinstance(case, Case) else Case(case)
-        prompt = posed(case).prompt
+        prompt = posed(case).text_prompt
         opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         conversation = self._begin(case, subset, has_system=any(message["role"] == "system" for message in opening))
         for message in opening:

@@ -53,15 +53,13 @@ def connected_groups(keys: Sequence[Iterable[Any]]) -> list[Any]:
 def related(cases: Sequence[Case], column: str | None = None) -> list[int]:
     """Return a group number for each case.
 
-    Cases share a number if they share a medium or a value in `column`; or, having no media, a prompt, clean or
-    corrupted.
+    Cases share a number if they share a medium or a value in `column`; or, having no media, a prompt with its
+    forced response, clean or corrupted.
     """
     keys = []
     for case in cases:
         case_keys = [repr(medium_name(medium)) for name in MEDIA if (medium := getattr(case, name)) is not None]
-        case_keys = case_keys or [
-            repr((prompt, case.response)) for prompt in (case.prompt, case.corrupted) if prompt is not None
-        ]
+        case_keys = case_keys or [repr((case.prompt, case.response)), repr(case.corrupted_side)]
         value = None if column is None else column_of(case, column)
         if value is not None:
             case_keys.append(f"column {value}")

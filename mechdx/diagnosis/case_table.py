@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from mechdx.core.case import MEDIA, Case, Label
-from mechdx.core.errors import CaseError
+from mechdx.core.case import MEDIA, Case, Label, is_token_ids
+from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.formatting import abridged_list, count
 from mechdx.core.journal import Journal
 from mechdx.diagnosis.columns import LONGEST_LEVEL, columns_of, spelled
@@ -29,6 +29,11 @@ _LONGEST = 4000
 def identified(cases: Any, caveats: list[str]) -> list[Case]:
     """Read the cases, and give each an id of its own."""
     case_list = read_cases(cases)
+    if any(is_token_ids(case.prompt) for case in case_list):
+        raise MechdxError(
+            "A diagnosis or a comparison reads and rewrites the words of prompts, and some of these are token ids. "
+            "Give them as text, or run a white-box analyzer such as `causal_trace` on them."
+        )
     journal = Journal()
     named = [replace(case, id=name) for case, name in zip(case_list, case_ids(case_list, journal), strict=True)]
     caveats += journal.caveats

@@ -84,9 +84,9 @@ def groups_of(examples: Sequence[Example], failed: Floats, column: str | None, c
 
 def _text(case: Case) -> str:
     """Return what a case asks, in lower case and without a system prompt or odd spacing."""
-    if isinstance(case.prompt, str):
-        return level_of(case.prompt)
-    return level_of(" ".join(text for turn in case.prompt if turn["role"] != "system" for text in texts_of(turn)))
+    if isinstance(case.text_prompt, str):
+        return level_of(case.text_prompt)
+    return level_of(" ".join(text for turn in case.text_prompt if turn["role"] != "system" for text in texts_of(turn)))
 
 
 def _numbered(keys: Sequence[Hashable]) -> Groups:

@@ -67,6 +67,7 @@ class EngineModel(Model):
         example: An input that the model is known to take.
     """
 
+    takes_token_ids = True
     remote = False
     """Whether each `execute` is a job in a server's queue."""
     caveats: tuple[str, ...] = ()
@@ -85,6 +86,7 @@ class EngineModel(Model):
         self.modalities = frozenset({"text", *(encoder.rules.tokens if encoder.rules else ())})
         self.example = example
         encoder.predict_next = self._next_tokens
+        encoder.vocabulary = self._vocabulary
         self._edit_layout: dict[str, Any] = {}
         """The entries of an edited model's layout that the opened model's lacks."""
         self._identity = object()
@@ -280,6 +282,9 @@ class EngineModel(Model):
     @property
     def is_base_model(self) -> bool:
         return not self.encoder.chat
+
+    def _vocabulary(self) -> int:
+        return self.layout["vocabulary"]
 
     def _next_tokens(self, questions: list[Question]) -> list[tuple[float, float]]:
         asked = [(self.inputs([encoded]), tokens) for encoded, tokens in questions]

@@ -16,7 +16,7 @@ from mechdx.core.journal import Journal
 from mechdx.engine.inputs.answer_tokens import Target, scoring
 from mechdx.engine.inputs.attended_spans import note_absent
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.inputs.prompt_form import AS_COMPLETION, pose
+from mechdx.engine.inputs.prompt_form import form_caveats, pose
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.job_types import JobOptions, Measure, Measured, MeasureRequest
 from mechdx.engine.jobs import in_jobs
@@ -43,6 +43,11 @@ class EncodedCase:
     """What the scored tokens read as within their answers."""
 
     @property
+    def asked(self) -> str:
+        """What the case asks, or the text that its token ids decode to."""
+        return self.encoded.text if self.encoded.from_ids else self.case.asked
+
+    @property
     def has_gold(self) -> bool:
         """Whether its margin is that of an expected answer, and not of the model's own prediction."""
         return bool(self.score and self.score["spellings"])
@@ -53,8 +58,7 @@ def encoded_case(model: CheckedModel, case: Case, encoded: Encoded | None = None
     caveats: list[str] = []
     if encoded is None:
         encoded = pose(model.encoder, case)
-        if model.encoder.chat and not encoded.form.chat:
-            caveats.append(AS_COMPLETION)
+        caveats += form_caveats(model.encoder, encoded)
     return EncodedCase(case, encoded, case_spans(model.encoder, case, encoded, caveats), caveats)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +82,7 @@ def _tool_use(model: CheckedModel) -> ToolUse:
 def _encoded(model: CheckedModel, call: Call) -> Encoded:
     """Return a call's prompt, in the form for calling tools, for writing a reply, or for scoring a given one."""
     prompt = call.case.prompt
-    has_tool_calls = not isinstance(prompt, str) and any(message.get("tool_calls") for message in prompt)
+    has_tool_calls = any(isinstance(message, Mapping) and message.get("tool_calls") for message in prompt)
     if call.tools or (has_tool_calls and not isinstance(model.tool_use, str)):
         return _tool_use(model).encode(call.case, call.tools)
     if call.score is None:

@@ -26,12 +26,12 @@ def with_items(case: Case, medium: str, items: Sequence[MediaItem]) -> Case:
 def without(case: Case, medium: str) -> Case:
     """Return the case without a medium, and without any place that its messages keep for it."""
     changes: dict[str, Any] = {medium: None}
-    if not isinstance(case.prompt, str):
+    if not isinstance(case.text_prompt, str):
         changes["prompt"] = [
             {**message, "content": [part for part in message["content"] if part.get("type") != medium]}
             if isinstance(message["content"], list | tuple)
             else message
-            for message in case.prompt
+            for message in case.text_prompt
         ]
     return replace(case, **changes)
 

@@ -45,6 +45,8 @@ class Model:
     """Whether `answer` gains from many calls at once. It then moves the journal's progress on by one a call."""
     prefills = False
     """Whether it can begin its reply with a case's `response`."""
+    takes_token_ids = False
+    """Whether a prompt can be token ids."""
     scores = False
     """Whether it can give the log-probabilities of a given text."""
     probes_capabilities = False

@@ -22,6 +22,7 @@ class Responder(Protocol):
     ahead: int
     batches: bool
     prefills: bool
+    takes_token_ids: bool
 
     @property
     def is_base_model(self) -> bool: ...

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mechdx.core.case import Case
+from mechdx.core.case import Case, is_token_ids
 from mechdx.core.errors import CallFailed, MechdxError, RemoteFailure
 from mechdx.models.cache import call_cache, key_of, run_prefix
 from mechdx.models.checkpoint import RunCheckpoint
@@ -32,7 +32,9 @@ class Run:
     @cached_property
     def identity(self) -> str:
         """A hash of its name and its cases."""
-        return key_of([self.name, [(case.id, case.asked) for case in self.cases]])
+        return key_of(
+            [self.name, [(case.id, case.prompt if is_token_ids(case.prompt) else case.asked) for case in self.cases]]
+        )
 
     def prefix(self, model: Any) -> str:
         """Return how the keys of a model's replies begin. `model` is JSON data that tells it from others."""

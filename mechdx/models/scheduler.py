@@ -16,7 +16,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from mechdx.core.errors import LimitReached, MechdxError, RemoteFailure, isolated
+from mechdx.core.case import is_token_ids
+from mechdx.core.errors import CaseError, LimitReached, MechdxError, RemoteFailure, isolated
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
 from mechdx.models.budget import CallBudget
@@ -118,6 +119,11 @@ def _route(call: Call, default: Responder | None, journal: Journal) -> tuple[Res
     """Return the model that a call goes to, and the call in a form that this model can take."""
     model = call.model or default
     assert model is not None, "a generator makes no call without a model"
+    if is_token_ids(call.case.prompt) and not model.takes_token_ids:
+        raise CaseError(
+            f"The prompt is token ids, and {model.name} takes only text, which it tokenizes itself. "
+            "Give the prompt as text, or use a model with open weights."
+        )
     if call.case.response and not model.prefills:
         journal.caveat(
             f"{model.name} cannot be made to begin its reply with given text, so it was shown that text and asked "
@@ -233,7 +239,11 @@ class _Scheduler:
                 task.calls = None
                 self._resume_if_answered(task)
                 continue
-            model, call = _route(call, self.model, self.journal)
+            try:
+                model, call = _route(call, self.model, self.journal)
+            except CaseError as error:
+                self._end(task, error)
+                continue
             task.replies.append(None)
             task.waiting += 1
             return _Request(model, call, task, len(task.replies) - 1)

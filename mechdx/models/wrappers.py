@@ -36,6 +36,7 @@ class ModelWrapper(Model):
             "ahead",
             "batches",
             "prefills",
+            "takes_token_ids",
             "scores",
             "probes_capabilities",
         ):

@@ -19,24 +19,24 @@ SEAM = "\ufdd0"
 def reworded(case: Case, text: str, **changes: Any) -> Case:
     """Return the case with `text` in place of `case.asked`, and without what was stored about the old wording."""
     prompt = case.prompt if text == case.asked else case.asking(text).prompt
-    stale: dict[str, Any] = {"observed": None, "label": None, "finish_reason": None, "spans": {}, "corrupted": None}
-    return replace(case, **{"prompt": prompt, **stale, **changes})
+    stale: dict[str, Any] = dict.fromkeys(("observed", "label", "finish_reason", "corrupted", "corrupted_response"))
+    return replace(case, **{"prompt": prompt, "spans": {}, **stale, **changes})
 
 
 def all_text(case: Case) -> str:
     """Return every text of the prompt, system message included, joined by `SEAM`."""
-    if isinstance(case.prompt, str):
-        return case.prompt
-    return SEAM.join(text for message in case.prompt for text in texts_of(message))
+    if isinstance(prompt := case.text_prompt, str):
+        return prompt
+    return SEAM.join(text for message in prompt for text in texts_of(message))
 
 
 def with_all_text(case: Case, text: str) -> Case:
     """Return the case with an edited `all_text`, in which the seams have stayed."""
-    if isinstance(case.prompt, str):
+    if isinstance(prompt := case.text_prompt, str):
         return reworded(case, text)
     texts = iter(text.split(SEAM))
     messages = []
-    for message in case.prompt:
+    for message in prompt:
         content = message["content"] or ""
         if isinstance(content, str):
             content = next(texts)
@@ -93,7 +93,7 @@ def with_placeholders(case: Case) -> list[dict[str, Any]]:
 
     Items for which the prompt has no place open its last user message.
     """
-    prompt: Any = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else case.prompt
+    prompt: Any = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else case.text_prompt
     messages = [dict(message) for message in prompt]
     parts = [
         part for message in messages if isinstance(message["content"], list | tuple) for part in message["content"]

@@ -76,7 +76,9 @@ def field_value(field: str, value: Cell, places: "MediaFinder") -> Cell:
     value = prompt_of(value) if field in ("prompt", "corrupted") else parse_cell(field, value)
     if field == "finish_reason":
         return finish_reason(value)
-    if field in ("prompt", "corrupted", "observed", "response") and isinstance(value, Real | Decimal):
+    if field in ("prompt", "corrupted", "observed", "response", "corrupted_response") and isinstance(
+        value, Real | Decimal
+    ):
         return str(value)
     if field == "id" and isinstance(value, str):
         return value.strip()

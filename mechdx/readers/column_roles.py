@@ -14,7 +14,7 @@ from mechdx.readers.column_table import Table, is_prose
 from mechdx.readers.reading import NoCasesError
 from mechdx.readers.values import Cell
 
-_PATCHING_FIELDS = {"corrupted", "foil", "spans", *(f"corrupted_{medium}" for medium in MEDIA)}
+_PATCHING_FIELDS = {"corrupted", "corrupted_response", "foil", "spans", *(f"corrupted_{medium}" for medium in MEDIA)}
 _SCORES = ("score", "reward", "exact_match", "em", "acc", "accuracy", "result", "outcome", "status")
 _PASS_WORDS = {
     "correct",

@@ -1,5 +1,6 @@
 """Records with named columns, as cases."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from mechdx.readers.cells import (
     partial_score,
     prompt_of,
 )
-from mechdx.readers.column_names import ColumnMapping, last_key, mapping_hint, normal_name
+from mechdx.readers.column_names import ColumnMapping, last_key, mapping_hint, normal_name, words_in
 from mechdx.readers.column_table import Table
 from mechdx.readers.eval_logs import locate_errors
 from mechdx.readers.reading import Reading
 from mechdx.readers.trajectories import read_trajectory
 from mechdx.readers.values import Cell, Record
+
+_ID_LIST = re.compile(r"\[\s*[0-9]+(?:[\s,]+[0-9]+)*\s*\]")
+"""A list of whole numbers, as JSON or NumPy writes it."""
 
 
 def from_records(
@@ -53,6 +57,7 @@ def from_records(
     multiple_choice.numbers_to_letters(table)
     datasets.use_final_answers(table)
     _split_off_replies(table)
+    _parse_token_ids(table)
     prompt_parts.assemble(table, as_fields=as_fields)
     parents = {name for name in table.fields if name not in table.mapped and normal_name(name) != "meta"}
     places = MediaFinder(None if path is None else path.absolute().parent)
@@ -61,6 +66,27 @@ def from_records(
             reading.cases.append(_case(row, table.fields, parents, places))
     reading.columns = {name: table.fields.get(name, "meta") for name in (*table.names, *table.fields)}
     return reading
+
+
+def _parse_token_ids(table: Table) -> None:
+    """Read text such as "[464, 3290]" as token ids if the prompt's column is named for ids. It could be a prompt too."""
+    prompt = table.column("prompt")
+    if prompt is None:
+        return
+    cells = [
+        (row, name)
+        for _, row in table.records
+        for name in (prompt, table.column("corrupted"))
+        if name is not None and isinstance(row.get(name), str) and _ID_LIST.fullmatch(row[name].strip())
+    ]
+    if "ids" in words_in(prompt):
+        for row, name in cells:
+            row[name] = [int(token) for token in re.findall("[0-9]+", row[name])]
+    elif len(cells) >= len(table.records):
+        table.reading.doubts.append(
+            f"In {table.source}, the lists of numbers in {prompt!r} were read as text. If they are token ids, name "
+            "the column `token_ids`."
+        )
 
 
 def _split_off_replies(table: Table) -> None:

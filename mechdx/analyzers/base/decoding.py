@@ -141,6 +141,7 @@ class ReplyObserver(Grading, Observer):
 
 def grade_reply(options: Grading, model: WhiteBoxModel, case: Case, text: str, finish_reason: str | None) -> Label:
     """Return the grade of a reply under an analyzer's grading options. `text` follows any forced `response`."""
+    case = model.encoder.as_text(case)
     return GradedReply(stored(text, finish_reason), options.grading_rules(model.is_base_model).of(case)).label
 
 
@@ -149,6 +150,7 @@ def locate_answer(model: WhiteBoxModel, case: Case, reply: ForcedReply, measurem
 
     There are none if the answer is a whole sentence, or if no answer was asked for.
     """
+    case = model.encoder.as_text(case)
     grading_rules = GradingRules(expected=case.expected, options=case.options, is_base_model=model.is_base_model)
     text = GradedReply(Reply(measurement.texts["reply"]), grading_rules).answering
     answer = extract(text, case.expected, case.options)

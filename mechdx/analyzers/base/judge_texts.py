@@ -40,11 +40,11 @@ def shown_to_judge(case: Case, *, reads: Reads = "all", most: int | None = MAX_C
 def _reply_texts(case: Case, reads: Reads, most: int | None) -> dict[str, str]:
     """Return a case's messages, question, options and reply. An empty reply is kept, since it is a reply."""
     texts = {"Prompt": case.asked}
-    if not isinstance(case.prompt, str) and len(case.prompt) > 1:
-        turn = last_turn(case.prompt)
+    if not isinstance(case.text_prompt, str) and len(case.text_prompt) > 1:
+        turn = last_turn(case.text_prompt)
         earlier, later = (
             _log(read_trajectory(list(messages)), most) if messages else ""
-            for messages in (case.prompt[:turn], case.prompt[turn + 1 :])
+            for messages in (case.text_prompt[:turn], case.text_prompt[turn + 1 :])
         )
         texts = {"Earlier messages": earlier, **texts, "Later messages": later}
     options = read_options(case.options) or {}

@@ -105,9 +105,7 @@ class Observer(Illustrated, Analyzer[EncodedCase]):
         texts = form_texts(model.encoder, prepared.encoded)
         if prepared.lead:
             texts["forced"] = "".join(model.encoder.labels(prepared.lead))
-        return Measurement(
-            signals, CaseData(prepared.case.asked, gold=prepared.has_gold), list(prepared.caveats), texts
-        )
+        return Measurement(signals, CaseData(prepared.asked, gold=prepared.has_gold), list(prepared.caveats), texts)
 
 
 @dataclass(frozen=True, kw_only=True)

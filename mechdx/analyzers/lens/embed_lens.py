@@ -136,7 +136,7 @@ class EmbedLens(Observer):
     @staticmethod
     def _words(model: WhiteBoxModel, prepared: EncodedCase) -> dict[str, int]:
         """Return the question's content words, each with its first token."""
-        text = prepared.case.asked
+        text = prepared.asked
         return {
             word: model.encoder.continuation("a", " " + text[start:stop])[0]
             for word, (start, stop) in content_words(text).items()

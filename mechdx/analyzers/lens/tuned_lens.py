@@ -21,7 +21,7 @@ from mechdx.analyzers.lens._depths import (
     describe_depths,
     read_depths,
 )
-from mechdx.core.case import Case
+from mechdx.core.case import Case, is_token_ids
 from mechdx.core.formatting import abridged_list
 from mechdx.core.journal import Journal
 from mechdx.core.validation import Count, Natural, NonNegative
@@ -70,7 +70,10 @@ class TunedLens(MarginObserver):
         super().start(model, cases, journal)
         model.checks.before_sweep(model.example, "resid_pre", False, journal, self.checked_names(model))
         fitting = Fitting(self.n_tokens, self.train_steps, self.batch_size, self.learning_rate, self.seed)
-        prompts = [case.asked for case in cases.values()]
+        prompts = [
+            model.encoder.text.joined(case.prompt) if is_token_ids(case.prompt) else case.asked
+            for case in cases.values()
+        ]
         journal.kept["lens"] = obtain(model, self.text, self.translators, fitting, prompts, self.memory, journal)
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:

@@ -150,7 +150,7 @@ class PerturbationBattery(Asking):
         """Yield those of the chosen built-in edits that apply to a case."""
         text = case.asked
         seed = case.seed(self.seed, "edits")
-        turns = [] if isinstance(case.prompt, str) else case.prompt[: last_turn(case.prompt)]
+        turns = [] if isinstance(case.text_prompt, str) else case.text_prompt[: last_turn(case.text_prompt)]
         earlier = " ".join([case.response or "", *(part for turn in turns for part in texts_of(turn))])
         # A name may also be in a picture or a recording, where it cannot be changed.
         if (

@@ -205,7 +205,7 @@ def _blanked(case: Case) -> Case | None:
 
 def _bare(case: Case) -> Case:
     """Return the case without its spans and corrupted inputs."""
-    cleared: dict[str, Any] = {f"corrupted_{medium}": None for medium in MEDIA}
+    cleared: dict[str, Any] = {f"corrupted_{name}": None for name in ("response", *MEDIA)}
     return replace(case, corrupted=None, spans={}, **cleared)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError
+from mechdx.engine.inputs.spacing import after_prompt
 from mechdx.grading import extract
 from mechdx.grading.gold_answers import is_blank, read_options
 from mechdx.prompts import multiple_choice
@@ -73,7 +74,12 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
         foil = [_cased(_OPPOSITE[word], written)]
     elif answer and case.label == Label.PASS:
         expected = written
-    return replace(shown, expected=expected, foil=foil or None, response=opening.rstrip(" ") or None)
+    corrupted = case.corrupted_response
+    if corrupted is not None:  # it goes on as the reply does, so that the two runs end alike
+        corrupted += opening[len(prefill) :] if prefill else after_prompt(corrupted, opening)
+        corrupted = corrupted.rstrip(" ")
+    response = opening.rstrip(" ") or None
+    return replace(shown, expected=expected, foil=foil or None, response=response, corrupted_response=corrupted)
 
 
 def _starts_with_label(text: str, label: str) -> bool:

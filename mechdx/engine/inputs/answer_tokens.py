@@ -11,7 +11,7 @@ from itertools import product
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, Literal
 
-from mechdx.core.case import Answer, Case
+from mechdx.core.case import Answer, Case, answer_ids
 from mechdx.core.errors import CaseError
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
@@ -67,8 +67,11 @@ def scoring(
     wrong = [] if metric == "logprob" else _answer_list(case.foil, metric, caveats)
     if metric == "logprob" and len(right) > 1:
         raise CaseError("The 'logprob' metric scores one answer. For a list of answers use 'prob_diff'.")
+    if clean.from_ids and any(re.fullmatch(r"[0-9]+", answer) for answer in right + wrong):
+        caveats.append('An answer in digits was read as that text. For a token, write {"token_ids": 123}.')
     spellings = _spellings(encoder, clean, right, wrong, metric)
-    if encoder.tokenizer.unk_token_id in spellings[0].right[0] and encoder.tokenizer.unk_token not in right[0]:
+    unknown = encoder.tokenizer.unk_token_id in spellings[0].right[0] and encoder.tokenizer.unk_token not in right[0]
+    if unknown and not answer_ids(right[0]):
         raise CaseError(f"The tokenizer cannot write the answer {right[0]!r}.")
     spellings = [spelling for spelling in spellings if spelling.distinct]
     if not any(spelling.natural for spelling in spellings):
@@ -172,19 +175,26 @@ def _spellings(
 ) -> list[_SpelledAnswers]:
     """Return the answers with and without a space, and with the first letter in either case if that is one token."""
     text = clean.text
-    usual = [" "] if clean.form.trimmed else usual_gaps(text, right[0])
+    first_text = next((answer for answer in right + wrong if not answer_ids(answer)), "")
+    usual = [" "] if clean.form.trimmed else usual_gaps(text, first_text)
     spellings: list[_SpelledAnswers] = []
     gaps = usual if clean.form.trimmed else list(dict.fromkeys([*usual, " ", ""]))
     recasings: list[Callable[[str], str]] = [str, str.upper, str.lower]
     for recase, gap in product(recasings, gaps):
-        sides = [
-            [encoder.continuation(text, _spell(answer, gap, recase)) for answer in side] for side in (right, wrong)
-        ]
+        sides = [[_tokens(encoder, text, answer, gap, recase) for answer in side] for side in (right, wrong)]
         lead = sides[0][0][:-1] if metric == "logprob" else _shared_lead(encoder, *sides)
         spelling = _SpelledAnswers(sides[0], sides[1], lead, natural=recase is str and gap in usual)
         if recase is str or (spelling.whole and not lead and all(other.right != spelling.right for other in spellings)):
             spellings.append(spelling)
     return spellings
+
+
+def _tokens(encoder: Encoder, text: str, answer: str, gap: str, recase: Callable[[str], str]) -> Tokens:
+    """Return an answer's tokens after `text`. One that was given as token ids has no other spelling."""
+    if ids := answer_ids(answer):
+        encoder.check_ids(ids)
+        return ids
+    return encoder.continuation(text, _spell(answer, gap, recase))
 
 
 def _spell(answer: str, gap: str, recase: Callable[[str], str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mechdx.core.case import MEDIA, Prompt, texts_of
+from mechdx.core.case import MEDIA, TextPrompt, texts_of
 from mechdx.core.errors import CaseError, first_line
 from mechdx.core.thoughts import ends_in_thought, starts_with_thought
 from mechdx.engine.inputs.encoded import Form
@@ -106,12 +106,12 @@ def chat_turn(
     return Turn(text, after_prompt(text, response), False)
 
 
-def is_prefilled(prompt: Prompt) -> bool:
+def is_prefilled(prompt: TextPrompt) -> bool:
     """Return whether a prompt ends with a message of the assistant's, which the model is to continue."""
     return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
 
 
-def to_messages(prompt: Prompt) -> list[Message]:
+def to_messages(prompt: TextPrompt) -> list[Message]:
     """Return a prompt as a list of messages that the caller may change."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(message) for message in prompt]
 

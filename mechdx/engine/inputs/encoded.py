@@ -46,6 +46,8 @@ class Encoded:
     """Where in `text` the forced response begins."""
     in_thought: bool = False
     """Whether the next token is inside a thought."""
+    from_ids: bool = False
+    """Whether the prompt was given as token ids. Then `text` is what they decode to."""
 
     def __len__(self) -> int:
         return len(self.ids)

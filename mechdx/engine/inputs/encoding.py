@@ -11,7 +11,7 @@ from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
 
-from mechdx.core.case import Case, Prompt, texts_of
+from mechdx.core.case import Answer, Case, Prompt, TextPrompt, answer_ids, is_token_ids, texts_of
 from mechdx.core.edits import Attend
 from mechdx.core.errors import CaseError, MechdxError, first_line
 from mechdx.engine.inputs.attended_spans import with_sources
@@ -52,6 +52,8 @@ class Encoder:
     """The edits of its model whose sources it has to find."""
     predict_next: Callable[[list[Question]], list[tuple[float, float]]] | None = None
     """Runs the unedited model, once there is one, so that an edit never changes what a model is shown."""
+    vocabulary: Callable[[], int] | None = None
+    """Gives the number of tokens that the model has embeddings for, once there is a model."""
 
     def __init__(
         self,
@@ -172,7 +174,7 @@ class Encoder:
         """Return a prompt as the model receives it.
 
         Args:
-            prompt: A text, or a list of messages.
+            prompt: A text; a list of messages; or token ids, which are taken as they are, whatever the `form`.
             media: The images and clips that go with it.
             response: The forced start of the reply.
             form: How the prompt is put to the model.
@@ -181,6 +183,8 @@ class Encoder:
         Raises:
             CaseError: If the prompt is empty or too long, or the template or the processor refuses it.
         """
+        if is_token_ids(prompt):
+            return self._from_ids(prompt)
         form = replace(form, chat=form.chat and self.chat)
         before, forced, in_thought = self._turn(prompt, media or {}, response or "", form, tools)
         text = (before + forced).removesuffix(" ") if form.trimmed else before + forced
@@ -202,6 +206,34 @@ class Encoder:
         if not encoded.ids or not (prompt or response or media):
             raise CaseError("The prompt is empty.")
         return self.fitting(encoded)
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """Raise a `CaseError` if a user's token ids are not all in the model's vocabulary."""
+        size = self.vocabulary() if self.vocabulary else len(self.tokenizer)
+        if max(ids) >= size:
+            raise CaseError(
+                f"The token id {max(ids)} is outside the model's vocabulary, which runs from 0 to {size - 1}."
+            )
+
+    def as_text(self, case: Case) -> Case:
+        """Return a case as a grader or a reader needs it: with any token ids decoded. It is not for running."""
+        if not is_token_ids(case.prompt):
+            return case
+
+        def decoded(answer: str) -> str:
+            if ids := answer_ids(answer):
+                self.check_ids(ids)
+                return self.text.joined(ids).strip(" ")
+            return answer
+
+        def all_decoded(answers: Answer | None) -> Answer | None:
+            return decoded(answers) if isinstance(answers, str) else answers and list(map(decoded, answers))
+
+        self.check_ids(case.prompt)
+        expected, foil = all_decoded(case.expected), all_decoded(case.foil)
+        return replace(
+            case, prompt=self.text.joined(case.prompt), expected=expected, foil=foil, corrupted=None, spans={}
+        )
 
     def grids(self, encoded: Encoded, medium: str) -> list[Grid]:
         """Return where the medium's tokens lie in space and time; empty if they have no known place."""
@@ -261,8 +293,10 @@ class Encoder:
 
     def locate(self, prompt: Prompt, encoded: Encoded) -> list[tuple[int, str]]:
         """Return each of the user's own texts that is in `encoded.text` verbatim, after the index where it starts."""
+        if is_token_ids(prompt):
+            return [(0, encoded.text)]
         messages = to_messages(prompt)
-        blank: Prompt = [{**message, "content": "\0"} for message in messages] if encoded.form.chat else "\0"
+        blank: TextPrompt = [{**message, "content": "\0"} for message in messages] if encoded.form.chat else "\0"
         cursor = len(commonprefix([encoded.text, self.render(blank, encoded.items, chat=encoded.form.chat)]))
         located = []
         for text in (text for message in messages for text in texts_of(message)):
@@ -273,7 +307,9 @@ class Encoder:
                 cursor = start + len(text.strip())
         return located
 
-    def render(self, prompt: Prompt, media: Media, tools: Sequence[Mapping[str, Any]] = (), chat: bool = True) -> str:
+    def render(
+        self, prompt: TextPrompt, media: Media, tools: Sequence[Mapping[str, Any]] = (), chat: bool = True
+    ) -> str:
         """Return the prompt as the chat template writes it, or with `chat=False` as plain text."""
         markers = {medium: self.rules.marker(medium) for medium in media if self.rules}
         if self._template is None or not chat:
@@ -287,8 +323,21 @@ class Encoder:
         prefilled = is_prefilled(prompt)
         return self._template.apply(messages, not prefilled, self.thinking, tools, prefilled)
 
+    def _from_ids(self, ids: Sequence[int]) -> Encoded:
+        """Return token ids as an input, with the text that they decode to."""
+        self.check_ids(ids)
+        encoded = self.fitting(Encoded(list(ids), form=Form(chat=False), from_ids=True))
+        pieces = self.text.pieces(ids)
+        text = "".join(pieces)
+        # A token that only begins a character adds no text, and stands for that character.
+        offsets = [
+            (stop - len(piece), stop if piece else min(stop + 1, len(text)))
+            for piece, stop in zip(pieces, accumulate(map(len, pieces)), strict=True)
+        ]
+        return replace(encoded, text=text, offsets=offsets, response_start=len(text))
+
     def _turn(
-        self, prompt: Prompt, media: Media, response: str, form: Form, tools: Sequence[Mapping[str, Any]]
+        self, prompt: TextPrompt, media: Media, response: str, form: Form, tools: Sequence[Mapping[str, Any]]
     ) -> Turn:
         text = self.render(prompt, media, tools, form.chat)
         if not form.chat or is_prefilled(prompt):

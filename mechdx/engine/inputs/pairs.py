@@ -13,7 +13,7 @@ from mechdx.engine.inputs.answer_tokens import Metric, Scoring, Target, scoring
 from mechdx.engine.inputs.attended_spans import carried_over
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
-from mechdx.engine.inputs.prompt_form import AS_COMPLETION, pose
+from mechdx.engine.inputs.prompt_form import form_caveats, pose
 from mechdx.engine.inputs.spans import common_ends, differing, find_spans, medium_of
 from mechdx.media.items import Media, blanked, fitted, same
 
@@ -99,10 +99,8 @@ def make_pair(
         noise_seeds: A seed for each draw of noise.
     """
     encoder = model.encoder
-    caveats: list[str] = []
     clean = pose(encoder, case)
-    if encoder.chat and not clean.form.chat:
-        caveats.append(AS_COMPLETION)
+    caveats = form_caveats(encoder, clean)
     spans = _named_spans(case, source)
     named = {**clean.media, **find_spans(encoder, case, clean, spans, caveats)}
     if source is not None and source not in named:
@@ -113,16 +111,17 @@ def make_pair(
     corrupted = None
     changed = []
     if corruption != "noise":
-        prompt = case.corrupted if corruption == "pair" and case.corrupted is not None else case.prompt
+        prompt, response = case.corrupted_side if corruption == "pair" else (case.prompt, case.response)
         media = (
             _corrupted_media(encoder, case, clean, caveats)
             if corruption == "pair"
             else _blanked_media(clean, str(source), spans)
         )
-        corrupted = carried_over(clean, encoder.encode(prompt, media, case.response, form=clean.form))
+        corrupted = carried_over(clean, encoder.encode(prompt, media, response, form=clean.form))
         changed = [medium for medium, items in media.items() if not all(map(same, items, clean.items[medium]))]
         if corrupted.ids == clean.ids and not changed:
-            what = "prompts and media" if clean.media else "prompts"
+            what = "prompts" if case.corrupted_response is None else "prompts and responses"
+            what += " and media" if clean.media else ""
             raise CaseError(f"The clean and corrupted {what} are identical, so there is no difference to trace.")
         if not source:
             only_one_medium = corrupted.ids == clean.ids and len(changed) == 1
@@ -185,13 +184,13 @@ def _corruption_and_source(
     case: Case, source: str | None, corruption: Corruption | None, named: dict[str, list[int]], spans: dict[str, Span]
 ) -> tuple[Corruption, str | None]:
     """Return the corruption and the source, with defaults for whichever the user left out."""
-    paired = any(
-        getattr(case, name) is not None for name in ("corrupted", *(f"corrupted_{medium}" for medium in MEDIA))
-    )
+    paired = bool(case.counterfactual)
     if not source:
         source = "source" if "source" in named else None
     if corruption == "pair" and not paired:
-        raise CaseError("`corruption='pair'` needs a `corrupted` prompt, or a `corrupted_image` or the like.")
+        raise CaseError(
+            "`corruption='pair'` needs a `corrupted` prompt, `corrupted_response`, `corrupted_image` or the like."
+        )
     if corruption == "pair" or (corruption is None and paired):
         return "pair", source
     if source is None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil
 
-from mechdx.core.case import Case
+from mechdx.core.case import Case, is_token_ids
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.engine.inputs.encoded import Encoded, Form, Question
 from mechdx.engine.inputs.encoding import Encoder
@@ -81,6 +81,11 @@ def chat_for_all(encoder: Encoder, cases: Sequence[Case], chat: bool | None = No
     """
     if chat and not encoder.chat:
         raise MechdxError("`chat=True` was given, but no chat template is in use. Leave `chat` out.")
+    texts = [case for case in cases if not is_token_ids(case.prompt)]
+    if len(texts) < len(cases):
+        if chat:
+            raise MechdxError("`chat=True` was given, but token ids go to the model as they are. Leave `chat` out.")
+        return bool(texts) and chat_for_all(encoder, texts, chat)
     if chat is not None:
         return chat
     if not cases or not all(_may_be_completion(encoder, case) for case in cases):
@@ -92,16 +97,23 @@ def chat_for_all(encoder: Encoder, cases: Sequence[Case], chat: bool | None = No
 
 def form_texts(encoder: Encoder, encoded: Encoded) -> dict[str, str]:
     """Return the columns of a result's table that say what a model was shown."""
+    if encoded.from_ids:
+        return {"text": encoded.text, "token_ids": str(encoded.ids[: len(encoded) - encoded.reply])}
     if not encoder.chat:
         return {"text": encoded.text}
     return {"text": encoded.text, "form": "chat template" if encoded.form.chat else "completion"}
+
+
+def form_caveats(encoder: Encoder, encoded: Encoded) -> list[str]:
+    """Return a caveat if `pose` put a text to a chat model without its template."""
+    return [AS_COMPLETION] if encoder.chat and not encoded.form.chat and not encoded.from_ids else []
 
 
 def _may_be_completion(encoder: Encoder, case: Case) -> bool:
     """Return whether a case could be an unfinished text. One that holds a reply has been a message already."""
     if not encoder.chat or encoder.always_chat or not isinstance(case.prompt, str) or case.modalities != {"text"}:
         return False
-    if case.response or case.observed is not None or case.options is not None:
+    if case.response or case.corrupted_response or case.observed is not None or case.options is not None:
         return False
     return not _FINISHED.search(case.prompt.rstrip(" "))
 

@@ -27,9 +27,10 @@ class SpanEncoder(Protocol):
 def case_spans(encoder: SpanEncoder, case: Case, encoded: Encoded, caveats: list[str]) -> dict[str, list[int]]:
     """Return the positions of each medium, each named span and the `last` token; and of a text pair's `source`."""
     positions = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, caveats), "last": [len(encoded) - 1]}
-    if case.corrupted is None:
+    if case.corrupted is None and case.corrupted_response is None:
         return positions
-    corrupted = encoder.encode(case.corrupted, encoded.items, case.response, form=encoded.form)
+    prompt, response = case.corrupted_side
+    corrupted = encoder.encode(prompt, encoded.items, response, form=encoded.form)
     return {"source": differing(encoded.ids, corrupted.ids), **positions}
 
 
@@ -61,6 +62,9 @@ def find_spans(
     for name, span in spans.items():
         if isinstance(span, Region):
             positions[name] = _region_tokens(encoder, name, span, encoded)
+            continue
+        if encoded.from_ids and not isinstance(span, str):
+            positions[name] = list(range(*span))
             continue
         characters = _characters(name, span, case, texts, caveats)
         positions[name] = [

@@ -11,7 +11,7 @@ from itertools import count
 from os.path import commonprefix
 from typing import Any
 
-from mechdx.core.case import Case, Prompt
+from mechdx.core.case import Case, TextPrompt
 from mechdx.core.errors import CaseError
 from mechdx.core.reply import Reply, ToolCall
 from mechdx.core.thoughts import after_thoughts, find_thoughts
@@ -46,7 +46,7 @@ class ToolUse:
 
     def encode(self, case: Case, tools: Tools) -> Encoded:
         """Encode a case, with the tools on offer, for the model to write its reply."""
-        prompt = _for_template(case.prompt, self.parallel)
+        prompt = _for_template(case.text_prompt, self.parallel)
         offered = [as_function(tool) for tool in tools]
         encoded = self.encoder.encode(
             prompt, self.encoder.read(case), case.response, form=Form(next="reply"), tools=offered
@@ -109,7 +109,7 @@ def _known_conversation(encoder: Encoder, n_calls: int) -> str:
     return encoder.render(_for_template(messages, True), {}, [as_function(_TOOL)])
 
 
-def _for_template(prompt: Prompt, parallel: bool) -> Prompt:
+def _for_template(prompt: TextPrompt, parallel: bool) -> TextPrompt:
     """Return a conversation in the form that every template accepts.
 
     Templates take arguments as objects and no null content, and Mistral's only ids of nine letters or digits.
