@@ -107,10 +107,9 @@ class _Jobs:
         """Return the case with sample values of its metric, if that is the user's, to name its checkpoint after."""
         from mechdx.engine.worker.user_metrics import sample_values
 
-        function = case.get("score", {}).get("function")
-        if function is None:
+        if "function" not in case.get("score", {}):
             return case
-        return {**case, "values": sample_values(function, self.model.layout["vocabulary"], self.model.setup[1])}
+        return {**case, "values": sample_values(case["score"], self.model.layout["vocabulary"], self.model.setup[1])}
 
     def _checkpoint(self) -> Checkpoint:
         """Return the model's checkpoint, which is opened once for a journal."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.patching._base import PatchingAnalyzer
-from mechdx.core.errors import CaseError, suggest
+from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
 from mechdx.engine.inputs.pairs import Pair
@@ -55,6 +55,13 @@ class AttentionEditAnalyzer(PatchingAnalyzer[AttentionEditPlan]):
 
     queries: str | None = None
     """Whose attention is changed: "last", the answer position, or a named span. By default all later tokens'."""
+
+    def __post_init__(self) -> None:
+        if self.scored is not None:
+            raise MechdxError(
+                f"{self.key} follows one answer's probability and top token, so it takes no `scored`. Leave it out."
+            )
+        super().__post_init__()
 
     @property
     def checked_names(self) -> list[str]:

@@ -22,6 +22,8 @@ from mechdx.engine.attribution import Contrast
 from mechdx.engine.inputs.answer_tokens import Metric, Target, opener_caveats
 from mechdx.engine.inputs.pairs import Corruption, Pair, make_pair, without_media
 from mechdx.engine.inputs.prompt_form import form_texts
+from mechdx.engine.inputs.scored_positions import Scored, check_scored, listed
+from mechdx.engine.inputs.spans import ranges
 from mechdx.engine.sweeps import Scores, Sweep
 from mechdx.models.base import Capability
 from mechdx.models.batching import Item, batched
@@ -49,9 +51,12 @@ class _MetricInfo(NamedTuple):
 _METRICS = {
     "margin": _MetricInfo("margin", 1.0),
     "logprob": _MetricInfo("log-probability", 1.0),
+    "prob": _MetricInfo("probability", 0.05),
     "prob_diff": _MetricInfo("probability difference", 0.05),
     "kl": _MetricInfo("KL divergence from the clean run", 0.05),
 }
+_MIN_MEAN_EFFECT = 0.05
+"""The smallest effect on a mean over positions that is worth dividing by. Most positions take no part in an effect."""
 
 
 @dataclass(frozen=True)
@@ -125,10 +130,13 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     """By default "pair" if the case has a counterfactual, else "gray" (or silence) for media and "noise" for text."""
     metric: Metric = "margin"
     """Or a function from the answer position's logits to a number; it is given `case` too if it names it."""
+    scored: Scored | None = None
+    """Take the metric over "all" positions, a named span or these positions: the mean of "logprob" or "prob" of each
+    one's next token, or of "kl". A function gets [position, vocab], and `tokens` or `next_tokens` if it names them."""
     target: Target | None = None
     """Explain the `expected` answer (the default if there is one) or the model's own prediction."""
     min_effect: NonNegative | None = None
-    """Below this effect, ratios are null. By default 1 for margin and logprob, 0.05 for prob_diff and kl, else 0."""
+    """Below this effect, ratios are null. By default 1 for an answer's margin or logprob, 0 for a function, else 0.05."""
     n_noise: Count = 3
     """Draws of noise to average over."""
     noise_scale: NonNegative = 3.0
@@ -138,20 +146,30 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     memory: Annotated[float, Ge(0.001)] | None = None
     """Gigabytes that a sweep plans for, beside the weights. By default 2 on a CPU, and half of what a GPU has free."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scored(self.scored, self.metric, self.target)
+
     @property
     def score_name(self) -> str:
         """What findings and plots call the metric."""
-        return "score" if callable(self.metric) else _METRICS[self.metric].name
+        if callable(self.metric):
+            return "score"
+        return _METRICS[self.metric].name if self.scored is None else f"mean {_METRICS[self.metric].name}"
 
     @property
     def threshold(self) -> float:
         """The smallest effect that is divided by: `min_effect`, or the metric's default."""
-        default = 0.0 if callable(self.metric) else _METRICS[self.metric].min_effect
-        return default if self.min_effect is None else self.min_effect
+        if self.min_effect is not None:
+            return self.min_effect
+        if callable(self.metric):
+            return 0.0
+        return _METRICS[self.metric].min_effect if self.scored is None else _MIN_MEAN_EFFECT
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         model.prefetch_spellings(cases, lambda case: self.pair(model, case).clean, self.checked_names)
-        return replace(self, min_effect=self.threshold)
+        scored = self.scored if isinstance(self.scored, str | None) else listed(self.scored)
+        return replace(self, min_effect=self.threshold, scored=scored)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
         """Return a case's clean and corrupted inputs, with the way to score them."""
@@ -162,6 +180,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             corruption=self.corruption,
             metric=self.metric,
             target=self.target,
+            scored=self.scored,
             noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
         )
 
@@ -232,6 +251,9 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             words = {"for": [model.encoder.text.joined(pair.scoring.score["answer"])]}
         texts = {f"scored_{name}": " | ".join(spellings) for name, spellings in words.items()}
         texts |= form_texts(model.encoder, pair.clean)
+        if pair.scoring.positions:
+            stretches = ranges(pair.scoring.positions)
+            texts["scored_positions"] = ", ".join(f"{a} to {b - 1}" if b > a + 1 else str(a) for a, b in stretches)
         if pair.scoring.lead:
             texts["forced"] = "".join(model.encoder.labels(pair.scoring.lead))
         if pair.corrupted is not None:

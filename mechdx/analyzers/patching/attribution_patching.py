@@ -182,10 +182,11 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
             return _largest(case.gain, _VERIFIED)
         cells = []
         n_rows = len(case.gain)
+        answer = case.paired.pair.scored_positions[-1]
         for third in (1, 2):
             row = min(round(third * n_rows / 3), n_rows - 1)
             at_answer = np.full(case.gain.shape, np.nan)
-            at_answer[row, -1] = case.gain[row, -1]
+            at_answer[row, answer] = case.gain[row, answer]
             cells += _largest(at_answer, 1)
         return cells + _largest(case.relays, 1)
 

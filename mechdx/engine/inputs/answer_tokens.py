@@ -20,9 +20,11 @@ from mechdx.engine.inputs.spacing import usual_gaps
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import Score, Spelling
 
-Metric = Literal["margin", "logprob", "prob_diff", "kl"] | Callable[..., Any]
+Metric = Literal["margin", "logprob", "prob", "prob_diff", "kl"] | Callable[..., Any]
 Target = Literal["gold", "prediction"]
 
+_OF_WHOLE_ANSWER = ("logprob", "prob")
+"""The metrics that score every token of one answer, and no foil."""
 _OPENERS = {"the", "a", "an", "i", "it", "this", "there", "in", "to", "sure"}
 
 Tokens = list[int]
@@ -43,6 +45,8 @@ class Scoring:
     caveats: list[str] = field(default_factory=list)
     labels: dict[int, str] = field(default_factory=dict)
     """What the scored tokens read as within their answers, since one may hold only part of a character."""
+    positions: list[int] = field(default_factory=list)
+    """The positions that are scored in place of the answer's, if any; see `scored_positions`."""
 
 
 def scoring(
@@ -50,8 +54,7 @@ def scoring(
 ) -> Scoring:
     """Return how to score `case`, whose clean input is `clean`."""
     if callable(metric):
-        function = partial(metric, case=case) if _takes_case(metric) else metric
-        return Scoring({"metric": "function", "scored": 1, "function": function})
+        return Scoring({"metric": "function", "scored": 1, "function": with_case(metric, case)})
     score: Score = {"metric": metric, "scored": 1}
     if metric == "kl":
         return Scoring(score)
@@ -64,9 +67,9 @@ def scoring(
 
     caveats: list[str] = []
     right = _answer_list(case.expected, metric, caveats)
-    wrong = [] if metric == "logprob" else _answer_list(case.foil, metric, caveats)
-    if metric == "logprob" and len(right) > 1:
-        raise CaseError("The 'logprob' metric scores one answer. For a list of answers use 'prob_diff'.")
+    wrong = [] if metric in _OF_WHOLE_ANSWER else _answer_list(case.foil, metric, caveats)
+    if metric in _OF_WHOLE_ANSWER and len(right) > 1:
+        raise CaseError(f"The {metric!r} metric scores one answer. For a list of answers use 'prob_diff'.")
     if clean.from_ids and any(re.fullmatch(r"[0-9]+", answer) for answer in right + wrong):
         caveats.append('An answer in digits was read as that text. For a token, write {"token_ids": 123}.')
     spellings = _spellings(encoder, clean, right, wrong, metric)
@@ -84,7 +87,7 @@ def scoring(
         lead = spellings[choose([spelling.tokens_at(0) for spelling in spellings])].lead
         spellings = [spelling for spelling in spellings if spelling.lead == lead]
     first = spellings[0]
-    if metric == "logprob" and first.lead:
+    if metric in _OF_WHOLE_ANSWER and first.lead:
         return Scoring(
             {**score, "scored": len(first.right[0]), "answer": first.right[0]}, tail=first.lead, caveats=caveats
         )
@@ -141,11 +144,12 @@ class _SpelledAnswers:
         return {"for": sides[0], "against": sides[1], "natural": self.natural}
 
 
-def _takes_case(function: Callable[..., Any]) -> bool:
+def with_case(function: Callable[..., Any], case: Case) -> Callable[..., Any]:
+    """Return a user's metric, with `case` bound if it names it."""
     try:
-        return "case" in inspect.signature(function).parameters
+        return partial(function, case=case) if "case" in inspect.signature(function).parameters else function
     except ValueError:  # a builtin
-        return False
+        return function
 
 
 def _answer_list(answer: Answer | None, metric: Metric, caveats: list[str]) -> list[str]:
@@ -182,7 +186,7 @@ def _spellings(
     recasings: list[Callable[[str], str]] = [str, str.upper, str.lower]
     for recase, gap in product(recasings, gaps):
         sides = [[_tokens(encoder, text, answer, gap, recase) for answer in side] for side in (right, wrong)]
-        lead = sides[0][0][:-1] if metric == "logprob" else _shared_lead(encoder, *sides)
+        lead = sides[0][0][:-1] if metric in _OF_WHOLE_ANSWER else _shared_lead(encoder, *sides)
         spelling = _SpelledAnswers(sides[0], sides[1], lead, natural=recase is str and gap in usual)
         if recase is str or (spelling.whole and not lead and all(other.right != spelling.right for other in spellings)):
             spellings.append(spelling)

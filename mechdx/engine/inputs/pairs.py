@@ -14,6 +14,7 @@ from mechdx.engine.inputs.attended_spans import carried_over
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
 from mechdx.engine.inputs.prompt_form import form_caveats, pose
+from mechdx.engine.inputs.scored_positions import Scored, scoring_over
 from mechdx.engine.inputs.spans import common_ends, differing, find_spans, medium_of
 from mechdx.media.items import Media, blanked, fitted, same
 
@@ -70,6 +71,11 @@ class Pair:
         return min([shared, *(positions[0] for positions in self.clean.media.values())])
 
     @property
+    def scored_positions(self) -> list[int]:
+        """The positions that `scored` named, in rising order; or else the answer position."""
+        return self.scoring.positions or self.spans["last"]
+
+    @property
     def counterparts(self) -> dict[int, int]:
         """For each clean position that has one, the corrupted run's."""
         return {ours + step: theirs + step for ours, theirs, length in self.alignment for step in range(length)}
@@ -84,6 +90,7 @@ def make_pair(
     metric: Metric,
     target: Target | None,
     noise_seeds: list[int],
+    scored: Scored | None = None,
 ) -> Pair:
     """Return a case as a clean and a corrupted input, each followed by any tokens that scoring has to force.
 
@@ -97,6 +104,7 @@ def make_pair(
         metric: What is scored.
         target: Whether the gold answer is scored, or the model's own prediction.
         noise_seeds: A seed for each draw of noise.
+        scored: The positions over which the metric is taken, in place of the answer position.
     """
     encoder = model.encoder
     clean = pose(encoder, case)
@@ -127,7 +135,6 @@ def make_pair(
             only_one_medium = corrupted.ids == clean.ids and len(changed) == 1
             source = changed[0] if only_one_medium else None
 
-    scored = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
     length = len(clean)
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
@@ -141,22 +148,23 @@ def make_pair(
             }
         )
 
-    forced = scored.lead + scored.tail
+    placed = {"source": positions, **{name: span for name, span in named.items() if name != "source"}}
+    if scored is None:
+        how = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
+    else:
+        how = scoring_over(case, clean, corrupted, {**placed, "last": [length - 1]}, metric, scored)
+    forced = how.lead + how.tail
     alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
     return Pair(
         clean=encoder.fitting(clean.followed_by(forced)),
         corrupted=corrupted and encoder.fitting(corrupted.followed_by(forced)),
         corruption=corruption,
         source_name=source,
-        spans={
-            "source": positions,
-            **{name: span for name, span in named.items() if name != "source"},
-            "last": [length + len(scored.lead) - 1],
-        },
+        spans={**placed, "last": [length + len(how.lead) - 1]},
         alignment=alignment,
-        scoring=scored,
+        scoring=how,
         noise_seeds=noise_seeds if corruption == "noise" else [],
-        caveats=caveats + scored.caveats,
+        caveats=caveats + how.caveats,
     )
 
 

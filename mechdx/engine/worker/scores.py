@@ -13,7 +13,7 @@ import torch
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.nnsight_compat import torch_module
 from mechdx.engine.worker.sites import finish_logits, module_at
-from mechdx.engine.worker.user_metrics import axes_taken, user_score
+from mechdx.engine.worker.user_metrics import axes_taken, positions_score, user_score
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -31,7 +31,9 @@ def aim(score: Score, clean: Float[Tensor, "scored vocab"], by_rows: bool = Fals
     top = int(logits.argmax())
     aimed: Score = {**score, "top": top, "by_rows": by_rows and from_rows(score)}
     if score["metric"] == "kl":
-        return {**aimed, "reference": clean[0].float().log_softmax(-1)}
+        return {**aimed, "reference": clean[score.get("positions", 0)].float().log_softmax(-1)}
+    if "positions" in score:
+        return aimed
     if score["metric"] == "function":
         return {**aimed, "n_axes": axes_taken(score["function"], clean, score["length"])}
     if "spellings" not in score:
@@ -40,7 +42,7 @@ def aim(score: Score, clean: Float[Tensor, "scored vocab"], by_rows: bool = Fals
     spellings = score["spellings"] or [{"for": [top], "against": [], "natural": True}]
     chosen = spellings[likeliest(spellings, logits)]
     right, wrong = chosen["for"], chosen["against"]
-    if not wrong and score["metric"] != "logprob":
+    if not wrong and score["metric"] not in ("logprob", "prob"):
         answers = [token for spelling in spellings for token in spelling["for"]]
         rivals = logits.clone()
         rivals[answers + score.get("variants", {}).get(top, [])] = -torch.inf
@@ -89,19 +91,24 @@ def score_of(
     if not score.get("watch"):
         return value
     answer = logits[:, 0].float().softmax(-1)[:, score.get("for", [score["top"]])].sum(-1)
+    if score["metric"] in ("logprob", "prob"):  # of all the answer's tokens
+        answer = value.exp() if score["metric"] == "logprob" else value
     flipped = logits[:, 0].argmax(-1) != score["top"]
-    return torch.stack([value, value.exp() if score["metric"] == "logprob" else answer, flipped.float()], -1)
+    return torch.stack([value, answer, flipped.float()], -1)
 
 
 def from_logits(score: Score, logits: Float[Tensor, "row scored vocab"]) -> Float[Tensor, "row ..."]:
     """Return each row's score, from whole logits."""
+    if "positions" in score:  # row by row, so that no further copy of a whole batch's logits is made
+        return torch.stack([_over_positions(score, row[score["positions"]].float()) for row in logits])
     logits = logits.float()
     metric = score["metric"]
     if not needs_vocabulary(score):
         return _margin_or_logits(score, logits[:, 0, score["for"] + score["against"]])
-    if metric == "logprob":
+    if metric in ("logprob", "prob"):
         answer = score.get("answer") or score["for"]
-        return logits.log_softmax(-1)[:, range(len(answer)), answer].sum(-1)
+        total = logits.log_softmax(-1)[:, range(len(answer)), answer].sum(-1)
+        return total if metric == "logprob" else total.exp()
     if metric == "prob_diff":
         probabilities = logits[:, 0].softmax(-1)
         return probabilities[:, score["for"]].sum(-1) - probabilities[:, score["against"]].sum(-1)
@@ -109,9 +116,7 @@ def from_logits(score: Score, logits: Float[Tensor, "row scored vocab"]) -> Floa
         leaning: Tensor = logits[:, 0].softmax(-1)[:, score["tokens"]] @ logits.new_tensor(score["weights"])
         return leaning
     if metric == "kl":
-        reference: Tensor = score["reference"]
-        terms = reference.exp() * (reference - logits[:, 0].log_softmax(-1))
-        return terms.masked_fill(reference.isneginf(), 0).sum(-1)
+        return _divergence(score["reference"], logits[:, 0])
     return torch.stack([user_score(score["function"], score["n_axes"], row) for row in logits])
 
 
@@ -151,6 +156,22 @@ def _is_plain(weight: object) -> bool:
         return type(weight[0].cpu()) is torch.Tensor
     except RuntimeError:  # a tensor subclass that cannot be indexed
         return False
+
+
+def _over_positions(score: Score, logits: Float[Tensor, "position vocab"]) -> Float[Tensor, ""]:
+    """Return one run's score from its logits at the score's `positions`."""
+    if score["metric"] == "function":
+        return positions_score(score, logits)
+    if score["metric"] == "kl":
+        return _divergence(score["reference"], logits).mean()
+    logprobs = logits.log_softmax(-1)[range(len(logits)), score["next_tokens"]]
+    return logprobs.mean() if score["metric"] == "logprob" else logprobs.exp().mean()
+
+
+def _divergence(reference: Float[Tensor, "... vocab"], logits: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
+    """Return KL(reference ‖ logits). The `reference` is log-probabilities."""
+    terms = reference.exp() * (reference - logits.log_softmax(-1))
+    return terms.masked_fill(reference.isneginf(), 0).sum(-1)
 
 
 def _margin_or_logits(score: Score, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row ..."]:

@@ -440,16 +440,21 @@ class Score(_ScoredTokens, total=False):
     """How logits become a number. `scores.aim` settles the tokens `for` and `against`, and the last four keys."""
 
     metric: Required[str]
-    """One of "margin", "logits", "logprob", "prob_diff", "kl", "lean" or "function"."""
+    """One of "margin", "logits", "logprob", "prob", "prob_diff", "kl", "lean" or "function"."""
     scored: Required[int]
     """The number of final positions that it reads."""
+    positions: list[int]
+    """For a score over several positions: which of the `scored` final ones, counted from the first of those."""
+    next_tokens: list[int]
+    """The clean run's token after each of `positions`, if the score reads them."""
     spellings: list[Spelling]
     """The ways to write the answer. If it is empty, the answer is the model's own top token."""
     variants: dict[int, list[int]]
     """For a token, the other tokens that spell the same word."""
     answer: list[int]
-    """For "logprob": the tokens of the whole answer."""
+    """For "logprob" and "prob": the tokens of the whole answer."""
     tokens: list[int]
+    """For "lean", the tokens that have weights. For a "function" that names them, the clean run's at `positions`."""
     weights: list[float]
     """For "lean", which is the next token's expected weight: the weights of `tokens`."""
     function: Callable[..., Any]
@@ -463,7 +468,7 @@ class Score(_ScoredTokens, total=False):
     by_rows: bool
     """Whether the score is taken from a few rows of the output head."""
     reference: Tensor
-    """For "kl": the clean run's log-probabilities."""
+    """For "kl": the clean run's log-probabilities; with `positions`, a row for each."""
     n_axes: list[int]
     """For "function": the numbers of axes that its logits may have."""
 

@@ -1,8 +1,8 @@
-"""A user's function as a score. It is given the logits of the answer position alone.
+"""A user's function as a score. It is given the logits of the answer position alone, or of the `scored` positions.
 
 A function that was written for every position's logits often runs on one position's too, by broadcasting or by taking
-a position for a token, and gives a number that means nothing. So it is first tried on made-up logits of several
-positions, and refused if it treats them otherwise than one.
+a position for a token, and gives a number that means nothing. So a function of the answer position is first tried
+on made-up logits of several positions, and refused if it treats them otherwise than one.
 """
 
 from __future__ import annotations
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
     from jaxtyping import Float
     from torch import Tensor
 
+    from mechdx.engine.worker.types import Score
+
     Outcome = float | Exception
     """The one number that a function gives for some logits, or what it raises."""
 
 _RIGHT_CALL = (
-    "It gets the answer position alone: write logits[..., token], dim=-1 and stored[0, -1]; or use metric='kl', or a "
-    "trace from mechdx.patch."
+    "It gets the answer position alone: write logits[..., token], dim=-1 and stored[0, -1]; or use metric='kl', or "
+    "scored='all' for every position."
 )
+_RIGHT_CALL_OVER_POSITIONS = "With `scored` it gets logits as [position, vocab], and `tokens` or `next_tokens` as [position], with no batch axis."
 _MISMATCH = re.compile("must match the|broadcast")
 """How torch and NumPy say that two shapes do not go together."""
 _SOME_POSITIONS = (13, 17)
@@ -58,6 +61,19 @@ def user_score(function: Callable[..., Any], n_axes: list[int], logits: Float[Te
     return values[0]
 
 
+def positions_score(score: Score, logits: Float[Tensor, "position vocab"]) -> Float[Tensor, ""]:
+    """Return a user's function's score of the logits at the score's `positions`."""
+    try:
+        value = torch.as_tensor(_call_with_tokens(score, logits.clone()))
+    except (IndexError, RuntimeError, ValueError) as error:
+        if out_of_memory(error):
+            raise
+        raise ValueError(f"The metric raises {error!r:.110}. {_RIGHT_CALL_OVER_POSITIONS}") from error
+    if value.numel() != 1:
+        raise ValueError(f"The metric gives {value.numel()} numbers, and not one. {_RIGHT_CALL_OVER_POSITIONS}")
+    return value.reshape(()).to(logits)
+
+
 def axes_taken(function: Callable[..., Any], logits: Float[Tensor, "1 vocab"], n_positions: int) -> list[int]:
     """Return how many axes a function's logits may have. Refuse one that is meant for more of `n_positions`."""
     evaluate = partial(_evaluate, function, logits.device)
@@ -77,11 +93,22 @@ def axes_taken(function: Callable[..., Any], logits: Float[Tensor, "1 vocab"], n
     return n_axes
 
 
-def sample_values(function: Callable[..., Any], vocabulary: int, device: torch.device) -> list[float]:
+def sample_values(score: Score, vocabulary: int, device: torch.device) -> list[float]:
     """Return a function's values on fixed logits. They show a change that its code does not, as in a file it reads."""
-    rows = _random_logits(vocabulary).split(1)
-    outcomes = (_evaluate(function, device, _with_axes(row, count)) for row in rows for count in (1, 2, 3))
+    rows = _random_logits(vocabulary)
+    if "positions" in score:
+        samples = [rows[torch.arange(len(score["positions"])) % len(rows)]]
+    else:
+        samples = [_with_axes(row, count) for row in rows.split(1) for count in (1, 2, 3)]
+    outcomes = (_evaluate(partial(_call_with_tokens, score), device, logits) for logits in samples)
     return [outcome for outcome in outcomes if isinstance(outcome, float)]
+
+
+def _call_with_tokens(score: Score, logits: Tensor) -> Any:
+    """Call the score's function, with the tokens that it names."""
+    named = {"tokens": score.get("tokens"), "next_tokens": score.get("next_tokens")}
+    tokens = {name: torch.tensor(ids, device=logits.device) for name, ids in named.items() if ids}
+    return score["function"](logits, **tokens)
 
 
 def _random_logits(vocabulary: int) -> Float[Tensor, "3 vocab"]:

@@ -11,7 +11,7 @@ from mechdx.engine.worker.attribution.head_outputs import head_reads, head_write
 from mechdx.engine.worker.attribution.paired_runs import count_passes, gradients, joined, needs_logits, paired_batches
 from mechdx.engine.worker.edits import FRAME, carry
 from mechdx.engine.worker.executor import apply
-from mechdx.engine.worker.scores import score_of
+from mechdx.engine.worker.scores import from_logits, score_of
 from mechdx.engine.worker.sites import final_norm, unembed
 from mechdx.engine.worker.sweep.batches import with_embedding_std
 
@@ -139,10 +139,16 @@ def _direct_drops(root: Envoy, layout: Layout, batch: PairBatch, layers: list[in
             carry(layout, writes, site, run["inputs"].get(FRAME), run["length"])
         moved = (final + writes.to(final.device)).to(final.dtype).transpose(0, 1)
         out: PassOutput = {"hidden": final_norm(root, layout, moved.flatten(0, 1))}
-        if needs_logits(rows):
+        one_by_one = "positions" in rows[0]["aim"]  # the logits of many positions are too large to hold for all heads
+        if needs_logits(rows) and not one_by_one:
             out["logits"] = unembed(root, layout, out["hidden"])
         for number, row in enumerate(rows):
-            scores = score_of(root, layout, row["aim"], out, slice(number * n_heads, (number + 1) * n_heads))
+            own = slice(number * n_heads, (number + 1) * n_heads)
+            if one_by_one:
+                logits = (unembed(root, layout, hidden) for hidden in out["hidden"][own].split(1))
+                scores = torch.cat([from_logits(row["aim"], of_head) for of_head in logits])
+            else:
+                scores = score_of(root, layout, row["aim"], out, own)
             drops[number, place, :n_heads] = cast("float", row["result"]["runs"][0]) - scores
     return drops.cpu()
 

@@ -75,7 +75,8 @@ def paired_batches(
         for group in _group_rows(rows, "share_batches" in shortcuts):
             cut = _shared_prefix(layout, group)
             length = max(group[0]["clean"]["length"], group[0]["corrupted"]["length"])
-            for batch_rows in in_batches(group, _row_bytes(layout, settings, length, cut), length - cut, settings):
+            size = _row_bytes(layout, settings, length, cut, group[0]["clean"]["scored"])
+            for batch_rows in in_batches(group, size, length - cut, settings):
                 batch = _run_both(root, layout, batch_rows, cut, settings, reads)
                 if _is_draw(batch_rows[0]):
                     yield batch
@@ -191,11 +192,11 @@ def _shared_prefix(layout: Layout, group: list[PairRow]) -> int:
     return min(clean["length"] - clean["scored"], *cuts)
 
 
-def _row_bytes(layout: Layout, settings: AttributionSettings, length: int, cut: int) -> int:
+def _row_bytes(layout: Layout, settings: AttributionSettings, length: int, cut: int, scored: int) -> int:
     """Return the memory that one row takes. A backward pass holds every layer's work at once."""
     sizes = settings["bytes"]
     layer = (length - cut) * (sizes["token"] + length * sizes["pair"]) + length * sizes["cached"] + sizes["row"]
-    return int(len(layout["layers"]) * layer + (length - cut) * sizes.get("ledger", 0) + 2 * sizes["logits"])
+    return int(len(layout["layers"]) * layer + (length - cut) * sizes.get("ledger", 0) + 2 * scored * sizes["logits"])
 
 
 def _run_both(

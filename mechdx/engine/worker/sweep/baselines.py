@@ -58,7 +58,8 @@ def store_runs(
             group = group + followers
             followers = []
         length = group[0]["length"]
-        batches = in_batches(group, length * (sizes["token"] + length * sizes["pair"]) + sizes["row"], 0, settings)
+        size = length * (sizes["token"] + length * sizes["pair"]) + sizes["row"]
+        batches = in_batches(group, size + (group[0]["scored"] - 1) * sizes["logits"], 0, settings)
         for _, store in halving(batches, partial(_store_whole, root, layout, sites, settings), settings):
             stores.append(store)
             if following := _followers_of(store["runs"], followers):

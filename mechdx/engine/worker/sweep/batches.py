@@ -40,7 +40,8 @@ _TOKEN_INPUTS = ("input_ids", "inputs_embeds")
 def stored_bytes(case: JobCase, settings: Settings) -> int:
     """Return about how much memory the stored values of a case's runs take."""
     length: int = case["inputs"][0]["input_ids"].shape[1]
-    return len(case["runs"]) * length * settings["bytes"]["stored"]
+    logits = (case["score"]["scored"] - 1) * settings["bytes"]["logits"] // 2  # and a reference for KL
+    return len(case["runs"]) * (length * settings["bytes"]["stored"] + logits)
 
 
 def chunks(cases: Sequence[JobCase], settings: Settings) -> Iterator[list[JobCase]]:
