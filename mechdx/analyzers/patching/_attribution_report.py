@@ -36,6 +36,8 @@ class ReportOptions:
     layers: list[int]
     max_error: float
     seed: int
+    follows_answer: bool
+    """Whether the report follows the effect to the answer position: by position, and without `scored`."""
 
 
 @dataclass
@@ -93,7 +95,7 @@ def conclude_attribution(
     for measurement, error, passes in zip(measured, errors, passed, strict=True):
         measurement.signals |= {"verification_error": error, "verified": None if np.isnan(error) else float(passes)}
         measurement.signals["peak_error"] = measurement.data.peak_error
-        if passes and options.by == "position":
+        if passes and options.follows_answer:
             _record_route(options, model, measurement)
         elif error > options.max_error:
             measurement.caveats.append(
@@ -174,6 +176,7 @@ def _arrays(
     coords |= layer_coords(model, options.layers) | {"head": range(gain.shape[3])}
     if options.by == "position":
         variables["tokens"], coords["token"] = token_axis(cases, model, gain.shape[2], journal)
+    if options.follows_answer:
         last = ratio_of_means(np.array([case.gain[:, -1] for case in estimated], float), trusted, options.seed)
         variables |= with_interval("last_share", ("layer", "head"), last)
     arrays = xr.Dataset(variables, coords | {"position": range(gain.shape[2])})
@@ -192,7 +195,7 @@ def _locate(
     noun = "head" if options.component == "head" else COMPONENTS[options.component]
     if not passing and not exact:
         return "So no estimate is reported; raise `ig_steps`, or use `causal_trace`.", summary
-    if options.component != "resid_pre" or not passing:
+    if options.component != "resid_pre" or not options.follows_answer or not passing:
         sentence = describe_strongest(noun, ranked, "share")
         opening = f"Of the {int(arrays['confirmed'].sum())} patched exactly, " if exact else "By those estimates, "
         return opening + sentence[0].lower() + sentence[1:], summary

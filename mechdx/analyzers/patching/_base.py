@@ -111,6 +111,11 @@ def source_phrase(cases: Sequence[PairedScores]) -> str:
     return f"the {name}" if name in (*MEDIA, "source") else f"the span {name!r}"
 
 
+def last_phrase(case: PairedScores) -> str:
+    """Return how a finding names the span `last`, without an article."""
+    return "scored stretch" if case.pair.scoring.positions else "last token"
+
+
 @dataclass(frozen=True, kw_only=True)
 class PatchingAnalyzer(Analyzer[Prepared]):
     """The base of analyzers that compare a clean run with a corrupted one, and patch between the two.
@@ -131,12 +136,11 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     metric: Metric = "margin"
     """Or a function from the answer position's logits to a number; it is given `case` too if it names it."""
     scored: Scored | None = None
-    """Take the metric over "all" positions, a named span or these positions: the mean of "logprob" or "prob" of each
-    one's next token, or of "kl". A function gets [position, vocab], and `tokens` or `next_tokens` if it names them."""
+    """Take the metric over "all" positions, these positions, or those that predict a named span's tokens."""
     target: Target | None = None
     """Explain the `expected` answer (the default if there is one) or the model's own prediction."""
     min_effect: NonNegative | None = None
-    """Below this effect, ratios are null. By default 1 for an answer's margin or logprob, 0 for a function, else 0.05."""
+    """Below it, ratios are null. By default 1 for an answer's margin or logprob, 0 for a function, else 0.05."""
     n_noise: Count = 3
     """Draws of noise to average over."""
     noise_scale: NonNegative = 3.0
@@ -249,6 +253,8 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         }
         if "answer" in pair.scoring.score:
             words = {"for": [model.encoder.text.joined(pair.scoring.score["answer"])]}
+        if "next_tokens" in pair.scoring.score:
+            words = {"for": [model.encoder.text.joined(pair.scoring.score["next_tokens"])]}
         texts = {f"scored_{name}": " | ".join(spellings) for name, spellings in words.items()}
         texts |= form_texts(model.encoder, pair.clean)
         if pair.scoring.positions:

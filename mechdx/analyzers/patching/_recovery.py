@@ -11,7 +11,7 @@ import xarray as xr
 
 from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects, token_axis
-from mechdx.analyzers.patching._base import PairedScores
+from mechdx.analyzers.patching._base import PairedScores, last_phrase
 from mechdx.core.journal import Journal
 from mechdx.engine.sweeps import Direction
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
@@ -132,7 +132,7 @@ def _span_labels(cases: list[TracedCase], spans: list[str]) -> list[str]:
     """Return the spans' labels. A span that is the source in every case gets "", so that it is shown once."""
     sources = {case.paired.pair.source_name for case in cases}
     source_name = sources.pop() if len(sources) == 1 else None
-    labels = {"last": "last token", "between": "tokens between"}
+    labels = {"last": last_phrase(cases[0].paired), "between": "tokens between"}
     for name in spans:
         if len(own := {case.labels[name] for case in cases if name in case.labels}) == 1:
             labels[name] = own.pop()

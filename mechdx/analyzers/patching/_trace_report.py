@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mechdx.analyzers.patching._base import Effect, source_phrase
+from mechdx.analyzers.patching._base import Effect, last_phrase, source_phrase
 from mechdx.analyzers.patching._recovery import ENDS, TracedCase, crossings
 from mechdx.analyzers.patching._sites import COMPONENTS, describe_strongest, ranked_sites
 from mechdx.core.formatting import count, percent
@@ -28,7 +28,7 @@ def locate(
         for name, layer in crossed.items():
             summary |= {f"{name}_layer": layer, f"{name}_depth": None if layer is None else layer / depth}
         source_name = source_phrase([case.paired for case in cases])
-        sentence = _describe_route(f"T{source_name[1:]}", source, last, layers, crossed)
+        sentence = _describe_route(f"T{source_name[1:]}", last_phrase(cases[0].paired), source, last, layers, crossed)
         if len(layers) < depth:
             sentence = f"Of the {count(len(layers), 'layer')} traced: {sentence[0].lower()}{sentence[1:]}"
         aligned = sum(bool(np.isfinite(case.grid[:, case.columns.index("source")]).any()) for case in cases)
@@ -76,7 +76,12 @@ def trace_view(
 
 
 def _describe_route(
-    source_name: str, source: np.ndarray, last: np.ndarray, layers: list[int], crossed: dict[str, int | None]
+    source_name: str,
+    last_name: str,
+    source: np.ndarray,
+    last: np.ndarray,
+    layers: list[int],
+    crossed: dict[str, int | None],
 ) -> str:
     """Return a sentence on how long the source carries the effect, and from where the last token does."""
     handoff = crossed["handoff"]
@@ -91,5 +96,5 @@ def _describe_route(
     else:
         opening = f"{source_name} never carries half of it ({percent(np.nanmax(source))} at most)"
     if readout is None:
-        return f"{opening}; the last token never carries half ({percent(np.nanmax(last))} at most)."
-    return f"{opening}; the last token carries most from layer {readout} ({percent(last[layers.index(readout)])})."
+        return f"{opening}; the {last_name} never carries half ({percent(np.nanmax(last))} at most)."
+    return f"{opening}; the {last_name} carries most from layer {readout} ({percent(last[layers.index(readout)])})."

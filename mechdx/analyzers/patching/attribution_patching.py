@@ -115,7 +115,7 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         estimates = contrast.attribution(pairs, sites, self.by == "position", self.ig_steps, self.direction)
         for prepared, (scores, gain) in zip(batch, estimates, strict=True):
             measurement = self.measurement(model, prepared.pair, scores)
-            gain = gain[:, : prepared.pair.spans["last"][0] + 1].astype(np.float32)
+            gain = gain[:, : prepared.pair.spans["last"][-1] + 1].astype(np.float32)
             measurement.data = EstimatedCase(prepared.case, measurement.data, gain)
             if prepared.pair.shifted and self.ig_steps > 1:
                 measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
@@ -137,7 +137,12 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         paired = [case.paired for case in cases]
         effect = self.effect(model, paired, journal)
         options = ReportOptions(
-            component=self.component, by=self.by, layers=self.chosen_layers, max_error=self.max_error, seed=self.seed
+            component=self.component,
+            by=self.by,
+            layers=self.chosen_layers,
+            max_error=self.max_error,
+            seed=self.seed,
+            follows_answer=self.by == "position" and self.scored is None,
         )
         subtitle = self.subtitle(model, paired, effect)
         return conclude_attribution(options, model, measured, confirmed, effect, subtitle, journal)
@@ -176,17 +181,16 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         """Return the sites that verify a case.
 
         By position, they are the answer position in two interior layers, and the strongest relay.
-        Otherwise they are its three strongest sites.
+        Otherwise, and with `scored`, they are its three strongest sites.
         """
-        if self.by == "all":
+        if self.by == "all" or case.paired.pair.scoring.positions:
             return _largest(case.gain, _VERIFIED)
         cells = []
         n_rows = len(case.gain)
-        answer = case.paired.pair.scored_positions[-1]
         for third in (1, 2):
             row = min(round(third * n_rows / 3), n_rows - 1)
             at_answer = np.full(case.gain.shape, np.nan)
-            at_answer[row, answer] = case.gain[row, answer]
+            at_answer[row, -1] = case.gain[row, -1]
             cells += _largest(at_answer, 1)
         return cells + _largest(case.relays, 1)
 

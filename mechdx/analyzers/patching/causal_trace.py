@@ -220,7 +220,7 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
                 pair = self.pair(model, case)
             except Exception:  # `prepare` will meet it again, and report it
                 continue
-            lengths.add(pair.spans["last"][0])
+            lengths.add(pair.spans["last"][-1])
             if pair.clean.media or pair.shifted or len(lengths) > 1:
                 return False
         return True
@@ -229,7 +229,7 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
         """Return the positions that are patched together, by position or by name."""
         if self.by == "all":
             return {"all": tuple(range(len(pair.clean)))}
-        last = pair.spans["last"][0]
+        last = pair.spans["last"][-1]
         spans = {name: tuple(positions) for name, positions in pair.spans.items()}
         if self.by == "position":
             ends = {name: spans[name] for name in ENDS if self.component == "resid_pre"}
@@ -238,7 +238,7 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
             return sentence_spans(pair.clean, last, self.sentences_per_span or 1) | spans
         if spans.keys() <= {*ENDS, pair.source_name}:  # no other span is named, so show what lies between the two
             start = min(spans["source"], default=pair.alignment[0][2])
-            if rest := sorted(set(range(start, last)) - set(spans["source"])):
+            if rest := sorted(set(range(start, last)) - {*spans["source"], *spans["last"]}):
                 spans["between"] = tuple(rest)
         return spans
 

@@ -253,7 +253,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         length = len(pair.clean)
         depth = self._depth(model)
         everywhere = tuple(range(length))
-        where = everywhere if self.receivers else everywhere[pair.scored_positions[0] :]
+        where = everywhere if self.receivers else everywhere[pair.spans["last"][0] :]
         paths = [Senders((head,), where, length, depth) for head in heads]
         paths.append(Senders(tuple(heads), where, length, depth))
         if not self.receivers:

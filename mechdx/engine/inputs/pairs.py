@@ -48,7 +48,7 @@ class Pair:
     source_name: str | None
     """The span or medium that is the source; None for the tokens in which two prompts differ."""
     spans: dict[str, list[int]]
-    """`source`, each named span and medium, and `last`: the answer position."""
+    """`source`, each named span and medium, and `last`: the answer position, or all that `scored` asks for."""
     alignment: list[tuple[int, int, int]]
     """Stretches that correspond, as (clean start, corrupted start, length)."""
     scoring: Scoring
@@ -69,11 +69,6 @@ class Pair:
             return min(self.spans["source"], default=0)
         shared = len(commonprefix([self.clean.ids, self.corrupted.ids]))
         return min([shared, *(positions[0] for positions in self.clean.media.values())])
-
-    @property
-    def scored_positions(self) -> list[int]:
-        """The positions that `scored` named, in rising order; or else the answer position."""
-        return self.scoring.positions or self.spans["last"]
 
     @property
     def counterparts(self) -> dict[int, int]:
@@ -152,7 +147,7 @@ def make_pair(
     if scored is None:
         how = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
     else:
-        how = scoring_over(case, clean, corrupted, {**placed, "last": [length - 1]}, metric, scored)
+        how = scoring_over(case, clean, corrupted, placed, metric, scored)
     forced = how.lead + how.tail
     alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
     return Pair(
@@ -160,7 +155,7 @@ def make_pair(
         corrupted=corrupted and encoder.fitting(corrupted.followed_by(forced)),
         corruption=corruption,
         source_name=source,
-        spans={**placed, "last": [length + len(how.lead) - 1]},
+        spans={**placed, "last": how.positions or [length + len(how.lead) - 1]},
         alignment=alignment,
         scoring=how,
         noise_seeds=noise_seeds if corruption == "noise" else [],

@@ -1,4 +1,7 @@
-"""A metric over several positions of a pair, in place of the answer position alone."""
+"""A metric over several positions of a pair, in place of the answer position alone.
+
+A number is a position of the logits. A span is scored where its tokens are predicted, which is one position earlier.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +72,7 @@ def scoring_over(
         if shift and first < (aligned := len(clean) - common_ends(clean.ids, corrupted.ids)[1]):
             raise CaseError(
                 f"The clean and corrupted inputs have {len(clean)} and {len(corrupted)} tokens, so only their common "
-                f"ending can be scored: from position {aligned}, and `scored` starts at {first}. "
+                f"ending can be scored: from position {aligned}, and `scored` needs the logits at {first}. "
                 "Score later positions, or give the two as many tokens."
             )
         if reads_next and any(clean.ids[place + 1] != corrupted.ids[place + 1 + shift] for place in positions):
@@ -94,13 +97,15 @@ def _positions(scored: Scored, clean: Encoded, spans: dict[str, list[int]], read
         if "all" in spans:
             raise CaseError("scored='all' means every position, and the case has a span of that name. Rename it.")
         named = set(range(length)) - media
+    elif scored == "last":
+        named = {length - 1}
     elif scored in spans:
-        named = set(spans[scored])
+        named = {position - 1 for position in spans[scored] if position and position not in media}
     else:
         raise CaseError(f"The case has no span {scored!r} for `scored`.{suggest(scored, [*spans, 'all'])}")
     positions = sorted(place for place in named if not reads_next or (place + 1 < length and place + 1 not in media))
     if not positions:
-        reason = "no token of text follows any of them" if named else "the span is empty"
+        reason = "no token of text follows any of them" if named else "the span has no predicted token of text"
         raise CaseError(f"There are no positions to score: {reason}. To score `expected`, leave `scored` out.")
     return positions
 

@@ -30,7 +30,9 @@ _RIGHT_CALL = (
     "It gets the answer position alone: write logits[..., token], dim=-1 and stored[0, -1]; or use metric='kl', or "
     "scored='all' for every position."
 )
-_RIGHT_CALL_OVER_POSITIONS = "With `scored` it gets logits as [position, vocab], and `tokens` or `next_tokens` as [position], with no batch axis."
+_RIGHT_CALL_OVER_POSITIONS = (
+    "With `scored` it gets logits as [position, vocab], and `tokens` or `next_tokens` as [position]."
+)
 _MISMATCH = re.compile("must match the|broadcast")
 """How torch and NumPy say that two shapes do not go together."""
 _SOME_POSITIONS = (13, 17)
