@@ -135,6 +135,7 @@ class Case:
             raise MechdxError("Only one of `prompt` and `corrupted` is token ids. Give both in the same form.")
         if as_ids:
             _refuse_additions_to_ids(self)
+            _refuse_padding(self.meta)
         normalized = {
             "prompt": prompt,
             "corrupted": corrupted,
@@ -267,13 +268,26 @@ def _refuse_additions_to_ids(case: Case) -> None:
                 raise MechdxError(f"Token ids go to the model as they are, so `{given}` cannot be added. {advice}")
 
 
+def _refuse_padding(meta: object) -> None:
+    """Raise if token ids came with an attention mask that hides some. It may be a list, or the text of one."""
+    mask = meta.get("attention_mask") if isinstance(meta, Mapping) else None
+    if re.search(r"\b(0|False)\b(?<!\.0)", str(_plain(mask))):
+        raise MechdxError(
+            "The `attention_mask` marks some token ids as padding, and the model would read them all. "
+            "Tokenize without padding: cases may differ in length."
+        )
+
+
 def _answer(name: str, value: object, after_ids: bool) -> Answer | None:
     """Return an `expected` or a `foil` as text, or as a list of texts. `after_ids` says that the prompt is ids."""
     value = _plain(value)
     if isinstance(value, Mapping) and value.keys() == {"token_ids"}:
         value = _json_answer(value)
     if isinstance(value, str) and answer_ids(value) and not after_ids:
-        raise MechdxError(f"`{name}` is token ids, which needs a prompt of token ids. Give it as text.")
+        raise MechdxError(
+            f"`{name}` is token ids, and the prompt is not. Give both as text; or the prompt as a list of ids, which "
+            "in a CSV file goes in a column named `input_ids`."
+        )
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, Real | Decimal):

@@ -20,10 +20,10 @@ USUAL_NAMES = {
             "clean clean_prompt question input text messages",
             "problem query instruction inputs question_text prompt_text input_text user_prompt user_input conversation "
             "conversations origin_prompt full_prompt",
-            "token_ids input_ids",
+            "input_ids prompt_token_ids",
         ),
         "corrupted": ("corrupt corrupted_prompt corrupt_prompt counterfactual",),
-        "corrupted_response": ("corrupt_response counterfactual_response",),
+        "corrupted_response": ("corrupt_response",),
         "expected": (
             "answer gold target correct_answer ground_truth gt gt_answer gold_answer gold_label true_answer "
             "expected_answer expected_output reference_answer answer_key ideal",

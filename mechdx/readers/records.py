@@ -69,7 +69,7 @@ def from_records(
 
 
 def _parse_token_ids(table: Table) -> None:
-    """Read text such as "[464, 3290]" as token ids if the prompt's column is named for ids. It could be a prompt too."""
+    """Read text such as "[464, 3290]" as token ids, if the prompt's column is named for ids."""
     prompt = table.column("prompt")
     if prompt is None:
         return
@@ -85,7 +85,7 @@ def _parse_token_ids(table: Table) -> None:
     elif len(cells) >= len(table.records):
         table.reading.doubts.append(
             f"In {table.source}, the lists of numbers in {prompt!r} were read as text. If they are token ids, name "
-            "the column `token_ids`."
+            "the column `input_ids`."
         )
 
 

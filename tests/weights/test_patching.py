@@ -138,3 +138,20 @@ def test_french_direction_changes_what_smollm_writes(smollm):
     for sample in summary["samples"]:
         counts = {name: len(french & set(sample[name].lower().split())) for name in ("written", "random", "steered")}
         assert counts["written"] == counts["random"] == 0 < counts["steered"], sample
+
+
+@pytest.mark.slow
+def test_the_loss_on_repeated_tokens_finds_induction_heads(gpt2):
+    """The heads are those of Wang et al. 2023: induction heads, and a negative name mover."""
+    model, twin, _ = gpt2
+    first, other = torch.randint(1000, 20000, (2, 8), generator=torch.Generator().manual_seed(0)).tolist()
+    case = Case([50256, *first, *first], corrupted=[50256, *other, *first], spans={"repeat": (10, 17)})
+    arrays = run(model, [case], component="head", metric="logprob", scored="repeat").arrays
+
+    def logprob(logits):
+        return -float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(first[1:])))
+
+    patcher = oracle.Patcher(twin, case.prompt, case.corrupted, "head", logprob, keep=8)
+    oracle.assert_agrees(arrays["patched"][0], patcher, sites=8)
+    ranked = arrays["recovery"].to_series().sort_values().index
+    assert {(5, 5), (6, 9)} <= set(ranked[-14:]) and ranked[0] == (10, 7)

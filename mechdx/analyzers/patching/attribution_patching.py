@@ -181,10 +181,14 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         """Return the sites that verify a case.
 
         By position, they are the answer position in two interior layers, and the strongest relay.
-        Otherwise, and with `scored`, they are its three strongest sites.
+        Otherwise they are its three strongest sites; by position with `scored`, outside a source of several tokens.
         """
-        if self.by == "all" or case.paired.pair.scoring.positions:
+        if self.by == "all":
             return _largest(case.gain, _VERIFIED)
+        if self.scored is not None:
+            source = case.paired.pair.spans["source"]
+            shared = np.isin(np.arange(case.gain.shape[1]), source if len(source) > 1 else [])
+            return _largest(np.where(shared[:, None], np.nan, case.gain), _VERIFIED)
         cells = []
         n_rows = len(case.gain)
         for third in (1, 2):

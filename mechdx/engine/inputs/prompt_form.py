@@ -20,6 +20,7 @@ AS_COMPLETION = (
     "The prompt is an unfinished text, so it was read as a completion, without the chat template. "
     "To have the template applied, load the model with chat=True."
 )
+_PADDED = "The token ids start or end with padding, which the model read as tokens. Tokenize without padding."
 
 _FINISHED = re.compile(r"[.?!。？！؟।\n][\"'”’)\]*]*\Z|[?？؟](?s:.*):\Z")
 _ENDING_THRESHOLDS = (0.01, 0.05, 0.2)
@@ -105,8 +106,11 @@ def form_texts(encoder: Encoder, encoded: Encoded) -> dict[str, str]:
 
 
 def form_caveats(encoder: Encoder, encoded: Encoded) -> list[str]:
-    """Return a caveat if `pose` put a text to a chat model without its template."""
-    return [AS_COMPLETION] if encoder.chat and not encoded.form.chat and not encoded.from_ids else []
+    """Return a caveat if `pose` put a text to a chat model without its template, or if token ids look padded."""
+    if encoded.from_ids:
+        pad = encoder.tokenizer.pad_token_id
+        return [_PADDED] if encoded.ids[-1] == pad or encoded.ids[:2] == [pad, pad] else []
+    return [AS_COMPLETION] if encoder.chat and not encoded.form.chat else []
 
 
 def _may_be_completion(encoder: Encoder, case: Case) -> bool:

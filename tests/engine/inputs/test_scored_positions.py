@@ -1,5 +1,6 @@
 """A metric over several positions, and an answer's probability, against plain hooks."""
 
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -242,7 +243,9 @@ def test_a_mediums_tokens_are_not_predicted(vlm):
     ids, image = pair.clean.ids, pair.clean.media["image"]
     logprobs = oracle.logits(twin, model.inputs([pair.clean]), keep=len(ids)).log_softmax(-1)
     expected = np.mean([logprobs[at, ids[at + 1]] for at in range(len(ids) - 1) if not {at, at + 1} & set(image)])
-    assert trace(model, [PICTURED], metric="logprob", scored="all").summary["clean"] == pytest.approx(expected, abs=1e-4)
+    assert trace(model, [PICTURED], metric="logprob", scored="all").summary["clean"] == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -250,7 +253,7 @@ def test_attention_edits_follow_the_probability_of_the_whole_answer():
     hooks = ByHooks("dense", "prob")
     ours, logged = (analyze("attention_knockout", hooks.model, [IDS], metric=name) for name in ("prob", "logprob"))
     assert ours.summary["clean"] == pytest.approx(hooks.run(hooks.clean), rel=1e-3)
-    np.testing.assert_allclose(ours.arrays["patched"], np.exp(logged.arrays["patched"]), rtol=1e-3)
+    np.testing.assert_allclose(ours.arrays["edited"], np.exp(logged.arrays["edited"]), rtol=1e-3)
 
 
 def test_a_checkpoint_tells_ids_and_positions_apart(tmp_path):
@@ -263,22 +266,31 @@ def test_a_checkpoint_tells_ids_and_positions_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "options", "message"),
+    ("options", "message"),
     [
-        (IDS, {"scored": "all"}, "Choose metric='logprob'"),
-        (IDS, {"scored": "midle", "metric": "kl"}, "no span 'midle'.*middle"),
-        (IDS, {"scored": [9], "metric": "kl"}, "no position 9"),
-        (IDS, {"scored": [], "metric": "kl"}, "is empty"),
-        (IDS, {"scored": True, "metric": "kl"}, "scored"),
-        (IDS, {"scored": [1.5], "metric": "kl"}, "scored"),
-        (IDS, {"scored": -1, "metric": "prob"}, "no token of text follows"),
-        (IDS, {"scored": "all", "metric": "prob", "target": "gold"}, "Leave one of them out"),
-        (IDS, {"metric": entropy_of_next}, "only with `scored`"),
-        (IDS, {"scored": "all", "metric": lambda logits: logits[0, -1, 5]}, r"\[position, vocab\]"),
-        (IDS, {"scored": "all", "metric": lambda logits: logits[:, 5]}, "9 numbers"),
-        (UNEQUAL, {"scored": "all", "metric": "kl"}, "only their common ending"),
+        ({"scored": "all"}, "Choose metric='logprob'"),
+        ({"scored": [], "metric": "kl"}, "is empty"),
+        ({"scored": True, "metric": "kl"}, "scored"),
+        ({"scored": [1.5], "metric": "kl"}, "scored"),
+        ({"scored": "all", "metric": "prob", "target": "gold"}, "Leave one of them out"),
+        ({"metric": entropy_of_next}, "only with `scored`"),
     ],
 )
-def test_mistakes(case, options, message):
+def test_options_that_mean_nothing_are_refused(options, message):
     with pytest.raises(MechdxError, match=message):
-        trace(loaded("dense")[0], [case], **options)
+        mechdx.analyzers.CausalTrace(**options)
+
+
+@pytest.mark.parametrize(
+    ("case", "scored", "metric", "message"),
+    [
+        (IDS, "midle", "kl", "no span 'midle'.*middle"),
+        (IDS, [9], "kl", "no position 9"),
+        (IDS, -1, "prob", "no token of text follows"),
+        (IDS, "all", lambda logits: logits[0, -1, 5], r"\[position, vocab\]"),
+        (IDS, "all", lambda logits: logits[:, 5], "9 numbers"),
+        (UNEQUAL, "all", "kl", "only their common ending"),
+    ],
+)
+def test_a_case_that_cannot_be_scored_says_why(case, scored, metric, message):
+    assert re.search(message, trace(loaded("dense")[0], [case], scored=scored, metric=metric).table["reason"][0])
