@@ -116,7 +116,7 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         estimates = contrast.attribution(pairs, sites, self.by == "position", self.ig_steps, self.direction)
         for prepared, (scores, gain) in zip(batch, estimates, strict=True):
             measurement = self.measurement(model, prepared.pair, scores)
-            gain = gain[:, : prepared.pair.spans["last"][0] + 1].astype(np.float32)
+            gain = gain[:, : prepared.pair.spans["last"][-1] + 1].astype(np.float32)
             measurement.data = EstimatedCase(prepared.case, measurement.data, gain)
             if prepared.pair.shifted and self.ig_steps > 1:
                 measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
@@ -138,7 +138,12 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         paired = [case.paired for case in cases]
         effect = self.effect(model, paired, journal)
         options = ReportOptions(
-            component=self.component, by=self.by, layers=self.chosen_layers, max_error=self.max_error, seed=self.seed
+            component=self.component,
+            by=self.by,
+            layers=self.chosen_layers,
+            max_error=self.max_error,
+            seed=self.seed,
+            follows_answer=self.by == "position" and self.scored is None,
         )
         subtitle = self.subtitle(model, paired, effect)
         return conclude_attribution(options, model, measured, confirmed, effect, subtitle, journal)
@@ -177,10 +182,14 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         """Return the sites that verify a case.
 
         By position, they are the answer position in two interior layers, and the strongest relay.
-        Otherwise they are its three strongest sites.
+        Otherwise they are its three strongest sites; by position with `scored`, outside a source of several tokens.
         """
         if self.by == "all":
             return _largest(case.gain, _VERIFIED)
+        if self.scored is not None:
+            source = case.paired.pair.spans["source"]
+            shared = np.isin(np.arange(case.gain.shape[1]), source if len(source) > 1 else [])
+            return _largest(np.where(shared[:, None], np.nan, case.gain), _VERIFIED)
         cells = []
         n_rows = len(case.gain)
         for third in (1, 2):

@@ -13,7 +13,8 @@ from mechdx.engine.inputs.answer_tokens import Metric, Scoring, Target, scoring
 from mechdx.engine.inputs.attended_spans import carried_over
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
-from mechdx.engine.inputs.prompt_form import AS_COMPLETION, pose
+from mechdx.engine.inputs.prompt_form import form_caveats, pose
+from mechdx.engine.inputs.scored_positions import Scored, scoring_over
 from mechdx.engine.inputs.spans import common_ends, differing, find_spans, medium_of
 from mechdx.media.items import Media, blanked, fitted, same
 
@@ -47,7 +48,7 @@ class Pair:
     source_name: str | None
     """The span or medium that is the source; None for the tokens in which two prompts differ."""
     spans: dict[str, list[int]]
-    """`source`, each named span and medium, and `last`: the answer position."""
+    """`source`, each named span and medium, and `last`: the answer position, or all that `scored` asks for."""
     alignment: list[tuple[int, int, int]]
     """Stretches that correspond, as (clean start, corrupted start, length)."""
     scoring: Scoring
@@ -84,6 +85,7 @@ def make_pair(
     metric: Metric,
     target: Target | None,
     noise_seeds: list[int],
+    scored: Scored | None = None,
 ) -> Pair:
     """Return a case as a clean and a corrupted input, each followed by any tokens that scoring has to force.
 
@@ -97,12 +99,11 @@ def make_pair(
         metric: What is scored.
         target: Whether the gold answer is scored, or the model's own prediction.
         noise_seeds: A seed for each draw of noise.
+        scored: The positions over which the metric is taken, in place of the answer position.
     """
     encoder = model.encoder
-    caveats: list[str] = []
     clean = pose(encoder, case)
-    if encoder.chat and not clean.form.chat:
-        caveats.append(AS_COMPLETION)
+    caveats = form_caveats(encoder, clean)
     spans = _named_spans(case, source)
     named = {**clean.media, **find_spans(encoder, case, clean, spans, caveats)}
     if source is not None and source not in named:
@@ -113,22 +114,22 @@ def make_pair(
     corrupted = None
     changed = []
     if corruption != "noise":
-        prompt = case.corrupted if corruption == "pair" and case.corrupted is not None else case.prompt
+        prompt, response = case.corrupted_side if corruption == "pair" else (case.prompt, case.response)
         media = (
             _corrupted_media(encoder, case, clean, caveats)
             if corruption == "pair"
             else _blanked_media(clean, str(source), spans)
         )
-        corrupted = carried_over(clean, encoder.encode(prompt, media, case.response, form=clean.form))
+        corrupted = carried_over(clean, encoder.encode(prompt, media, response, form=clean.form))
         changed = [medium for medium, items in media.items() if not all(map(same, items, clean.items[medium]))]
         if corrupted.ids == clean.ids and not changed:
-            what = "prompts and media" if clean.media else "prompts"
+            what = "prompts" if case.corrupted_response is None else "prompts and responses"
+            what += " and media" if clean.media else ""
             raise CaseError(f"The clean and corrupted {what} are identical, so there is no difference to trace.")
         if not source:
             only_one_medium = corrupted.ids == clean.ids and len(changed) == 1
             source = changed[0] if only_one_medium else None
 
-    scored = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
     length = len(clean)
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
@@ -142,22 +143,23 @@ def make_pair(
             }
         )
 
-    forced = scored.lead + scored.tail
+    placed = {"source": positions, **{name: span for name, span in named.items() if name != "source"}}
+    if scored is None:
+        how = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
+    else:
+        how = scoring_over(case, clean, corrupted, placed, metric, scored)
+    forced = how.lead + how.tail
     alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
     return Pair(
         clean=encoder.fitting(clean.followed_by(forced)),
         corrupted=corrupted and encoder.fitting(corrupted.followed_by(forced)),
         corruption=corruption,
         source_name=source,
-        spans={
-            "source": positions,
-            **{name: span for name, span in named.items() if name != "source"},
-            "last": [length + len(scored.lead) - 1],
-        },
+        spans={**placed, "last": how.positions or [length + len(how.lead) - 1]},
         alignment=alignment,
-        scoring=scored,
+        scoring=how,
         noise_seeds=noise_seeds if corruption == "noise" else [],
-        caveats=caveats + scored.caveats,
+        caveats=caveats + how.caveats,
     )
 
 
@@ -185,13 +187,13 @@ def _corruption_and_source(
     case: Case, source: str | None, corruption: Corruption | None, named: dict[str, list[int]], spans: dict[str, Span]
 ) -> tuple[Corruption, str | None]:
     """Return the corruption and the source, with defaults for whichever the user left out."""
-    paired = any(
-        getattr(case, name) is not None for name in ("corrupted", *(f"corrupted_{medium}" for medium in MEDIA))
-    )
+    paired = bool(case.counterfactual)
     if not source:
         source = "source" if "source" in named else None
     if corruption == "pair" and not paired:
-        raise CaseError("`corruption='pair'` needs a `corrupted` prompt, or a `corrupted_image` or the like.")
+        raise CaseError(
+            "`corruption='pair'` needs a `corrupted` prompt, `corrupted_response`, `corrupted_image` or the like."
+        )
     if corruption == "pair" or (corruption is None and paired):
         return "pair", source
     if source is None:
