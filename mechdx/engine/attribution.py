@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mechdx.core.journal import Journal
+from mechdx.core.sites import AXES
+from mechdx.engine.donors import zeroed
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.job_types import JobOptions
 from mechdx.engine.jobs import in_jobs
-from mechdx.engine.sweeps import Direction, Scores, pair_job, scores_of
+from mechdx.engine.sweeps import Direction, Scores, pair_job, scores_of, with_given_score
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -38,19 +40,23 @@ class Contrast:
     def attribution(
         self, pairs: Sequence[Pair], sites: list[tuple[int, str]], by_position: bool, steps: int, direction: Direction
     ) -> Iterator[tuple[Scores, Floats]]:
-        """Yield each patch's estimated change of score: [site, position, head]; one position unless `by_position`."""
+        """Yield each patch's estimated change of score: [site, position, unit]; one position unless `by_position`."""
         from mechdx.engine.worker.attribution.gradients import attribute
 
+        names = list(dict.fromkeys(name for _, name in sites))
         settings = {"sites": sites, "by_position": by_position, "steps": steps, "direction": direction}
-        for scores, case, _ in self._run(attribute, pairs, settings, [sites[0][1], "gradients"]):
-            yield scores, case["estimate"].double().numpy()
+        settings["by_unit"] = [name for name in names if name in AXES]
+        estimated = self._run(attribute, pairs, settings, [*names, "gradients"])
+        for pair, (scores, case, _) in zip(pairs, estimated, strict=True):
+            yield with_given_score(scores, pair, direction), case["estimate"].double().numpy()
 
     def slopes(self, pairs: Sequence[Pair], sites: list[tuple[int, str]]) -> Iterator[Floats]:
-        """Yield the clean score's derivative by a factor on each head's output: [site, head]. No corruption is run."""
-        from mechdx.engine.worker.attribution.gradients import slopes
+        """Yield the clean score's derivative by a factor on each head's output: [site, head].
 
-        for _, case, _ in self._run(slopes, pairs, {"sites": sites}, [sites[0][1], "gradients"]):
-            yield case["estimate"].double().numpy()
+        It is also the estimate of what zeroing the head takes from the score.
+        """
+        for _, estimate in self.attribution(zeroed(pairs, sites), sites, False, 1, "noising"):
+            yield estimate[:, 0]
 
     def direct_effects(self, pairs: Sequence[Pair], layers: list[int]) -> Iterator[tuple[Scores, Floats]]:
         """Yield the estimated drop in score when a head's corrupted output reaches the logits: [layer, head]."""
@@ -105,4 +111,6 @@ class Contrast:
         job = pair_job(self.model, pair, self.noise_scale)
         job["align"] = pair.alignment if pair.shifted else None
         job["cut"] = pair.first_difference
+        if pair.given:  # the one input stands on both sides
+            job |= {"runs": [{"input": 0}, *job["runs"]], "draws": 1, "cut": 0}
         return job

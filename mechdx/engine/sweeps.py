@@ -97,11 +97,12 @@ class Sweep:
                 "relay": self.relay,
             }
             reinjected = model.checks.reinjected(example)
-            remaining_slots = iter(slots)
+            remaining = zip(pairs, slots, strict=True)
             for finished, out in self._exact_jobs(model, jobs, settings, journal):
                 for job, case in zip(finished, out["cases"], strict=True):
                     scores = scores_of(case, job["draws"], reinjected, out["noise"] or 0.0)
-                    yield self._with_patched(scores, case, next(remaining_slots))
+                    pair, own_slots = next(remaining)
+                    yield self._with_patched(with_given_score(scores, pair, self.direction), case, own_slots)
 
     def seconds(self, model: CheckedModel, work: Sequence[tuple[Pair, Sequence[Variant]]]) -> float | None:
         """Return about how long `run` would take; None on a server."""
@@ -208,6 +209,8 @@ class Sweep:
     def _trials(self, pair: Pair, draws: int, variants: list[list[SitePatch]]) -> list[Trial]:
         """Return which run is changed (`base`) and which is copied from (`donor`). Run 0 is the clean one."""
         corrupted = range(1, 1 + draws)
+        if pair.given:
+            return [{"base": 0, "donor": 0, "variants": variants}]
         if self.direction in ("clean", "both"):
             bases = [0, *corrupted] if self.direction == "both" and not pair.shifted else [0]
             return [{"base": base, "donor": base, "variants": variants} for base in bases]
@@ -236,13 +239,27 @@ def pair_job(model: CheckedModel, pair: Pair, noise_scale: float) -> JobCase:
     draws = len(runs) - 1
     if model.half:
         runs += [{"input": 0, "noise": {"seed": seed}} for seed in range(2)]
-    return {
+    job: JobCase = {
         "inputs": [model.inputs([encoded]) for encoded in (pair.clean, pair.corrupted) if encoded is not None],
         "entered": [] if model.remote else pair.entered,
         "draws": draws,
         "runs": runs,
-        "score": {**pair.scoring.score, "length": len(pair.clean)},
+        "score": pair.score,
     }
+    if pair.given:
+        job["given"] = pair.given.values
+        if pair.given.aim_at is not None:
+            job["aim_at"] = pair.given.aim_at
+    return job
+
+
+def with_given_score(scores: Scores, pair: Pair, direction: str) -> Scores:
+    """Return the scores with that of a run whose values were given. In denoising, that is the clean run."""
+    if not pair.given:
+        return scores
+    if direction == "denoising":
+        return replace(scores, clean=pair.given.score, corrupted=scores.clean)
+    return replace(scores, corrupted=pair.given.score)
 
 
 def scores_of(case: CaseScores, draws: int, reinjected: list[int], noise: float = 0.0) -> Scores:

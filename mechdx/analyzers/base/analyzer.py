@@ -214,6 +214,10 @@ class Analyzer(ABC, Generic[Prepared]):
         """Return about how many seconds a batch will take; None if only running it would tell."""
         return None
 
+    def faster_way(self, model: Any) -> str | None:
+        """Return a sentence on what would serve in place of this run, to be shown if it will take long."""
+        return None
+
     @abstractmethod
     def measure(self, model: Any, batch: Sequence[Prepared], journal: Journal) -> Iterable[Measurement | Exception]:
         """Yield a measurement, or an error, for each case of a batch, in order.

@@ -68,6 +68,7 @@ class Runnable(Protocol):
         self, model: Model | None, cases: Mapping[str, Case], batch: Sequence[Any]
     ) -> tuple[int, int]: ...
     def expected_seconds(self, model: Model | None, batch: Sequence[Any]) -> float | None: ...
+    def faster_way(self, model: Model | None) -> str | None: ...
     def measure(self, model: Model | None, batch: Sequence[Any], journal: Journal) -> Iterable[Outcome]: ...
     def conclude(self, model: Model | None, measured: Sequence[Measurement], journal: Journal) -> Conclusion: ...
 
@@ -173,7 +174,9 @@ def _announce_duration(
         advice = (
             ", less what its checkpoint holds." if current_checkpoint() else ". With `checkpoint`, it can be resumed."
         )
-        journal.notify(f"{analyzer.key} expects to take {about(seconds)}{advice}")
+        journal.notify(
+            f"{analyzer.key} expects to take {about(seconds)}{advice} {analyzer.faster_way(model) or ''}".strip()
+        )
 
 
 class _PreparedCase(NamedTuple):
@@ -291,6 +294,8 @@ def _about(analyzer: Runnable, model: Model | None, journal: Journal) -> dict[st
             return value.describe()
         if isinstance(value, Mapping):
             return {name: recorded(item) for name, item in value.items()}
+        if isinstance(value, list) and value and isinstance(value[0], Case):
+            return count(len(value), "case")
         if isinstance(value, range | tuple | list):
             return [recorded(item) for item in value]
         if callable(value):

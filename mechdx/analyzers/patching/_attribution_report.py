@@ -11,9 +11,11 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.base.types import Conclusion, Measurement
-from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects, token_axis
+from mechdx.analyzers.patching._arrays import Variables, effect_arrays, own_effects, token_axis
 from mechdx.analyzers.patching._base import Effect, PairedScores
-from mechdx.analyzers.patching._sites import COMPONENTS, describe_strongest, ranked_sites
+from mechdx.analyzers.patching._grid import SiteGrid
+from mechdx.analyzers.patching._map_views import is_crowded, map_views
+from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
 from mechdx.core.case import Case
 from mechdx.core.formatting import count, percent
 from mechdx.core.journal import Journal
@@ -24,16 +26,15 @@ if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
 Cell = tuple[int, int, int]
-"""A site, as an index into a case's `gain`: the layer's row, the position and the head."""
+"""A site, as an index into a case's `gain`: the grid's row, the position and the unit."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions:
     """The resolved options of `attribution_patching` that its report reads."""
 
-    component: str
+    grid: SiteGrid
     by: str
-    layers: list[int]
     max_error: float
     seed: int
     follows_answer: bool
@@ -44,7 +45,7 @@ class ReportOptions:
 class EstimatedCase:
     """One case's estimates, and the exact patches that test them.
 
-    `gain` is how far each patch would move the score towards the other run's, as [layer, position, head].
+    `gain` is how far each patch would move the score towards the other run's, as [row, position, unit].
     """
 
     case: Case
@@ -121,15 +122,16 @@ def conclude_attribution(
             )
         finding += f" The estimates agree with exact patches in {agreed}. {sentence}"
         summary |= location
-    return Conclusion(finding.strip(), summary, arrays, _views(options, arrays, effect, subtitle), ["verified_share"])
+    arrays, views = _views(options.grid, arrays, effect, subtitle)
+    return Conclusion(finding.strip(), summary, arrays, views, ["verified_share"])
 
 
 def _record_route(options: ReportOptions, model: WhiteBoxModel, measurement: Measurement) -> None:
     """Record where one case's answer position takes up the effect, and its strongest relay."""
     case: EstimatedCase = measurement.data
-    layers = options.layers
+    layers = options.grid.layers
     shares = case.gain / case.paired.effect
-    if options.component == "resid_pre" and len(reached := np.flatnonzero(shares[:, -1, 0] >= 0.5)):
+    if options.grid.is_residual and len(reached := np.flatnonzero(shares[:, -1, 0] >= 0.5)):
         measurement.signals["readout_depth"] = layers[reached[0]] / model.n_layers
     if np.isfinite(case.relays).any():
         row, position, _ = cell = case.verified_at[-1]
@@ -149,19 +151,12 @@ def _arrays(
     """Return the estimates, the exact patches and their means. `passed` marks the verified cases."""
     estimated: list[EstimatedCase] = [case.data for case in measured]
     cases = [case.paired for case in estimated]
-    gain, exact = np.full((2, len(cases), *np.max([case.gain.shape for case in estimated], axis=0)), np.nan)
-    for index, case in enumerate(estimated):
-        gain[index, :, : case.gain.shape[1]] = case.gain
-        for cell, value in case.exact.items():
-            exact[index, *cell] = value
+    gain, exact, chosen = stacked_cells(estimated, confirmed)
     variables, coords = effect_arrays(measured, cases)
     effects = np.full(len(cases), np.nan) if effect.weak else variables["effect"][1]
     own = own_effects(cases)[:, None, None, None]
-    site = ("layer", "position", "head")
-    chosen = np.zeros(gain.shape[1:], bool)
+    site = options.grid.dims("position")
     trusted = np.where(passed, effects, np.nan)
-    for cell in confirmed:
-        chosen[cell] = True
     variables |= {
         "estimate": (("case", *site), gain),
         "share": (("case", *site), gain / own),
@@ -173,15 +168,40 @@ def _arrays(
         **with_interval("mean_share", site, ratio_of_means(gain, trusted, options.seed)),
         **with_interval("recovery", site, ratio_of_means(np.where(chosen, exact, np.nan), effects, options.seed)),
     }
-    coords |= layer_coords(model, options.layers) | {"head": range(gain.shape[3])}
-    if options.by == "position":
-        variables["tokens"], coords["token"] = token_axis(cases, model, gain.shape[2], journal)
     if options.follows_answer:
         last = ratio_of_means(np.array([case.gain[:, -1] for case in estimated], float), trusted, options.seed)
-        variables |= with_interval("last_share", ("layer", "head"), last)
-    arrays = xr.Dataset(variables, coords | {"position": range(gain.shape[2])})
-    single = {"position": options.by == "all", "head": options.component != "head"}
-    return arrays.isel({axis: 0 for axis, drop in single.items() if drop}, drop=True)
+        variables |= with_interval("last_share", site[::2], last)
+    return on_grid(options, model, cases, variables, coords, journal)
+
+
+def stacked_cells(cases: list[EstimatedCase], confirmed: list[Cell]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the estimates and the exact patches as [case, row, position, unit], and a mask of the confirmed sites."""
+    gain, exact = np.full((2, len(cases), *np.max([case.gain.shape for case in cases], axis=0)), np.nan)
+    for index, case in enumerate(cases):
+        gain[index, :, : case.gain.shape[1]] = case.gain
+        for cell, value in case.exact.items():
+            exact[index, *cell] = value
+    chosen = np.zeros(gain.shape[1:], bool)
+    for cell in confirmed:
+        chosen[cell] = True
+    return gain, exact, chosen
+
+
+def on_grid(
+    options: ReportOptions,
+    model: WhiteBoxModel,
+    cases: list[PairedScores],
+    variables: Variables,
+    coords: Variables,
+    journal: Journal,
+) -> xr.Dataset:
+    """Return the variables as a dataset with the grid's coordinates, less the axes that the options leave out."""
+    arrays = xr.Dataset(variables, coords | options.grid.coords(model))
+    if options.by == "all":
+        return arrays.isel({"position": 0, "unit": 0}, drop=True, missing_dims="ignore")
+    tokens, labels = token_axis(cases, model, arrays.sizes["position"], journal)
+    arrays = arrays.assign(tokens=tokens).assign_coords(position=range(arrays.sizes["position"]), token=labels)
+    return arrays.isel({"unit": 0}, drop=True, missing_dims="ignore")
 
 
 def _locate(
@@ -192,11 +212,10 @@ def _locate(
     ranked = exact or ranked_sites(arrays, "mean_share", "share", effect)
     top = [{**site, "exact": bool(exact)} for site in sorted(ranked, key=lambda site: -abs(site["share"]))[:10]]
     summary: dict[str, Any] = {"top_sites": top}
-    noun = "head" if options.component == "head" else COMPONENTS[options.component]
     if not passing and not exact:
         return "So no estimate is reported; raise `ig_steps`, or use `causal_trace`.", summary
-    if options.component != "resid_pre" or not options.follows_answer or not passing:
-        sentence = describe_strongest(noun, ranked, "share")
+    if not options.grid.is_residual or not options.follows_answer or not passing:
+        sentence = describe_strongest(options.grid.noun, ranked, "share")
         opening = f"Of the {int(arrays['confirmed'].sum())} patched exactly, " if exact else "By those estimates, "
         return opening + sentence[0].lower() + sentence[1:], summary
     last = arrays["last_share"].to_series()
@@ -216,23 +235,18 @@ def _locate(
     return sentence + ".", summary
 
 
-def _views(options: ReportOptions, arrays: xr.Dataset, effect: Effect, subtitle: str) -> list[View]:
+def _views(grid: SiteGrid, arrays: xr.Dataset, effect: Effect, subtitle: str) -> tuple[xr.Dataset, list[View]]:
     """Return the map of the estimates, if any case is verified, and their plot against exact patches."""
-    axes = [axis for axis in ("layer", "head", "position") if axis in arrays.dims]
     verified = int(arrays["verified"].sum())
-    marked = bool(arrays["confirmed"].any()) and len(axes) == 2
-    starred = "token" in arrays.coords and bool((arrays["token"] != arrays["tokens"][0]).any())
-    shares = View(
+    marked = bool(arrays["confirmed"].any()) and arrays["confirmed"].ndim == 2 and not is_crowded(grid)
+    arrays, maps = map_views(
+        arrays,
+        grid,
+        "mean_share",
         name="shares",
-        kind="heatmap" if len(axes) > 1 else "curve",
-        title=f"Estimated patches: {COMPONENTS[options.component]}",
+        title=f"Estimated patches of {grid.each}",
         subtitle=f"{subtitle} · {verified} verified" + (" · dot: also patched" if marked else ""),
-        value="mean_share",
         value_label="estimated share of effect",
-        interval=["mean_share_low", "mean_share_high"],
-        axes=axes,
-        labels={"position": "token"} if "position" in axes else {},
-        axis_titles={"position": "token (* varies across cases)" if starred else "token"},
         marks="confirmed" if marked else None,
     )
     agreement = View(
@@ -243,7 +257,7 @@ def _views(options: ReportOptions, arrays: xr.Dataset, effect: Effect, subtitle:
         value="share",
         value_label="estimated share of effect",
         against="exact_share",
-        axes=["case", *axes],
+        axes=list(map(str, arrays["share"].dims)),
         axis_titles={"exact_share": "exact share of effect"},
     )
-    return [shares, agreement] if verified and not effect.weak else [agreement]
+    return arrays, [*maps, agreement] if verified and not effect.weak else [agreement]

@@ -20,7 +20,7 @@ from mechdx.core.journal import Journal
 from mechdx.core.validation import Count, NonNegative
 from mechdx.engine.attribution import Contrast
 from mechdx.engine.inputs.answer_tokens import Metric, Target, opener_caveats
-from mechdx.engine.inputs.pairs import Corruption, Pair, make_pair, without_media
+from mechdx.engine.inputs.pairs import Corruption, Pair, PairKind, make_pair, without_media
 from mechdx.engine.inputs.prompt_form import form_texts
 from mechdx.engine.inputs.scored_positions import Scored, check_scored, listed
 from mechdx.engine.inputs.spans import ranges
@@ -170,6 +170,11 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             return 0.0
         return _METRICS[self.metric].min_effect if self.scored is None else _MIN_MEAN_EFFECT
 
+    @property
+    def corruption_kind(self) -> PairKind | None:
+        """How a case's pair is made."""
+        return self.corruption
+
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         model.prefetch_spellings(cases, lambda case: self.pair(model, case).clean, self.checked_names)
         scored = self.scored if isinstance(self.scored, str | None) else listed(self.scored)
@@ -181,7 +186,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             model,
             case,
             source=self.source,
-            corruption=self.corruption,
+            corruption=self.corruption_kind,
             metric=self.metric,
             target=self.target,
             scored=self.scored,
@@ -241,6 +246,24 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         if not math.isfinite(effect):
             raise CaseError(f"The scores are not finite (clean {scores.clean}, corrupted {scores.corrupted}).")
         paired = PairedScores(without_media(pair), scores, self._is_weak(effect, scores.noise))
+        texts = self.scored_texts(model, pair, scores)
+        caveats = list(pair.caveats)
+        if paired.weak and abs(effect) >= self.threshold:
+            caveats.append("The effect is within the dtype's own noise, so the case's own ratios are null.")
+        elif paired.weak:
+            caveats.append(
+                f"The effect is too weak to divide by (min_effect={self.threshold:g}), so the raw scores are kept "
+                "and the case's own ratios are null."
+            )
+        if self._prefers_foil(scores.clean):
+            caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
+        if pair.scoring.score.get("spellings") == []:
+            caveats += opener_caveats(texts["scored_for"])
+        signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
+        return Measurement(signals, paired, caveats, texts)
+
+    def scored_texts(self, model: WhiteBoxModel, pair: Pair, scores: Scores) -> dict[str, str]:
+        """Return a case's columns of text: what was run, and which tokens were scored."""
         words = {
             name: [pair.scoring.labels.get(token) or model.encoder.words([token])[0] for token in ids]
             for name in ("for", "against")
@@ -264,20 +287,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
                     f"{len(pair.clean)} clean and {len(pair.corrupted)} corrupted tokens, aligned on the first "
                     f"{pair.alignment[0][2]} and the last {pair.alignment[1][2]}"
                 )
-        caveats = list(pair.caveats)
-        if paired.weak and abs(effect) >= self.threshold:
-            caveats.append("The effect is within the dtype's own noise, so the case's own ratios are null.")
-        elif paired.weak:
-            caveats.append(
-                f"The effect is too weak to divide by (min_effect={self.threshold:g}), so the raw scores are kept "
-                "and the case's own ratios are null."
-            )
-        if self._prefers_foil(scores.clean):
-            caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
-        if pair.scoring.score.get("spellings") == []:
-            caveats += opener_caveats(words["for"][0])
-        signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
-        return Measurement(signals, paired, caveats, texts)
+        return texts
 
     def effect(self, model: WhiteBoxModel, cases: Sequence[PairedScores], journal: Journal) -> Effect:
         """Return the corruption's effect over all cases.
@@ -295,8 +305,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         weak = self._is_weak(effect, noise) or all(case.weak for case in cases)
         interval = f", 95% interval {estimate.low:.2f} to {estimate.high:.2f}" if len(cases) > 1 else ""
         sentence = (
-            f"{over(len(cases))}, the corruption moves the "
-            f"{self.score_name} from {clean:+.2f} to {corrupted:+.2f} (effect {effect:.2f}{interval})"
+            f"{over(len(cases))}, {self.contrast_phrase(model, clean, corrupted)} (effect {effect:.2f}{interval})"
         )
         if weak:
             cancel = "" if all(case.weak for case in cases) else ", as the cases' effects cancel or are diluted"
@@ -328,6 +337,10 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             "rounding_noise": noise,
         }
         return Effect(summary, sentence + ".", weak, noise)
+
+    def contrast_phrase(self, model: WhiteBoxModel, clean: float, corrupted: float) -> str:
+        """Return how a finding states the two mean scores."""
+        return f"the corruption moves the {self.score_name} from {clean:+.2f} to {corrupted:+.2f}"
 
     def shortcut_checks(self, *sites: str) -> list[str]:
         """Return the checks that a sweep's shortcuts need at these sites; none if shortcuts are off."""

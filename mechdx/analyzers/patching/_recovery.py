@@ -10,8 +10,9 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.base.types import Measurement
-from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects, token_axis
+from mechdx.analyzers.patching._arrays import effect_arrays, own_effects, token_axis
 from mechdx.analyzers.patching._base import PairedScores, last_phrase
+from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.core.journal import Journal
 from mechdx.engine.sweeps import Direction
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
@@ -25,7 +26,7 @@ ENDS = ("source", "last")
 
 @dataclass(frozen=True)
 class TracedCase:
-    """One case's patched scores, as (layer, column, head). A column is a position or a span's name."""
+    """One case's patched scores, as (row, column, unit) of the grid. A column is a position or a span's name."""
 
     paired: PairedScores
     direction: Direction
@@ -65,14 +66,17 @@ def recovery_arrays(
     measured: Sequence[Measurement],
     model: WhiteBoxModel,
     *,
-    layers: list[int],
+    grid: SiteGrid,
     by: str,
-    heads: bool,
+    ablated: bool,
     weak: bool,
     seed: int,
     journal: Journal,
 ) -> xr.Dataset:
-    """Return the cases' patched scores and recoveries, and their means. `by` names the columns' axis."""
+    """Return the cases' patched scores and recoveries, and their means; if `ablated`, drops in place of recoveries.
+
+    `by` names the columns' axis.
+    """
     cases: list[TracedCase] = [measurement.data for measurement in measured]
     pairs = [case.paired for case in cases]
     variables, coords = effect_arrays(measured, pairs)
@@ -83,31 +87,32 @@ def recovery_arrays(
     own = own_effects(pairs)
     divisors = np.full_like(effects, np.nan) if weak else effects
 
-    site = ("layer", by, "head")
-    variables |= {
-        "patched": (("case", *site), patched),
-        "case_recovery": (("case", *site), gain / own[:, None, None, None]),
-        "n_cases": (site, np.isfinite(patched).sum(0)),
-    }
-    estimates: dict[str, tuple[tuple[str, ...], IntervalEstimate]] = {
-        "recovery": (site, ratio_of_means(gain, divisors, seed))
-    }
+    site = grid.dims(by)
+    variables |= {"patched": (("case", *site), patched), "n_cases": (site, np.isfinite(patched).sum(0))}
+    estimates: dict[str, tuple[tuple[str, ...], IntervalEstimate]]
+    if ablated:
+        del variables["corrupted"], variables["effect"]
+        variables["drop"] = (("case", *site), gain)
+        estimates = {"mean_drop": (site, mean(gain, seed))}
+    else:
+        variables["case_recovery"] = (("case", *site), gain / own[:, None, None, None])
+        estimates = {"recovery": (site, ratio_of_means(gain, divisors, seed))}
     if weak:  # there is nothing to divide by, so the picture falls back on this
         estimates["change"] = (site, mean(gain, seed))
-    if not heads and all(name in cases[0].columns for name in ENDS):
+    if not (grid.unit_axis or ablated) and all(name in cases[0].columns for name in ENDS):
         for name in ENDS:
             span_gain = _stack(cases, [name], "gain")[..., 0, 0]
-            estimates[f"{name}_recovery"] = (("layer",), ratio_of_means(span_gain, divisors, seed))
+            estimates[f"{name}_recovery"] = ((grid.row_axis,), ratio_of_means(span_gain, divisors, seed))
     for name, (dims, estimate) in estimates.items():
         variables |= with_interval(name, dims, estimate)
 
-    coords |= layer_coords(model, layers) | {by: columns, "head": range(patched.shape[-1])}
+    coords |= grid.coords(model) | {by: columns}
     if by == "position":
         variables["tokens"], coords["token"] = token_axis(pairs, model, len(columns), journal)
     elif by == "span":
         coords["label"] = ("span", _span_labels(cases, columns))
     arrays = xr.Dataset(variables, coords)
-    return arrays.isel({axis: 0 for axis, drop in (("all", by == "all"), ("head", not heads)) if drop}, drop=True)
+    return arrays.isel({"all": 0, "unit": 0}, drop=True, missing_dims="ignore")
 
 
 def _columns(cases: list[TracedCase], by: str) -> list[Any]:
@@ -115,11 +120,11 @@ def _columns(cases: list[TracedCase], by: str) -> list[Any]:
     names = list(dict.fromkeys(name for case in cases for name in case.columns))
     if by == "position":
         return sorted(name for name in names if name not in ENDS)
-    return sorted(names, key=lambda name: {"source": 0, "between": 2, "last": 3}.get(name, 1))
+    return sorted(names, key=lambda name: {"source": 0, "between": 2, "earlier": 2, "last": 3}.get(name, 1))
 
 
 def _stack(cases: list[TracedCase], columns: list[Any], part: Literal["grid", "gain"]) -> Floats:
-    """Return the cases' grids or gains as (case, layer, column, head), with NaN where a case has no such column."""
+    """Return the cases' grids or gains as (case, row, column, unit), with NaN where a case has no such column."""
     stacked = np.full((len(cases), cases[0].grid.shape[0], len(columns), cases[0].grid.shape[2]), np.nan)
     places = {name: place for place, name in enumerate(columns)}
     for row, case in zip(stacked, cases, strict=True):
@@ -132,7 +137,7 @@ def _span_labels(cases: list[TracedCase], spans: list[str]) -> list[str]:
     """Return the spans' labels. A span that is the source in every case gets "", so that it is shown once."""
     sources = {case.paired.pair.source_name for case in cases}
     source_name = sources.pop() if len(sources) == 1 else None
-    labels = {"last": last_phrase(cases[0].paired), "between": "tokens between"}
+    labels = {"last": last_phrase(cases[0].paired), "between": "tokens between", "earlier": "earlier tokens"}
     for name in spans:
         if len(own := {case.labels[name] for case in cases if name in case.labels}) == 1:
             labels[name] = own.pop()

@@ -1,23 +1,22 @@
-"""The strongest sites of a map, as entries for a summary and in words."""
+"""The strongest sites of a map, as entries for a summary, in words and as bars."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.patching._base import Effect
-from mechdx.core.formatting import percent
+from mechdx.core.formatting import percent, rounded
+from mechdx.views.spec import View
 
-COMPONENTS = {
-    "resid_pre": "residual stream",
-    "attn_out": "attention output",
-    "mlp_out": "MLP output",
-    "head": "head output",
-}
 _NOTABLE = 0.05
-"""The smallest share of the effect that a finding mentions."""
+"""The smallest share of the effect that a finding mentions as carrying it."""
+_VISIBLE = 0.005
+_UNIT_AXES = ("head", "neuron", "expert")
+_BARS = 20
 
 Entry = dict[str, Any]
 """A site as a summary lists it: its place on each axis of the map, its share of the effect, and an `interval`."""
@@ -32,14 +31,11 @@ def ranked_sites(arrays: xr.Dataset, value: str, share_key: str, effect: Effect)
         arrays = arrays.isel(span=arrays["label"].values != "")
     shares = arrays[value]
     flat = shares.values.ravel()
-    order = [int(i) for i in np.argsort(-flat, kind="stable") if abs(flat[i] * effect.summary["effect"]) > effect.noise]
+    order = np.argsort(-flat, kind="stable")
+    order = order[np.abs(flat[order] * effect.summary.get("effect", 1)) > effect.noise].tolist()
     sites = []
     for index in dict.fromkeys(order[:10] + order[-10:]):
-        indices = dict(zip(map(str, shares.dims), np.unravel_index(index, shares.shape), strict=True))
-        site = {axis: arrays[axis].values[i].item() for axis, i in indices.items()}
-        for axis, label in (("position", "token"), ("span", "label")):
-            if axis in indices:
-                site[label] = str(arrays[label].values[indices[axis]])
+        site = _entry(arrays, shares, index)
         interval = [arrays[f"{value}_{end}"].values.flat[index] for end in ("low", "high")]
         sites.append({**site, share_key: float(flat[index]), "interval": interval})
     return sites
@@ -50,11 +46,13 @@ def describe_strongest(noun: str, ranked: list[Entry], share_key: str, where: st
 
     def listed(sites: list[Entry]) -> str:
         names = [f"{site_name(site)} ({percent(site[share_key])})" for site in sites]
-        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        return _and(names)
 
     helping = [site for site in ranked[:4] if site[share_key] >= _NOTABLE]
     opposing = [site for site in ranked[::-1][:2] if site[share_key] <= -_NOTABLE]
     sentence = f"No single {noun} carries {percent(_NOTABLE)} of it{where}"
+    if largest := [site for site in ranked[:3] if site[share_key] >= _VISIBLE]:
+        sentence += f"; the most is in {listed(largest)}"
     if helping:
         if len(helping) > 1:
             sentence = f"The {noun}s that carry the most{where} are {listed(helping)}"
@@ -65,9 +63,63 @@ def describe_strongest(noun: str, ranked: list[Entry], share_key: str, where: st
     return sentence + "."
 
 
+def describe_drops(ablating: str, ranked: list[Entry]) -> str:
+    """Return a sentence on the sites at which `ablating` moves the score most, each way. Entries have a `drop`."""
+    largest = max((abs(site["drop"]) for site in ranked), default=0)
+    if not largest:
+        return f"{ablating} moves it nowhere by more than rounding."
+    lowering, raising = ("lowers", 1, ranked), ("raises", -1, ranked[::-1])
+    ways = [lowering, raising] if ranked[0]["drop"] == largest else [raising, lowering]
+    clauses = []
+    for (verb, sign, sites), most in zip(ways, (4, 2), strict=True):
+        notable = [site for site in sites[:most] if sign * site["drop"] >= _NOTABLE * largest]
+        if names := [f"{site_name(site)} (by {rounded(abs(site['drop']))})" for site in notable]:
+            clauses.append(f"{verb} it most at {_and(names)}")
+    return f"{ablating} {'; it '.join(clauses)}."
+
+
+def with_strongest(arrays: xr.Dataset, view: View) -> tuple[xr.Dataset, View]:
+    """Return the arrays with the largest of a map's values on an axis `rank`, and bars of those in the map's terms."""
+    values = arrays[view.value]
+    flat = np.abs(values.values.ravel())
+    order = np.argsort(-flat, kind="stable")[: min(_BARS, np.isfinite(flat).sum())]
+    names = [site_name(_entry(arrays, values, index)) for index in order]
+    variables = {
+        f"strongest{end}": ("rank", arrays[view.value + end].values.flat[order]) for end in ("", "_low", "_high")
+    }
+    arrays = arrays.assign(variables).assign_coords(rank=range(1, len(order) + 1), ranked_site=("rank", names))
+    return arrays, replace(
+        view,
+        name="strongest",
+        kind="bars",
+        title=f"{view.title}: the {len(order)} strongest",
+        value="strongest",
+        interval=["strongest_low", "strongest_high"],
+        axes=["rank"],
+        labels={"rank": "ranked_site"},
+        axis_titles={"rank": ".".join(axis for axis in view.axes if axis not in ("position", "span"))},
+        marks=None,
+    )
+
+
+def _entry(arrays: xr.Dataset, values: xr.DataArray, index: int) -> Entry:
+    """Return the place of the site that has this index among the flattened values."""
+    indices = dict(zip(map(str, values.dims), np.unravel_index(index, values.shape), strict=True))
+    site = {axis: arrays[axis].values[i].item() for axis, i in indices.items()}
+    for axis, label in (("position", "token"), ("span", "label")):
+        if axis in indices:
+            site[label] = str(arrays[label].values[indices[axis]])
+    return site
+
+
+def _and(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def site_name(site: Entry) -> str:
     """Return how a finding names a site, such as "9.6" or "layer 3 at the last token"."""
-    name = f"{site['layer']}.{site['head']}" if "head" in site else f"layer {site['layer']}"
+    unit = next((site[axis] for axis in _UNIT_AXES if axis in site), None)
+    name: str = site.get("site") or (f"layer {site['layer']}" if unit is None else f"{site['layer']}.{unit}")
     if "position" in site:
         return f"{name} at token {site['position']}, {site['token']!r}"
     return f"{name} at the {site['label']}" if "span" in site else name

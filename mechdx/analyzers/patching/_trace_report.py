@@ -8,20 +8,22 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.patching._base import Effect, last_phrase, source_phrase
+from mechdx.analyzers.patching._grid import SiteGrid
+from mechdx.analyzers.patching._map_views import map_views
 from mechdx.analyzers.patching._recovery import ENDS, TracedCase, crossings
-from mechdx.analyzers.patching._sites import COMPONENTS, describe_strongest, ranked_sites
+from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
 from mechdx.core.formatting import count, percent
 from mechdx.engine.sweeps import Direction
 from mechdx.views.spec import View
 
 
 def locate(
-    arrays: xr.Dataset, effect: Effect, cases: list[TracedCase], *, component: str, by: str, depth: int
+    arrays: xr.Dataset, effect: Effect, cases: list[TracedCase], *, grid: SiteGrid, by: str, depth: int
 ) -> tuple[str, dict[str, Any]]:
     """Return where the effect is carried, as a sentence and as entries for the summary."""
     ranked = ranked_sites(arrays, "recovery", "recovery", effect)
     summary: dict[str, Any] = {"top_sites": sorted(ranked, key=lambda site: -abs(site["recovery"]))[:10]}
-    if component == "resid_pre" and by != "all":
+    if grid.is_residual and "source_recovery" in arrays:
         source, last = (arrays[f"{name}_recovery"].values for name in ENDS)
         layers = arrays["layer"].values.tolist()
         crossed = crossings(source, last, layers, max(case.last_injection for case in cases))
@@ -35,44 +37,42 @@ def locate(
         if 0 < aligned < len(cases):
             sentence += f" The source could be patched in only {aligned} of the {len(cases)} cases."
         return sentence, summary
-    if component == "resid_pre":
+    if grid.is_residual and by == "all" and cases[0].paired.pair.corruption == "given":
+        return _describe_growth(arrays["recovery"]), summary
+    if grid.is_residual and by == "all":
         return "Patching the residual at all positions cannot locate it; use by='position' or 'span'.", summary
-    return describe_strongest("head" if component == "head" else COMPONENTS[component], ranked, "recovery"), summary
+    return describe_strongest(grid.noun, ranked, "recovery"), summary
 
 
-def trace_view(
+def trace_views(
     arrays: xr.Dataset,
     effect: Effect,
     *,
-    component: str,
+    grid: SiteGrid,
     direction: Direction,
     window: int,
     score_name: str,
     subtitle: str,
-) -> View:
-    """Return the heatmap or curve of the recoveries; of the raw changes, if the effect is weak."""
+) -> tuple[xr.Dataset, list[View]]:
+    """Return the views of the recoveries, with their arrays; of the raw changes, if the effect is weak."""
     value = "change" if effect.weak else "recovery"
-    axes: list[str] = [axis for axis in ("layer", "head", "position", "span") if axis in arrays[value].dims]
     verb, share = ("Restoring", "recovered") if direction == "denoising" else ("Corrupting", "removed")
-    title = f"{verb} {'each' if component == 'head' else 'the'} {COMPONENTS[component]}"
+    title = f"{verb} {grid.each}"
     if window > 1:
         title += f", {window} layers at a time"
-    if len(axes) > 1 and arrays[value].isnull().any():
+    if arrays[value].ndim > 1 and arrays[value].isnull().any():
         subtitle += " · grey: not measured"
     value_label = f"{score_name} {share} (effect too weak for shares)" if effect.weak else f"share of effect {share}"
-    starred = "token" in arrays.coords and bool((arrays["token"] != arrays["tokens"][0]).any())
-    return View(
-        name="recovery",
-        kind="heatmap" if len(axes) > 1 else "curve",
-        title=title,
-        subtitle=subtitle,
-        value=value,
-        value_label=value_label,
-        interval=[f"{value}_low", f"{value}_high"],
-        axes=axes,
-        labels={axis: label for axis, label in (("position", "token"), ("span", "label")) if axis in axes},
-        axis_titles={"position": "token (* varies across cases)" if starred else "token"},
-    )
+    return map_views(arrays, grid, value, name="recovery", title=title, subtitle=subtitle, value_label=value_label)
+
+
+def _describe_growth(recovery: xr.DataArray) -> str:
+    """Return a sentence on the layer by which two models' residuals, as a whole, hold half of their difference."""
+    reached = recovery["layer"].values[recovery.values >= 0.5]
+    if not len(reached):
+        return f"The residual stream never carries half of it ({percent(float(recovery.max()))} at most)."
+    share = percent(float(recovery.sel(layer=reached[0])))
+    return f"The residual stream first carries half of it at layer {reached[0]} ({share})."
 
 
 def _describe_route(

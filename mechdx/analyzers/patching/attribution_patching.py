@@ -12,14 +12,16 @@ from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.patching._attribution_report import Cell, EstimatedCase, ReportOptions, conclude_attribution
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, CaseWithPair, PatchingAnalyzer, tolerate_server_failure
+from mechdx.analyzers.patching._grid import SiteGrid
+from mechdx.analyzers.patching._screened_ablation import ablation_arrays, conclude_screened_ablation
+from mechdx.analyzers.patching._site_maps import PEAK_DROP, SiteMapAnalyzer
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.journal import Journal
-from mechdx.core.sites import Site
-from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
-from mechdx.engine.inputs.pairs import Pair
+from mechdx.core.sites import RESIDUALS
+from mechdx.core.validation import Count, Natural, NonNegative
 from mechdx.engine.interventions import Copy, Variant
-from mechdx.engine.sweeps import Direction
+from mechdx.engine.sweeps import Scores
 from mechdx.models.base import Capability
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ _VERIFIED = 3
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
+class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     """Estimate every patch at once: share = (clean value - corrupted value) · gradient / effect.
 
     Each case is then verified by three exact patches, and only those that pass enter the means.
@@ -49,72 +51,50 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
         Signal("readout_depth", "Layer / depth at which the answer position's residual first carries half the effect."),
         Signal("relay_share", "The largest share at a token that is neither source nor answer.", from_correctness=True),
         Signal("relay_depth", "Layer / depth at which that is."),
+        PEAK_DROP,
     )
 
-    component: Literal["resid_pre", "attn_out", "mlp_out", "head"] = "resid_pre"
-    """What is estimated."""
     by: Literal["position", "all"] | None = None
-    """Each token, or all at once. By default all for heads, else position. The residual's tokens do not add up."""
-    direction: Direction = "denoising"
-    """Of the exact patches. With one step, the gradient is the corrupted run's, or for "noising" the clean run's."""
+    """Each token, or all at once. By default all for heads, neurons, experts and `sites`, else position."""
     ig_steps: Count = 5
-    """Gradients are averaged over this many midpoints of the path from the corrupted input to the clean one."""
-    layers: int | float | Sequence[int | float] | None = None
-    """Only these layers. Negative numbers count from the end, and a fraction f means round(f * (L - 1))."""
+    """Gradients are averaged over this many midpoints of the path from the corrupted input to the clean one.
+    With 1, it is the gradient of the run that is patched. An ablation and a second model always take that."""
     confirm: Natural | None = None
-    """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all"."""
+    """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all"
+    or an `ablation`."""
     max_error: NonNegative = 0.25
     """A case passes if its verification error is at most this."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.component, self.by) == ("resid_pre", "all"):
+        if self.by == "all" and set(self.names) & set(RESIDUALS):
             raise MechdxError("Summed estimates do not track a joint patch of the residual. Use by='position'.")
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
-        by = self.by or ("all" if self.component == "head" else "position")
-        layers = [
-            layer
-            for layer in pick_layers(self.layers, model.n_layers)
-            if self.site in model.layout["layers"][layer]["sites"]
-        ]
-        if not layers:
-            raise MechdxError(f"{model.name} has no `{self.site}` in the chosen layers. Choose another component.")
-        default_confirm = 16 if by == "all" else 0
+        by = self.by or ("all" if resolved.is_patched_at_once else "position")
+        layers = None if self.sites is not None else [layer for layer, _ in resolved.grid(model).keys]
+        default_confirm = 16 if by == "all" or self.ablation else 0
         confirm = default_confirm if self.confirm is None else self.confirm
-        return replace(resolved, by=by, layers=layers, confirm=confirm)
+        steps = 1 if self.corruption_kind == "given" else self.ig_steps
+        return replace(resolved, by=by, layers=layers, confirm=confirm, ig_steps=steps)
 
     @property
     def checked_names(self) -> list[str]:
-        return ["resid_pre", self.site, "gradients", *self.shortcut_checks("resid_pre", self.site)]
-
-    @property
-    def site(self) -> str:
-        """The standard name of the site that `component` means."""
-        return "heads" if self.component == "head" else self.component
-
-    @property
-    def chosen_layers(self) -> list[int]:
-        """The layers' numbers, once `resolve_options` has filled them in."""
-        assert isinstance(self.layers, list), "`resolve_options` comes first"
-        return self.layers
+        return ["resid_pre", *self.names, "gradients", *self.shortcut_checks("resid_pre", *self.names)]
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> CaseWithPair:
         pair = self.pair(model, case)
         if (self.metric, self.direction) == ("kl", "noising") and (self.ig_steps == 1 or pair.shifted):
-            raise CaseError("KL has no gradient at the clean run, where one noising step is taken. Use denoising.")
+            remedy = "Use `causal_trace`" if self.ablation else "Use denoising"
+            raise CaseError(f"KL has no gradient at the clean run, where one noising step is taken. {remedy}.")
         return CaseWithPair(case, pair)
 
     def cost(self, model: WhiteBoxModel, prepared: CaseWithPair) -> int:
         return 2 + (len(prepared.pair.noise_seeds) or 1) * (2 + self.ig_steps + _VERIFIED + 1 + (self.confirm or 0))
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal) -> Iterator[Measurement]:
-        sites = [(layer, self.site) for layer in self.chosen_layers]
-        pairs = [prepared.pair for prepared in batch]
-        contrast = self.contrast(model, journal)
-        estimates = contrast.attribution(pairs, sites, self.by == "position", self.ig_steps, self.direction)
-        for prepared, (scores, gain) in zip(batch, estimates, strict=True):
+        for prepared, (scores, gain) in zip(batch, self._estimates(model, batch, journal), strict=True):
             measurement = self.measurement(model, prepared.pair, scores)
             gain = gain[:, : prepared.pair.spans["last"][-1] + 1].astype(np.float32)
             measurement.data = EstimatedCase(prepared.case, measurement.data, gain)
@@ -127,25 +107,38 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
                 )
             yield measurement
 
+    def _estimates(
+        self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal
+    ) -> Iterator[tuple[Scores, np.ndarray]]:
+        """Yield each case's scores, and its estimates as [row, position, unit] of the grid."""
+        grid = self.grid(model)
+        contrast = self.contrast(self.patched_model(model), journal)
+        by_position = self.by == "position"
+        for pairs in self.with_donors(model, [prepared.pair for prepared in batch], 0, journal):
+            for scores, gain in contrast.attribution(pairs, grid.keys, by_position, self.ig_steps, self.direction):
+                yield scores, grid.from_keys(gain)
+
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         cases: list[EstimatedCase] = [measurement.data for measurement in measured]
         confirmed = self._strongest(cases)
         for case in cases:
-            case.verified_at = self._verification(case)
+            case.verified_at = [] if self.ablation else self._verification(case)
         with tolerate_server_failure(journal, "the estimates were verified"):
             self._patch_exactly(model, cases, confirmed, journal)
         assert self.by is not None, "`resolve_options` comes first"
         paired = [case.paired for case in cases]
         effect = self.effect(model, paired, journal)
         options = ReportOptions(
-            component=self.component,
+            grid=self.grid(model),
             by=self.by,
-            layers=self.chosen_layers,
             max_error=self.max_error,
             seed=self.seed,
             follows_answer=self.by == "position" and self.scored is None,
         )
         subtitle = self.subtitle(model, paired, effect)
+        if self.ablation:
+            arrays = ablation_arrays(options, model, measured, confirmed, journal)
+            return conclude_screened_ablation(arrays, options.grid, effect, self.ablation, self.score_name, subtitle)
         return conclude_attribution(options, model, measured, confirmed, effect, subtitle, journal)
 
     def _patch_exactly(
@@ -153,23 +146,25 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
     ) -> None:
         """Fill in each case's `exact`: at its verification sites, its largest estimate, and the confirmed sites."""
         sweep = self.sweep(direction=self.direction)
-        for batch, pairs in self.revisit(model, cases, journal, "exact patches"):
+        grid = self.grid(model)
+        for batch, own_pairs in self.revisit(model, cases, journal, "exact patches"):
             wanted = [dict.fromkeys(case.verified_at + _largest(case.gain, 1) + confirmed) for case in batch]
             cells = [list(filter(case.has, case_cells)) for case, case_cells in zip(batch, wanted, strict=True)]
-            work = [
-                (pair, [self._patch(pair, cell) for cell in case_cells])
-                for pair, case_cells in zip(pairs, cells, strict=True)
-            ]
-            for case, case_cells, scores in zip(batch, cells, sweep.run(model, work, journal), strict=True):
+            variants = ([self._patch(grid, cell) for cell in case_cells] for case_cells in cells)
+            swept = (
+                scores
+                for pairs in self.with_donors(model, own_pairs, max(map(len, cells)), journal)
+                for scores in sweep.run(self.patched_model(model), list(zip(pairs, variants, strict=False)), journal)
+            )
+            for case, case_cells, scores in zip(batch, cells, swept, strict=True):
                 denoising = self.direction == "denoising"
                 gains = scores.patched - scores.corrupted if denoising else scores.clean - scores.patched
                 case.exact = dict(zip(case_cells, gains, strict=True))
 
-    def _patch(self, pair: Pair, cell: Cell) -> Variant:
+    def _patch(self, grid: SiteGrid, cell: Cell) -> Variant:
         """Return the exact patch that a cell of the estimates stands for."""
-        row, column, head = cell
-        positions = tuple(range(len(pair.clean))) if self.by == "all" else (column,)
-        return (Copy(Site(self.site, self.chosen_layers[row], head if self.component == "head" else None), positions),)
+        row, column, unit = cell
+        return (Copy(grid.site(row, unit), None if self.by == "all" else (column,)),)
 
     def _strongest(self, cases: list[EstimatedCase]) -> list[Cell]:
         """Return the `confirm` sites whose estimates, summed over the cases, are largest in size."""
@@ -202,7 +197,10 @@ class AttributionPatching(PatchingAnalyzer[CaseWithPair]):
 
 def _largest(values: np.ndarray, n: int) -> list[Cell]:
     """Return the `n` finite cells that are largest in size, largest first."""
-    order = np.argsort(-np.abs(values).ravel(), kind="stable")[: min(n, np.isfinite(values).sum())]
+    sizes = np.abs(values).ravel()
+    n = min(n, np.isfinite(sizes).sum())
+    candidates = np.flatnonzero(sizes >= -np.partition(-sizes, n - 1)[n - 1]) if n else np.empty(0, int)
+    order = candidates[np.argsort(-sizes[candidates], kind="stable")][:n]
     return [
         (int(row), int(position), int(head))
         for row, position, head in zip(*np.unravel_index(order, values.shape), strict=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import islice
 from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -13,20 +15,23 @@ import xarray as xr
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
-from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PairedScores, PatchingAnalyzer
+from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PairedScores
+from mechdx.analyzers.patching._grid import SiteGrid
+from mechdx.analyzers.patching._map_views import conclude_ablation
 from mechdx.analyzers.patching._recovery import ENDS, TracedCase, crossings, recovery_arrays
 from mechdx.analyzers.patching._sentences import LONG_PROMPT, MOST_SPANS, sentence_spans, sentence_tokens, span_label
-from mechdx.analyzers.patching._trace_report import locate, trace_view
+from mechdx.analyzers.patching._site_maps import PEAK_DROP, SiteMapAnalyzer
+from mechdx.analyzers.patching._trace_report import locate, trace_views
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
-from mechdx.core.sites import Site
-from mechdx.core.validation import Count, pick_layers
+from mechdx.core.sites import RESIDUALS, Site
+from mechdx.core.validation import Count
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.inputs.prompt_form import pose
 from mechdx.engine.interventions import Copy, Variant
-from mechdx.engine.sweeps import Direction
+from mechdx.models.base import Capability
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -34,18 +39,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TracePlan:
-    """One case's patches, and the cell that each fills: (layer index, column, head)."""
+    """One case's inputs, and the positions that are patched together: its columns, by position or by name."""
 
     pair: Pair
-    columns: list[Any]
-    cells: list[tuple[int, int, int]]
-    patches: list[Variant]
+    columns: dict[Any, tuple[int, ...]]
     labels: dict[str, str] = field(default_factory=dict)
 
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class CausalTrace(PatchingAnalyzer[TracePlan]):
+class CausalTrace(SiteMapAnalyzer[TracePlan]):
     """Restore one site of the corrupted run at a time, and see how much of the clean score comes back.
 
     recovery = (patched - corrupted) / (clean - corrupted). Every patch is exact, and no ratio is clipped.
@@ -59,17 +62,13 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
         Signal("peak_recovery", "The largest share of the effect that one site carries.", from_correctness=True),
         Signal("handoff_depth", "Layer / depth at which the source's residual first carries under half the effect."),
         Signal("readout_depth", "Layer / depth at which the answer position's residual first carries half of it."),
+        PEAK_DROP,
     )
 
-    component: Literal["resid_pre", "attn_out", "mlp_out", "head"] = "resid_pre"
-    """What is patched."""
     by: Literal["position", "span", "sentence", "all"] | None = None
-    """Patch each token, span or sentence, or all at once. By default all for heads; position for cases that line up
-    and have at most 256 tokens; sentence for longer ones that name no span; else span."""
-    direction: Direction = "denoising"
-    """With "noising", corrupts one site of the clean run instead; recovery is then (clean - patched) / effect."""
-    layers: int | float | Sequence[int | float] | None = None
-    """Only these layers. Negative numbers count from the end, and a fraction f means round(f * (L - 1))."""
+    """Patch each token, span or sentence, or all at once. By default all for heads, neurons, experts and `sites`;
+    position for cases that line up and have at most 256 tokens; sentence for longer ones that name no span; else
+    span."""
     window: Count = 1
     """Patch this many neighbouring layers together, centred on each. Not for the residual."""
     sentences_per_span: Count | None = None
@@ -84,32 +83,16 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
-        by = self.by or ("sentence" if self.sentences_per_span else self._default_by(model, cases))
+        by = self.by or ("sentence" if self.sentences_per_span else resolved._default_by(model, cases))
         together = self.sentences_per_span
         if by == "sentence" and together is None:
             counts = [len(sentence_tokens(encoded, len(encoded) - 1)) for encoded in self._texts(model, cases, 0)]
             together = max(1, ceil(max(counts, default=1) / MOST_SPANS))
-        return replace(resolved, by=by, sentences_per_span=together, layers=pick_layers(self.layers, model.n_layers))
+        return replace(resolved, by=by, sentences_per_span=together)
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> TracePlan:
         pair = self.pair(model, case)
         columns = self._columns(pair)
-        sites = [layer["sites"].get(self._site) for layer in model.layout["layers"]]
-        cells = []
-        patches = []
-        for row, layer in enumerate(self._layers):
-            site = sites[layer]
-            if site is None:
-                continue
-            start = layer - self.window // 2
-            layers = tuple(near for near in range(max(start, 0), min(start + self.window, len(sites))) if sites[near])
-            for column, positions in enumerate(columns.values()):
-                for head in range(site.get("heads", 1)):
-                    cells.append((row, column, head))
-                    index = head if self.component == "head" else None
-                    patches.append(tuple(Copy(Site(self._site, near, index), positions) for near in layers))
-        if not patches:
-            raise MechdxError(f"{model.name} has no `{self._site}` in the chosen layers. Choose another component.")
         labels = {}
         if self.by == "sentence":
             labels = {
@@ -117,40 +100,67 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
                 for name, positions in columns.items()
                 if name not in pair.spans
             }
-        return TracePlan(pair, list(columns), cells, patches, labels)
+        return TracePlan(pair, columns, labels)
 
     def cost(self, model: WhiteBoxModel, prepared: TracePlan) -> int:
-        return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + len(set(prepared.patches)))
+        n_patches = sum(self.grid(model).n_units) * len(set(prepared.columns.values()))
+        return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + n_patches)
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[TracePlan]) -> float | None:
-        return self.sweep(direction=self.direction).seconds(model, [(plan.pair, plan.patches) for plan in batch])
+        grid = self.grid(model)
+        first_units = replace(grid, n_units=tuple(min(n_units, 1) for n_units in grid.n_units))
+        sweep = self.sweep(direction=self.direction)
+        work = [(plan.pair, self._variants(model, first_units, plan.columns.values())) for plan in batch]
+        unpatched = sweep.seconds(model, [(plan.pair, []) for plan in batch])
+        sampled = sweep.seconds(model, work)
+        if unpatched is None or sampled is None:
+            return None
+        return unpatched + (sampled - unpatched) * sum(grid.n_units) / sum(first_units.n_units)
+
+    def faster_way(self, model: WhiteBoxModel) -> str | None:
+        if model.lacks(Capability.GRADIENTS, prove=False) or (self.by == "all" and self.grid(model).is_residual):
+            return None
+        return "`attribution_patching` screens the same sites in a few passes, and patches the strongest exactly."
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[TracePlan], journal: Journal) -> Iterator[Measurement]:
+        grid = self.grid(model)
+        rows, units = np.transpose(list(grid.cells()))
+        variants_at = lru_cache(maxsize=1)(partial(self._variants, model, grid))
         sweep = self.sweep(direction=self.direction)
-        for plan, scores in zip(
-            batch, sweep.run(model, [(plan.pair, plan.patches) for plan in batch], journal), strict=True
-        ):
-            measurement = self.measurement(model, plan.pair, scores)
-            grid = np.full((len(self._layers), len(plan.columns), 1 + max(cell[2] for cell in plan.cells)), np.nan)
-            grid[tuple(np.transpose(plan.cells))] = scores.patched
-            measurement.data = traced = TracedCase(measurement.data, self.direction, plan.columns, grid, plan.labels)
-            measurement.signals |= self._signals(traced, model.n_layers)
-            yield measurement
+        n_patches = len(rows) * max(len(plan.columns) for plan in batch)
+        remaining = iter(batch)
+        for pairs in self.with_donors(model, [plan.pair for plan in batch], n_patches, journal):
+            plans = list(islice(remaining, len(pairs)))
+            work = [(pair, variants_at(tuple(plan.columns.values()))) for pair, plan in zip(pairs, plans, strict=True)]
+            for plan, scores in zip(plans, sweep.run(self.patched_model(model), work, journal), strict=True):
+                measurement = self.measurement(model, plan.pair, scores)
+                patched = np.full((grid.shape[0], len(plan.columns), grid.shape[1]), np.nan)
+                patched[rows, :, units] = scores.patched.reshape(len(rows), -1)
+                traced = TracedCase(measurement.data, self.direction, list(plan.columns), patched, plan.labels)
+                measurement.data = traced
+                measurement.signals |= self._signals(traced, grid, model.n_layers)
+                yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         assert self.by is not None
         cases: list[PairedScores] = [measurement.data.paired for measurement in measured]
         effect = self.effect(model, cases, journal)
+        grid = self.grid(model)
         arrays: xr.Dataset = recovery_arrays(
             measured,
             model,
-            layers=self._layers,
+            grid=grid,
             by="span" if self.by == "sentence" else self.by,
-            heads=self.component == "head",
+            ablated=bool(self.ablation),
             weak=effect.weak,
             seed=self.seed,
             journal=journal,
         )
+        subtitle = self.subtitle(model, cases, effect)
+        if self.ablation:
+            return conclude_ablation(
+                arrays, grid, effect, ablation=self.ablation, score_name=self.score_name, subtitle=subtitle
+            )
         traced: list[TracedCase] = [measurement.data for measurement in measured]
         if last_injection := max(case.last_injection for case in traced):
             journal.caveat(
@@ -160,42 +170,43 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
         finding = effect.sentence
         summary = {**effect.summary, "handoff_depth": None, "readout_depth": None}
         if not effect.weak:
-            sentence, location = locate(
-                arrays, effect, traced, component=self.component, by=self.by, depth=model.n_layers
-            )
+            sentence, location = locate(arrays, effect, traced, grid=grid, by=self.by, depth=model.n_layers)
             finding += f" {sentence}"
             summary |= location
-        view = trace_view(
+        arrays, views = trace_views(
             arrays,
             effect,
-            component=self.component,
+            grid=grid,
             direction=self.direction,
             window=self.window,
             score_name=self.score_name,
-            subtitle=self.subtitle(model, cases, effect),
+            subtitle=subtitle,
         )
-        return Conclusion(finding, summary, arrays, [view], ["case_recovery"])
+        return Conclusion(finding, summary, arrays, views, ["case_recovery"])
 
     @property
     def checked_names(self) -> list[str]:
-        return list(dict.fromkeys(["resid_pre", self._site])) + self.shortcut_checks(self._site)
+        return list(dict.fromkeys(["resid_pre", *self.names])) + self.shortcut_checks(*self.names)
 
-    @property
-    def _site(self) -> str:
-        """The standard name of the site that `component` means."""
-        return "heads" if self.component == "head" else self.component
-
-    @property
-    def _layers(self) -> list[int]:
-        """The layers' numbers, once `resolve_options` has filled them in."""
-        assert isinstance(self.layers, list), "`resolve_options` comes first"
-        return self.layers
+    def _variants(self, model: WhiteBoxModel, grid: SiteGrid, columns: Iterable[tuple[int, ...]]) -> list[Variant]:
+        """Return a patch for each of the grid's sites, and within that for each column."""
+        columns = list(columns)
+        layers = model.layout["layers"]
+        variants: list[Variant] = []
+        for row, unit in grid.cells():
+            together = [site := grid.site(row, unit)]
+            if self.window > 1:
+                start = site.key[0] - self.window // 2
+                near = range(max(start, 0), min(start + self.window, len(layers)))
+                together = [Site(site.name, layer) for layer in near if site.name in layers[layer]["sites"]]
+            variants += [tuple(Copy(one, None if self.by == "all" else at) for one in together) for at in columns]
+        return variants
 
     def _default_by(
         self, model: WhiteBoxModel, cases: Sequence[Case]
     ) -> Literal["position", "span", "sentence", "all"]:
         """Return how finely to patch when `by` is not given."""
-        if self.component == "head":
+        if self.is_patched_at_once:
             return "all"
         if any(len(encoded) > LONG_PROMPT for encoded in self._texts(model, cases, LONG_PROMPT // 4)):
             named = self.source or any(case.spans or case.modalities != {"text"} for case in cases)
@@ -231,26 +242,34 @@ class CausalTrace(PatchingAnalyzer[TracePlan]):
             return {"all": tuple(range(len(pair.clean)))}
         last = pair.spans["last"][-1]
         spans = {name: tuple(positions) for name, positions in pair.spans.items()}
+        if pair.corruption == "given" and pair.source_name is None:
+            del spans["source"]
         if self.by == "position":
-            ends = {name: spans[name] for name in ENDS if self.component == "resid_pre"}
+            follows_source = self.component in RESIDUALS and self.sites is None and "source" in spans
+            ends = {name: spans[name] for name in ENDS if follows_source}
             return {position: (position,) for position in range(last + 1)} | ends
         if self.by == "sentence":
             return sentence_spans(pair.clean, last, self.sentences_per_span or 1) | spans
-        if spans.keys() <= {*ENDS, pair.source_name}:  # no other span is named, so show what lies between the two
+        if spans.keys() == {"last"}:
+            return {"earlier": tuple(position for position in range(last) if position not in spans["last"]), **spans}
+        # Where no other span is named, show what lies between the two.
+        if "source" in spans and spans.keys() <= {*ENDS, pair.source_name}:
             start = min(spans["source"], default=pair.alignment[0][2])
             if rest := sorted(set(range(start, last)) - {*spans["source"], *spans["last"]}):
                 spans["between"] = tuple(rest)
         return spans
 
-    def _signals(self, traced: TracedCase, depth: int) -> dict[str, float | None]:
+    def _signals(self, traced: TracedCase, grid: SiteGrid, depth: int) -> dict[str, float | None]:
         """Return one case's peak recovery, hand-off and readout; none if its effect is weak."""
+        if self.ablation and np.isfinite(traced.grid).any():
+            return {"peak_drop": float(np.nanmax(traced.gain))}
         if traced.paired.weak or np.isnan(traced.grid).all():
             return {}
         shares = traced.gain / traced.paired.effect
         plotted = [index for index, name in enumerate(traced.columns) if self.by != "position" or name not in ENDS]
         signals: dict[str, float | None] = {"peak_recovery": float(np.nanmax(shares[:, plotted]))}
-        if self.component == "resid_pre" and self.by != "all":
+        if grid.is_residual and "source" in traced.columns:
             source, last = (shares[:, traced.columns.index(name), 0] for name in ENDS)
-            for name, layer in crossings(source, last, self._layers, traced.last_injection).items():
+            for name, layer in crossings(source, last, grid.layers, traced.last_injection).items():
                 signals[f"{name}_depth"] = None if layer is None else layer / depth
         return signals

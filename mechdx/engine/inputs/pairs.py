@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os.path import commonprefix
@@ -19,9 +20,13 @@ from mechdx.engine.inputs.spans import common_ends, differing, find_spans, mediu
 from mechdx.media.items import Media, blanked, fitted, same
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import ModelInputs, Spelling
+    from torch import Tensor
+
+    from mechdx.engine.worker.types import ModelInputs, Score, SiteKey, Spelling
 
 Corruption = Literal["pair", "noise", "gray"]
+PairKind = Corruption | Literal["given"]
+"""With "given" there is no second input: the values to patch in are another model's, or an ablation's."""
 
 _NO_SOURCE = (
     "The case has no source to trace. Give it a `corrupted` prompt, an `image`, `audio` or `video`, "
@@ -38,13 +43,24 @@ class PairModel(Protocol):
 
 
 @dataclass(frozen=True)
+class Given:
+    """What stands in for a pair's other run. `engine.donors` makes it."""
+
+    values: dict[SiteKey, Tensor]
+    """By token. A single number stands for a whole site."""
+    score: float = math.nan
+    aim_at: Tensor | None = None
+    """The clean run's logits, if that run is another model's."""
+
+
+@dataclass(frozen=True)
 class Pair:
     """A clean input and its corruption. All positions are the clean run's."""
 
     clean: Encoded
     corrupted: Encoded | None
-    """None when the corruption is noise on the clean run's source."""
-    corruption: Corruption
+    """None when the corruption is noise on the clean run's source, or when values are `given`."""
+    corruption: PairKind
     source_name: str | None
     """The span or medium that is the source; None for the tokens in which two prompts differ."""
     spans: dict[str, list[int]]
@@ -56,6 +72,12 @@ class Pair:
     caveats: list[str] = field(default_factory=list)
     entered: list[ModelInputs] = field(default_factory=list)
     """The two inputs as the decoder receives them, once a job here has run their towers."""
+    given: Given | None = None
+
+    @property
+    def score(self) -> Score:
+        """How the worker scores the pair's runs."""
+        return {**self.scoring.score, "length": len(self.clean)}
 
     @property
     def shifted(self) -> bool:
@@ -65,6 +87,8 @@ class Pair:
     @property
     def first_difference(self) -> int:
         """The first position at which the two runs can differ."""
+        if self.corruption == "given":
+            return 0
         if self.corrupted is None:
             return min(self.spans["source"], default=0)
         shared = len(commonprefix([self.clean.ids, self.corrupted.ids]))
@@ -81,7 +105,7 @@ def make_pair(
     case: Case,
     *,
     source: str | None,
-    corruption: Corruption | None,
+    corruption: PairKind | None,
     metric: Metric,
     target: Target | None,
     noise_seeds: list[int],
@@ -95,7 +119,7 @@ def make_pair(
         source: The span or medium to corrupt. By default, what the case's own corrupted fields change, or else
             its only medium or span.
         corruption: "pair" takes the case's corrupted fields, "noise" noises the source's embeddings, and "gray"
-            blanks a medium. By default, whichever suits the case and the source.
+            blanks a medium. "given" corrupts nothing. By default, whichever suits the case and the source.
         metric: What is scored.
         target: Whether the gold answer is scored, or the model's own prediction.
         noise_seeds: A seed for each draw of noise.
@@ -109,11 +133,12 @@ def make_pair(
     if source is not None and source not in named:
         hint = suggest(source, named) if named else " Name it in the case's `spans`."
         raise CaseError(f"The case has no span or medium {source!r}.{hint}")
-    corruption, source = _corruption_and_source(case, source, corruption, named, spans)
+    if corruption != "given":
+        corruption, source = _corruption_and_source(case, source, corruption, named, spans)
 
     corrupted = None
     changed = []
-    if corruption != "noise":
+    if corruption in ("pair", "gray"):
         prompt, response = case.corrupted_side if corruption == "pair" else (case.prompt, case.response)
         media = (
             _corrupted_media(encoder, case, clean, caveats)
@@ -134,8 +159,9 @@ def make_pair(
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
         positions = named[source]
+    elif corrupted is None:
+        positions = []
     else:
-        assert corrupted is not None
         positions = sorted(
             {
                 *differing(clean.ids, corrupted.ids),
@@ -171,7 +197,7 @@ def alone(encoded: Encoded, scored: Scoring) -> Pair:
 def without_media(pair: Pair) -> Pair:
     """Return the pair without its pixels and sound: light enough to keep once it has been measured."""
     corrupted = None if pair.corrupted is None else replace(pair.corrupted, tensors={}, items={})
-    return replace(pair, clean=replace(pair.clean, tensors={}, items={}), corrupted=corrupted, entered=[])
+    return replace(pair, clean=replace(pair.clean, tensors={}, items={}), corrupted=corrupted, entered=[], given=None)
 
 
 def _named_spans(case: Case, source: str | None) -> dict[str, Span]:
