@@ -20,8 +20,10 @@ from mechdx.core.journal import Journal
 from mechdx.core.validation import Count, NonNegative
 from mechdx.engine.attribution import Contrast
 from mechdx.engine.inputs.answer_tokens import Metric, Target, opener_caveats
-from mechdx.engine.inputs.pairs import Corruption, Pair, make_pair, without_media
+from mechdx.engine.inputs.pairs import Corruption, Pair, PairKind, make_pair, without_media
 from mechdx.engine.inputs.prompt_form import form_texts
+from mechdx.engine.inputs.scored_positions import Scored, check_scored, listed
+from mechdx.engine.inputs.spans import ranges
 from mechdx.engine.sweeps import Scores, Sweep
 from mechdx.models.base import Capability
 from mechdx.models.batching import Item, batched
@@ -49,9 +51,12 @@ class _MetricInfo(NamedTuple):
 _METRICS = {
     "margin": _MetricInfo("margin", 1.0),
     "logprob": _MetricInfo("log-probability", 1.0),
+    "prob": _MetricInfo("probability", 0.05),
     "prob_diff": _MetricInfo("probability difference", 0.05),
     "kl": _MetricInfo("KL divergence from the clean run", 0.05),
 }
+_MIN_MEAN_EFFECT = 0.05
+"""The smallest effect on a mean over positions that is worth dividing by. Most positions take no part in an effect."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,11 @@ def source_phrase(cases: Sequence[PairedScores]) -> str:
     return f"the {name}" if name in (*MEDIA, "source") else f"the span {name!r}"
 
 
+def last_phrase(case: PairedScores) -> str:
+    """Return how a finding names the span `last`, without an article."""
+    return "scored stretch" if case.pair.scoring.positions else "last token"
+
+
 @dataclass(frozen=True, kw_only=True)
 class PatchingAnalyzer(Analyzer[Prepared]):
     """The base of analyzers that compare a clean run with a corrupted one, and patch between the two.
@@ -125,10 +135,12 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     """By default "pair" if the case has a counterfactual, else "gray" (or silence) for media and "noise" for text."""
     metric: Metric = "margin"
     """Or a function from the answer position's logits to a number; it is given `case` too if it names it."""
+    scored: Scored | None = None
+    """Take the metric over "all" positions, these positions, or those that predict a named span's tokens."""
     target: Target | None = None
     """Explain the `expected` answer (the default if there is one) or the model's own prediction."""
     min_effect: NonNegative | None = None
-    """Below this effect, ratios are null. By default 1 for margin and logprob, 0.05 for prob_diff and kl, else 0."""
+    """Below it, ratios are null. By default 1 for an answer's margin or logprob, 0 for a function, else 0.05."""
     n_noise: Count = 3
     """Draws of noise to average over."""
     noise_scale: NonNegative = 3.0
@@ -138,20 +150,35 @@ class PatchingAnalyzer(Analyzer[Prepared]):
     memory: Annotated[float, Ge(0.001)] | None = None
     """Gigabytes that a sweep plans for, beside the weights. By default 2 on a CPU, and half of what a GPU has free."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scored(self.scored, self.metric, self.target)
+
     @property
     def score_name(self) -> str:
         """What findings and plots call the metric."""
-        return "score" if callable(self.metric) else _METRICS[self.metric].name
+        if callable(self.metric):
+            return "score"
+        return _METRICS[self.metric].name if self.scored is None else f"mean {_METRICS[self.metric].name}"
 
     @property
     def threshold(self) -> float:
         """The smallest effect that is divided by: `min_effect`, or the metric's default."""
-        default = 0.0 if callable(self.metric) else _METRICS[self.metric].min_effect
-        return default if self.min_effect is None else self.min_effect
+        if self.min_effect is not None:
+            return self.min_effect
+        if callable(self.metric):
+            return 0.0
+        return _METRICS[self.metric].min_effect if self.scored is None else _MIN_MEAN_EFFECT
+
+    @property
+    def corruption_kind(self) -> PairKind | None:
+        """How a case's pair is made."""
+        return self.corruption
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         model.prefetch_spellings(cases, lambda case: self.pair(model, case).clean, self.checked_names)
-        return replace(self, min_effect=self.threshold)
+        scored = self.scored if isinstance(self.scored, str | None) else listed(self.scored)
+        return replace(self, min_effect=self.threshold, scored=scored)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
         """Return a case's clean and corrupted inputs, with the way to score them."""
@@ -159,9 +186,10 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             model,
             case,
             source=self.source,
-            corruption=self.corruption,
+            corruption=self.corruption_kind,
             metric=self.metric,
             target=self.target,
+            scored=self.scored,
             noise_seeds=[case.seed(self.seed, "noise", draw) for draw in range(self.n_noise)],
         )
 
@@ -218,24 +246,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         if not math.isfinite(effect):
             raise CaseError(f"The scores are not finite (clean {scores.clean}, corrupted {scores.corrupted}).")
         paired = PairedScores(without_media(pair), scores, self._is_weak(effect, scores.noise))
-        words = {
-            name: [pair.scoring.labels.get(token) or model.encoder.words([token])[0] for token in ids]
-            for name in ("for", "against")
-            if (ids := scores.tokens[name])
-        }
-        if "answer" in pair.scoring.score:
-            words = {"for": [model.encoder.text.joined(pair.scoring.score["answer"])]}
-        texts = {f"scored_{name}": " | ".join(spellings) for name, spellings in words.items()}
-        texts |= form_texts(model.encoder, pair.clean)
-        if pair.scoring.lead:
-            texts["forced"] = "".join(model.encoder.labels(pair.scoring.lead))
-        if pair.corrupted is not None:
-            texts["corrupted_text"] = pair.corrupted.text
-            if pair.shifted:
-                texts["alignment"] = (
-                    f"{len(pair.clean)} clean and {len(pair.corrupted)} corrupted tokens, aligned on the first "
-                    f"{pair.alignment[0][2]} and the last {pair.alignment[1][2]}"
-                )
+        texts = self.scored_texts(model, pair, scores)
         caveats = list(pair.caveats)
         if paired.weak and abs(effect) >= self.threshold:
             caveats.append("The effect is within the dtype's own noise, so the case's own ratios are null.")
@@ -247,9 +258,36 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         if self._prefers_foil(scores.clean):
             caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
         if pair.scoring.score.get("spellings") == []:
-            caveats += opener_caveats(words["for"][0])
+            caveats += opener_caveats(texts["scored_for"])
         signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
         return Measurement(signals, paired, caveats, texts)
+
+    def scored_texts(self, model: WhiteBoxModel, pair: Pair, scores: Scores) -> dict[str, str]:
+        """Return a case's columns of text: what was run, and which tokens were scored."""
+        words = {
+            name: [pair.scoring.labels.get(token) or model.encoder.words([token])[0] for token in ids]
+            for name in ("for", "against")
+            if (ids := scores.tokens[name])
+        }
+        if "answer" in pair.scoring.score:
+            words = {"for": [model.encoder.text.joined(pair.scoring.score["answer"])]}
+        if "next_tokens" in pair.scoring.score:
+            words = {"for": [model.encoder.text.joined(pair.scoring.score["next_tokens"])]}
+        texts = {f"scored_{name}": " | ".join(spellings) for name, spellings in words.items()}
+        texts |= form_texts(model.encoder, pair.clean)
+        if pair.scoring.positions:
+            stretches = ranges(pair.scoring.positions)
+            texts["scored_positions"] = ", ".join(f"{a} to {b - 1}" if b > a + 1 else str(a) for a, b in stretches)
+        if pair.scoring.lead:
+            texts["forced"] = "".join(model.encoder.labels(pair.scoring.lead))
+        if pair.corrupted is not None:
+            texts["corrupted_text"] = pair.corrupted.text
+            if pair.shifted:
+                texts["alignment"] = (
+                    f"{len(pair.clean)} clean and {len(pair.corrupted)} corrupted tokens, aligned on the first "
+                    f"{pair.alignment[0][2]} and the last {pair.alignment[1][2]}"
+                )
+        return texts
 
     def effect(self, model: WhiteBoxModel, cases: Sequence[PairedScores], journal: Journal) -> Effect:
         """Return the corruption's effect over all cases.
@@ -267,8 +305,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         weak = self._is_weak(effect, noise) or all(case.weak for case in cases)
         interval = f", 95% interval {estimate.low:.2f} to {estimate.high:.2f}" if len(cases) > 1 else ""
         sentence = (
-            f"{over(len(cases))}, the corruption moves the "
-            f"{self.score_name} from {clean:+.2f} to {corrupted:+.2f} (effect {effect:.2f}{interval})"
+            f"{over(len(cases))}, {self.contrast_phrase(model, clean, corrupted)} (effect {effect:.2f}{interval})"
         )
         if weak:
             cancel = "" if all(case.weak for case in cases) else ", as the cases' effects cancel or are diluted"
@@ -300,6 +337,10 @@ class PatchingAnalyzer(Analyzer[Prepared]):
             "rounding_noise": noise,
         }
         return Effect(summary, sentence + ".", weak, noise)
+
+    def contrast_phrase(self, model: WhiteBoxModel, clean: float, corrupted: float) -> str:
+        """Return how a finding states the two mean scores."""
+        return f"the corruption moves the {self.score_name} from {clean:+.2f} to {corrupted:+.2f}"
 
     def shortcut_checks(self, *sites: str) -> list[str]:
         """Return the checks that a sweep's shortcuts need at these sites; none if shortcuts are off."""
