@@ -31,7 +31,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "logit_lens": {},
     "generic_attention": {},
     "cka": {},
-    "direction": {"n_random": 1, "max_new_tokens": 2},
+    "direction": {"n_random": 1, "doses": [], "max_new_tokens": 2},
     "token_entropy": {"max_new_tokens": 4},
     "vcd": {},
 }

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from mechdx.core.edits import Apply
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.sites import RESIDUALS
 from mechdx.engine.model_sites import sites_in
 
@@ -25,7 +25,15 @@ def try_functions(model: CheckedModel, edits: Sequence[Apply]) -> None:
     if not tried:
         return
     functions = [(site.key, site.index, edit.function) for edit, site in tried]
-    reasons = model.execute(objections, model.inputs([model.example]), functions)
+    try:
+        reasons = model.execute(objections, model.inputs([model.example]), functions)
+    except Exception as error:  # what the function itself raises comes back as a reason
+        if isinstance(error, MechdxError) or not model.remote:
+            raise
+        raise MechdxError(
+            f"The function of `Apply` could not be sent to NDIF ({first_line(error)}). It travels with all that it "
+            "uses, so let it use only torch, numbers and tensors."
+        ) from error
     for (_, site), reason in zip(tried, reasons, strict=True):
         if reason:
             raise MechdxError(f"At {site}, {reason}.")

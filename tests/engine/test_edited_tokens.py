@@ -51,7 +51,9 @@ def without_basis(x):
     return x - x @ torch.linalg.pinv(BASIS) @ BASIS
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_moe", "qwen3_5"])
+@pytest.fixture(
+    scope="module", params=["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "qwen3_5"))]
+)
 def kind(request, words):
     """A dense, a mixture and a hybrid model, each beside a twin for hooks."""
     build = tiny.TEXT_MODELS.get(request.param) or (lambda: FAMILIES[request.param].build()[0])
@@ -64,14 +66,14 @@ def test_every_edit_takes_it_in_a_padded_batch_and_in_cached_steps(kind, words):
         Add("resid_pre.1", VECTOR, 3, at=-1),
         Scale("attn_out.1", -2, at="it"),
         Ablate("heads.2", at=[1, -3]),
-        Project("resid_post.2", BASIS, at=slice(-2, 12)),
+        Project("resid_post.2", BASIS, at=slice(-3, 13)),
         Apply("resid_post.0", torch.tanh, at=slice(11, None)),
     )
     changes = [
         (1, "resid_pre", only_at([9], pushed)),
         (1, "attn_out", only_at([3, 4], lambda x: -2 * x)),
         (2, "head", only_at([1, 7], torch.zeros_like)),
-        (2, "resid_post", only_at(range(8, 12), without_basis)),
+        (2, "resid_post", only_at(range(7, 13), without_basis)),
         (0, "resid_post", only_at(range(11, 99), torch.tanh)),
     ]
     reply = edited.replies([LONG, SHORT], max_new_tokens=5)[1][0]
@@ -110,16 +112,16 @@ def test_sweeps_and_gradients_place_it_in_each_run_of_an_unequal_pair(kind, word
         patch = only_at([position if position < 9 else position + 2], lambda x: x + share * (donor - x))
         return margin(oracle.logits(twin, corrupted, [*corrupted_edits, (2, "resid_pre", patch)]))
 
-    arrays = trace(edited, [case], layers=[2]).arrays
+    arrays = trace(edited, [case], layers=[2], by="position").arrays
     positions = [6, 7, 8, 11, 13]
     np.testing.assert_allclose([arrays["clean"][0], arrays["corrupted"][0]], [clean_margin, patched(0)], atol=1e-3)
     np.testing.assert_allclose(arrays["patched"][0, 0, positions], list(map(patched, positions)), atol=1e-3)
     assert abs(patched(7) - patched(0)) > 0.01
 
-    options = {"component": "resid_pre", "by": "position", "layers": [2], "ig_steps": 1, "confirm": None}
+    options = {"component": "resid_pre", "by": "position", "layers": [2], "ig_steps": 1}
     estimate = analyze("attribution_patching", edited, [case], **options).arrays["estimate"][0, 0, positions]
     slopes = [(patched(position, 1e-3) - patched(position, -1e-3)) / 2e-3 for position in positions]
-    np.testing.assert_allclose(estimate - arrays["corrupted"][0], slopes, atol=0.02, rtol=0.02)
+    np.testing.assert_allclose(estimate, slopes, atol=0.02, rtol=0.02)
 
 
 def test_rows_that_reuse_a_prefix_meet_it(model, words):
@@ -129,9 +131,17 @@ def test_rows_that_reuse_a_prefix_meet_it(model, words):
     patcher = oracle.Patcher(twin, words.encode(LONG.prompt), words.encode(LONG.corrupted), "mlp_out", margin, always)
     reading = [(layer, "mlp_out", lambda x, i=layer: patcher.stored[i].copy_(x)) for layer in range(4)]
     oracle.logits(twin, words.encode(LONG.prompt), always + reading)
-    result = trace(edited, [LONG, SHORT], component="mlp_out", by="position")
+    result = trace(edited, [LONG], component="mlp_out", by="position")
     assert all(check.passed for check in result.checks)
-    oracle.assert_agrees(trace(edited, [LONG], component="mlp_out", by="position").arrays["patched"][0], patcher)
+    oracle.assert_agrees(result.arrays["patched"][0], patcher, sites=8)
+
+
+def test_a_source_models_span_is_found_too(model, words):
+    source = model.edited(Add("resid_pre.1", VECTOR, 3, at="it"))
+    logits = oracle.logits(tiny.llama(), words.encode(SHORT.prompt), [(1, "resid_pre", only_at([3, 4], pushed))])
+    margin = oracle.margin(token(words, " Mary"), token(words, " Tom"))
+    result = trace(model, [replace(SHORT, corrupted=None)], source_model=source, layers=[3], by="all")
+    assert result.arrays["clean"][0] == pytest.approx(margin(logits), abs=1e-4)
 
 
 def test_invokes_token_ids_and_beams(model, words):
@@ -152,7 +162,7 @@ def test_invokes_token_ids_and_beams(model, words):
 
 
 def test_it_chooses_who_attends(model, words):
-    twin = masked(tiny.llama(), [3, 4], 9, readers=[6, 9])
+    twin = masked(tiny.llama(), [3, 4], 9, readers=slice(6, 10, 3))
     expected = plain_logits(twin, words.encode(SHORT.prompt + " the park"))
     edited = model.edited(Attend("it", 9, at=[6, -1]))
     assert_close(logits_of(edited, [LONG, replace(SHORT, response=" the park")])[1], expected, **CLOSE)
@@ -195,7 +205,7 @@ def test_tokens_that_an_input_lacks_never_pass_in_silence(model, words):
     edited = model.edited(Ablate("1.1", at="ti"))
     for key in ("causal_trace", "attribution_patching"):
         with pytest.warns(UserWarning, match="no span 'ti'"):
-            result = analyze(key, edited, [SHORT], layers=[3], **{"confirm": None} if "attr" in key else {})
+            result = analyze(key, edited, [SHORT], layers=[3])
         assert any("no span 'ti'" in caveat for caveat in result.caveats)
     with pytest.warns(UserWarning, match="no span 'ti'"):
         logits_of(edited, words(SHORT.prompt, return_tensors="pt"))

@@ -1,5 +1,7 @@
 """`Project` with a basis, and `Apply` with a user's function: what they compute, refuse and cannot store."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -80,6 +82,14 @@ def test_a_function_is_never_stored_or_taken_for_another(model, tmp_path):
     options = {"train_steps": 1, "n_tokens": 32, "text": tiny.CORPUS, "translators": tmp_path / "lenses"}
     result = analyze("tuned_lens", model.edited(first), [tiny.SHORT], **options)
     assert any("cannot be stored" in caveat for caveat in result.caveats) and not list(tmp_path.glob("lenses/*"))
+
+
+@pytest.mark.slow
+def test_a_function_that_cannot_travel_is_named(words):
+    lock = threading.Lock()
+    remote = mechdx.load(tiny.llama(), tokenizer=words, remote="local")
+    with pytest.raises(MechdxError, match="could not be sent to NDIF"):
+        remote.edited(Apply("mlp_out.1", lambda x: x * lock.locked()))
 
 
 def test_analyses_of_sums_are_right_or_refuse(model):

@@ -134,9 +134,11 @@ def _edited_outputs(model):
     options = {"max_new_tokens": 4, "do_sample": False}
     with m.generate(prompt, **options) as tracer:
         ids = tracer.result.save()
+    at_span = model.edited(mechdx.Add("resid_pre.1", vector, at="it"))
     return [
         logits,
         ids,
+        mechdx.activations(at_span, [mechdx.Case(prompt, spans={"it": "Tom and"})], "3.1", progress=False).values,
         m.generate(prompt, **options),
         mechdx.activations(edited, tiny.CASES, "3.1", progress=False).values,
         analyze("path_patching", edited, tiny.WIDE, receivers=["3.0.q", "3.2.k", "3.1.v"]).arrays["patched"].values,

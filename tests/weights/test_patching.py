@@ -134,6 +134,7 @@ def test_french_direction_changes_what_smollm_writes(smollm):
     model = mechdx.load(smollm[0].module, chat=False)
     summary = mechdx.run("direction", model, languages.CASES, groups=["French", "English"], progress=False).summary
     assert summary["add_shift"] > 0.8 > 0.3 > summary["random_add_shift"]
+    assert summary["dose"] == 1 and summary["dose_loss"] > summary["random_dose_loss"] > 0  # the text is English
     french = {"le", "la", "les", "de", "que", "vous", "un", "une", "est", "et", "ce", "des", "je"}
     for sample in summary["samples"]:
         counts = {name: len(french & set(sample[name].lower().split())) for name in ("written", "random", "steered")}

@@ -20,6 +20,7 @@ from mechdx.core.journal import Journal
 from mechdx.core.sites import AXES, RESIDUALS, Site
 from mechdx.core.validation import pick_layers
 from mechdx.engine.donors import Means, across_models, require_match, zeroed
+from mechdx.engine.inputs.attended_spans import with_sources
 from mechdx.engine.inputs.pairs import Pair, PairKind, without_media
 from mechdx.engine.model_sites import site_shape
 from mechdx.engine.module_sites import module_site
@@ -145,6 +146,8 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
         pair = super().pair(model, case)
         if pair.shifted and "pattern" in self.names:
             raise CaseError("A `pattern` is patched between prompts of equal length only, as its keys must correspond.")
+        if self.source_model is not None and (edits := self.source_model.encoder.attended):  # it gets the same tokens
+            return replace(pair, clean=with_sources(model.encoder, edits, case, pair.clean))
         return pair
 
     def patched_model(self, model: WhiteBoxModel) -> WhiteBoxModel:

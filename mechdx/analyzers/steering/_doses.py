@@ -68,8 +68,7 @@ class DoseResponse:
             )
         ours, random = self.shift.value[:, index]
         if ours > max(2 * random, 0.5):
-            smallest = ", the smallest tried" if index == 0 else ""
-            return f"It works from a dose of {self.doses[index]:g}{smallest}, which {self._outcome(index)}."
+            return f"Of the doses tried, the smallest that works is {self.doses[index]:g}: it {self._outcome(index)}."
         return (
             f"A dose of {self.doses[index]:g} worked on the prompts that chose it, which the test does not bear out: "
             f"it {self._outcome(index)}."

@@ -67,11 +67,11 @@ def source_ranges(edits: Iterable[Edit], batch: Sequence[Encoded]) -> dict[str, 
 
 
 def with_sources(encoder: SpanEncoder, edits: Sequence[Edit], case: Case, encoded: Encoded) -> Encoded:
-    """Return the input with its `sources` filled in for these edits."""
+    """Return the input with those of these edits added to its `sources`."""
     wanted = sources_of(edits)
     spans = {name: case.spans[name] for name, _ in wanted if name in case.spans}
     named = {**encoded.media, **find_spans(encoder, case, encoded, spans, [])}
-    sources = {}
+    sources = dict(encoded.sources)
     for source in wanted:
         if source.name not in named:
             continue

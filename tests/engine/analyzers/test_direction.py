@@ -72,7 +72,9 @@ def test_each_dose_has_its_effect_and_its_cost(planted, words):
         ]
         assert by_dose.sel(measure="added_loss", added=added, dose=2) == pytest.approx(np.mean(costs), abs=1e-4)
     assert summary["dose_loss"] == by_dose.sel(measure="added_loss", added="direction", dose=1) > 0.1
-    assert "It works from a dose of 1," in result.finding and f"adds {summary['dose_loss']:.2f} nats" in result.finding
+    assert (
+        "the smallest that works is 1:" in result.finding and f"adds {summary['dose_loss']:.2f} nats" in result.finding
+    )
     figure = result.plot("doses")
     assert [list(trace.y) for trace in figure.data] == by_dose.values.reshape(4, -1).tolist()
     assert [trace.yaxis for trace in figure.data] == [None, None, "y2", "y2"] and "nats" in str(figure.layout.yaxis2)
