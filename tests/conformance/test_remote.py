@@ -20,6 +20,7 @@ from tests.support.contract import (
     assert_same_edits,
     assert_same_on,
     assert_same_result,
+    assert_same_site_maps,
     assert_same_traces,
 )
 from tests.support.helpers import analyze, trace
@@ -65,6 +66,13 @@ def test_layout_discovery_travels(model):
 
 def test_same_edits(simulated, model):
     assert_same_edits(simulated, model)
+
+
+def test_same_site_maps(simulated, model, words):
+    assert_same_site_maps(simulated, model)
+    source = mechdx.load(tiny.uneven(tiny.llama()), tokenizer=words)
+    options = {"component": "mlp.up_proj", "source_model": source, "by": "all"}
+    assert_same_result(*(trace(one, tiny.CASES, **options) for one in (simulated, model)))
 
 
 def test_a_check_and_a_sweep_are_two_jobs_whatever_the_cases(simulated, model):

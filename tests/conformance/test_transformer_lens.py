@@ -18,6 +18,7 @@ from tests.support.contract import (
     assert_same_edits,
     assert_same_on,
     assert_same_result,
+    assert_same_site_maps,
     assert_same_traces,
 )
 from tests.support.helpers import trace
@@ -49,6 +50,14 @@ def test_same_numbers_with_every_shortcut(both, component):
     assert [check.name for check in ours.checks] == ["transformers", *(check.name for check in reference.checks)]
     assert all(check.passed for check in ours.checks)
     assert (ours.about["model"]["backend"], ours.about["model"]["runtime"]) == ("transformer_lens", RUNTIME)
+
+
+def test_same_site_maps(both):
+    assert_same_site_maps(*both)
+    on_lens, plain = both
+    hook = "mlp.hook_post" if HOOKED else "mlp.out.input"
+    ours, neurons = trace(on_lens, [CASE], sites=[f"blocks.1.{hook}"]), trace(plain, [CASE], sites=["neurons.1"])
+    assert ours.arrays["patched"].item() == pytest.approx(neurons.arrays["patched"].item(), abs=1e-3)
 
 
 def test_same_traces(both):

@@ -17,10 +17,12 @@ from tests.support import tiny
 from tests.support.contract import (
     MEDIA_ANALYZERS,
     PICTURED,
+    SITE_MAPS,
     TEXT_ANALYZERS,
     assert_same_edits,
     assert_same_on,
     assert_same_result,
+    assert_same_site_maps,
     assert_same_traces,
 )
 from tests.support.helpers import analyze, trace
@@ -104,6 +106,12 @@ def test_contract_with_an_image(models, analyzer, tmp_path):
 def test_same_traces(models, mode):
     unreachable = ["resid_mid"] * (mode == "sandbox")  # the skip connection holds a tensor of which we get a copy
     assert_same_traces(*models(HYBRID), [tiny.CASES[0].prompt, "One, two"], layer=1, leave_out=unreachable)
+
+
+def test_same_site_maps(models, mode):
+    remote, local = models(HYBRID)
+    assert_same_site_maps(remote, local, SITE_MAPS if mode == "trusted" else ["keys and patterns", "means"])
+    assert_same_result(*(trace(model, tiny.CASES, component="mlp.up_proj", by="all") for model in (remote, local)))
 
 
 def test_same_edits(models):

@@ -80,6 +80,22 @@ def assert_same_result(ours, reference):
         assert_close(*values, equal_nan=True, **CLOSE, msg=lambda said, name=name: f"{name}: {said}")
 
 
+SITE_MAPS = {
+    "keys and patterns": ("causal_trace", {"sites": ["1.1.k", "1.2.pattern", "q.1", "v.3"], "by": "position"}),
+    "neurons": ("attribution_patching", {"component": "neurons", "confirm": 2, "ig_steps": 2}),
+    "means": ("causal_trace", {"sites": ["neurons.0.5", "resid_post.1"], "ablation": "mean", "by": "all"}),
+    "zeros": ("attribution_patching", {"component": "head", "ablation": "zero", "confirm": 2}),
+}
+"""Runs that between them take each kind of site and of donor."""
+
+
+def assert_same_site_maps(model, reference, names=SITE_MAPS):
+    for key, options in map(SITE_MAPS.get, names):
+        ours, theirs = (analyze(key, one, tiny.WIDE, **options) for one in (model, reference))
+        assert ours.summary["n_ok"] == 2, ours.finding
+        assert_same_result(ours, theirs)
+
+
 def read_and_edit(m, prompts, layer, names):
     """Each name's value in a ragged batch, and the logits once every one of them has been halved in turn."""
     with m.trace(prompts):

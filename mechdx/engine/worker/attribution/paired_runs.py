@@ -121,7 +121,10 @@ def _run_tracked(
 ) -> tuple[PassOutput, list[tuple[SiteKey, Tensor]]]:
     """Run a pass. Return its output, and the values at `sites`, by which its score can be differentiated."""
     keeping: Actions = {site: [{"op": "keep", "as": (*site, "kept")}] for site in sites}
-    out = forward(root, layout, {**plan, "actions": joined(plan["actions"], keeping), "gradients": bool(sites)})
+    # A pattern cannot be handed out once it has been read, since the attention call has then returned.
+    patterns = {site: keeping.pop(site) for site in sites if site[1] == "pattern"}
+    actions = joined(patterns, plan["actions"], keeping)
+    out = forward(root, layout, {**plan, "actions": actions, "gradients": bool(sites)})
     tracked = [(site, out["reads"].pop((*site, "kept"))) for site in sites]
     return {**out, "reads": {site: value.detach() for site, value in out["reads"].items()}}, tracked
 
