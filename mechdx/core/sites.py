@@ -99,7 +99,7 @@ class Site:
     def _of_module(cls, words: list[str]) -> Site:
         """Return the site of a module's path. Which layer a whole path lies in is found once there is a model."""
         words = words if words[-1] in SIDES else [*words, "output"]
-        if words[0] == "layers" and _NUMBER.fullmatch(words[1]):
+        if words[0] in ("layers", "blocks") and _NUMBER.fullmatch(words[1]) and len(words) > 3:
             return cls(".".join(words[2:]), int(words[1]))
         return cls(".".join(words))
 

@@ -104,4 +104,5 @@ def _not_in_a_layer(model: EngineModel, path: str, modules: list[str]) -> Mechdx
         )
     prefixes = [f"{layer['path']}." for layer in model.layout["layers"]]
     inside = {module.removeprefix(prefix) for module in modules for prefix in prefixes if module.startswith(prefix)}
-    return MechdxError(f"No layer of {model.name} has a module `{path}`.{suggest(path, sorted(inside))}")
+    near = sorted(name for name in inside if name.count(".") < 2 and "._" not in f".{name}")
+    return MechdxError(f"No layer of {model.name} has a module `{path}`.{suggest(path, near)}")

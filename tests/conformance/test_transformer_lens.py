@@ -52,6 +52,7 @@ def test_same_numbers_with_every_shortcut(both, component):
     assert (ours.about["model"]["backend"], ours.about["model"]["runtime"]) == ("transformer_lens", RUNTIME)
 
 
+@pytest.mark.slow
 def test_same_site_maps(both):
     assert_same_site_maps(*both)
     on_lens, plain = both

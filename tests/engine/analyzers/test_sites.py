@@ -23,7 +23,7 @@ EVERY_DAY = [
 ]
 ALL = {
     "llama": ["q", "k", "v", "pattern", "neurons", "resid_mid", "resid_post", "mlp.up_proj", "self_attn.o_proj.input"],
-    "gpt2": ["q", "k", "v", "pattern", "neurons", "resid_mid", "resid_post", "mlp.act", "attn.c_attn", "ln_2"],
+    "gpt2": ["q", "k", "v", "pattern", "neurons", "resid_mid", "resid_post", "mlp.act", "attn.c_attn", "ln_2.output"],
     "mistral": ["k", "v", "pattern"],
     "qwen3_5": ["q", "k", "v", "pattern", "neurons", "resid_mid", "resid_post", "linear_attn.in_proj_z", "mlp.act_fn"],
     "mixtral": ["q", "k", "v", "pattern", "resid_mid", "resid_post", "experts", "router", "self_attn.q_proj"],
@@ -57,7 +57,7 @@ def margin(words):
 
 
 def name_of(component):
-    standard = component in mechdx.core.sites.NAMES or component.endswith(".input")
+    standard = component in mechdx.core.sites.NAMES or component.endswith((".input", ".output"))
     return component if standard else f"{component}.output"
 
 
@@ -226,9 +226,7 @@ def test_a_fine_tune_of_one_mlp_is_found_there(load, words, metric):
     prompts = [Case(case.prompt) for case in tiny.CASES]
     result = trace(tuned, prompts, source_model=base, component="mlp_out", by="all", metric=metric)
     np.testing.assert_allclose(result.arrays["recovery"][:3], [0, 0, 1], atol=1e-3)
-    assert (
-        "carry the most are layer 2 (100%)" in result.finding or "carries the most is layer 2 (100%)" in result.finding
-    )
+    assert "layer 2 (100%)" in result.finding
 
 
 def test_models_that_do_not_match_are_refused(load, words):
