@@ -51,9 +51,7 @@ def without_basis(x):
     return x - x @ torch.linalg.pinv(BASIS) @ BASIS
 
 
-@pytest.fixture(
-    scope="module", params=["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "qwen3_5"))]
-)
+@pytest.fixture(scope="module", params=["llama", "qwen3_moe", "qwen3_5"])
 def kind(request, words):
     """A dense, a mixture and a hybrid model, each beside a twin for hooks."""
     build = tiny.TEXT_MODELS.get(request.param) or (lambda: FAMILIES[request.param].build()[0])
