@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
@@ -105,8 +105,9 @@ def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
             )
         return torch.tensor(array).reshape(shape)
 
+    where = {"index": site.index, **edited_tokens(edit)}
     if isinstance(edit, Apply):
-        return {"op": "apply", "value": 0.0, "function": edit.function, "index": site.index, **edited_tokens(edit)}
+        return cast("WorkerEdit", {"op": "apply", "function": edit.function, **where})
     value: Tensor | float
     if isinstance(edit, Scale):
         op, value = "scale", float(edit.factor)
@@ -120,7 +121,7 @@ def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
         op, value = "replace", 0.0 if edit.value is None else shaped(edit.value)
     else:
         raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply or Attend; got {edit!r:.80}.")
-    return {"op": op, "value": value, "index": site.index, **edited_tokens(edit)}
+    return cast("WorkerEdit", {"op": op, "value": value, **where})
 
 
 def _is_one_value(array: np.ndarray, shape: tuple[int, ...]) -> bool:

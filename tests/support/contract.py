@@ -140,7 +140,7 @@ def _edited_outputs(model):
         mechdx.Scale("k.3.0", -1, on="prompt"),
         mechdx.Add("resid_pre.2", vector, on="generated"),
         mechdx.Project("mlp_out", torch.stack([vector, vector.square()])),
-        mechdx.Apply("heads.3.2", lambda x: x.relu() * vector[:8].to(x), at=[1, -2]),
+        mechdx.Apply("heads.3.2", lambda x: x.relu() * vector[8].to(x), at=[1, -2]),
     )
     m, prompt = mechdx.patch(edited), tiny.SHORT.prompt
     with m.trace(prompt):

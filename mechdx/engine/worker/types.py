@@ -238,10 +238,10 @@ class Edit(EditedTokens):
 
     op: str
     """One of "replace", "mean", "resample", "scale", "add", "project" or "apply"."""
-    value: Tensor | float | list[float]
+    value: NotRequired[Tensor | float | list[float]]
     """For "mean" and "resample" it has a row for each position. For "project" it is orthonormal rows, each flat."""
     function: NotRequired[Callable[[Tensor], Any]]
-    """For "apply": the user's; see `worker.user_edits`."""
+    """For "apply", in place of a `value`: the user's; see `worker.user_edits`."""
     index: int | None
     """A head or a neuron; None for the whole site."""
     template: NotRequired[str]
