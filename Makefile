@@ -63,6 +63,7 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.pictures
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.screening
+	$(BIN)/python -m benchmarks.neurons
 	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 	$(BIN)/python -m benchmarks.throughput

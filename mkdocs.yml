@@ -29,6 +29,7 @@ nav:
   - Inside a model:
       - Tracing by hand: tracing.md
       - causal-trace.md
+      - sites.md
       - causal-toolbox.md
       - seeing-inside.md
       - edits.md

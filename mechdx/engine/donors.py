@@ -42,7 +42,7 @@ class Means:
     def over(cls, model: CheckedModel, cases: Sequence[Case], sites: list[SiteKey]) -> Means:
         from mechdx.engine.references import encode_references, mean_values
 
-        return cls(*mean_values(model, encode_references(model, cases), sites))
+        return cls(*mean_values(model, encode_references(model, cases), sites, progress=False))
 
     def given_to(self, pair: Pair) -> Pair:
         """Return the pair, given the mean that belongs to each of its tokens."""

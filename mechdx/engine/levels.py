@@ -19,7 +19,7 @@ LEVELS = {
     "attention patterns": ("pattern",),
     "attention edits": ("attention",),
     "queries, keys and values": ("q", "k", "v"),
-    **{name: (name,) for name in ("resid_mid", "neurons", "router", "unembed", "gradients", "edges")},
+    **{name: (name,) for name in ("resid_mid", "neurons", "router", "experts", "unembed", "gradients", "edges")},
 }
 
 

@@ -67,7 +67,9 @@ def encode_references(model: CheckedModel, cases: Sequence[Case]) -> list[Refere
     return references
 
 
-def mean_values(model: CheckedModel, references: list[Reference], sites: Sites) -> tuple[ValuesBySite, Template]:
+def mean_values(
+    model: CheckedModel, references: list[Reference], sites: Sites, progress: bool = True
+) -> tuple[ValuesBySite, Template]:
     """Return each site's means over the references, and the template that says which position each is for.
 
     There is a mean for each position of the shortest reference; and last, the mean of ordinary tokens. That also stands
@@ -78,7 +80,7 @@ def mean_values(model: CheckedModel, references: list[Reference], sites: Sites) 
     n_response = _shared_response(references)
     journal = Journal()
     positions = np.array([_positions_in(reference, template, n_response) for reference in references])
-    with progress_bar("activations", 2 * len(references), journal, True):
+    with progress_bar("activations", 2 * len(references), journal, progress):
         sinks = list(_sinks(model, references, journal))
         is_sink = np.array([np.isin(row, list(own_sinks)) for row, own_sinks in zip(positions, sinks, strict=True)])
         counted = (positions >= 0).all(0) & (~is_sink | is_sink.all(0))

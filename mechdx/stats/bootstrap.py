@@ -48,9 +48,11 @@ def ratio_of_means(numerators: Floats, denominators: Floats, seed: int = 0) -> I
         for start in range(0, len(sites), _SITES_AT_ONCE):
             chunk = sites[start : start + _SITES_AT_ONCE]
             # einsum, since the threads that BLAS would start keep spinning and slow the model's next pass.
-            ratios = np.einsum("cs,rc->sr", top[:, chunk], counts) / np.einsum("cs,rc->sr", bottom[:, chunk], counts)
+            divisors = bottom[:, chunk[:1]] if measured[:, chunk].all() else bottom[:, chunk]
+            ratios = np.einsum("cs,rc->sr", top[:, chunk], counts) / np.einsum("cs,rc->sr", divisors, counts)
             quantile = np.nanquantile if np.isnan(ratios).any() else np.quantile
-            bounds[:, chunk] = quantile(ratios, [0.025, 0.975], axis=1)
+            ordered = np.sort(np.ascontiguousarray(ratios))  # far faster than the quantiles' own selection
+            bounds[:, chunk] = quantile(ordered, [0.025, 0.975], axis=1, overwrite_input=True)
     return IntervalEstimate(*(np.where(np.isfinite(part), part, np.nan).reshape(shape) for part in (value, *bounds)))
 
 

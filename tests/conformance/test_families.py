@@ -84,7 +84,7 @@ def test_levels(setting):
     failed = {check.name for check in levels(model, model.encoder.encode_case(case)) if not check.passed}
     absent = {
         n
-        for n in ("router", "neurons", "resid_mid")
+        for n in ("router", "experts", "neurons", "resid_mid")
         if not any(n in layer["sites"] for layer in model.layout["layers"])
     }
     assert {level for level in failed if not level.startswith("shortcut")} == absent | REFUSED.get(name, set())

@@ -99,8 +99,8 @@ def recovery_arrays(
         estimates = {"recovery": (site, ratio_of_means(gain, divisors, seed))}
     if weak:  # there is nothing to divide by, so the picture falls back on this
         estimates["change"] = (site, mean(gain, seed))
-    if not (grid.unit_axis or ablated) and all(name in cases[0].columns for name in ENDS):
-        for name in ENDS:
+    if not (grid.unit_axis or ablated):
+        for name in (end for end in ENDS if end in cases[0].columns):
             span_gain = _stack(cases, [name], "gain")[..., 0, 0]
             estimates[f"{name}_recovery"] = ((grid.row_axis,), ratio_of_means(span_gain, divisors, seed))
     for name, (dims, estimate) in estimates.items():

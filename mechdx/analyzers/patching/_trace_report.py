@@ -37,8 +37,11 @@ def locate(
         if 0 < aligned < len(cases):
             sentence += f" The source could be patched in only {aligned} of the {len(cases)} cases."
         return sentence, summary
-    if grid.is_residual and by == "all" and cases[0].paired.pair.corruption == "given":
-        return _describe_growth(arrays["recovery"]), summary
+    if grid.is_residual and cases[0].paired.pair.corruption == "given":
+        if by == "all":
+            return _describe_growth("The residual stream", arrays["recovery"]), summary
+        last_name = f"The {last_phrase(cases[0].paired)}'s residual"
+        return _describe_growth(last_name, arrays["last_recovery"]), summary
     if grid.is_residual and by == "all":
         return "Patching the residual at all positions cannot locate it; use by='position' or 'span'.", summary
     return describe_strongest(grid.noun, ranked, "recovery"), summary
@@ -66,13 +69,13 @@ def trace_views(
     return map_views(arrays, grid, value, name="recovery", title=title, subtitle=subtitle, value_label=value_label)
 
 
-def _describe_growth(recovery: xr.DataArray) -> str:
-    """Return a sentence on the layer by which two models' residuals, as a whole, hold half of their difference."""
+def _describe_growth(subject: str, recovery: xr.DataArray) -> str:
+    """Return a sentence on the layer by which two models' residuals hold half of their difference."""
     reached = recovery["layer"].values[recovery.values >= 0.5]
     if not len(reached):
-        return f"The residual stream never carries half of it ({percent(float(recovery.max()))} at most)."
+        return f"{subject} never carries half of it ({percent(float(recovery.max()))} at most)."
     share = percent(float(recovery.sel(layer=reached[0])))
-    return f"The residual stream first carries half of it at layer {reached[0]} ({share})."
+    return f"{subject} first carries half of it at layer {reached[0]} ({share})."
 
 
 def _describe_route(

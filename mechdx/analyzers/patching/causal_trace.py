@@ -245,8 +245,8 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         if pair.corruption == "given" and pair.source_name is None:
             del spans["source"]
         if self.by == "position":
-            follows_source = self.component in RESIDUALS and self.sites is None and "source" in spans
-            ends = {name: spans[name] for name in ENDS if follows_source}
+            follows_ends = self.component in RESIDUALS and self.sites is None and not self.ablation
+            ends = {name: spans[name] for name in ENDS if follows_ends and name in spans}
             return {position: (position,) for position in range(last + 1)} | ends
         if self.by == "sentence":
             return sentence_spans(pair.clean, last, self.sentences_per_span or 1) | spans

@@ -229,6 +229,15 @@ def test_a_fine_tune_of_one_mlp_is_found_there(load, words, metric):
     assert "layer 2 (100%)" in result.finding
 
 
+def test_the_residual_of_a_fine_tune_holds_its_change_from_that_layer_on(load, words):
+    module = tiny.llama()
+    module.model.layers[2].mlp.down_proj.weight.data *= -1
+    options = {"source_model": load("llama")[0], "metric": "kl", "scored": "all"}
+    result = trace(mechdx.load(module, tokenizer=words), [Case(CASE.prompt)], **options)
+    np.testing.assert_allclose(result.arrays["last_recovery"], [0, 0, 0, 1], atol=1e-3)
+    assert "first carries half of it at layer 3 (100%)" in result.finding
+
+
 def test_models_that_do_not_match_are_refused(load, words):
     model, _ = load("llama")
     other_words = tiny.tokenizer()
