@@ -19,7 +19,7 @@ from tests.support.contract import TEXT_ANALYZERS, assert_same_result, enough, q
 from tests.support.helpers import analyze, token, trace
 
 IDS = Case([7, 300, 41, 280, 99], {"token_ids": 50}, {"token_ids": 60}, [7, 300, 42, 280, 99], spans={"it": (2, 4)})
-REASONED = Case("Tom or Ann?", "Mary", "John", response="Tom gave a book to", corrupted_response="Ann gave a book to")
+REASONED = Case("Tom or Ann?", "Mary", "John", response="a book Tom gave to", corrupted_response="a book Ann gave to")
 
 
 def as_ids(words, case):
@@ -149,7 +149,7 @@ def test_a_corrupted_response_is_the_same_text_in_a_prompt(model, analyzer):
 
 
 def test_a_diagnosis_continues_both_responses_alike(model):
-    failed = replace(REASONED, foil=None, observed="Tom gave a book to him. The answer is John", label="fail")
+    failed = replace(REASONED, foil=None, observed="a book Tom gave to him. The answer is John", label="fail")
     case = contested(model, failed)
     assert case.corrupted_response == case.response.replace("Tom", "Ann") != REASONED.corrupted_response
 
