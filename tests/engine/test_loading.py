@@ -126,7 +126,7 @@ def test_discovery_needs_no_familiar_names(words):
     module.model.layers = torch.nn.ModuleList(map(Odd, module.model.layers))
     inspection = mechdx.load(module, tokenizer=words).inspect()
     assert inspection["layer_groups"][0]["names"]["mlp_out"] == "output of d, times 0.5"
-    assert [check["name"] for check in inspection["levels"]["text"] if not check["passed"]] == ["router"]
+    assert [check["name"] for check in inspection["levels"]["text"] if not check["passed"]] == ["router", "experts"]
     assert "input of b.o_proj, 4 heads" in inspection_text(inspection) and "will run" in inspection_text(inspection)
 
 
