@@ -21,8 +21,8 @@ from mechdx.core.files import write_atomically
 from mechdx.core.journal import Journal
 from mechdx.core.versions import versions
 from mechdx.engine import worker
+from mechdx.engine.added_sites import without_module_sites
 from mechdx.engine.base import EngineModel
-from mechdx.engine.module_sites import without_module_sites
 from mechdx.engine.worker.checks.run import logit_fingerprint
 from mechdx.engine.worker.sweep.run import difference
 from mechdx.models.checkpoint import RunCheckpoint

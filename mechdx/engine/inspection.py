@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from mechdx.core.errors import first_line
+from mechdx.engine.added_sites import without_module_sites
 from mechdx.engine.levels import levels
-from mechdx.engine.module_sites import without_module_sites
 from mechdx.engine.probe_inputs import stock_case
 from mechdx.models.base import INSPECTORS
 

@@ -11,7 +11,7 @@ import torch
 from nnsight import Envoy
 from torch import nn
 
-from mechdx.engine.module_sites import keep_module_sites
+from mechdx.engine.added_sites import keep_module_sites
 from mechdx.engine.user_code import seen_by_traces, user_code, user_hooks
 from mechdx.engine.worker.nnsight_compat import torch_module
 from mechdx.engine.worker.types import Layout

@@ -11,7 +11,7 @@ from mechdx.engine.inputs.encoded import Encoded
 
 if TYPE_CHECKING:
     from mechdx.engine.base import EngineModel
-    from mechdx.engine.worker.types import Layer, Layout, ResolvedSite, Visit
+    from mechdx.engine.worker.types import Layout, ResolvedSite, Visit
 
 _PROBE_LENGTH = 17
 """A number of tokens that no other axis is likely to have, by which the axis of positions is told."""
@@ -23,22 +23,6 @@ def module_site(model: EngineModel, site: Site) -> Site:
     if site.is_module and not any(site.name in layer["sites"] for layer in model.layout["layers"]):
         _add(model, site.name)
     return site
-
-
-def without_module_sites(layout: Layout) -> Layout:
-    """Return the layout as the adapter found it."""
-    return {**layout, "layers": [{**layer, "sites": _standard(layer)} for layer in layout["layers"]]}
-
-
-def keep_module_sites(before: Layout, layout: Layout) -> None:
-    """Give the new layout of the same modules those that were named `before`."""
-    for earlier, layer in zip(before["layers"], layout["layers"], strict=False):
-        if list(_standard(earlier)) == list(layer["sites"]):
-            layer["sites"] = {name: layer["sites"].get(name, site) for name, site in earlier["sites"].items()}
-
-
-def _standard(layer: Layer) -> dict[str, ResolvedSite]:
-    return {name: site for name, site in layer["sites"].items() if "." not in name}
 
 
 def _within_layer(layout: Layout, site: Site) -> Site:

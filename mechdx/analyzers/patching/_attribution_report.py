@@ -120,7 +120,12 @@ def conclude_attribution(
             agreed += (
                 f", but in {count(len(missed), 'case')} the largest is off by {percent(np.mean(missed))} of the effect"
             )
-        finding += f" The estimates agree with exact patches in {agreed}. {sentence}"
+        misses = abs(arrays["mean_share"] - arrays["recovery"])
+        if is_crowded(options.grid) and misses.count():  # each site is too small to fail a case's verification
+            off = percent(float(misses.max()))
+            finding += f" {sentence} The estimates that chose them were off by up to {off} of the effect."
+        else:
+            finding += f" The estimates agree with exact patches in {agreed}. {sentence}"
         summary |= location
     arrays, views = _views(options.grid, arrays, effect, subtitle)
     return Conclusion(finding.strip(), summary, arrays, views, ["verified_share"])
@@ -238,17 +243,22 @@ def _locate(
 def _views(grid: SiteGrid, arrays: xr.Dataset, effect: Effect, subtitle: str) -> tuple[xr.Dataset, list[View]]:
     """Return the map of the estimates, if any case is verified, and their plot against exact patches."""
     verified = int(arrays["verified"].sum())
-    marked = bool(arrays["confirmed"].any()) and arrays["confirmed"].ndim == 2 and not is_crowded(grid)
-    arrays, maps = map_views(
-        arrays,
-        grid,
-        "mean_share",
-        name="shares",
-        title=f"Estimated patches of {grid.each}",
-        subtitle=f"{subtitle} · {verified} verified" + (" · dot: also patched" if marked else ""),
-        value_label="estimated share of effect",
-        marks="confirmed" if marked else None,
-    )
+    confirmed = bool(arrays["recovery"].notnull().any())
+    marked = confirmed and arrays["confirmed"].ndim == 2
+    if confirmed and is_crowded(grid):  # only the strongest are drawn, and those are known exactly
+        texts = {"title": f"Exact patches of {grid.each}", "subtitle": subtitle, "value_label": "share of effect"}
+        arrays, maps = map_views(arrays, grid, "recovery", name="shares", **texts)
+    else:
+        arrays, maps = map_views(
+            arrays,
+            grid,
+            "mean_share",
+            name="shares",
+            title=f"Estimated patches of {grid.each}",
+            subtitle=f"{subtitle} · {verified} verified" + (" · dot: also patched" if marked else ""),
+            value_label="estimated share of effect",
+            marks="confirmed" if marked else None,
+        )
     agreement = View(
         name="verification",
         kind="scatter",

@@ -23,8 +23,8 @@ def is_crowded(grid: SiteGrid) -> bool:
 def map_views(arrays: xr.Dataset, grid: SiteGrid, value: str, **texts: Any) -> tuple[xr.Dataset, list[View]]:
     """Return the views of the array `value`, with any arrays that they need. `texts` are fields of a `View`.
 
-    The map is a heatmap, a curve over layers, or bars of listed sites. One of very many sites comes after bars of its
-    strongest.
+    The map is a heatmap, a curve over layers, or bars of listed sites. Of very many sites, the strongest are drawn as
+    bars: a heatmap has too few pixels to show them all.
     """
     axes = [axis for axis in (grid.row_axis, grid.unit_axis, "position", "span") if axis in arrays[value].dims]
     starred = "token" in arrays.coords and bool((arrays["token"] != arrays["tokens"][0]).any())
@@ -40,7 +40,7 @@ def map_views(arrays: xr.Dataset, grid: SiteGrid, value: str, **texts: Any) -> t
     if not is_crowded(grid) or arrays[value].isnull().all():
         return arrays, [view]
     arrays, bars = with_strongest(arrays, view)
-    return arrays, [bars, view] if len(axes) == 2 else [bars]
+    return arrays, [bars]
 
 
 def conclude_ablation(

@@ -18,7 +18,7 @@ from mechdx.analyzers.patching._arrays import Variables
 from mechdx.analyzers.patching._attribution_report import Cell, EstimatedCase, ReportOptions, on_grid, stacked_cells
 from mechdx.analyzers.patching._base import Effect
 from mechdx.analyzers.patching._grid import SiteGrid
-from mechdx.analyzers.patching._map_views import conclude_ablation, map_views
+from mechdx.analyzers.patching._map_views import conclude_ablation, is_crowded, map_views
 from mechdx.core.formatting import count, rounded
 from mechdx.core.journal import Journal
 from mechdx.stats.bootstrap import mean, with_interval
@@ -59,7 +59,7 @@ def conclude_screened_ablation(
     title = f"Estimated ablations of {grid.each}"
     texts = {"title": title, "subtitle": subtitle, "value_label": f"estimated drop in {score_name}"}
     with_bars, maps = map_views(arrays, grid, "mean_estimate", name="estimates", **texts)
-    errors = np.abs(arrays["mean_estimate"] - arrays["mean_drop"])
+    errors = abs(arrays["mean_estimate"] - arrays["mean_drop"])
     if not (n_exact := int(errors.count())):
         finding = f"{effect.sentence} No site was ablated exactly, so there are only estimates."
         return Conclusion(finding, effect.summary, with_bars, maps)
@@ -68,5 +68,4 @@ def conclude_screened_ablation(
         f"{exact.finding} That is of the {count(n_exact, 'site')} with the largest estimates, each ablated exactly. "
         f"Their estimates were off by up to {rounded(float(errors.max()))}, so other sites may matter too."
     )
-    whole_maps = [view for view in maps if view.value == "mean_estimate"]
-    return replace(exact, finding=finding, views=[exact.views[0], *whole_maps])
+    return replace(exact, finding=finding, views=exact.views if is_crowded(grid) else [*exact.views, *maps])

@@ -132,7 +132,8 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
         grid = self.grid(model)
         for layer, name in grid.keys:
-            heads = model.layout["layers"][layer]["sites"].get("heads", {}).get("heads", 0)
+            sites = model.layout["layers"][layer]["sites"]
+            heads = sites["heads"].get("heads", 0) if "heads" in sites else 0
             if name in ("k", "v") and (n_own := site_shape(model, Site(name, layer))[0]) < heads:
                 journal.caveat(f"Keys and values have heads of their own, each shared by {heads // n_own} heads.")
         if self.ablation == "mean":

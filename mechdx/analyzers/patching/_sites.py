@@ -79,15 +79,15 @@ def describe_drops(ablating: str, ranked: list[Entry]) -> str:
 
 
 def with_strongest(arrays: xr.Dataset, view: View) -> tuple[xr.Dataset, View]:
-    """Return the arrays with the largest of a map's values on an axis `rank`, and bars of those in the map's terms."""
+    """Return the arrays with the largest of a map's values on an axis `ranked`, and a view of those as bars."""
     values = arrays[view.value]
     flat = np.abs(values.values.ravel())
     order = np.argsort(-flat, kind="stable")[: min(_BARS, np.isfinite(flat).sum())]
     names = [site_name(_entry(arrays, values, index)) for index in order]
     variables = {
-        f"strongest{end}": ("rank", arrays[view.value + end].values.flat[order]) for end in ("", "_low", "_high")
+        f"strongest{end}": ("ranked", arrays[view.value + end].values.flat[order]) for end in ("", "_low", "_high")
     }
-    arrays = arrays.assign(variables).assign_coords(rank=range(1, len(order) + 1), ranked_site=("rank", names))
+    arrays = arrays.assign(variables).assign_coords(ranked=names)
     return arrays, replace(
         view,
         name="strongest",
@@ -95,9 +95,9 @@ def with_strongest(arrays: xr.Dataset, view: View) -> tuple[xr.Dataset, View]:
         title=f"{view.title}: the {len(order)} strongest",
         value="strongest",
         interval=["strongest_low", "strongest_high"],
-        axes=["rank"],
-        labels={"rank": "ranked_site"},
-        axis_titles={"rank": ".".join(axis for axis in view.axes if axis not in ("position", "span"))},
+        axes=["ranked"],
+        labels={},
+        axis_titles={"ranked": ".".join(axis for axis in view.axes if axis not in ("position", "span"))},
         marks=None,
     )
 

@@ -13,6 +13,7 @@ from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.patching._attribution_report import Cell, EstimatedCase, ReportOptions, conclude_attribution
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, CaseWithPair, PatchingAnalyzer, tolerate_server_failure
 from mechdx.analyzers.patching._grid import SiteGrid
+from mechdx.analyzers.patching._map_views import is_crowded
 from mechdx.analyzers.patching._screened_ablation import ablation_arrays, conclude_screened_ablation
 from mechdx.analyzers.patching._site_maps import PEAK_DROP, SiteMapAnalyzer
 from mechdx.core.case import Case
@@ -60,8 +61,8 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     """Gradients are averaged over this many midpoints of the path from the corrupted input to the clean one.
     With 1, it is the gradient of the run that is patched. An ablation and a second model always take that."""
     confirm: Natural | None = None
-    """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all"
-    or an `ablation`."""
+    """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all",
+    an `ablation` or very many neurons."""
     max_error: NonNegative = 0.25
     """A case passes if its verification error is at most this."""
 
@@ -74,7 +75,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         resolved = super().resolve_options(model, cases)
         by = self.by or ("all" if resolved.is_patched_at_once else "position")
         layers = None if self.sites is not None else [layer for layer, _ in resolved.grid(model).keys]
-        default_confirm = 16 if by == "all" or self.ablation else 0
+        default_confirm = 16 if by == "all" or self.ablation or is_crowded(resolved.grid(model)) else 0
         confirm = default_confirm if self.confirm is None else self.confirm
         steps = 1 if self.corruption_kind == "given" else self.ig_steps
         return replace(resolved, by=by, layers=layers, confirm=confirm, ig_steps=steps)

@@ -15,6 +15,7 @@ from tests.support.helpers import analyze, token, trace
 from tests.support.patching import UNEQUAL
 
 CASE = tiny.WIDE[0]
+NEURONS = [f"neurons.{layer}.{neuron}" for layer in range(4) for neuron in range(64)]
 UNIT_AXES = ("head", "neuron", "expert")
 EVERY_DAY = [
     *(("llama", name) for name in ("q", "k", "pattern", "neurons", "resid_mid", "mlp.up_proj")),
@@ -117,6 +118,14 @@ def test_axes_carry_their_indices_and_layers_without_the_site_are_nan(load):
     values = trace(load("qwen3_5")[0], [CASE], component="v")
     assert values.arrays["patched"].notnull().all(["case", "head"]).values.tolist() == [False, True, False, True]
     assert values.arrays.sizes["head"] == 2 and any("shared by 2 heads" in caveat for caveat in values.caveats)
+
+
+def test_of_many_neurons_the_strongest_exact_ones_are_drawn(load):
+    result = analyze("attribution_patching", load("llama")[0], [CASE], component="neurons", confirm=5)
+    many = analyze("attribution_patching", load("llama")[0], [CASE], sites=NEURONS, confirm=5)
+    top = result.summary["top_sites"][0]
+    assert many.arrays["ranked"].values[0] == f"neurons.{top['layer']}.{top['neuron']}"
+    assert many.plot().data[0].x[0] == pytest.approx(top["share"], abs=1e-3) and len(many.plot().data[0].x) == 5
 
 
 def test_listed_sites_of_several_kinds(load, words, margin):
