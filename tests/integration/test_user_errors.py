@@ -94,7 +94,7 @@ def test_weak_pairs_keep_their_scores_and_lose_their_ratios(model):
     ("options", "message"),
     [
         ({"componet": "head"}, "no option 'componet'. Did you mean 'component'"),
-        ({"component": "heads"}, "Did you mean 'head'"),
+        ({"component": "haeds"}, "Did you mean 'heads'"),
         ({"metric": "logprobs"}, "Did you mean 'logprob'"),
         ({"n_noise": "3"}, "whole number"),
         ({"n_noise": 0}, "at least 1"),
@@ -219,8 +219,9 @@ def test_base_install_works_without_torch_and_names_the_missing_extra(result, tm
     result.save(tmp_path / "saved")
     script = f"""
 import sys
-for name in ("torch", "transformers", "nnsight", "einops", "jaxtyping"):
-    sys.modules[name] = None
+from importlib.machinery import PathFinder
+absent, find = ("torch", "transformers", "nnsight", "einops", "jaxtyping"), PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
 import mechdx
 from mechdx.cli import main
 from mechdx.demo import IOI

@@ -125,7 +125,9 @@ def test_of_many_neurons_the_strongest_exact_ones_are_drawn(load):
     many = analyze("attribution_patching", load("llama")[0], [CASE], sites=NEURONS, confirm=5)
     top = result.summary["top_sites"][0]
     assert many.arrays["ranked"].values[0] == f"neurons.{top['layer']}.{top['neuron']}"
-    assert many.plot().data[0].x[0] == pytest.approx(top["share"], abs=1e-3) and len(many.plot().data[0].x) == 5
+    bars = many.plot().data[0]
+    heights = bars.x if bars.orientation == "h" else bars.y
+    assert len(heights) == 5 and heights[0] == pytest.approx(top["share"], abs=1e-3)
 
 
 def test_listed_sites_of_several_kinds(load, words, margin):

@@ -22,7 +22,6 @@ SHARED = {
     "component": "the part of a layer, by its standard name",
     "confirm": "how many of the sites with the largest estimates are patched exactly",
     "decode": "also write replies with the remedy",
-    "direction": "denoising or noising",
     "fill": "what a hidden part of an image is painted with",
     "grid": "cells along an image's side",
     "heads": "the heads that are described",
