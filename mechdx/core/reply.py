@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from itertools import accumulate
 from typing import Any, Literal
 
+from mechdx.core.surrogates import without_surrogates
 from mechdx.core.thoughts import ends_in_thought
 
 FinishReason = Literal["stop", "length", "context", "tool_calls", "refused", "filtered"]
@@ -52,6 +53,7 @@ class Reply:
     """What a result has to say of how it was obtained, such as a parameter that the service refused."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "text", without_surrogates(self.text))
         if any(isinstance(step, Mapping) for step in self.top):  # as many services give them
             object.__setattr__(self, "top", [list(dict(step).items()) for step in self.top])
 

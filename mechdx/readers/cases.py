@@ -10,6 +10,7 @@ import pandas as pd
 
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
+from mechdx.core.surrogates import without_surrogates
 from mechdx.readers.column_names import ColumnMapping
 from mechdx.readers.dataframes import class_hints, dataset_records, frame_records, is_dataset
 from mechdx.readers.files import read_file, read_folder
@@ -63,6 +64,7 @@ def understand(source: Any, columns: Mapping[str, str] | None = None, encoding: 
         raise MechdxError(f"Cases are a path, a DataFrame, or a list of Cases or dicts; got {source!r:.80}.")
     if not reading.cases:
         raise MechdxError(f"There are no cases in {name}. Give at least one, with a `prompt`.")
+    reading.cases = [without_surrogates(case) for case in reading.cases]
     return reading
 
 
