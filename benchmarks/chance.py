@@ -98,6 +98,21 @@ def several_models(seed: int) -> dict[str, Any]:
     return {"cases": [replace(case, meta={**case.meta, "model": MODELS[row % 6]}) for row, case in enumerate(cases)]}
 
 
+def passages(seed: int, n_passages: int = 30) -> dict[str, Any]:
+    """Eight questions on each passage, which mostly fail together. It stands first or last, perhaps with a `title`."""
+    draws, cases = Random(seed), []
+    for number in range(n_passages):
+        sentences = [" ".join(draws.sample(WORDS, draws.randint(6, 14))) for _ in range(draws.randint(3, 6))]
+        passage = " ".join(f"{sentence.capitalize()}." for sentence in sentences)
+        rate = draws.choice([0.1, 0.1, 0.9])
+        for _ in range(8):
+            question = Question(draws, seed % 5)
+            prompt = f"Passage: {passage}\nQuestion: {question.text}" if seed % 3 else f"{question.text}\n{passage}"
+            meta = question.meta | ({"title": WORDS[number]} if seed % 2 else {})
+            cases.append(Case(prompt, question.gold, options=question.options, label=draws.random() > rate, meta=meta))
+    return {"cases": cases}
+
+
 def wrong_answers(seed: int) -> dict[str, Any]:
     """Failures alone."""
     return {"cases": runs(seed // 4 * 5 + seed % 4, 150, 1, rate=1)}
@@ -121,6 +136,7 @@ DESIGNS: dict[str, Callable[[int], dict[str, Any]]] = {
     "rewordings": rewordings,
     "samples": lambda seed: {"cases": runs(seed, 40, 8)},
     "models": several_models,
+    "passages": passages,
     "wrong-answers": wrong_answers,
     "judge": nonsense_judge,
 }

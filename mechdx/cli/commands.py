@@ -23,6 +23,7 @@ from mechdx.cli.options import (
     MaxNewTokens,
     ModelName,
     ResultFolder,
+    Score,
     with_loading_options,
 )
 from mechdx.cli.output import check_result_folder, print_json, print_text, show_report, show_result
@@ -72,7 +73,7 @@ def diagnose(
     budget: Annotated[str | None, Option(help="The most model calls, such as 2000, or a time, such as 5min.")] = None,
     out: Annotated[Path, Option(help="The folder for the report.")] = Path("mechdx-report"),
     group: Group = None,
-    score: Annotated[str | None, Option(help="A column of graded scores, such as 1 to 5. Higher is better.")] = None,
+    score: Score = None,
     topics: Annotated[bool, Option("--topics", help="Also look for topics by meaning.")] = False,
     judge: Annotated[str | None, Option(help="A model that proposes hypotheses and answers questions.")] = None,
     question: Annotated[list[str] | None, Option(help="A yes-or-no question for the judge about every case.")] = None,
@@ -124,6 +125,7 @@ def compare(
     *,
     out: ResultFolder = None,
     group: Group = None,
+    score: Score = None,
     max_new_tokens: MaxNewTokens = None,
     grader: Grader = None,
     column: Column = None,
@@ -149,7 +151,14 @@ def compare(
     first, second = (logs[side] if side in logs else load_model(side, loading) for side in (a, b))
     judge = load_judge(grader, {a, b} - logs.keys(), loading)
     result = compare_sides(
-        first, second, case_list, grader=judge, names=side_names(a, b), group=group, max_new_tokens=max_new_tokens
+        first,
+        second,
+        case_list,
+        grader=judge,
+        names=side_names(a, b),
+        group=group,
+        score=score,
+        max_new_tokens=max_new_tokens,
     )
     show_result(result, out, as_json)
     if fail_on_loss and result.is_loss:

@@ -18,6 +18,7 @@ ModelName = Annotated[
     str | None, Option(help="A registry key, hub id or folder; openai:NAME; anthropic:NAME; gemini:NAME.")
 ]
 Group = Annotated[str | None, Option(help="A column whose cases are related, and so are not independent.")]
+Score = Annotated[str | None, Option(help="A column of graded scores, such as 1 to 5; -NAME if lower is better.")]
 MaxNewTokens = Annotated[int | None, Option(help="The longest reply that is written.")]
 ResultFolder = Annotated[Path | None, Option(help="Save the result, its page and its table in this folder.")]
 

@@ -139,4 +139,6 @@ def _describe(hint: Any) -> str:
         return "a function"
     if origin is Sequence:
         return "a list"
+    if Mapping in (origin, hint):
+        return "a dict"
     return _TYPE_NAMES.get(hint, getattr(hint, "__name__", str(hint)))

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mechdx.core.json_text import parsed
+from mechdx.core.surrogates import without_surrogates
 from mechdx.grading import numbers
 from mechdx.stats.bootstrap import Floats
 
@@ -21,9 +23,11 @@ Value = Any
 
 LONGEST_LEVEL = 100
 """A longer text is prose, and no category."""
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DEEPEST = 5
 _MOST_ITEMS = 200
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "-", "?"}
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d(?:[t ]\d\d:\d\d[\d:.,+-]*(?:z| utc)?)?")
 _BOOLEANS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
@@ -34,10 +38,12 @@ def flattened(meta: Mapping[Any, Any]) -> dict[str, Value]:
 
 def _flatten(name: str, entry: Any, depth: int) -> Iterator[tuple[str, Value]]:
     entry = entry.tolist() if hasattr(entry, "tolist") else entry
+    if isinstance(entry, date):
+        entry = entry.isoformat() if entry == entry else None
     if isinstance(entry, str) and entry[:1] in ("[", "{"):  # as a spreadsheet holds it
         entry = parsed(entry)
     if (isinstance(entry, str) and entry.strip()) or (isinstance(entry, Real) and entry == entry):
-        yield name, entry
+        yield without_surrogates(name), without_surrogates(entry)
     elif depth < _DEEPEST and isinstance(entry, Mapping):
         for key, inner in list(entry.items())[:_MOST_ITEMS]:
             yield from _flatten(f"{name}.{key}", inner, depth + 1)
@@ -108,16 +114,33 @@ class Column:
         return min(spellings, key=lambda text: (-spellings[text], text))
 
     @cached_property
+    def is_time(self) -> bool:
+        """Whether most of its values are ISO 8601 dates or times."""
+        return 2 * sum(bool(_ISO_TIME.fullmatch(level)) for level in self.rows_of) > len(self.rows_of)
+
+    @cached_property
     def numbers(self) -> Floats | None:
-        """The values as numbers, with NaN for a missing one; None unless nine in ten of the others are numbers."""
+        """The values as numbers, with NaN for a missing one; None unless nine in ten of the others are numbers.
+
+        A time is its seconds since `EPOCH`. One without a zone is taken as UTC.
+        """
         if self.is_list or self.is_prose:
             return None
-        read = {level: _number(level) for level in self.rows_of if level not in _MISSING}
+        number_of = _seconds if self.is_time else _number
+        read = {level: number_of(level) for level in self.rows_of if level not in _MISSING}
         values = np.full(len(self.values), np.nan)
         for level, number in read.items():
             values[self.rows_of[level]] = number
         filled = sum(len(self.rows_of[level]) for level in read)
         return values if filled and np.isfinite(values).sum() >= 0.9 * filled else None
+
+
+def _seconds(level: str) -> float:
+    try:
+        moment = datetime.fromisoformat(level.removesuffix(" utc").upper())
+    except ValueError:
+        return np.nan
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH).total_seconds()
 
 
 def _number(level: str) -> float:

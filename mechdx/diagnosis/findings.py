@@ -104,10 +104,36 @@ def _evidence(tested: TestedLead) -> str:
         return f"In {_count_and_share(sides[lead.what])} {lead.among}, {lead.what}."
     observed, chance = sides.values()
     rival = "sound replies would show it in at most" if np.isscalar(lead.floor) else "chance would give"
+    if tested.scale == 1 and np.array_equal(tested.known, study.failed == 1) and not study.set_apart:
+        return f"That is {percent(observed.mean())} of them, where {rival} {percent(chance.mean())}."
+    passes = int((study.failed[tested.known] == 0).sum())
     return (
-        f"That is {percent(observed.mean())} of the {len(observed):,} {lead.among} that it could apply to, where "
-        f"{rival} {percent(chance.mean())}."
+        f"It could be checked in {len(observed):,} {lead.among}{f', of which {passes:,} pass' if passes else ''}. It "
+        f"shows in {observed.sum():,.0f} of those ({percent(observed.mean())}), where {rival} {percent(chance.mean())}."
     )
+
+
+def _sureness(tested: TestedLead) -> str:
+    """Return what the confirmation half showed, as a sentence."""
+    lead, held_out = tested.lead, tested.half(True)
+    sides = list(_sides(tested, held_out).values())
+    outcome = "Confirmed" if tested.confirmed else "Not confirmed"
+    p = f"corrected {p_value(tested.p)}"
+    if not held_out.any():
+        return f"{outcome}: it applies to no held-out case."
+    if isinstance(lead, Change):
+        shares = " against ".join(percent(side.mean()) for side in sides[:-3:-1])
+        return f"{outcome} on {count(int(held_out.sum()), 'held-out case')} ({shares}, {p})."
+    if isinstance(lead, Flag):
+        marked, rest = map(_count_and_share, sides)
+        figures = f"of the cases that it marks, {marked} fail, and of the others {rest}"
+        if (scores := tested.study.scores) is not None and all(map(len, sides)):
+            inside, outside = (scores[held_out & side].mean() for side in (tested.marked, ~tested.marked))
+            figures = f"the {len(sides[0]):,} that it marks have a mean score of {inside:.3g}, against {outside:.3g}"
+    else:
+        figures = f"it shows in {_count_and_share(sides[0])}"
+        figures += f", against {percent(sides[1].mean())} expected" if sides[1:] else ""
+    return f"{outcome} on the held-out half: {figures}; {p}."
 
 
 def _reach(tested: TestedLead) -> str:
@@ -137,17 +163,6 @@ def _reach(tested: TestedLead) -> str:
 def _finding(tested: TestedLead, explanations: Sequence[str]) -> Finding:
     lead = tested.lead
     study = tested.study
-    held_out = tested.half(True)
-    sides = [side for side in _sides(tested, held_out).values() if len(side)]
-    if isinstance(lead, Change):
-        sides = sides[:-3:-1]
-    shares = " against ".join(percent(side.mean()) for side in sides)
-    if shares:
-        shares += ", "
-    outcome = "Confirmed" if tested.confirmed else "Not confirmed"
-    confirmation = (
-        f"{outcome} on {count(int(held_out.sum()), 'held-out case')} ({shares}corrected {p_value(tested.p)})."
-    )
     rows = sorted(np.flatnonzero(tested.marked), key=lambda row: -study.failed[row])
     bars = [
         bar(half, label, values)
@@ -164,7 +179,7 @@ def _finding(tested: TestedLead, explanations: Sequence[str]) -> Finding:
     return Finding(
         headline=_headline(tested),
         evidence=f"{_evidence(tested)} {_reach(tested)}".strip(),
-        sureness=confirmation,
+        sureness=_sureness(tested),
         analyzer=tested.analyzer,
         cause=lead.cause,
         kind="intervention" if lead.intervention else "correlation",

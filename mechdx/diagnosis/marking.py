@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -24,7 +25,7 @@ from mechdx.diagnosis.hypotheses.how.working import Declines, ReplyPhrase, Stray
 from mechdx.diagnosis.hypotheses.how.wrong_answers import Switch, WrongAnswer
 from mechdx.diagnosis.hypotheses.rules import Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
-from mechdx.diagnosis.hypotheses.where.conditions import Both, Levels, Range, RightAnswer, RightOption, Wording
+from mechdx.diagnosis.hypotheses.where.conditions import Both, Levels, Passage, Range, RightAnswer, RightOption, Wording
 from mechdx.diagnosis.hypotheses.where.topics import Topic
 from mechdx.diagnosis.records import Finding
 from mechdx.diagnosis.scores import Scoring
@@ -32,9 +33,18 @@ from mechdx.diagnosis.triage import triage
 from mechdx.models.budget import CallBudget
 from mechdx.stats.bootstrap import Floats
 
-_Where = Levels | Range | Wording | RightAnswer | RightOption | Both | Topic
+_Where = Levels | Range | Wording | Passage | RightAnswer | RightOption | Both | Topic
 _How = WrongAnswer | Switch | Consensus | StrayNumber | ReplyPhrase | Declines | Criteria | Actions | Calls
 _RULES: TypeAdapter[Rule] = TypeAdapter(Annotated[_Where | _How, Field(discriminator="kind")])
+
+
+def check_features(features: object) -> None:
+    """Raise unless `features` maps names to functions."""
+    if not isinstance(features, Mapping) or not all(isinstance(n, str) and callable(f) for n, f in features.items()):
+        raise MechdxError(
+            f'`features` is a dict of names and functions of a case, such as {{"carries": carries}}; '
+            f"got {features!r:.80}."
+        )
 
 
 def mark(
@@ -46,16 +56,17 @@ def mark(
     score: Mapping[str, Any] | None,
 ) -> pd.DataFrame:
     """Return the table that `Report.mark` describes. `score` is the report's `Scoring`, as stored."""
+    check_features(features)
     caveats: list[str] = []
     cases = case_table.identified(cases, caveats)
     if score is not None:
         cases = Scoring(**score).labelled(cases)
     graded = Evaluator(None, cases, CallBudget(), grader=grader, progress=False).graded(cases)
     cases = [outcome.case for outcome in graded]
-    n_caveats = len(caveats)
-    examples = read_examples(cases, features, caveats)
-    if caveats[n_caveats:]:
-        raise MechdxError(caveats[n_caveats])
+    feature_errors: list[str] = []
+    examples = read_examples(cases, features, feature_errors)
+    for error in feature_errors:
+        warnings.warn(error, stacklevel=3)
     triaged = triage(graded, examples, grader is not None or score is not None, False)
     failed = np.array([case.label == Label.FAIL and case.id not in triaged.set_apart for case in cases])
     sample = Sample(examples, failed, np.arange(len(cases)))
@@ -70,13 +81,13 @@ def mark(
         elif rule.get("kind") == "signal":
             values = _by_signal(rule, cases, judge)
         elif rule:
-            values = _read_rule(rule, number, sample).marks(sample)
+            values = _read_rule(rule, number, sample, features).marks(sample)
         if values is not None:
             table[number] = pd.Series(values).astype("boolean").array
     return pd.DataFrame(table, index=pd.Index([case.id for case in cases], name="id"))
 
 
-def _read_rule(stored: Mapping[str, Any], number: int, sample: Sample) -> Rule:
+def _read_rule(stored: Mapping[str, Any], number: int, sample: Sample, features: Features) -> Rule:
     """Return a stored rule. Raise an error if the cases lack a column that it reads."""
     try:
         rule = _RULES.validate_python(stored)
@@ -84,7 +95,7 @@ def _read_rule(stored: Mapping[str, Any], number: int, sample: Sample) -> Rule:
         raise MechdxError(f"The rule of finding {number} cannot be read ({first_line(error)}).") from error
     for part in rule.parts() or (rule,):
         name = part.name if isinstance(part, Range) and part.source != "prompt" else getattr(part, "column", None)
-        if name is not None and not sample.column(name).present.any():
+        if name is not None and name not in features and not sample.column(name).present.any():
             raise MechdxError(
                 f"Finding {number} reads `{name}`, which no case has. If it was a feature, pass it in `features=`."
             )

@@ -22,7 +22,7 @@ import numpy as np
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.judges import GraderOption
-from mechdx.core.case import Label
+from mechdx.core.case import Case, Label
 from mechdx.core.errors import MechdxError, RemoteFailure, message_of, require_extra
 from mechdx.core.formatting import abridged_list, count, listed
 from mechdx.core.groups import columns_of
@@ -36,6 +36,7 @@ from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.explanations import explanations
 from mechdx.diagnosis.findings import ranked_findings, verdict
 from mechdx.diagnosis.judging import JUDGE, QUESTIONS, Judging
+from mechdx.diagnosis.marking import check_features
 from mechdx.diagnosis.plan import WHITE_BOX_STEPS, PlannedAnalyzer, make_plan
 from mechdx.diagnosis.records import DiagnosisPlan, Finding, PlanStep, Status
 from mechdx.diagnosis.remedies.treatment import Remedy
@@ -90,7 +91,7 @@ def diagnose(
         grader: A function or a judge model, as `grade` takes it.
         columns: Which field of a case each column fills, as `read_cases` takes it.
         group: A column whose cases are related, and must stay in one half. By default that is found from the data.
-        score: A column of graded scores, such as 1 to 5, to take for the outcome. Higher is better.
+        score: A column of graded scores, such as 1 to 5, to take for the outcome; "-name" if lower is better.
         features: Your own functions of a `Case`, by name. Each gives a number, a flag, a category or a list of them.
         topics: Whether to look for topics by meaning. It needs the `local` extra, and downloads all-MiniLM-L6-v2.
         judge: A model, as `load` takes it, that proposes hypotheses in words and answers `questions`.
@@ -120,6 +121,13 @@ def diagnose(
         progress=progress,
     )
     with resumable("diagnose", diagnosis.cases, checkpoint) as meter:
+        return diagnosis.run(meter)
+
+
+def diagnose_graded(cases: Sequence[Case], grader: GraderOption, group: str | None, scoring: Scoring | None) -> Report:
+    """Diagnose stored cases that a comparison has graded. A `grader` only keeps their labels from being disputed."""
+    diagnosis = _Diagnosis(None, cases, None, grader, {}, None, features={}, judging=None, group=group, scoring=scoring)
+    with resumable("diagnose", diagnosis.cases, None) as meter:
         return diagnosis.run(meter)
 
 
@@ -167,6 +175,7 @@ class _Diagnosis:
         judging: Judging | None,
         group: str | None = None,
         score: str | None = None,
+        scoring: Scoring | None = None,
         topics: bool = False,
         seed: int = 0,
         progress: bool = False,
@@ -176,23 +185,21 @@ class _Diagnosis:
             ("options", options, Mapping),
             ("max_new_tokens", max_new_tokens, Count | None),
             ("score", score, str | None),
-            ("features", features, Mapping),
             ("topics", topics, bool),
             ("seed", seed, Natural),
         ):
             check_option(name, value, hint)
-        for name, feature in features.items():
-            if not isinstance(name, str) or not callable(feature):
-                raise MechdxError(f"`features` maps names to functions of a case; got {name!r}: {feature!r:.60}.")
+        check_features(features)
         self.budget = Budget.parse(budget)
         self.output = StepOutput()
         """What all the steps have added so far."""
         self.cases = case_table.identified(cases, self.output.caveats)
         relatedness.check_group(self.cases, group)
-        self.scoring = Scoring.of(self.cases, score, is_graded_otherwise=grader is not None)
+        self.scoring = scoring or Scoring.of(
+            self.cases, score, self.output.caveats, is_graded_otherwise=grader is not None
+        )
         if self.scoring is not None:
             self.cases = self.scoring.labelled(self.cases)
-            self.output.caveats.append(self.scoring.caveat)
         if topics:
             require_extra("local", "Finding topics", "torch", "transformers", "einops", "jaxtyping")
             from mechdx.engine.sentence_vectors import encoder
@@ -309,6 +316,8 @@ class _Diagnosis:
             with self._running(answers):
                 graded = case_table.graded_within(self.evaluator, self.cases, answers.cases, self.seed)
             answers.made = self.call_budget.paid
+        if self.scoring is not None:
+            graded = self.scoring.with_reasons(graded)
         caveats = self.output.caveats
         cases = [outcome.case for outcome in graded]
         examples = read_examples(cases, self.features, caveats)
@@ -328,17 +337,20 @@ class _Diagnosis:
         caveats += case_table.ungraded_caveats(graded) + triaged.caveats
         self.output.results |= triaged.results
         self.output.not_run |= triaged.not_run
-        groups = relatedness.groups_of(examples, failed, self.group, caveats)
+        groups, clusters = relatedness.relations(examples, failed, self.group, caveats)
+        scores = self.scoring.values(cases) if self.scoring else None
         return Study(
             evaluator=self.evaluator,
             cases=cases,
             failed=failed,
             margins=np.array([outcome.margin for outcome in graded]),
             groups=groups,
-            confirming=split.halves(cases, groups, failed, self.seed),
+            clusters=clusters,
+            confirming=split.halves(cases, clusters, failed, self.seed),
             set_apart=apart,
             examples=examples,
-            scores=self.scoring.values(cases) if self.scoring else None,
+            scores=scores,
+            severity=self.scoring.severity(scores) if self.scoring and scores is not None else None,
             seed=self.seed,
             progress=self.progress,
         )
@@ -400,7 +412,7 @@ class _Diagnosis:
             "ungraded": int((~graded).sum()) - apart,
             "discovery": int((graded & ~study.confirming).sum()),
             "confirmation": int((graded & study.confirming).sum()),
-            "groups": len(set(study.groups[graded])),
+            "groups": len(set(study.clusters[graded])),
             "leads": lead_set.tried,
         }
         status = _status(counts, findings)

@@ -14,7 +14,7 @@ from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.hypotheses.where import search
 from mechdx.diagnosis.hypotheses.where import topics as by_topic
-from mechdx.diagnosis.selection import LeadSet
+from mechdx.diagnosis.selection import NEARLY_ALL, LeadSet
 from mechdx.diagnosis.study import Study
 
 WHERE = "slices"
@@ -83,6 +83,7 @@ def _proposals(
     yield from ((WHERE, family, proposals) for family, proposals in singles.items())
     best = [hypothesis for proposals in singles.values() for hypothesis in proposals.hypotheses]
     yield WHERE, "pairs", search.by_two_conditions(discovery, left_out, best)
+    yield WHERE, "passages", search.by_passage(discovery)
     if topics:
         yield WHERE, "topics", by_topic.propose(discovery, seed)
 
@@ -90,12 +91,14 @@ def _proposals(
 def _measured(hypothesis: Hypothesis, ids: list[str], halves: list[Sample], study: Study) -> Lead:
     """Return a hypothesis as a lead, with its marks on the cases of both halves."""
     rule = hypothesis.rule
+    marked = np.concatenate([rule.marks(half) for half in halves])
+    lie = "rarer outside" if (marked == 1).sum() > NEARLY_ALL * np.isfinite(marked).sum() else "concentrated in"
     shared = {
         **{name: getattr(hypothesis, name) for name in ("cause", "clause", "weight", "role", "remedy", "details")},
-        "headline": hypothesis.headline or f"Failures are concentrated in the cases {hypothesis.where}.",
+        "headline": hypothesis.headline or f"Failures are {lie} the cases {hypothesis.where}.",
         "ids": ids,
         "rule": rule.model_dump(mode="json"),
-        "marked": np.concatenate([rule.marks(half) for half in halves]),
+        "marked": marked,
     }
     chances = [chance for half in halves if (chance := rule.chance(half)) is not None]
     if chances:

@@ -1,4 +1,4 @@
-"""Which cases are one piece of evidence: samples, rewordings and several models' runs of one question.
+"""Which cases are one piece of evidence: the runs and rewordings of a question, and the questions on a passage.
 
 Merging unrelated cases costs a little power. Leaving related ones apart confirms chance patterns, since the same
 question then stands in both halves. So the doubtful are merged, as long as enough groups are left to test on.
@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, stats
@@ -18,6 +19,7 @@ from scipy.sparse.csgraph import connected_components
 from mechdx.core.case import MEDIA, Case, texts_of
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.groups import medium_name, related
+from mechdx.diagnosis import passages
 from mechdx.diagnosis.columns import Column, columns_of, level_of, words_in
 from mechdx.diagnosis.examples import TAIL, Example
 from mechdx.stats.bootstrap import Floats
@@ -27,9 +29,20 @@ FEWEST_GROUPS = 12
 """With fewer groups than this, six a half, no test could confirm anything."""
 _SMALL_LEVEL = 6
 """Levels with fewer cases are too small to be tested as slices, so nothing is lost by merging them."""
+_FEWEST_UNITS = 5
+"""A column or a shared text names questions only if it forms this many groups. Fewer may be a cause."""
 _RARE = 100
 """The most prompts that a word may be in, and still link two of them."""
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[\u0e00-\u0eff\u3040-\u9fff]|[^\W\d]+")
+
+
+class Relations(NamedTuple):
+    """Two numbers for each case."""
+
+    groups: Groups
+    """The runs and wordings of one question share a number, and count as one case."""
+    clusters: Groups
+    """The `groups`, joined where they ask about one passage. Those may fail together, and stay in one half."""
 
 
 def check_group(cases: Sequence[Case], column: str | None) -> None:
@@ -39,7 +52,7 @@ def check_group(cases: Sequence[Case], column: str | None) -> None:
         raise MechdxError(f"`group` names {column!r}, which is not a column of the cases.{suggest(column, names)}")
 
 
-def groups_of(examples: Sequence[Example], failed: Floats, column: str | None, caveats: list[str]) -> Groups:
+def relations(examples: Sequence[Example], failed: Floats, column: str | None, caveats: list[str]) -> Relations:
     """Number the cases so that related ones share a number.
 
     Args:
@@ -48,6 +61,19 @@ def groups_of(examples: Sequence[Example], failed: Floats, column: str | None, c
         column: The user's own column of groups. With it, no other column is looked at.
         caveats: Takes a sentence if related cases had to be taken as independent.
     """
+    given = [passages.whole_text(example.case) for example in examples]
+    largest = max(len(examples) / 10, _SMALL_LEVEL)
+    questions = passages.without_preambles(given, largest)
+    shortened = [None if own == whole else level_of(own) for own, whole in zip(questions, given, strict=True)]
+    groups = _by_question(examples, shortened, failed, column, caveats)
+    clusters = _joined(groups, _by_passage(questions, largest))
+    return Relations(groups, clusters if _enough(clusters) else groups)
+
+
+def _by_question(
+    examples: Sequence[Example], shortened: Sequence[str | None], failed: Floats, column: str | None, caveats: list[str]
+) -> Groups:
+    """Group the runs and wordings of each question. `shortened` has each prompt that lost a preamble."""
     cases = [example.case for example in examples]
     texts = [_text(case) for case in cases]
     golds = [example.gold_key for example in examples]
@@ -70,7 +96,7 @@ def groups_of(examples: Sequence[Example], failed: Floats, column: str | None, c
     if only_one_input and column is None:
         return groups
 
-    words = _word_vectors(texts)
+    words = _word_vectors([own or text for text, own in zip(texts, shortened, strict=True)])
     has_media = [case.modalities != {"text"} for case in cases]
     groups = _joined(groups, _rewordings(words, texts, golds, has_media))
     if column is not None:
@@ -108,6 +134,23 @@ def _enough(groups: Groups) -> bool:
     """Return whether there are enough groups to test on, with none that holds over a third of the cases."""
     sizes = np.bincount(groups)
     return len(sizes) >= FEWEST_GROUPS and sizes.max() <= len(groups) / 3
+
+
+def _by_passage(questions: Sequence[str], largest: float) -> Groups:
+    """Group the cases that ask about one passage, unless that makes a group of over `largest`."""
+    shared = passages.shared_passages(questions, largest)
+    if len(shared) < _FEWEST_UNITS:
+        return np.arange(len(questions))
+    starts, stops = np.array([(rows[0], row) for rows in shared.values() for row in rows]).T
+    links = sparse.coo_matrix((np.ones(len(starts)), (starts, stops)), shape=(len(questions), len(questions)))
+    return _small_components(links, largest)
+
+
+def _small_components(links: sparse.coo_matrix, largest: float) -> Groups:
+    """Group what is linked, directly or not. The members of a group of over `largest` are left apart."""
+    components = connected_components(links, directed=False)[1]
+    fits = np.bincount(components)[components] <= largest
+    return np.where(fits, components, len(components) + np.arange(len(components)))
 
 
 def _word_vectors(texts: Sequence[str]) -> sparse.csr_matrix:
@@ -158,9 +201,7 @@ def _rewordings(
     for likeness in (0.9, 0.7, 0.45, 0.25):
         alike = (pairs.data >= likeness) & (has_rare_gold[pairs.row] | (likeness > 0.25))
         links = sparse.coo_matrix((pairs.data[alike], (pairs.row[alike], pairs.col[alike])), shape=pairs.shape)
-        components = connected_components(links, directed=False)[1]
-        fits = np.bincount(components)[components] <= largest
-        groups = _joined(groups, np.where(fits, components, len(first) + np.arange(len(first))))
+        groups = _joined(groups, _small_components(links, largest))
     return groups[prompts]
 
 
@@ -175,11 +216,11 @@ def _unit_columns(
     golds = [example.gold_key for example in examples]
     for name, column in sorted(columns_of([example.fields for example in examples]).items()):
         sizes = [len(rows) for rows in column.rows_of.values() if len(rows) > 1]
-        if column.is_list or len(sizes) < 5:
+        if column.is_list or len(sizes) < _FEWEST_UNITS:
             continue
         values = [None if value is None else level_of(value) for value in column.values]
         levels = _numbered(values)
-        small = np.median(sizes) < _SMALL_LEVEL
+        small = np.median(np.repeat(sizes, sizes)) < _SMALL_LEVEL  # most cases, and not just most levels
         fixes_gold = all(golds) and len(set(zip(levels.tolist(), golds, strict=True))) <= 1.1 * (levels.max() + 1)
         names_questions = fixes_gold and len(set(golds)) >= len(sizes) / 2 and values != golds
         declared = words_in(name)[-1:] in (["id"], ["uid"], ["uuid"]) or words_in(name) == ["group"]

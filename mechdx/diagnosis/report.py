@@ -88,7 +88,8 @@ class Report:
     ) -> pd.DataFrame:
         """Return which of these stored cases each finding marks: a row an id, and a column a finding, by its number.
 
-        A value is missing where the rule does not apply. Findings that take a model to measure are left out.
+        A value is missing where the rule does not apply, or where a feature raises an error, of which there is a
+        warning. Findings that take a model to measure are left out.
 
         Args:
             cases: Anything that `read_cases` takes. A finding about replies needs them stored.

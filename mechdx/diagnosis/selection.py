@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
+from scipy.stats import rankdata
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.leads import Change, Flag, Lead, Share
@@ -27,6 +28,8 @@ WORTH_CONFIRMING = 0.1
 """The p on the discovery half below which calls are spent on the confirmation half."""
 _MOST_TESTED = 12
 """The families take turns for these places on the confirmation half."""
+NEARLY_ALL = 0.8
+"""A slice of a larger share of the cases tells more of the others than of its own."""
 ROLES = {"audit": 0, "cause": 0, "symptom": 1, "weakness": 2}
 """The order in which findings are listed, by their role."""
 
@@ -81,13 +84,20 @@ class TestedLead:
             return max(one_sided.gains(rival[rows], self.values("after")[rows], groups) for rival in rivals)
         if isinstance(self.lead, Share):
             return one_sided.exceeds(self.marked[rows], self.chance[rows], groups)
-        return max(self._p_of_difference(rows & part) for part in (rows, *self.within))
+        return max(self.p_of_difference(rows & part) for part in (rows, *self.within))
 
-    def _p_of_difference(self, rows: Mask) -> float:
-        study = self.study
-        if study.scores is not None:
-            return one_sided.rank_p(-study.scores[rows], self.marked[rows], study.groups[rows])
-        return one_sided.fisher_p(study.failed[rows] == 1, self.marked[rows], study.groups[rows])
+    def p_of_difference(self, rows: Mask) -> float:
+        """Return the p that the marked cases among these do no worse than the others."""
+        study, marked = self.study, self.marked[rows]
+        if study.severity is None:
+            outcome = study.failed[rows]
+            p = one_sided.fisher_p(outcome == 1, marked, study.groups[rows])
+        else:
+            outcome = rankdata(study.severity[rows])
+            p = one_sided.rank_p(outcome, marked, study.groups[rows])
+        if np.array_equal(study.clusters, study.groups):
+            return p
+        return max(p, one_sided.clustered_p(outcome, marked, study.clusters[rows]))
 
     @cached_property
     def chance(self) -> Floats:
@@ -145,7 +155,10 @@ class TestedLead:
 
     def worth(self, rows: Mask) -> float:
         """Return what leads are ranked by: the failures accounted for, by how much the lead says of them."""
-        return self.excess(rows) * self.lead.weight * (1.25 if self.lead.intervention else 1)
+        worth = self.excess(rows) * self.lead.weight * (1.25 if self.lead.intervention else 1)
+        if isinstance(self.lead, Flag) and not self.lead.clause and rows.any():
+            worth *= min(float((~self.marked[rows]).mean()) / (1 - NEARLY_ALL), 1)
+        return worth
 
     @property
     def priority(self) -> int:
@@ -229,7 +242,8 @@ def _alike(leads: Sequence[TestedLead], rows: Mask) -> list[list[TestedLead]]:
     def rank(tested: TestedLead) -> tuple[float, ...]:
         known = tested.known & rows
         # Of slices that overlap, the one that fits best is the likeliest to be the real one.
-        fit = -np.log(max(tested.test(known), 1e-300)) * tested.lead.weight**0.5
+        p = tested.p_of_difference(known) if tested.within else tested.test(known)
+        fit = -np.log(max(p, 1e-300)) * tested.lead.weight**0.5
         return (
             not tested.confirmed,
             ROLES[tested.lead.role],

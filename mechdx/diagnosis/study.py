@@ -37,7 +37,9 @@ class Study:
     margins: Floats
     """NaN for a case that was not graded by its margin."""
     groups: NDArray[np.intp]
-    """Related cases share a number."""
+    """The runs and wordings of one question share a number."""
+    clusters: NDArray[np.intp]
+    """The `groups`, joined where they ask about one passage."""
     confirming: Mask
     """Whether a case is in the confirmation half. Nothing may be chosen by looking at those."""
     set_apart: dict[str, str] = field(default_factory=dict)
@@ -45,7 +47,9 @@ class Study:
     examples: list[Example] = field(default_factory=list)
     """The cases as hypotheses read them."""
     scores: Floats | None = None
-    """Where the outcome is a graded score, each case's. Higher is better."""
+    """Where the outcome is a graded score, each case's."""
+    severity: Floats | None = None
+    """The `scores`, turned so that higher is worse."""
     seed: int = 0
     progress: bool = True
 
@@ -80,7 +84,7 @@ class Study:
 
     def sample(self, rows: Rows) -> Sample:
         """Return some graded cases, cut off from all the others."""
-        severity = None if self.scores is None else -self.scores[rows]
+        severity = None if self.severity is None else self.severity[rows]
         return Sample([self.examples[row] for row in rows], self.failed[rows] == 1, self.groups[rows], severity)
 
     @cached_property

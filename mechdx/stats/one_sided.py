@@ -31,6 +31,24 @@ def rank_p(scores: Floats, marked: Flags, groups: Groups) -> float:
     return _adjust_for_groups(p, (marked - marked.mean()) * (ranks - ranks.mean()), groups)
 
 
+def clustered_p(outcome: Floats, marked: Flags, clusters: Groups) -> float:
+    """Return the p that the marked cases' outcome is no higher, where each cluster has a level of its own.
+
+    The variance grows by Moulton's factor. So a mark that is constant within clusters has only as much evidence as
+    there are clusters, and one that is balanced within them loses none.
+    """
+    from scipy.stats import norm
+
+    if marked.all() or not marked.any() or not np.ptp(outcome):
+        return 1.0
+    x, y = marked - marked.mean(), outcome - outcome.mean()
+    sizes = np.bincount(clusters)
+    covariance = (np.square(sums_by(clusters, y)).sum() - y @ y) / max((sizes * (sizes - 1)).sum(), 1)
+    shared = np.clip(covariance, 0, y.var())
+    variance = (y.var() - shared) * (x @ x) + shared * np.square(sums_by(clusters, x)).sum()
+    return float(norm.sf(x @ y / np.sqrt(max(variance, y.var() * (x @ x)))))
+
+
 def mantel_haenszel_p(outcome: Flags, marked: Flags, strata: Flags) -> float:
     """Return the p of `fisher_p` among cases that are alike in `strata` (Mantel and Haenszel)."""
     from scipy.stats import norm

@@ -200,7 +200,15 @@ def planted(model, words, helped):
     evaluator = Evaluator(model, cases, CallBudget(), progress=False)
     failed = np.array([float(helped(row)) for row in range(12)])
     rows = np.arange(12)
-    return Study(evaluator=evaluator, cases=cases, failed=failed, margins=failed, groups=rows, confirming=rows >= 6)
+    return Study(
+        evaluator=evaluator,
+        cases=cases,
+        failed=failed,
+        margins=failed,
+        groups=rows,
+        clusters=rows,
+        confirming=rows >= 6,
+    )
 
 
 def test_the_remedy_is_found_on_the_discovery_half_within_its_calls(model, words):

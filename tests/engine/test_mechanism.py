@@ -49,6 +49,7 @@ def study_of(model, cases):
         failed=np.array([outcome.case.label == "fail" for outcome in graded], float),
         margins=np.array([outcome.margin for outcome in graded]),
         groups=np.arange(len(cases)),
+        clusters=np.arange(len(cases)),
         confirming=np.arange(len(cases)) % 2 == 1,
         progress=False,
     )

@@ -21,8 +21,9 @@ from mechdx.diagnosis import case_table, relatedness
 from mechdx.diagnosis.comparison import differences, pairing
 from mechdx.diagnosis.evaluator import Evaluator, Graded
 from mechdx.diagnosis.examples import read_examples
-from mechdx.diagnosis.pipeline import diagnose
+from mechdx.diagnosis.pipeline import diagnose_graded
 from mechdx.diagnosis.records import Finding
+from mechdx.diagnosis.scores import Scoring
 from mechdx.diagnosis.triage import triage
 from mechdx.models.budget import CallBudget
 from mechdx.models.loading import load
@@ -77,6 +78,7 @@ def compare(
     columns: Mapping[str, str] | None = None,
     names: Sequence[str] | None = None,
     group: str | None = None,
+    score: str | None = None,
     max_new_tokens: int | None = None,
     progress: bool = True,
 ) -> Comparison:
@@ -91,11 +93,13 @@ def compare(
         columns: Which field of a case each column fills, as `read_cases` takes it.
         names: What to call the two sides.
         group: A column whose cases are related, and so are not independent.
+        score: A column of graded scores that two logs have, as `diagnose` takes it.
         max_new_tokens: The longest reply that is written.
         progress: Whether to show progress bars.
     """
     check_option("grader", grader, GraderOption)
     check_option("max_new_tokens", max_new_tokens, Count | None)
+    check_option("score", score, str | None)
     check_option("names", names, Sequence[str] | None)
     if names is not None and len(names) != 2:
         raise MechdxError(f"`names` has one for each side; got {names!r:.80}.")
@@ -103,6 +107,8 @@ def compare(
     logs = [read_cases(side, columns) if pairing.is_log(side) else None for side in (a, b)]
     shared, logs = _aligned(None if cases is None else read_cases(cases, columns), logs, caveats)
     relatedness.check_group(shared, group)
+    if scoring := _scoring(logs, score, grader, caveats):
+        logs = [scoring.labelled(log or ()) for log in logs]
 
     default_names: list[str] = []
     sides: list[list[Graded]] = []
@@ -119,9 +125,9 @@ def compare(
             model, side_cases, CallBudget(), grader=grader, max_new_tokens=max_new_tokens, progress=progress
         )
         graded = evaluator.graded(side_cases)
-        sides.append(graded)
+        sides.append(scoring.with_reasons(graded) if scoring else graded)
         examples = read_examples([outcome.case for outcome in graded], {}, caveats)
-        set_apart.append(triage(graded, examples, grader is not None, progress).reasons)
+        set_apart.append(triage(graded, examples, grader is not None or scoring is not None, progress).reasons)
         if model:
             default_names.append(model.name)
         else:
@@ -133,13 +139,18 @@ def compare(
         names = [f"{letter} ({name})" if name else letter for letter, name in zip("AB", names, strict=True)]
 
     examples = read_examples(shared, {}, caveats)
-    table = _table(shared, sides, set_apart).assign(**case_table.metadata(examples))
+    table = _table(shared, sides, set_apart)
+    if scoring:
+        table["score_a"], table["score_b"] = (scoring.values(log or ()) for log in logs)
+        for example in examples:  # the outcome is no slice
+            example.fields.pop(scoring.column, None)
+    table = table.assign(**case_table.metadata(examples))
     if not (ok := (table["status"] == "ok").to_numpy()).any():
         raise MechdxError(f"No case is graded on both sides. {table['reason'].mode().iloc[0]}")
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
     kept = [example for example, graded_on_both in zip(examples, ok, strict=True) if graded_on_both]
-    groups = relatedness.groups_of(kept, np.asarray(table["label_a"][ok] == "fail", float), group, caveats)
-    findings = _why_broken(table, shared, sides[1], grader, group)
+    groups = relatedness.relations(kept, np.asarray(table["label_a"][ok] == "fail", float), group, caveats).clusters
+    findings = _why_broken(table, shared, sides[1], grader, group, scoring)
     conclusion = differences.conclude(names, kept, table[ok], groups, findings)
     return Comparison(
         analyzer="compare",
@@ -155,8 +166,29 @@ def compare(
     )
 
 
+def _scoring(
+    logs: Sequence[list[Case] | None], score: str | None, grader: GraderOption, caveats: list[str]
+) -> Scoring | None:
+    """Return the one scale on which the scores of both logs are read; None if the outcome is no score."""
+    first, second = logs
+    if first is None or second is None:
+        if score is not None:
+            raise MechdxError("`score` takes two stored logs, since a model's new replies have none. Pass a `grader`.")
+        return None
+    scoring = Scoring.of([*first, *second], score, caveats, is_graded_otherwise=grader is not None)
+    for name, log in (("first", first), ("second", second)):
+        if scoring and np.isnan(scoring.values(log)).all():
+            raise MechdxError(f"The {name} log has no score in {scoring.column!r}, and the other has.")
+    return scoring
+
+
 def _why_broken(
-    table: pd.DataFrame, cases: Sequence[Case], later: Sequence[Graded], grader: GraderOption, group: str | None
+    table: pd.DataFrame,
+    cases: Sequence[Case],
+    later: Sequence[Graded],
+    grader: GraderOption,
+    group: str | None,
+    scoring: Scoring | None,
 ) -> list[Finding]:
     """Diagnose the later side's replies to the cases that passed before, and return what is confirmed.
 
@@ -171,8 +203,7 @@ def _why_broken(
         for row in rows
     ]
     has_group = any(group in case.meta for case in passed_before)
-    # Every case has its label, so the grader is never called. It keeps the labels from being second-guessed.
-    report = diagnose(None, passed_before, grader=grader, group=group if has_group else None, progress=False)
+    report = diagnose_graded(passed_before, grader, group if has_group else None, scoring)
     explained = report.cases.set_index("id")["explanation"]
     table.insert(
         list(table.columns).index("prompt"), "explanation", [explained.get(name) or None for name in table["id"]]

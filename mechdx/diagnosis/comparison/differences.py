@@ -108,10 +108,11 @@ def conclude(
         text += f" Among the cases that passed before: {wheres[0].headline}"
     if summary["is_loss"] and not reasons:
         text += " No cause of the loss was confirmed."
-    if {"margin_a", "margin_b"} <= set(table.columns):
-        moved = bootstrap.mean((table["margin_b"] - table["margin_a"]).to_numpy(float))
-        summary["margin_change"] = {"value": moved.value, "interval": [moved.low, moved.high]}
-        text += f" The margin moves by {moved.value:+.2f} (95% interval {moved.low:+.2f} to {moved.high:+.2f})."
+    for name, noun in (("margin", "margin"), ("score", "mean score")):
+        if {f"{name}_a", f"{name}_b"} <= set(table.columns):
+            moved = bootstrap.mean((table[f"{name}_b"] - table[f"{name}_a"]).to_numpy(float))
+            summary[f"{name}_change"] = {"value": moved.value, "interval": [moved.low, moved.high]}
+            text += f" The {noun} moves by {moved.value:+.2f} (95% interval {moved.low:+.2f} to {moved.high:+.2f})."
 
     arrays = xr.Dataset(
         {"correct": (("case", "side"), np.stack([before, after], 1))},

@@ -12,7 +12,7 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count
 from mechdx.core.groups import medium_name
-from mechdx.diagnosis.comparison import questions
+from mechdx.diagnosis import questions
 from mechdx.grading import same_answer
 
 Pairs = list[tuple[int, int]]

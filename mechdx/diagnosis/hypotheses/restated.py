@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 from mechdx.diagnosis.columns import Column, atoms, level_of, words_in
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.readers.cells import as_grade
+from mechdx.stats.one_sided import Flags
 from mechdx.stats.separation import auroc
 
 GRADE = "restates the grade"
@@ -75,7 +76,7 @@ def _follows_the_grade(sample: Sample, column: Column) -> bool:
     decide.
     """
     failed = sample.failed
-    if (column.present == failed).mean() >= 0.98 or (column.present != failed).mean() >= 0.98:
+    if _coincide(column.present, failed) or _coincide(~column.present, failed):
         return True
     failed = failed[column.present]
     if failed.all() or not failed.any() or len(failed) < len(sample) / 3:
@@ -94,8 +95,8 @@ def _follows_the_grade(sample: Sample, column: Column) -> bool:
     if column.is_list:
         bad = np.array([any(as_grade(atom) == "fail" for atom in atoms(value)) for value in column.values])
         empty = np.array([not atoms(value) for value in column.values])
-        fits = [(flags[column.present] == failed).mean() for flags in (bad, ~empty)]
-        return bool((mostly_verdicts and fits[0] > 0.75) or fits[1] >= 0.98)
+        names_failures = mostly_verdicts and (bad[column.present] == failed).mean() > 0.75
+        return bool(names_failures or _coincide(~empty[column.present], failed))
     if len(column.rows_of) > len(failed) / 3 and not mostly_verdicts:  # any outcome fits so many levels
         return False
     rates = np.zeros(len(sample))
@@ -104,6 +105,11 @@ def _follows_the_grade(sample: Sample, column: Column) -> bool:
     fit = float(auroc(rates[column.present], failed))
     named = _MERITS.fullmatch(last_word) or any(map(_FAULTS.fullmatch, words_in(column.name)))
     return (mostly_verdicts and fit > 0.75) or (bool(named) and fit > _CLOSE)
+
+
+def _coincide(flags: Flags, failed: Flags) -> bool:
+    """Return whether the flagged cases are the failures, near enough, however rare failing or passing is."""
+    return bool((flags == failed).mean() >= 0.98 and flags[failed].mean() - flags[~failed].mean() > 0.75)
 
 
 def _is_score(values: np.ndarray, with_passing: float, last_word: str) -> bool:

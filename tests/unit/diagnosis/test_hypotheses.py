@@ -298,7 +298,7 @@ WHERE = {
         lambda meta: meta["share"][0] in "789",
         {"share": either("NA", *(f"{n},5 %" for n in range(1, 10)))},
     ),
-    "`place` is 4 or more but under 7": (lambda meta: 4 <= meta["place"] < 7, {"place": either(*range(1, 10))}),
+    "`place` is 4 to 6": (lambda meta: 4 <= meta["place"] < 7, {"place": either(*range(1, 10))}),
     "or with neither of these": (lambda meta: meta["a"] != meta["b"], {"a": either("x", "y"), "b": either("x", "y")}),
     "`a` is “x” and whose `b` is “u”": (
         lambda meta: (meta["a"], meta["b"]) == ("x", "u"),

@@ -45,3 +45,15 @@ def test_a_shadow_adds_nothing_once_its_cause_is_known():
     assert (
         one_sided.mantel_haenszel_p(failed, shadow, cause) > 0.01 > one_sided.mantel_haenszel_p(failed, cause, shadow)
     )
+
+
+def test_clusters_cost_a_mark_that_is_constant_within_them_and_not_one_that_is_balanced():
+    draws = np.random.default_rng(0)
+    clusters = np.repeat(np.arange(20), 10)
+    outcomes = draws.random((400, 200)) < draws.choice([0.1, 0.9], (400, 20))[:, clusters]
+    alarms = [one_sided.clustered_p(outcome.astype(float), clusters < 8, clusters) < 0.05 for outcome in outcomes]
+    assert 0.02 < np.mean(alarms) < 0.08
+    marked = np.arange(200) % 2 == 0
+    outcome = (outcomes[0] | marked).astype(float)
+    alone = one_sided.clustered_p(outcome, marked, np.arange(200))
+    assert one_sided.clustered_p(outcome, marked, clusters) == alone < 1e-6

@@ -1,12 +1,15 @@
-"""Rules that mark cases by their input: a column's levels, a range of a number, a phrase, or two of these."""
+"""Rules that mark cases by their input: a column's levels, a range, a phrase, a passage, or two of these."""
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
+from mechdx.diagnosis import passages
 from mechdx.diagnosis.columns import atoms
 from mechdx.diagnosis.examples import TAIL
 from mechdx.diagnosis.hypotheses.how import choices
@@ -19,6 +22,8 @@ from mechdx.stats.bootstrap import Floats
 
 Source = Literal["column", "size", "prompt"]
 """A numeric column; the items or lines of a column of lists or texts; or a key of `PROMPT_FEATURES`."""
+_SIGNS = set("%‰&@*/\\_!;§")
+"""Symbols that Unicode files under punctuation."""
 
 
 class Levels(Rule, frozen=True):
@@ -68,7 +73,7 @@ def measured(sample: Sample, source: Source, name: str) -> Floats:
 
 
 class Wording(Rule, frozen=True):
-    """The prompt has one of these phrases, as `words_of` spells them."""
+    """The prompt has one of these phrases, as `words_of` spells them, or symbols."""
 
     kind: Literal["wording"] = "wording"
     phrases: tuple[str, ...]
@@ -78,14 +83,26 @@ class Wording(Rule, frozen=True):
 
 
 def phrases_of(sample: Sample) -> list[set[str]]:
-    """Return each prompt's runs of one to three words within a sentence."""
+    """Return each prompt's runs of one to three words within a clause, and its symbols, such as $ and %."""
     held = []
     for example in sample.examples:
         text = example.case.asked[-TAIL:]
-        parts = [words_of(text[start:stop]) for start, stop in sentences(text)]
+        parts = [words_of(part) for start, stop in sentences(text) for part in re.split(r":\s", text[start:stop])]
         runs = (words[first : first + n] for words in parts for n in (1, 2, 3) for first in range(len(words) - n + 1))
-        held.append(set(map(" ".join, runs)))
+        symbols = {sign for sign in set(text) if unicodedata.category(sign)[0] == "S" or sign in _SIGNS}
+        held.append(set(map(" ".join, runs)) | symbols)
     return held
+
+
+class Passage(Rule, frozen=True):
+    """The prompt has one of these long texts. Each is given by some of its `passages.clauses`."""
+
+    kind: Literal["passage"] = "passage"
+    openings: tuple[tuple[str, ...], ...]
+
+    def marks(self, sample: Sample) -> Floats:
+        held = (set(passages.clauses(passages.whole_text(example.case))) for example in sample.examples)
+        return np.array([any(map(clauses.issuperset, self.openings)) for clauses in held], float)
 
 
 class RightAnswer(Rule, frozen=True):

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mechdx.diagnosis.examples import TAIL, Example, value_of
+from mechdx.diagnosis.hypotheses.where.languages import LANGUAGES, language_of
 from mechdx.grading import phrases, termination
 from mechdx.prompts.segments import sentences
 
@@ -31,6 +32,9 @@ class PromptFeature(NamedTuple):
     some: str = ""
     none: str = ""
     """These take the place of `where` for "1 or more" and for "under 1"."""
+    unit: str = ""
+    topic: str = ""
+    """What it measures, if other features measure that too. Only the best of them is proposed."""
 
 
 def _counted(pattern: re.Pattern[str] | str, singular: str, plural: str) -> PromptFeature:
@@ -82,6 +86,18 @@ def _gold_is(test: Callable[[float], bool], some: str, none: str) -> PromptFeatu
     )
 
 
+def _written_in(name: str) -> PromptFeature:
+    """Return the feature that is 1 where the question is in a language, and 0 where it is in another known one."""
+    return PromptFeature(
+        lambda example: None if (language := language_of(tuple(example.words[-100:]))) is None else language == name,
+        "",
+        0.75,
+        some=f"whose prompt reads as {name}",
+        none=f"whose prompt is in another language than {name}",
+        topic="language",
+    )
+
+
 PROMPT_FEATURES = {
     "length": PromptFeature(
         lambda example: len(termination.units(example.case.asked)), "whose prompt has {} words", weight=0.3
@@ -118,9 +134,12 @@ PROMPT_FEATURES = {
     "negations": _counted(_NEGATION, "a negation", "negations")._replace(weight=0.7),
     "script": _counted(_OTHER_SCRIPT, "letters of another script than Latin", "letters of other scripts than Latin"),
     "accents": _counted(_ACCENTED, "accented letters", "accented letters"),
+    **{name: _written_in(name) for name in LANGUAGES},
     "capitals": _counted(r"\b[A-Z]{3,}\b", "a word in capitals", "words in capitals"),
     "code": _counted(r"```\w*\n[^`]", "a block of code", "blocks of code"),
-    "overlap": PromptFeature(_overlap, "where the percentage of the last sentence's words that came before is {}", 0.3),
+    "overlap": PromptFeature(
+        _overlap, "whose last sentence takes {} of its words from earlier in the prompt", 0.3, unit="%"
+    ),
     "options": PromptFeature(lambda example: len(example.options) or None, "with {} options"),
     "the size of the answer": PromptFeature(_gold_value, "whose right answer is {}", 0.6, is_magnitude=True),
     "the sign of the answer": _gold_is(lambda value: value < 0, "negative", "not negative"),
@@ -130,7 +149,7 @@ PROMPT_FEATURES = {
         "whose right answer has {} words or items",
     ),
     "the place of the answer": PromptFeature(
-        _gold_place, "where the right answer's place in the prompt, from 0 (start) to 100 (end), is {}", 0.8
+        _gold_place, "whose right answer first stands {} of the way through the prompt", 0.8, unit="%"
     ),
     "the presence of the answer": PromptFeature(
         lambda example: _gold_place(example) is not None if example.kind == "text" else None,

@@ -14,8 +14,10 @@ from mechdx.diagnosis.columns import LONGEST_LEVEL, Column, words_in
 from mechdx.diagnosis.hypotheses.how import choices
 from mechdx.diagnosis.hypotheses.rules import Hypothesis
 from mechdx.diagnosis.hypotheses.sample import Sample
+from mechdx.diagnosis.hypotheses.where import bounds
 from mechdx.diagnosis.hypotheses.where.conditions import (
     Levels,
+    Passage,
     Range,
     RightAnswer,
     RightOption,
@@ -25,12 +27,14 @@ from mechdx.diagnosis.hypotheses.where.conditions import (
     phrases_of,
 )
 from mechdx.diagnosis.hypotheses.where.prompt_features import PROMPT_FEATURES, PromptFeature
+from mechdx.stats.bootstrap import Floats
 
 FEWEST = 4
 """The fewest cases in a slice, and outside it."""
 COLUMN_WEIGHT = 0.8
 _MOST_LEVELS = 200
 _FEW_LEVELS = 8
+_MANY_VALUES = 20
 _STOP_WORDS = re.compile(r"(?:(?:#|an?|the|of|to|in|on|at|is|are|was|and|or|it|that|for|with|by|as|be|has|s)(?: |$))+")
 _ROW_NUMBERS = {"id", "idx", "index", "uuid", "uid", "hash", "seed", "row", "line"}
 _CAUTION = {
@@ -49,11 +53,9 @@ def by_columns(sample: Sample, left_out: Collection[str], cuts: int) -> Iterator
         if not column.is_prose and (column.numbers is None or n_levels <= 6):
             yield from _by_level(column)
         if column.numbers is not None and n_levels > 3:
-            feature = PromptFeature(lambda _: None, f"whose `{name}` is {{}}", COLUMN_WEIGHT)
-            yield from _ranges(sample, "column", name, feature, cuts)
+            yield from _ranges(sample, "column", name, cuts)
         elif column.is_list or column.is_prose:
-            where = f"whose `{name}` has {{}} {'items' if column.is_list else 'lines'}"
-            yield from _ranges(sample, "size", name, PromptFeature(lambda _: None, where, 0.6), cuts)
+            yield from _ranges(sample, "size", name, cuts)
 
 
 def _by_level(column: Column) -> Iterator[Hypothesis]:
@@ -78,41 +80,70 @@ def levels_slice(column: Column, levels: Sequence[str], *, negated: bool = False
 
 def by_prompt(sample: Sample, cuts: int) -> Iterator[Hypothesis]:
     """Yield slices by each of the `PROMPT_FEATURES`."""
-    for name, feature in PROMPT_FEATURES.items():
-        yield from _ranges(sample, "prompt", name, feature, cuts)
+    for name in PROMPT_FEATURES:
+        yield from _ranges(sample, "prompt", name, cuts)
 
 
-def _ranges(sample: Sample, source: Source, name: str, feature: PromptFeature, most: int) -> Iterator[Hypothesis]:
-    """Yield the slices above and below each threshold, and a few between two."""
+def _feature(sample: Sample, source: Source, name: str) -> PromptFeature:
+    """Return how the number from a source is spoken of."""
+    if source == "prompt":
+        return PROMPT_FEATURES[name]
+    if source == "column":
+        return PromptFeature(lambda _: None, f"whose `{name}` is {{}}", COLUMN_WEIGHT)
+    parts = "items" if sample.column(name).is_list else "lines"
+    return PromptFeature(lambda _: None, f"whose `{name}` has {{}} {parts}", 0.6)
+
+
+def ordered_values(sample: Sample, source: Source, name: str) -> Floats:
+    """Return the numbers that the cases have from a source, the lowest first."""
     values = sample.kept(measured, source, name)
-    values = np.sort(values[np.isfinite(values)])
+    return np.sort(values[np.isfinite(values)])
+
+
+def _ranges(sample: Sample, source: Source, name: str, most: int) -> Iterator[Hypothesis]:
+    """Yield the slices above and below each threshold, and a few between two."""
+    values = sample.kept(ordered_values, source, name)
     cuts = np.unique(values)
-    if feature.is_magnitude and len(cuts) > 20:
+    if _feature(sample, source, name).is_magnitude and len(cuts) > 20:
         cuts = np.array([10.0**power for power in range(1, 10)])
     elif len(cuts) > most + 1:
         cuts = np.unique(np.quantile(values, np.arange(1, most + 1) / (most + 1), method="higher"))
     below = np.searchsorted(values, cuts)
     kept = [float(cut) for cut, n in zip(cuts, below, strict=True) if FEWEST <= n <= len(values) - FEWEST]
-    bounds: list[tuple[float | None, float | None]] = [pair for cut in kept for pair in ((cut, None), (None, cut))]
+    limits: list[tuple[float | None, float | None]] = [pair for cut in kept for pair in ((cut, None), (None, cut))]
     if len(kept) > 3:
         coarse = kept[:: -(-len(kept) // 8)]
-        bounds += [(low, high) for low in coarse for high in coarse if low < high]
-    for at_least, under in bounds:
-        yield Hypothesis(
-            rule=Range(source=source, name=name, at_least=at_least, under=under),
-            cause=f"the slice by {name if source == 'prompt' else f'`{name}`'}",
-            where=_range_text(feature, at_least, under),
-            weight=feature.weight,
+        limits += [(low, high) for low in coarse for high in coarse if low < high]
+    for at_least, under in limits:
+        yield range_slice(sample, source, name, at_least, under)
+
+
+def is_continuous(sample: Sample, source: Source, name: str) -> bool:
+    """Return whether a column has so many numbers that a bound may lie anywhere between two of them."""
+    return source == "column" and len(np.unique(sample.kept(ordered_values, source, name))) > _MANY_VALUES
+
+
+def range_slice(sample: Sample, source: Source, name: str, at_least: float | None, under: float | None) -> Hypothesis:
+    """Return the slice of the cases whose number is in a range. A bound is as round as the same cases allow."""
+    feature, values = _feature(sample, source, name), sample.kept(ordered_values, source, name)
+    is_time = source == "column" and sample.column(name).is_time
+    if sample.kept(is_continuous, source, name):
+        at_least, under = (
+            None if cut is None else bounds.roundest(float(values[values < cut][-1]), cut, is_time=is_time)
+            for cut in (at_least, under)
         )
-
-
-def _range_text(feature: PromptFeature, at_least: float | None, under: float | None) -> str:
     if feature.some and (at_least, under) in ((1, None), (None, 1)):
-        return feature.some if at_least else feature.none
-    parts = [f"{at_least:,.12g} or more"] if at_least is not None else []
-    if under is not None:
-        parts.append(f"under {under:,.12g}")
-    return feature.where.replace("{}", " but ".join(parts))
+        where = feature.some if at_least else feature.none
+    elif is_time:
+        where = f"whose `{name}` is {bounds.period_text(at_least, under)}"
+    else:
+        where = bounds.range_text(feature.where, at_least, under, is_whole=not (values % 1).any(), unit=feature.unit)
+    return Hypothesis(
+        rule=Range(source=source, name=name, at_least=at_least, under=under),
+        cause=f"the slice by {(feature.topic or name) if source == 'prompt' else f'`{name}`'}",
+        where=where,
+        weight=feature.weight,
+    )
 
 
 def by_right_answer(sample: Sample) -> Iterator[Hypothesis]:
@@ -157,26 +188,38 @@ def by_right_option(sample: Sample) -> Iterator[Hypothesis]:
             yield Hypothesis(rule=RightOption(trait=trait), cause="the slice by answer", where=where, weight=0.85)
 
 
-def phrase_rows(sample: Sample) -> dict[str, list[int]]:
-    """Return the phrases that part the cases, each with the rows that have it.
-
-    Of phrases that occur in the very same cases, only the most informative is kept.
-    """
+def all_phrase_rows(sample: Sample) -> dict[str, list[int]]:
+    """Return the rows that have each phrase."""
     rows: defaultdict[str, list[int]] = defaultdict(list)
     for row, held in enumerate(sample.kept(phrases_of)):
         for phrase in held:
             rows[phrase].append(row)
+    return dict(rows)
+
+
+def phrase_rows(sample: Sample) -> dict[str, list[int]]:
+    """Return the phrases that part the cases, each with the rows that have it.
+
+    Of phrases that occur in the very same cases, only the most informative is kept: that with the most letters in its
+    content words, and then the shortest. Words that nearly every prompt has are the template's, and do not count.
+    """
+    rows = sample.kept(all_phrase_rows)
+
+    def informativeness(phrase: str) -> tuple[int, int, str]:
+        content = (word for word in phrase.split() if has_content(word) and len(rows[word]) < 0.9 * len(sample))
+        return sum(map(len, content)), -len(phrase), phrase
+
     fewest = max(FEWEST, len(sample) // 50)
-    kept: dict[tuple[int, ...], str] = {}
+    alike: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for phrase, holders in rows.items():
-        if fewest <= len(holders) <= len(sample) - fewest and not _STOP_WORDS.fullmatch(phrase):
-            kept[tuple(holders)] = max(kept.get(tuple(holders), ""), phrase, key=informativeness)
-    return dict(sorted((phrase, list(holders)) for holders, phrase in kept.items()))
+        if fewest <= len(holders) <= len(sample) - fewest and has_content(phrase):
+            alike[tuple(holders)].append(phrase)
+    return dict(sorted((max(phrases, key=informativeness), list(holders)) for holders, phrases in alike.items()))
 
 
-def informativeness(phrase: str) -> tuple[int, int, str]:
-    """Rank a phrase by the letters in its content words, and then by brevity."""
-    return sum(len(word) for word in phrase.split() if not _STOP_WORDS.fullmatch(word)), -len(phrase), phrase
+def has_content(phrase: str) -> bool:
+    """Return whether a phrase is more than numbers and words such as "the"."""
+    return not _STOP_WORDS.fullmatch(phrase)
 
 
 def quoted(phrases: Sequence[str]) -> str:
@@ -191,4 +234,15 @@ def wording_slice(phrases: Sequence[str]) -> Hypothesis:
         where=f"whose prompt says {quoted(phrases)}",
         weight=0.7,
         details={"phrases": list(phrases)},
+    )
+
+
+def passage_slice(openings: Sequence[tuple[str, ...]]) -> Hypothesis:
+    """Return the slice of the cases whose prompt has one of the passages that open so."""
+    starts = [f"{' '.join(' '.join(opening).split()[:8])[:55]}…" for opening in openings]
+    return Hypothesis(
+        rule=Passage(openings=tuple(openings)),
+        cause="the slice by passage",
+        where=f"whose prompt has the shared text {any_of(starts)}",
+        weight=0.78,
     )

@@ -20,7 +20,7 @@ def readings(prompts: Sequence[str]) -> list[list[Words]]:
     The first takes off all the words that the prompts begin and end with. Some of those may belong to the questions,
     and be shared by chance in one log alone, so the second takes off only whole phrases.
     """
-    words = [tuple(_WORD.findall(text)) for text in _after_examples([prompt.strip() for prompt in prompts])]
+    words = [tuple(_WORD.findall(text)) for text in after_examples([prompt.strip() for prompt in prompts])]
     start = len(_shared_start(words))
     ending = _shared_start([prompt[start:][::-1] for prompt in words])[::-1]
     phrases_before = max((at + 1 for at, word in enumerate(words[0][:start]) if word in _PHRASE_ENDS), default=0)
@@ -31,7 +31,7 @@ def readings(prompts: Sequence[str]) -> list[list[Words]]:
     ]
 
 
-def _after_examples(prompts: Sequence[str]) -> list[str]:
+def after_examples(prompts: Sequence[str]) -> list[str]:
     """Return each prompt from where its own question begins.
 
     Worked examples have the form of the question, and an answer. So the question begins at the last line that opens
