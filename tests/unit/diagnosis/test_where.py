@@ -186,6 +186,13 @@ def test_a_slice_of_nearly_all_cases_is_not_called_a_concentration_and_comes_las
     assert headlines[-1] == "Failures are rarer outside the cases whose `kind` is “usual”."
 
 
+def test_a_level_that_fails_a_little_more_does_not_join_one_that_always_fails():
+    cases = labelled(bool, 400, kind=either(*"abcde"))
+    every = {"a": 1, "b": 4}
+    cases = [replace(case, label=n % every.get(case.meta["kind"], 401) > 0) for n, case in enumerate(cases)]
+    assert confirmed(diagnose(cases))[0] == "whose `kind` is “a”."
+
+
 def test_a_finding_says_what_it_counts():
     report = diagnose(cases := log(checklist))
     top = report.findings[0]

@@ -139,7 +139,9 @@ def joined(sample: Sample, rows: Mapping[str, Sequence[int]], among: Flags, firs
             p = one_sided.fisher_p(sample.failed[left], marked[left], sample.groups[left])
         else:
             p = one_sided.rank_p(outcome[left], marked[left], sample.groups[left])
-        stands_out = p * len(rows) <= 0.1
+        # A part that fails a little more than the rest would blur a slice whose others fail far more.
+        wider, as_it_is = (score(np.where(among, marks, np.nan), outcome) for marks in (~left | marked, ~left))
+        stands_out = p * len(rows) <= 0.1 and wider >= as_it_is
         if stands_out or not chosen:
             chosen.append(name)
         if not stands_out:
