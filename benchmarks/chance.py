@@ -2,10 +2,11 @@
 
 Each seed draws questions of one type (numbers, options, words, yes or no, or labels alone), a failure rate, and columns
 that have nothing to do with failing. Where a question occurs several times, its runs mostly fail together, and on odd
-seeds they also give the same wrong answer.
+seeds they also give the same wrong answer. The designs from `tasks` on hold wrong answers that follow no pattern.
 """
 
 import argparse
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
@@ -116,6 +117,72 @@ def nonsense_judge(seed: int) -> dict[str, Any]:
     return {"cases": runs(seed, 200, 1), "judge": judge}
 
 
+def prose(draws: Random, length: int) -> list[str]:
+    """Return words of which some are common and most are rare."""
+    return draws.choices(WORDS, [1 / (rank + 2) for rank in range(len(WORDS))], k=length)
+
+
+def mixed_tasks(seed: int, n: int = 300) -> dict[str, Any]:
+    """Tasks with labels of their own, told apart by a column, by their templates, by both or by nothing."""
+    draws, way = Random(seed), seed % 4
+    tasks = {
+        "Give the sentiment of the review": ["positive", "negative", "neutral"],
+        "Name the topic of the story": ["sports", "world news", "business news", "science"],
+        "Say how the claims relate": ["entailment", "contradiction", "neutral"],
+    } | ({"Sort the mail": ["spam", "ham"]} if way < 3 else {})
+    cases = []
+    for _ in range(n):
+        task = draws.choice(list(tasks))
+        gold, wrong = draws.sample(tasks[task], 2)
+        prompt = f"{task}: " * (way in (1, 2)) + " ".join(prose(draws, 12))
+        meta = {"set": task.split()[-1]} if way < 2 else {}
+        cases.append(Case(prompt, gold, observed=wrong if draws.random() < 0.5 else gold, meta=meta))
+    return {"cases": cases}
+
+
+def noisy_numbers(seed: int, n: int = 300) -> dict[str, Any]:
+    """Estimates that err by a lognormal factor; or on odd seeds by a whole number from a Pareto tail, either way."""
+    draws, cases = Random(seed), []
+    spread, whole = draws.uniform(0.5, 1.5), draws.choice([int, round])
+    for _ in range(n):
+        a, b, c = (draws.randint(20, 900) for _ in range(3))
+        gold = a + b
+        if seed % 2:
+            wrong = abs(gold + draws.choice([-1, 1]) * whole(draws.paretovariate(spread + 0.3)))
+        else:
+            wrong = round(gold * draws.lognormvariate(0, spread))
+        prompt = f"Of {a}, {b} and {c} {' '.join(prose(draws, 8))}?"
+        cases.append(Case(prompt, gold, observed=str(wrong if draws.random() < 0.7 else gold)))
+    return {"cases": cases}
+
+
+def random_fields(seed: int, n: int = 200) -> dict[str, Any]:
+    """JSON answers with one or two fields wrong at random: with another value, or none."""
+    draws, cases = Random(seed), []
+    values = [WORDS, WORDS[:3], ["yes", "no"]][seed % 3]
+    for _ in range(n):
+        gold = {name: draws.choice(values) for name in ("name", "city", "job", "team")}
+        given: dict[str, Any] = dict(gold)
+        for name in draws.sample(list(gold), draws.choice([0, 0, 1, 2])):
+            given[name] = draws.choice([value for value in values if value != gold[name]] if seed % 2 else [None, "?"])
+        cases.append(Case(" ".join(prose(draws, 12)), gold, observed=json.dumps(given)))
+    return {"cases": cases}
+
+
+def random_words(seed: int, n: int = 200) -> dict[str, Any]:
+    """Transcripts with a word replaced or left out at random. That much is true of them, and nothing more exact."""
+    draws, cases = Random(seed), []
+    for at in range(n):
+        gold = prose(draws, draws.randint(6, 12))
+        given, place = list(gold), draws.randrange(len(gold))
+        if draws.random() < 0.7:
+            given[place : place + 1] = [prose(draws, 1), [], ["uh"], draws.sample(WORDS[:3], 1)][seed % 4]
+        cases.append(Case(f"Clip {at}", " ".join(gold), observed=" ".join(given), label=given == gold))
+    return {"cases": cases}
+
+
+TRUE_OF = {"words": ("puts another word in place", "leaves out a word of")}
+"""What may rightly be confirmed in a design."""
 DESIGNS: dict[str, Callable[[int], dict[str, Any]]] = {
     "independent": lambda seed: {"cases": runs(seed, 200, 1)},
     "rewordings": rewordings,
@@ -123,7 +190,17 @@ DESIGNS: dict[str, Callable[[int], dict[str, Any]]] = {
     "models": several_models,
     "wrong-answers": wrong_answers,
     "judge": nonsense_judge,
+    "tasks": mixed_tasks,
+    "numbers": noisy_numbers,
+    "fields": random_fields,
+    "words": random_words,
 }
+
+
+def false_alarms(report: mechdx.Report, design: str) -> list[str]:
+    """Return the confirmed headlines, and those merged into them, that are not true of a design."""
+    said = [text for finding in report.findings if finding.confirmed for text in (finding.headline, *finding.also)]
+    return [text for text in said if not any(words in text for words in TRUE_OF.get(design, ()))]
 
 
 def main() -> None:
@@ -138,9 +215,9 @@ def main() -> None:
             report = mechdx.diagnose(None, **DESIGNS[name](seed), seed=seed, progress=False)
             if any(step.broke for step in report.plan.steps):
                 raise SystemExit(f"A step broke with seed {seed}:\n{report}")
-            if report.status == "confirmed":
+            if false := false_alarms(report, name):
                 alarms += 1
-                print(f"  seed {seed}: {report.findings[0].headline} (p = {report.findings[0].p})")
+                print(f"  seed {seed}: {false[0]}")
         print(f"{name}: something confirmed in {alarms} of {args.runs}", flush=True)
 
 

@@ -11,21 +11,25 @@ from os.path import commonprefix
 from typing import Any
 
 from mechdx.agents.rendering import trajectory_of
-from mechdx.core.case import Case
+from mechdx.core.case import Case, Label
 from mechdx.core.errors import CaseError, first_line
 from mechdx.core.formatting import count
 from mechdx.core.trajectory import Trajectory
+from mechdx.diagnosis import written
 from mechdx.diagnosis.columns import Value, flattened, level_of
 from mechdx.diagnosis.implied_options import implied_options
-from mechdx.grading import Extracted, extract, extraction, gold_answers, numbers, phrases
+from mechdx.grading import Extracted, extract, gold_answers, numbers, phrases
 from mechdx.grading.graders import reply_after_thinking
-from mechdx.prompts.multiple_choice import find_block, with_options
+from mechdx.grading.normalization import plain
+from mechdx.prompts.multiple_choice import Block, find_block, with_options
 
 TAIL = 3000
 """Only this many characters at the end of a prompt are searched for numbers and phrases."""
 Features = Mapping[str, Callable[[Case], Any]]
 """The user's own functions of a case, by name."""
 _LARGEST = 1e30
+_LONGEST_VALUE = 40
+"""A longer gold answer that is no text is a worked solution, of which only the value counts."""
 
 
 @dataclass(eq=False)
@@ -37,6 +41,8 @@ class Example:
     """What the case asks, without the opening lines that all cases share, such as worked examples."""
     fields: dict[str, Value]
     """Its flattened metadata, and the values of the user's features."""
+    neighbours: tuple[str, str] = ("", "")
+    """The gold answers of the cases before and after it, in the order in which they were given."""
 
     @cached_property
     def _offered(self) -> Case:
@@ -56,10 +62,18 @@ class Example:
         return self._listed or implied_options(self.gold, self.case.asked, self.fields)
 
     @cached_property
+    def _block(self) -> Block | None:
+        return find_block(self.question, self._listed) if self._listed else None
+
+    @cached_property
     def stem(self) -> str:
         """The question without its list of options."""
-        block = find_block(self.question, self._listed) if self._listed else None
-        return self.question[: block.start] if block else self.question
+        return self.question[: self._block.start] if self._block else self.question
+
+    @cached_property
+    def around_options(self) -> str:
+        """The question without its list of options, but with what follows that."""
+        return f"{self.stem}\n{self.question[self._block.ranges[-1][1] :]}" if self._block else self.question
 
     @cached_property
     def accepted(self) -> list[gold_answers.Gold] | gold_answers.Rubric:
@@ -82,7 +96,23 @@ class Example:
     @cached_property
     def gold(self) -> str:
         """The gold answer, spelled as `answer` is; empty if there is none."""
-        return " ".join(phrases.key(self._gold.text)) if self._gold.kind == "text" else self._gold.text
+        return _key(self._gold.text) if self._gold.kind == "text" else self._gold.text
+
+    @cached_property
+    def written_gold(self) -> str:
+        """The gold answer as it is written. Of several texts, it is the one that the reply gives, if any."""
+        if self.kind == "text" and self.extracted and isinstance(self.accepted, list):
+            given = (alias.text for alias in self.accepted if _key(alias.text) == _key(self.extracted.text))
+            return next(given, self._gold.text)
+        expected = self.case.expected
+        if self.kind in ("number", "date") and isinstance(expected, str) and len(expected) <= _LONGEST_VALUE:
+            return self._gold.text if re.search(r"[\n#\\\[]", expected) else plain(expected).strip()
+        return self._gold.text
+
+    @cached_property
+    def is_passage(self) -> bool:
+        """Whether the gold answer is running text, such as a transcript, and not a name or a label."""
+        return self.kind == "text" and written.is_passage(self.written_gold)
 
     @cached_property
     def gold_key(self) -> str:
@@ -106,15 +136,24 @@ class Example:
     @cached_property
     def answer(self) -> str:
         """The reply's answer, normalised; empty if it has none."""
-        if self.extracted is None:
+        if self._gold.kind == "text":
+            return _key(self.written_answer)
+        return self.extracted.text if self.extracted else ""
+
+    @cached_property
+    def written_answer(self) -> str:
+        """The reply's answer, spelled as `written_gold` is and with its extent; empty if it has none."""
+        if not self.kind or self.case.observed is None:
             return ""
-        if self._gold.kind != "text":
-            return self.extracted.text
-        if self._gold.items and (text := extraction.answer_text(str(self.case.observed), "list")):
-            listed = extraction.read_words(text)
-            if isinstance(listed, Extracted):
-                return " ".join(phrases.key(listed.text))
-        return " ".join(phrases.key(self.extracted.text))
+        gold, observed = self.written_gold, str(self.case.observed)
+        if self._gold.kind == "text":
+            fails = self.case.label == Label.FAIL
+            return written.answer_in_words(gold, observed, self.extracted, is_list=bool(self._gold.items), fails=fails)
+        if self.extracted and self.kind in ("number", "date"):
+            return written.answer_with_unit(gold, observed, self.extracted)
+        if self.extracted and self.kind == "math":
+            return plain(observed)[self.extracted.start : self.extracted.stop]
+        return self.answer
 
     @cached_property
     def words(self) -> list[str]:
@@ -141,6 +180,11 @@ class Example:
         return None
 
 
+def _key(text: str) -> str:
+    """Return what a text is compared by: its `phrases.key`, and the minus sign of a grade such as "B-"."""
+    return " ".join(phrases.key(text)) + (" -" if re.search(r"\w-\.?\Z", text[-3:]) else "")
+
+
 def numbers_in(text: str, *, in_words: bool = False) -> list[float]:
     """Return the numbers that a text writes in digits, and with `in_words` those that it spells out too."""
     found = list(numbers.in_digits(text, 0, len(text)))
@@ -163,6 +207,9 @@ def read_examples(cases: Sequence[Case], features: Features, caveats: list[str])
     asked = [case.asked for case in cases]
     shared = commonprefix(asked).rfind("\n") + 1 if len(set(asked)) > 1 else 0
     examples = [Example(case, case.asked[shared:], flattened(case.meta)) for case in cases]
+    golds = ["", *(example.gold for example in examples), ""]
+    for example, before, after in zip(examples, golds, golds[2:], strict=False):
+        example.neighbours = (before, after)
     for name, feature in features.items():
         errors = []
         for example in examples:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from os.path import commonprefix
 
 import numpy as np
 
 from mechdx.analyzers.base.leads import Change, sentence
 from mechdx.core.formatting import listed, shortened
 from mechdx.diagnosis.case_table import cell_text
+from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.failure_groups import audit_flags
 from mechdx.diagnosis.hypotheses.how import actions, consensus, criteria, numbers, sequences, sources, working
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.selection import TestedLead
 from mechdx.diagnosis.study import Study
 from mechdx.diagnosis.triage import REASONS, Triage
+from mechdx.diagnosis.written import differences_in_writing
 from mechdx.results.result import Result
 
 _SPELLED_OUT = {"signal", "stray_number", "criteria", "actions", "consensus"}
 """The kinds of rule whose evidence an explanation gives in any case."""
 _TELLING = ("negated", "power of ten", "transposed", "dropped digit", "rounded")
 """Traits of a wrong number that are unlikely enough to be worth saying of one case."""
+_SHOWN = 80
+"""The most characters of an answer that are quoted."""
 
 
 def explanations(study: Study, triage: Triage, results: Mapping[str, Result], leads: Sequence[TestedLead]) -> list[str]:
@@ -49,7 +54,7 @@ def explanations(study: Study, triage: Triage, results: Mapping[str, Result], le
             for row in np.flatnonzero(tested.failing):
                 said[row].append(text)
     for row in np.flatnonzero(study.failed == 1):
-        said[row] = said[row] or ["It is graded as a failure, and nothing more was found."]
+        said[row] = said[row] or [_unexplained(study.examples[row])]
     return [" ".join(sentences) for sentences in said]
 
 
@@ -71,18 +76,49 @@ def _of_the_answer(sample: Sample, row: int, margin: float) -> Iterator[str]:
     if np.isfinite(margin):
         foil, gold = (shortened(cell_text(text), 60) for text in (case.foil, case.expected))
         yield f"It prefers “{foil}” to “{gold}”, by a margin of {-margin:.2f}."
-    if not example.answer or example.answer == example.gold or example.kind == "json":
+    gold, given = example.written_gold, example.written_answer
+    if example.kind == "text" and (differences := differences_in_writing(gold, given)):
+        yield f"{_both_answers(example, given, gold)} They differ only in {listed(differences)}."
+        return
+    if given in ("", gold) or example.kind == "json":
         return
     edit = sequences.explanation(example) if example.kind in sequences.KINDS and " " in example.gold else ""
-    given, gold = (sources.shown(example, text) for text in (example.answer, example.gold))
-    yield edit or f"It answers {given} where the right answer is {gold}."
+    yield edit or _both_answers(example, given, gold)
     if example.kind == "number":
         traits = set(numbers.DIFFERENCE.traits(sample, row, example.answer))
         if telling := next((name for name in _TELLING if (name,) in traits), None):
             yield sentence(numbers.DIFFERENCE.meaning(sample, (telling,)).clause)
     if majority := sample.kept(consensus.majorities).get(row):
         answer, agreeing, runs = majority
-        yield f"Of {runs:,} runs of this question, {agreeing:,} answer {sources.shown(example, answer)}."
+        shown = _shown(example, answer) if example.options else sources.quoted(sample, answer)
+        yield f"Of {runs:,} runs of this question, {agreeing:,} answer {shown}."
+
+
+def _shown(example: Example, answer: str) -> str:
+    """Return an answer in quotes, and an option with its label."""
+    option = example.options.get(answer)
+    return f"{answer} (“{shortened(option, 60)}”)" if option else f"“{shortened(answer, _SHOWN + 2)}”"
+
+
+def _both_answers(example: Example, given: str, gold: str) -> str:
+    """Return the sentence that quotes an answer and the gold. Of long ones it quotes where they first differ."""
+    texts = [" ".join(text.split()) for text in (given, gold)]
+    if max(map(len, texts)) > _SHOWN:
+        start = max(len(commonprefix(texts)) - _SHOWN // 3, 0)
+        start = texts[0].find(" ", start, start + _SHOWN // 4) + 1 or start if start else 0
+        stop = start + _SHOWN
+        texts = ["…" * (start > 0) + text[start:stop] + "…" * (len(text) > stop) for text in texts]
+    return f"It answers {_shown(example, texts[0])} where the right answer is {_shown(example, texts[1])}."
+
+
+def _unexplained(example: Example) -> str:
+    """Return the explanation of a failure of which nothing is known but its answers."""
+    given, gold = example.written_answer, example.written_gold
+    given = example.reply.strip() if given in ("", gold) else given
+    if given and given == gold:
+        return f"It is graded as a failure, though its reply is the right answer, {_shown(example, gold)}."
+    nothing = "It is graded as a failure, and nothing more was found."
+    return f"{_both_answers(example, given, gold)} Nothing more was found." if given and gold else nothing
 
 
 def _of_the_reply(sample: Sample, row: int) -> Iterator[str]:

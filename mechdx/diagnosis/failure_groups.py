@@ -52,7 +52,9 @@ def groups(
     for answer, size in Counter(filter(None, given.values())).most_common(_MOST_LEVELS):
         if size >= max(3, len(given) / 10):
             ids = [case_id for case_id in given if given[case_id] == answer]
-            assign(f"The reply answers “{shortened(answer, 60)}”.", ids)
+            example = study.examples[study.row_of[ids[0]]]
+            shown = example.written_answer if example.kind == "text" else answer
+            assign(f"The reply answers “{shortened(shown, 60)}”.", ids)
     if by_column:  # elsewhere a column is tested as a slice, and one that fails that test says nothing
         for group, ids in _column_groups(study, ungrouped).items():
             assign(group, ids)

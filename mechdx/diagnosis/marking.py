@@ -20,6 +20,9 @@ from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.hypotheses.how.actions import Actions, Calls
 from mechdx.diagnosis.hypotheses.how.consensus import Consensus
 from mechdx.diagnosis.hypotheses.how.criteria import Criteria
+from mechdx.diagnosis.hypotheses.how.favourites import Favourites
+from mechdx.diagnosis.hypotheses.how.languages import OtherLanguage
+from mechdx.diagnosis.hypotheses.how.substitutions import Substitution
 from mechdx.diagnosis.hypotheses.how.working import Declines, ReplyPhrase, StrayNumber
 from mechdx.diagnosis.hypotheses.how.wrong_answers import Switch, WrongAnswer
 from mechdx.diagnosis.hypotheses.rules import Rule
@@ -33,7 +36,8 @@ from mechdx.models.budget import CallBudget
 from mechdx.stats.bootstrap import Floats
 
 _Where = Levels | Range | Wording | RightAnswer | RightOption | Both | Topic
-_How = WrongAnswer | Switch | Consensus | StrayNumber | ReplyPhrase | Declines | Criteria | Actions | Calls
+_Answer = WrongAnswer | Switch | Substitution | Favourites | OtherLanguage
+_How = _Answer | Consensus | StrayNumber | ReplyPhrase | Declines | Criteria | Actions | Calls
 _RULES: TypeAdapter[Rule] = TypeAdapter(Annotated[_Where | _How, Field(discriminator="kind")])
 
 

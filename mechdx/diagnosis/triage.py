@@ -15,7 +15,8 @@ from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count
 from mechdx.diagnosis.evaluator import Graded
 from mechdx.diagnosis.examples import Example
-from mechdx.grading import phrases
+from mechdx.diagnosis.written import differences_in_writing
+from mechdx.grading import phrases, termination
 from mechdx.grading.graded_reply import MARKED
 from mechdx.results.result import Result
 from mechdx.stats.one_sided import Flags, fisher_p
@@ -58,6 +59,8 @@ _LAST_WORDS = 40
 """An answer within so many characters of a reply's end is its last word."""
 _ALL = 0.95
 """The share of the passing replies from which their way of marking an answer is the task's own."""
+_DANGLING = 0.15
+"""Of replies that are cut off at any point, more than this share end on a word or a mark that no sentence ends on."""
 
 _SOURCES = ("grader", "graded_by", "scorer", "judge", "judge_model", "evaluator", "label_source")
 _MATCHES = re.compile(
@@ -101,7 +104,7 @@ def triage(graded: Sequence[Graded], examples: Sequence[Example], has_grader: bo
     replied = [item for item in graded if item.case.observed is not None and not item.problem]
     stored = [item.case for item in replied if not item.graded_here and item.case.expected is not None]
     if disputable := [case for case in stored if not has_grader and by_string_match(case)]:
-        _audit_grading(triaged, disputable, progress)
+        _audit_grading(triaged, disputable, examples, progress)
     else:
         triaged.not_run[GRADING] = (
             "The labels come from a grader, a judge or tests, which string matching does not second-guess."
@@ -116,11 +119,16 @@ def triage(graded: Sequence[Graded], examples: Sequence[Example], has_grader: bo
     return triaged
 
 
-def _audit_grading(triaged: Triage, cases: list[Case], progress: bool) -> None:
+def _audit_grading(triaged: Triage, cases: list[Case], examples: Sequence[Example], progress: bool) -> None:
     """Set apart the failures that pass when they are graded again."""
     triaged.results[GRADING] = result = registry.analyzers.get(GRADING)().run(None, cases, progress=progress)
     table = result.table
-    triaged.set_apart |= dict.fromkeys(table["id"][table["false_fail"] == 1], MISGRADED)
+    disputed = set(table["id"][table["false_fail"] == 1])
+    texts = [example for example in examples if example.kind == "text"] if disputed else []
+    passes = [example for example in texts if example.case.label == Label.PASS]
+    forgiven = {name for e in passes for name in differences_in_writing(e.written_gold, e.written_answer)}
+    disputed -= {e.case.id for e in texts if e.case.id in disputed and _may_be_the_task(e, forgiven)}
+    triaged.set_apart |= {name: MISGRADED for name in table["id"] if name in disputed}
     if doubted := int(((table["suspect"] == 1) & (table["false_fail"] == 0)).sum()):
         triaged.caveats.append(
             f"In {count(doubted, 'failure')} the expected answer stands near the one that was given. They count as "
@@ -131,6 +139,29 @@ def _audit_grading(triaged: Triage, cases: list[Case], progress: bool) -> None:
             f"Strict grading would not pass {count(lenient, 'case')} labelled PASS. The labels were kept; "
             f"`{GRADING}` lists them."
         )
+
+
+def _may_be_the_task(example: Example, forgiven: set[str]) -> bool:
+    """Return whether a text that lenient grading passes differs from the gold in a way that the task may be about.
+
+    Letter case is a slip of the grader in a quiz, and the whole point where a text is to be put in capitals. Only the
+    passes can tell: the grader is at fault if they have the same differences, which are `forgiven`.
+    """
+    gold, answer = example.written_gold, example.written_answer
+    if answer in (gold, f"{gold}."):
+        return False
+    if differences := differences_in_writing(gold, answer):
+        return not forgiven.issuperset(differences)
+    return example.is_passage and gold in answer
+
+
+def _ends_like_its_gold(example: Example) -> bool:
+    """Return whether a reply's punctuation cannot show it to be unfinished, as it is no other than its gold's."""
+    gold = example.written_gold
+    if not example.is_passage or not example.written_answer:
+        return False
+    is_as_long = 0.8 * len(gold) <= len(example.reply.strip()) <= 1.25 * len(gold) + 10
+    return is_as_long or (len(example.reply) <= 2 * len(gold) and (gold.endswith("?") or not _ENDS.search(gold)))
 
 
 def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, progress: bool) -> None:
@@ -155,6 +186,11 @@ def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, p
             reason = CUT_OFF if guessed[row] else UNANSWERED
         elif kind == "no_answer" and example.kind and not has_grader:
             reason = UNANSWERED
+        is_inferred = reason == UNANSWERED or (reason == CUT_OFF and guessed[row])
+        if failed[row] and not unmarked[row] and is_inferred and _ends_like_its_gold(example):
+            continue
+        if reason == "looping" and termination.loops(example.written_gold):
+            continue
         if unmarked[row] or not stated[row]:
             reasons[row] = reason
         # A reply that mentions the gold answer on its way, and then breaks off, was rightly failed.
@@ -165,6 +201,10 @@ def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, p
     guesses = 0
     for reason, is_guess in sorted(set(zip(reasons, guessed.tolist(), strict=True)) - {("", False), ("", True)}):
         rows = (reasons == reason) & (guessed == is_guess)
+        if is_guess and failed.all():
+            # With no pass to compare with, a missing full stop may be the model's style.
+            dangling = rows & np.array([termination.dangles(example.reply) for example in examples])
+            rows = rows if dangling.sum() >= _DANGLING * rows.sum() else dangling
         if _goes_with_failure(rows, failed, needs_proof=is_guess) or unmarked[rows & failed].all():
             ids = [str(cases[row].id) for row in np.flatnonzero(rows & failed)]
             ids = [name for name in ids if name not in triaged.set_apart]

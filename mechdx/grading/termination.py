@@ -84,8 +84,14 @@ def breaks_off(text: str) -> bool:
     """Guess whether a reply was cut off: its last sentence dangles, or lacks the full stop that others have."""
     text = text.rstrip()
     line = text[max(text.rfind("\n") + 1, len(text) - 200) :]
+    lacks_stop = line[-1:].islower() and len(line.split()) > 3 and line[0] not in "-*•"
+    return dangles(text) or (lacks_stop and bool(_SENTENCE.search(text)))
+
+
+def dangles(text: str) -> bool:
+    """Return whether a text of some length ends on an operator, an opening mark or a function word."""
+    text = text.rstrip()
     if len(text.split(None, 3)) < 4 and text.isascii():
         return False
-    if _DANGLES.search(line, max(len(line) - 44, 0)):
-        return True
-    return line[-1:].islower() and len(line.split()) > 3 and line[0] not in "-*•" and bool(_SENTENCE.search(text))
+    line = text[max(text.rfind("\n") + 1, len(text) - 200) :]
+    return bool(_DANGLES.search(line, max(len(line) - 44, 0)))

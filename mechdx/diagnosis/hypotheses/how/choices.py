@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER
 from mechdx.core.formatting import shortened
 from mechdx.diagnosis.columns import LONGEST_LEVEL, Value, atoms, level_of
-from mechdx.diagnosis.examples import Example, value_of
+from mechdx.diagnosis.examples import TAIL, Example, value_of
 from mechdx.diagnosis.hypotheses.how.relation import Meaning, Relation, Trait, wrong_options
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading import phrases
@@ -22,11 +22,16 @@ _EXTREMES = {
     "overlap": "the option that shares most words with the question",
     "first mentioned": "the option that the question mentions first",
     "last mentioned": "the option that the question mentions last",
+    "singled out": "the option that the prompt mentions again outside the list",
     "beside": "the option that goes with the subject of the question at its first mention",
     "largest": "the option with the largest number",
     "smallest": "the option with the smallest number",
     "last": "the last option",
 }
+_LABEL = re.compile(
+    r"(?<![\w'’.°/-])(?!(?<![^\n])[AQ]:|(?<![^\n])A [a-z]|(?<=[.?!:] )A [a-z]|I [a-z])[A-Z](?![\w'’/-]|\.\w)"
+)
+"""A capital that may be an option's label: not "A" or "I" as a word, nor the "A:" that asks for the answer."""
 _NUMBERED = re.compile(r"(.*?)(?:[._ ]?(\d{1,2})|[._ ]([A-Za-z]))")
 """A column for one option, such as `model_a` or `info.ans0`: its stem, and its number or letter."""
 
@@ -65,6 +70,15 @@ def _own_traits(example: Example) -> Iterator[tuple[str, Trait]]:
         if ahead and len(places) > 1:
             yield min(ahead, key=ahead.__getitem__), ("beside",)
     yield from _extremes(values, "smallest", "largest")
+    yield from _extremes(_mentions(example, words), None, "singled out")
+
+
+def _mentions(example: Example, words: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
+    """Return how often the prompt mentions each option outside their list, by its label or by its words."""
+    text = example.around_options[-TAIL:]
+    labels, around = _LABEL.findall(text), f" {' '.join(phrases.tokens(text).words)} "
+    counts = {label: around.count(f" {' '.join(key)} ") if key else 0 for label, key in words.items()}
+    return {label: labels.count(label) + n for label, n in counts.items()}
 
 
 def _extremes(values: Mapping[str, float], least: str | None, most: str) -> Iterator[tuple[str, Trait]]:
@@ -151,10 +165,13 @@ def option_text(trait: Trait) -> str:
     }[name]
 
 
-def _meaning(_: Sample, trait: Trait) -> Meaning:
+def _meaning(sample: Sample, trait: Trait) -> Meaning:
     if trait[0] == "position":
         return Meaning(f"the model falls back on option {trait[1]}: it favours that position", cause=FOLLOWS_ORDER)
     weight = 0.9 if trait[0] == "last" else 1.0
+    if trait[0] == "singled out":  # where that is always one label, the position is the plainer account
+        labels = Counter(label for traits in sample.kept(option_traits) for label in traits if trait in traits[label])
+        weight = 0.9 if max(labels.values()) >= 0.9 * labels.total() else 1.05
     return Meaning(f"the model picks {option_text(trait)}", weight, f"a leaning to {option_text(trait)}")
 
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from mechdx.core.case import Label
 from mechdx.core.formatting import any_of, shortened
-from mechdx.core.json_text import parsed
-from mechdx.diagnosis.columns import Column, atoms, flattened, level_of, spelled
+from mechdx.diagnosis.columns import Column, atoms, spelled
 from mechdx.diagnosis.examples import Example
+from mechdx.diagnosis.hypotheses.how.fields import fields_of
 from mechdx.diagnosis.hypotheses.restated import is_verdict
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
@@ -81,8 +81,8 @@ def _rubric_verdicts(example: Example) -> Verdicts:
 def _field_verdicts(example: Example) -> Verdicts:
     if example.kind != "json" or not example.answer:
         return []
-    gold, given = (flattened({"": parsed(text)}) for text in (example.gold, example.answer))
-    return [(name[1:], level_of(given.get(name)) != level_of(value)) for name, value in gold.items() if name]
+    given = fields_of(example.answer)
+    return [(name, given.get(name) != value) for name, value in fields_of(example.gold).items()]
 
 
 def checklists(sample: Sample) -> list[Checklist]:

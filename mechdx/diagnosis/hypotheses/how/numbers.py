@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 from scipy.stats import spearmanr
 
 from mechdx.diagnosis.examples import TAIL, value_of
@@ -18,6 +19,9 @@ from mechdx.diagnosis.hypotheses.sample import Sample
 _BLOCK = 10
 _MOST_COMBINED = 6
 """With more numbers in a prompt, some pair of them gives any answer."""
+_DRAWN_SIZES = 60
+_STEEPEST = 0.75
+"""The largest share of errors that a heavy tail puts at one: that of a power law whose variance is just infinite."""
 _PLACES = ("last", "tens", "hundreds", "thousands")
 _DIFFERENCES = {
     "higher": Meaning("the answer is too high", 0.5),
@@ -44,8 +48,18 @@ _SOURCES = {
     "times": "the answer is the product of two of the prompt's numbers",
     "over": "the answer is the quotient of two of the prompt's numbers",
     "term": "the answer is off by exactly one of the prompt's numbers, as if that were left out or counted in",
+    "twice": "the answer is off by twice one of the prompt's numbers, as if that had the other sign",
+    "inverse": "the model applies the inverse of the right operation to two of the prompt's numbers",
+    "operands": "the model takes two of the prompt's numbers in the wrong order, as in b/a for a/b or b − a for a − b",
     "factor": "the answer is off by a factor that is one of the prompt's numbers",
 }
+_OPERATIONS = {
+    "plus": ("adds", "add"),
+    "minus": ("subtracts", "subtract"),
+    "times": ("multiplies", "multiply"),
+    "over": ("divides", "divide"),
+}
+_INVERSES = ({"plus", "minus"}, {"times", "over"})
 
 
 def written(value: float) -> str:
@@ -63,30 +77,54 @@ def _unit(*values: float) -> float:
     return next((10.0**-n for n in range(6) if all(math.isclose(value, round(value, n)) for value in values)), 1e-6)
 
 
-def _extent(sample: Sample) -> tuple[int, bool]:
-    """Return the largest error in last digits, from 3 to `_BLOCK`, and whether any number is negative."""
+def _error_size(gold: float, given: float) -> tuple[int, float]:
+    """Return the size of an error in steps, and the step: the last digit, or five or ten between round numbers."""
+    step = next((step for step in (10, 5) if gold % step == given % step == 0), _unit(gold, given))
+    return max(round(abs(given - gold) / step), 1), step
+
+
+def _small_sizes(sample: Sample) -> tuple[list[int], bool]:
+    """Return sizes up to `_BLOCK`, each as often as chance gives it; and whether any number is negative.
+
+    Small errors are commoner than large ones for no special reason, so chance is the best fit to the sizes that
+    never rises. A size of one has no smaller neighbour. It gets what a power law would give it: the same share of all
+    errors that the sizes two and three have of those from two up, with a standard error to spare.
+    """
     pairs = [pair for row in sample.wrong if (pair := _pair(sample, row, sample.examples[row].answer))]
-    sizes = sorted(round(abs(given - gold) / _unit(gold, given)) for gold, given in pairs)
-    largest = max((size for size in sizes if size <= _BLOCK), default=_BLOCK)
-    return max(largest, 3), any(min(pair) < 0 for pair in pairs)
+    sizes = np.array([min(_error_size(*pair)[0], _BLOCK + 1) for pair in pairs])
+    largest = max(sizes[sizes <= _BLOCK].max(initial=0), 3)
+    counts = np.bincount(sizes, minlength=largest + 1)[1 : largest + 1] + 1.0
+    larger = int((sizes > 1).sum()) + 2
+    share = (np.isin(sizes, (2, 3)).sum() + 1) / larger
+    share = min(share + np.sqrt(share * (1 - share) / larger), _STEEPEST)
+    counts[0] = min(counts[0], max(larger * share / (1 - share), counts[1:].mean()))
+    fitted = isotonic_regression(counts, increasing=False).x
+    times = np.ceil(fitted / fitted.sum() * _DRAWN_SIZES).astype(int)
+    return np.repeat(np.arange(1, largest + 1), times).tolist(), any(min(pair) < 0 for pair in pairs)
 
 
 def same_size(sample: Sample, row: int) -> list[str]:
-    """Return the answers whose error is about as large, in either direction: 1 to 10 last digits, 11 to 20, and so on.
+    """Return the answers whose error is about as large, in either direction: 1 to 10 steps, 11 to 20, and so on.
 
     Wrong numbers lie near their golds, so against other cases' answers every kind of nearness would be a finding.
-    Round numbers have round errors, so these go in steps of five or ten.
     """
     example = sample.examples[row]
     if example.kind != "number" or (pair := _pair(sample, row, example.answer)) is None:
         return []
-    gold, given = pair
-    unit = next((step for step in (10, 5) if gold % step == given % step == 0), _unit(gold, given))
-    largest, signed = sample.kept(_extent)
-    start = max(round(abs(given - gold) / unit) - 1, 0) // _BLOCK * _BLOCK
-    sizes = range(start + 1, start + 1 + (_BLOCK if start else largest))
-    values = (round(gold + side * size * unit, 6) for size in sizes for side in (1, -1))
-    return [written(value) for value in values if signed or value >= 0]
+    size, step = _error_size(*pair)
+    small, signed = sample.kept(_small_sizes)
+    start = (size - 1) // _BLOCK * _BLOCK
+    sizes = Counter(range(start + 1, start + 1 + _BLOCK) if start else small)
+    values = ((round(pair[0] + side * size * step, 6), n) for size, n in sizes.items() for side in (1, -1))
+    return [text for value, n in values if signed or value >= 0 for text in [written(value)] * n]
+
+
+def same_ratio(sample: Sample, row: int) -> list[str]:
+    """Return the answer, and the one that is off by the same factor the other way. Estimates err by factors."""
+    answer = sample.examples[row].answer
+    if (pair := _pair(sample, row, answer)) is None or pair[0] * pair[1] < 0 or not pair[0]:
+        return []
+    return [answer, written(pair[0] ** 2 / pair[1] if pair[1] else 2 * pair[0])]
 
 
 def dealt_if_unrelated(sample: Sample, row: int) -> list[str]:
@@ -115,14 +153,17 @@ def dealt_errors(sample: Sample, row: int) -> list[str]:
     return [written(round(gold + pair[1] - pair[0], 6)) for pair in pairs if pair]
 
 
+def _direction(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
+    if pair := _pair(sample, row, answer):
+        yield ("higher" if pair[1] > pair[0] else "lower",)
+
+
 def _differences(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
     if (pair := _pair(sample, row, answer)) is None:
         return
     gold, given = pair
     ratio = given / gold if gold else 0.0
     holds = {
-        "higher": given > gold,
-        "lower": given < gold,
         "one": abs(given - gold) == 1,
         "negated": given == -gold,
         "sign": ratio < 0,
@@ -185,11 +226,31 @@ def _made_from_prompt(sample: Sample, row: int) -> dict[float, set[Trait]]:
     if 2 < len(given) <= 2 * _MOST_COMBINED:
         for number in filter(None, given):
             values += [("term", gold + number), ("term", gold - number)]
+            values += [("twice", gold + 2 * number), ("twice", gold - 2 * number)]
             values += [("factor", gold * number), ("factor", gold / number)]
     made: defaultdict[float, set[Trait]] = defaultdict(set)
     for name, value in values:
         made[round(value, 6)].add((name,))
+    for trait, value in _other_operations(given, gold) if len(given) <= _MOST_COMBINED else ():
+        for digits in (2, 3, 4, 6):
+            made[round(value, digits) or round(value, 6)].add(trait)
     return dict(made)
+
+
+def _other_operations(numbers: list[float], gold: float) -> Iterator[tuple[Trait, float]]:
+    """Where one operation on two numbers gives the gold, yield what the others give, and the same one reversed."""
+    for a, b in permutations([abs(number) for number in numbers if number], 2):
+        results = {"plus": a + b, "minus": a - b, "times": a * b, "over": a / b}
+        for right, result in results.items():
+            is_rounded = not gold.is_integer() and gold in (round(result, digits) for digits in (2, 3, 4))
+            if not (is_rounded or math.isclose(result, gold)):
+                continue
+            if right in ("minus", "over"):
+                yield ("operands",), b - a if right == "minus" else b / a
+            for wrong in results.keys() - {right}:
+                yield ("operation", wrong, right), results[wrong]
+                if {wrong, right} in _INVERSES:
+                    yield ("inverse",), results[wrong]
 
 
 def _sources(sample: Sample, row: int, answer: str) -> set[Trait]:
@@ -197,12 +258,14 @@ def _sources(sample: Sample, row: int, answer: str) -> set[Trait]:
     return set() if value is None else sample.kept(_made_from_prompt, row).get(round(value, 6), set())
 
 
+def _source_meaning(_: Sample, trait: Trait) -> Meaning:
+    if trait[0] == "operation":
+        does, should = _OPERATIONS[trait[1]][0], _OPERATIONS[trait[2]][1]
+        return Meaning(f"the model {does} two of the prompt's numbers where it should {should} them", 1.25)
+    weights = {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0, "twice": 1.0, "inverse": 1.2, "operands": 1.1}
+    return Meaning(_SOURCES[trait[0]], weights.get(trait[0], 0.9))
+
+
+DIRECTION = Relation(("number",), _direction, (dealt_if_unrelated, same_size, same_ratio), _difference_meaning)
 DIFFERENCE = Relation(("number",), _differences, (dealt_if_unrelated, same_size), _difference_meaning)
-ARITHMETIC = Relation(
-    ("number",),
-    _sources,
-    (dealt, same_size, dealt_errors),
-    lambda _, trait: Meaning(
-        _SOURCES[trait[0]], {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0}.get(trait[0], 0.9)
-    ),
-)
+ARITHMETIC = Relation(("number",), _sources, (dealt, same_size, dealt_errors), _source_meaning)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from mechdx.diagnosis.hypotheses.how.like_cases import LikeCases, like_cases
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading.gold_answers import Gold
 
@@ -16,6 +18,8 @@ DEALT = 16
 """How many other cases' answers are dealt to each."""
 DESCRIPTIVE = 0.6
 """The weight of a trait that says what the error looks like, and not where it comes from."""
+_FEWEST = 4
+_RAREST = 0.05
 
 
 class Meaning(NamedTuple):
@@ -37,23 +41,44 @@ class Relation(NamedTuple):
     """The traits of an answer to the case in a row."""
     draws: tuple[Draw, ...]
     meaning: Callable[[Sample, Trait], Meaning]
+    as_written: bool = False
+    """Whether it reads `written_answer`. Passes can differ from their golds in that, so a trait must beat them."""
+
+
+def fewest_holders(sample: Sample) -> float:
+    """Return how many failures have to share a trait for it to be tried."""
+    return max(_FEWEST, _RAREST * int(sample.failed.sum()))
+
+
+def miswritten(sample: Sample) -> list[int]:
+    """Return the rows of the failures whose answer is written otherwise than the gold, even if it means the same."""
+    failures = (row for row in range(len(sample)) if sample.failed[row])
+    return [
+        row for row in failures if sample.examples[row].written_answer not in ("", sample.examples[row].written_gold)
+    ]
 
 
 def donors(sample: Sample, row: int) -> list[int]:
-    """Return a failure's row, and those of the next few failures whose gold has the same type."""
-    rows, places = sample.kept(_wrong_of_kind, sample.examples[row].kind)
-    return [rows[(places[row] + step) % len(rows)] for step in range(min(DEALT, len(rows)))]
+    """Return a failure's row, and those of the next few wrong answers to like cases."""
+    rows = sample.kept(_wrong_among, sample.kept(like_cases)[row])
+    first = bisect_left(rows, row)
+    return [rows[(first + step) % len(rows)] for step in range(min(DEALT, len(rows)))]
 
 
-def _wrong_of_kind(sample: Sample, kind: str) -> tuple[list[int], dict[int, int]]:
-    rows = [row for row in sample.wrong if sample.examples[row].kind == kind]
-    return rows, {row: place for place, row in enumerate(rows)}
+def _wrong_among(sample: Sample, like: LikeCases) -> list[int]:
+    return sorted(set(like.rows).intersection(sample.wrong))
 
 
 def dealt(sample: Sample, row: int) -> list[str]:
     """Return the wrong answers of other cases, and the case's own."""
     answers = (sample.examples[donor].answer for donor in donors(sample, row))
     return [answer for answer in answers if answer != sample.examples[row].gold]
+
+
+def dealt_as_written(sample: Sample, row: int) -> list[str]:
+    """Return what `dealt` does, as the replies write it."""
+    others = (sample.examples[donor] for donor in donors(sample, row))
+    return [other.written_answer for other in others if other.answer != sample.examples[row].gold]
 
 
 def wrong_options(sample: Sample, row: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Where a wrong answer of any type comes from: a favourite value, a place in the prompt, or a column."""
+"""Where a wrong answer of any type comes from: a favourite value, a place in the prompt, a column or another row."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER
 from mechdx.core.formatting import shortened
 from mechdx.diagnosis.columns import LONGEST_LEVEL, atoms
-from mechdx.diagnosis.examples import TAIL, Example, numbers_in, value_of
+from mechdx.diagnosis.examples import TAIL, numbers_in, value_of
 from mechdx.diagnosis.hypotheses.how import numbers
-from mechdx.diagnosis.hypotheses.how.relation import DEALT, Meaning, Relation, Trait, dealt
+from mechdx.diagnosis.hypotheses.how.like_cases import LikeCases, like_cases
+from mechdx.diagnosis.hypotheses.how.relation import DEALT, Meaning, Relation, Trait, dealt, wrong_options
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading import phrases
 
@@ -35,18 +36,26 @@ def _values(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
     example = sample.examples[row]
     if not example.options:
         yield ("value", answer, example.kind)
-        if example.kind != "number" and len(sample.kept(_distinct, example.kind)) <= DEALT:
+        if example.kind != "number":
             yield ("confusion", answer, example.gold)
 
 
-def _golds(sample: Sample, kind: str) -> list[str]:
-    return [example.gold for example in sample.examples if example.kind == kind]
+def _golds(sample: Sample, like: LikeCases) -> list[str]:
+    return [sample.examples[row].gold for row in like.rows]
 
 
-def _distinct(sample: Sample, kind: str) -> list[str]:
+def _given(sample: Sample, like: LikeCases) -> dict[str, set[str]]:
+    """Return the wrong answers that each gold answer gets."""
+    given: defaultdict[str, set[str]] = defaultdict(set)
+    for row in set(like.rows).intersection(sample.wrong):
+        given[sample.examples[row].gold].add(sample.examples[row].answer)
+    return given
+
+
+def _distinct(sample: Sample, like: LikeCases) -> list[str]:
     """Return the different wrong answers; and where those are few, the gold answers too."""
-    given = {sample.examples[row].answer for row in sample.wrong if sample.examples[row].kind == kind}
-    return sorted(given if len(given) > 4 else given | set(sample.kept(_golds, kind)))
+    given: set[str] = set().union(*sample.kept(_given, like).values())
+    return sorted(given if len(given) > 4 else given | set(sample.kept(_golds, like)))
 
 
 def _spread(values: list[str], row: int, gold: str) -> list[str]:
@@ -57,28 +66,44 @@ def _spread(values: list[str], row: int, gold: str) -> list[str]:
 
 
 def _other_golds(sample: Sample, row: int) -> list[str]:
-    example = sample.examples[row]
-    return _spread(sample.kept(_golds, example.kind), row, example.gold)
+    return _spread(sample.kept(_golds, sample.kept(like_cases)[row]), row, sample.examples[row].gold)
 
 
 def _any_value(sample: Sample, row: int) -> list[str]:
+    return _spread(sample.kept(_distinct, sample.kept(like_cases)[row]), row, sample.examples[row].gold)
+
+
+def _given_for_gold(sample: Sample, row: int) -> list[str]:
+    """Return the wrong answers that a case's gold gets, if several. They show the labels of its task."""
     example = sample.examples[row]
-    return _spread(sample.kept(_distinct, example.kind), row, example.gold)
+    given = sample.kept(_given, sample.kept(like_cases)[row])[example.gold]
+    return sorted(given) if example.kind != "number" and 1 < len(given) <= DEALT else []
 
 
-def _value_meaning(_: Sample, trait: Trait) -> Meaning:
+def _spellings(sample: Sample) -> dict[str, str]:
+    """Return how each normalised text is written: as a gold answer, or else as a reply's."""
+    texts = [example for example in sample.examples if example.kind in ("text", "date")]
+    answers = {example.answer: example.written_answer for example in texts}
+    return answers | {e.gold: e.written_gold for e in texts if len(e.accepted) == 1}
+
+
+def quoted(sample: Sample, answer: str) -> str:
+    """Return a normalised answer in quotes, as the sample writes it."""
+    return f"“{shortened(sample.kept(_spellings).get(answer, answer), 60)}”"
+
+
+def _value_meaning(sample: Sample, trait: Trait) -> Meaning:
     name, answer, other = trait
-    shown = f"“{shortened(answer, 60)}”"
     if name == "confusion":
-        return Meaning(f"the model takes “{shortened(other, 60)}” for {shown}", 1.05)
+        return Meaning(f"the model takes {quoted(sample, other)} for {quoted(sample, answer)}", 1.05)
     cause = FOLLOWS_ORDER if other == "choice" else f"a leaning to {answer}"
-    return Meaning(f"the model falls back on one answer, {shown}", cause=cause)
+    return Meaning(f"the model falls back on one answer, {quoted(sample, answer)}", cause=cause)
 
 
 def _one_of_two(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
     """With two possible answers, a wrong one is no choice. Without passing cases, its direction is all that shows."""
     example = sample.examples[row]
-    n_answers = len(example.options) or len(sample.kept(_distinct, example.kind))
+    n_answers = len(example.options) or len(sample.kept(_distinct, sample.kept(like_cases)[row]))
     if n_answers == 2:
         yield (answer, example.gold if answer == example.answer else example.answer)
 
@@ -87,9 +112,28 @@ def _both_ways(sample: Sample, row: int) -> list[str]:
     return [sample.examples[row].answer, sample.examples[row].gold]
 
 
-def _one_of_two_meaning(_: Sample, trait: Trait) -> Meaning:
-    answer, gold = (shortened(text, 60) for text in trait)
-    return Meaning(f"the model answers “{answer}” where the right answer is “{gold}”", cause=f"a leaning to {answer}")
+def _one_of_two_meaning(sample: Sample, trait: Trait) -> Meaning:
+    answer, gold = (quoted(sample, text) for text in trait)
+    return Meaning(f"the model answers {answer} where the right answer is {gold}", cause=f"a leaning to {trait[0]}")
+
+
+# Neighbouring rows
+
+
+def _neighbours(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
+    golds = sample.examples[row].neighbours
+    yield from ((side,) for side, gold in zip(("previous", "next"), golds, strict=True) if gold == answer)
+
+
+def _either_neighbour(sample: Sample, row: int) -> list[str]:
+    """Return both neighbours' golds, if the answer is one. Like questions stand together, but a shift goes one way."""
+    example = sample.examples[row]
+    return list(example.neighbours) if example.answer in example.neighbours else []
+
+
+def _neighbour_meaning(_: Sample, trait: Trait) -> Meaning:
+    clause = f"the answer is the right one for the {trait[0]} case: the log's replies may be shifted by a row"
+    return Meaning(clause, 2.0)  # its chance is at least one half, which would halve its rank
 
 
 # Places in the prompt
@@ -183,14 +227,16 @@ def _copy_meaning(_: Sample, trait: Trait) -> Meaning:
     return Meaning("the wrong answer is copied from elsewhere in the prompt", 0.4)
 
 
-def shown(example: Example, answer: str) -> str:
-    """Return an answer in quotes, and an option with its label."""
-    option = example.options.get(answer)
-    return f"{answer} (“{shortened(option, 60)}”)" if option else f"“{shortened(answer, 80)}”"
-
-
 _NUMERIC_DRAWS = (numbers.same_size, numbers.dealt_errors)
-VALUE = Relation((*_OPEN, "choice"), _values, (_other_golds, _any_value, numbers.same_size), _value_meaning)
+VALUE = Relation(
+    (*_OPEN, "choice"), _values, (_other_golds, _any_value, _given_for_gold, numbers.same_size), _value_meaning
+)
 PLACE = Relation(("number", "text"), _places, (_other_candidates,), lambda _, trait: _PLACES[trait[0]])
 COPY = Relation(("number", "text"), _copies, (dealt, *_NUMERIC_DRAWS), _copy_meaning)
+NEIGHBOUR = Relation(
+    (*_OPEN, "choice", "json"),
+    _neighbours,
+    (_either_neighbour, dealt, wrong_options, *_NUMERIC_DRAWS),
+    _neighbour_meaning,
+)
 EITHER = Relation(("yes_no", "text", "choice"), _one_of_two, (_both_ways,), _one_of_two_meaning)

@@ -90,13 +90,18 @@ def _solves(example: Example, text: object) -> bool:
     return len(found) > 2 and value_of(example.gold) in found[-3:]
 
 
+def _tokens(text: str) -> list[str]:
+    """Return a text's words and runs of marks in lower case, with # for a number."""
+    return ["#" if match[1] else match[0] for match in _TOKEN.finditer(text.casefold().replace("’", "'"))]
+
+
 def reply_phrases(sample: Sample) -> list[set[str] | None]:
     """Return each reply's runs of one to three words or marks, with # for a number; None for a case without one."""
     held: list[set[str] | None] = []
     for example in sample.examples:
-        text = example.reply.casefold().replace("’", "'")
+        text = example.reply
         ends = [text] if len(text) <= 2 * _END else [text[:_END], text[-_END:]]
-        parts = [["#" if match[1] else match[0] for match in _TOKEN.finditer(end)] for end in ends]
+        parts = list(map(_tokens, ends))
         runs = (words[first : first + n] for words in parts for n in (1, 2, 3) for first in range(len(words) - n + 1))
         held.append(set(map(" ".join, runs)) if text.strip() else None)
     return held
@@ -122,7 +127,8 @@ class Declines(Rule, frozen=True):
     kind: Literal["declines"] = "declines"
 
     def marks(self, sample: Sample) -> Floats:
-        replies = (example.reply.replace("’", "'") for example in sample.examples)
+        # A transcript or a translation may say "I don't know" because its gold does.
+        replies = ("" if termination.declining(e.written_gold) else e.reply.replace("’", "'") for e in sample.examples)
         return np.array([bool(termination.declining(reply)) if reply else np.nan for reply in replies], float)
 
 
@@ -174,15 +180,15 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
     )
     in_passes, in_failures = (Counter(run for row in rows for run in held[row] or ()) for rows in (passes, failures))
     # An answer's own words are a matter for the relations of wrong answers.
-    answers = {
-        word for example in sample.examples for word in f"{example.gold_key} {example.answer}".casefold().split()
-    }
+    answers = {token for example in sample.examples for token in _tokens(f"{example.gold_key} {example.answer}")}
+    marks = {mark for token in answers if not token[0].isalpha() for mark in token}
     fewest = max(4, len(failures) / 10)
     lacked = {run: len(failures) - in_failures[run] for run, n in in_passes.items() if n >= _ALL * len(passes)}
     added = {run: n for run, n in in_failures.items() if n >= fewest and in_passes[run] <= _NONE * len(passes)}
     hypotheses = []
     for negated, counts in ((True, lacked), (False, added)):
-        runs = [run for run, n in counts.items() if n >= fewest and not set(run.split()) <= answers | {"#"}]
+        runs = [run for run, n in counts.items() if n >= fewest]
+        runs = [run for run in runs if any(t not in answers and t != "#" and set(t) - marks for t in run.split())]
         runs = [run for run in runs if _TELLING.fullmatch(run)]
         if not negated:
             runs = [run for run in runs if not _echoes_prompts(sample, run, failures)]

@@ -9,27 +9,27 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mechdx.diagnosis.examples import value_of
-from mechdx.diagnosis.hypotheses.how import choices, numbers, sequences, sources
-from mechdx.diagnosis.hypotheses.how.relation import Trait, wrong_options
+from mechdx.diagnosis.hypotheses.how import choices, fields, numbers, sequences, sources
+from mechdx.diagnosis.hypotheses.how.relation import Trait, fewest_holders, miswritten, wrong_options
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.stats.bootstrap import Floats
 
 RELATIONS = {
+    "direction": numbers.DIRECTION,
     "difference": numbers.DIFFERENCE,
     "arithmetic": numbers.ARITHMETIC,
     "edit": sequences.EDIT,
     "date": sequences.DATE,
+    "fields": fields.SWAP,
     "option": choices.OPTION,
     "value": sources.VALUE,
     "place": sources.PLACE,
     "copy": sources.COPY,
+    "neighbour": sources.NEIGHBOUR,
     "either": sources.EITHER,
 }
-FEWEST = 4
-"""The fewest failures with a trait, for it to be tried."""
-_RAREST = 0.05
-"""And their smallest share of the failures."""
+_MOST_PASSES = 200
 _TELLING = 0.7
 _RAREST_DESCRIPTION = 0.2
 """The smallest share for a trait that weighs under `_TELLING`. Small errors are always a little commoner."""
@@ -47,19 +47,30 @@ class _Tally(NamedTuple):
 
 def _tally(sample: Sample, name: str) -> _Tally:
     relation = RELATIONS[name]
-    rows = [row for row in sample.wrong if sample.examples[row].kind in relation.kinds]
+    wrong = sample.kept(miswritten) if relation.as_written else sample.wrong
+    rows = [row for row in wrong if sample.examples[row].kind in relation.kinds]
     holders: defaultdict[Trait, list[int]] = defaultdict(list)
     for row in rows:
-        for trait in set(relation.traits(sample, row, sample.examples[row].answer)):
+        example = sample.examples[row]
+        for trait in set(
+            relation.traits(sample, row, example.written_answer if relation.as_written else example.answer)
+        ):
             holders[trait].append(row)
     chances: list[dict[Trait, dict[int, float]]] = []
     for draw in relation.draws if holders else ():
         chances.append(defaultdict(dict))
         for row in rows:
             others = sample.kept(draw, row)
-            counts = Counter(trait for other in others for trait in set(relation.traits(sample, row, other)))
+            counts: Counter[Trait] = Counter()
+            for other, times in Counter(others).items():
+                counts.update(dict.fromkeys(relation.traits(sample, row, other), times))
             for trait in counts.keys() & holders.keys():
                 chances[-1][trait][row] = counts[trait] / len(others)
+    if relation.as_written and holders:
+        passes = [row for row, e in enumerate(sample.examples) if not sample.failed[row] and e.kind in relation.kinds]
+        answers = {row: sample.examples[row].written_answer for row in passes[:_MOST_PASSES]}
+        counts = Counter(trait for row, text in answers.items() for trait in set(relation.traits(sample, row, text)))
+        chances.append({trait: dict.fromkeys(rows, n / len(answers)) for trait, n in counts.items()})
     return _Tally(rows, dict(holders), chances)
 
 
@@ -117,7 +128,7 @@ class Switch(Rule, frozen=True):
 
 def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
     """Propose each trait that recurs in the wrong answers, unless it is read from a column that is left out."""
-    fewest = max(FEWEST, _RAREST * sample.failed.sum())
+    fewest = fewest_holders(sample)
     hypotheses = []
     for name, relation in RELATIONS.items():
         if name == "either" and sample.has_passes:
