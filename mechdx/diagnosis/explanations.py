@@ -20,7 +20,7 @@ from mechdx.diagnosis.triage import REASONS, Triage
 from mechdx.diagnosis.written import differences_in_writing
 from mechdx.results.result import Result
 
-_SPELLED_OUT = {"signal", "stray_number", "criteria", "actions", "consensus"}
+_SPELLED_OUT = {"signal", "stray_number", "criteria", "actions", "consensus", "substitution"}
 """The kinds of rule whose evidence an explanation gives in any case."""
 _TELLING = ("negated", "power of ten", "transposed", "dropped digit", "rounded")
 """Traits of a wrong number that are unlikely enough to be worth saying of one case."""
@@ -138,6 +138,8 @@ def _of_the_finding(tested: TestedLead) -> str:
     rule = lead.rule or {}
     if isinstance(lead, Change):
         return f"It is right {lead.after_as}."
+    if rule.get("kind") == "favourites":
+        return "The model falls back on that answer in such cases."
     if lead.clause:
         is_said = rule.get("kind") in _SPELLED_OUT or rule.get("relation") in ("edit", "either")
         is_said = (is_said and not rule.get("needless")) or rule.get("trait", [""])[0] in (*_TELLING, "value")

@@ -9,16 +9,7 @@ import numpy as np
 from mechdx.analyzers.base.leads import Flag, Lead, Share
 from mechdx.core.formatting import abridged_list
 from mechdx.diagnosis.hypotheses import restated
-from mechdx.diagnosis.hypotheses.how import (
-    actions,
-    consensus,
-    criteria,
-    favourites,
-    languages,
-    substitutions,
-    working,
-    wrong_answers,
-)
+from mechdx.diagnosis.hypotheses.how import actions, consensus, criteria, languages, working, wrong_answers
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.hypotheses.where import search
@@ -77,8 +68,6 @@ def _proposals(
 ) -> Iterator[tuple[str, str, Proposals]]:
     """Yield what each proposer makes of the discovery half, with its kind and its family."""
     yield HOW, "wrong answers", wrong_answers.propose(discovery, left_out)
-    yield HOW, "substitutions", substitutions.propose(discovery)
-    yield HOW, "favourites", favourites.propose(discovery, left_out)
     yield HOW, "languages", languages.propose(discovery)
     yield HOW, "consensus", consensus.propose(discovery)
     yield HOW, "working", working.propose(discovery)

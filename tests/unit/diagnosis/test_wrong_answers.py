@@ -168,7 +168,8 @@ def test_replies_that_belong_to_the_next_row():
     golds = draws.sample(range(100, 9000), 81)
     cases = [Case(sentence(draws, "?"), golds[at], observed=str(golds[at + (at >= 30)])) for at in range(80)]
     top = diagnose(cases).findings[0]
-    assert top.confirmed and top.failures == 50 and "right one for the next case" in top.headline
+    assert top.confirmed and "right one for the next case" in top.headline
+    assert top.failures == 49  # the last reply's own case is not in the log
     twins = [replace(case, observed=str(golds[at ^ 1])) for at, case in enumerate(cases)]
     assert not any(finding.confirmed for finding in diagnose(twins).findings)
 
@@ -178,8 +179,8 @@ def test_replies_that_belong_to_the_next_row():
     [
         ("We met in May. It rained. Then we left.", "We met in May. It rained. Then left.", "It leaves out “we”."),
         ("Fluminense F.C. is not in Brazil", "Fluminense F.C. is in Brazil", "It leaves out “not”."),
-        ("Where is the cat?", "Where is the hat?", "It leaves out “cat”, and adds “hat”."),
-        ("It is cold. We walk to town", "It is cold. We walk to school", "It leaves out “town”, and adds “school”."),
+        ("Where is the cat?", "Where is the hat?", "It has “hat” in place of “cat”."),
+        ("It is cold. We walk to town", "It is cold. We walk to school", "It has “school” in place of “town”."),
         (", ".join(WORDS[:400]), ", ".join(WORDS[1:400]), f"It leaves out “{WORDS[0]}”."),
         (" ".join(WORDS[:400]), " ".join(WORDS[:350] + WORDS[351:400]), f"It leaves out “{WORDS[350]}”."),
         ("B-", "B+", "It answers “B+” where the right answer is “B-”."),

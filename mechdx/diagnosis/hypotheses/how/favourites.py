@@ -13,7 +13,7 @@ from mechdx.diagnosis.hypotheses.how import numbers
 from mechdx.diagnosis.hypotheses.how.like_cases import Scope, scopes
 from mechdx.diagnosis.hypotheses.how.relation import fewest_holders, wrong_options
 from mechdx.diagnosis.hypotheses.how.sources import quoted
-from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
+from mechdx.diagnosis.hypotheses.rules import Hypothesis, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.stats.bootstrap import Floats
 from mechdx.stats.one_sided import exceeds
@@ -76,7 +76,7 @@ class Favourites(Rule, frozen=True):
         return values
 
 
-def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
+def propose(sample: Sample, left_out: Collection[str]) -> list[Hypothesis]:
     """Propose, for each column and for the templates, the scopes whose wrong answers crowd on one of their own."""
     tried = [scope for scope in sample.kept(scopes) if scope.column not in left_out] if sample.wrong else []
     found: defaultdict[str | None, list[tuple[float, Scope, str, set[int]]]] = defaultdict(list)
@@ -104,8 +104,9 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
         if np.nansum(rule.marks(sample)) >= fewest_holders(sample):
             clause = _clause(sample, chosen)
             # A column says more plainly than a phrase which cases are meant.
-            hypotheses.append(Hypothesis(rule=rule, cause=clause, clause=clause, weight=1.1 if column else 1.05))
-    return Proposals(hypotheses, len(hypotheses))
+            weight, details = 1.1 if column else 1.05, {"answers": [answer for _, answer in chosen]}
+            hypotheses.append(Hypothesis(rule=rule, cause=clause, clause=clause, weight=weight, details=details))
+    return hypotheses
 
 
 def _clause(sample: Sample, chosen: list[tuple[Scope, str]]) -> str:

@@ -13,11 +13,12 @@ from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading import phrases
 
-_FEWEST_CASES = 8
+_FEWEST_CASES = 5
 _RAREST = 0.03
 _END = 30
 """A template's phrases are looked for in this many words at each end of a prompt."""
 _MOST_SCOPES = 200
+_MOST_LABELS = 20
 _CASES_A_LABEL = 3
 """With fewer cases for each gold answer, the answers are open and no set of labels."""
 
@@ -112,7 +113,7 @@ def like_cases(sample: Sample) -> dict[int, LikeCases]:
     return found
 
 
-def has_labels(sample: Sample, like: LikeCases) -> bool:
-    """Return whether like cases are answered from a small set of labels."""
-    n_labels = len({sample.examples[row].gold for row in like.rows})
-    return n_labels <= min(12, len(like.rows) / _CASES_A_LABEL)
+def labels_of(sample: Sample, like: LikeCases) -> set[str]:
+    """Return the gold answers of like cases, if they are a small set of labels."""
+    golds = {sample.examples[row].gold for row in like.rows}
+    return golds if len(golds) <= min(_MOST_LABELS, len(like.rows) / _CASES_A_LABEL) else set()

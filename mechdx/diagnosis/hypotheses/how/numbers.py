@@ -34,7 +34,7 @@ _DIFFERENCES = {
     "negated": Meaning("the answer has the right size and the wrong sign"),
     "sign": Meaning("the answer has the wrong sign", 0.7),
     "power of ten": Meaning("the answer has the right digits, but is off by a power of ten"),
-    "reciprocal": Meaning("the answer is the reciprocal of the right one"),
+    "reciprocal": Meaning("the answer is the reciprocal of the right one", 0.9),
     "rounded": Meaning("the answer is the right one, rounded or cut short"),
 }
 _SOURCES = {
@@ -261,7 +261,8 @@ def _sources(sample: Sample, row: int, answer: str) -> set[Trait]:
 def _source_meaning(_: Sample, trait: Trait) -> Meaning:
     if trait[0] == "operation":
         does, should = _OPERATIONS[trait[1]][0], _OPERATIONS[trait[2]][1]
-        return Meaning(f"the model {does} two of the prompt's numbers where it should {should} them", 1.25)
+        cause = _SOURCES["inverse"] if set(trait[1:]) in _INVERSES else ""
+        return Meaning(f"the model {does} two of the prompt's numbers where it should {should} them", 1.25, cause)
     weights = {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0, "twice": 1.0, "inverse": 1.2, "operands": 1.1}
     return Meaning(_SOURCES[trait[0]], weights.get(trait[0], 0.9))
 

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from mechdx.diagnosis.hypotheses.how.like_cases import LikeCases, like_cases
+from mechdx.diagnosis.hypotheses.how.like_cases import LikeCases, labels_of, like_cases
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading.gold_answers import Gold
 
@@ -51,11 +51,16 @@ def fewest_holders(sample: Sample) -> float:
 
 
 def miswritten(sample: Sample) -> list[int]:
-    """Return the rows of the failures whose answer is written otherwise than the gold, even if it means the same."""
-    failures = (row for row in range(len(sample)) if sample.failed[row])
-    return [
-        row for row in failures if sample.examples[row].written_answer not in ("", sample.examples[row].written_gold)
-    ]
+    """Return the rows of the failures whose answer is written otherwise than the gold, even if it means the same.
+
+    One label for another is left out. It is a choice, and no edit of the right one.
+    """
+    rows = []
+    for row, example in enumerate(sample.examples):
+        if sample.failed[row] and example.written_answer not in ("", example.written_gold):
+            labels = sample.kept(labels_of, sample.kept(like_cases)[row]) if example.kind == "text" else set()
+            rows += [] if example.answer in labels - {example.gold} else [row]
+    return rows
 
 
 def donors(sample: Sample, row: int) -> list[int]:

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
 from difflib import SequenceMatcher
+from random import Random
 from typing import NamedTuple
 
 from mechdx.core.formatting import abridged_list, listed, shortened
 from mechdx.diagnosis import written
 from mechdx.diagnosis.examples import Example
-from mechdx.diagnosis.hypotheses.how.relation import Meaning, Relation, Trait, dealt, dealt_as_written
+from mechdx.diagnosis.hypotheses.how.relation import DEALT, Meaning, Relation, Trait, dealt, dealt_as_written
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.grading import lists, phrases
 
@@ -30,6 +31,14 @@ _CLAUSES = {
     "replaced": "the reply puts another {item} in place of a right one",
     "misspelt": "the reply misspells {a} {item}, and is otherwise right",
 }
+_PLACED = {
+    "stops early": "missing",
+    "starts late": "missing",
+    "goes on": "extra",
+    "neighbours": "reordered",
+    "misspelt": "replaced",
+}
+"""The edits that say where another falls. They have to beat the same change at other places."""
 _DATES = {
     "year": "the date has the right day and month, and the wrong year",
     "month": "the date has the right day and year, and the wrong month",
@@ -88,12 +97,44 @@ def _is_in_prompt(example: Example, text: str) -> bool:
     return f" {' '.join(phrases.tokens(text).words)} " in f" {' '.join(example.words)} "
 
 
-def _traits(sample: Sample, row: int, answer: str) -> list[Trait]:
+def _all_traits(sample: Sample, row: int, answer: str) -> list[Trait]:
     example = sample.examples[row]
     if example.kind == "text" and (differences := written.differences_in_writing(example.written_gold, answer)):
         return [("writing", listed(differences))]
     parts = parts_of(example, answer)
     return [(name, parts.item) for name in edits(example, parts)]
+
+
+def _traits(sample: Sample, row: int, answer: str) -> list[Trait]:
+    return [trait for trait in sample.kept(_all_traits, row, answer) if trait[0] not in _PLACED]
+
+
+def _placed_traits(sample: Sample, row: int, answer: str) -> list[Trait]:
+    return [trait for trait in sample.kept(_all_traits, row, answer) if trait[0] in _PLACED]
+
+
+def _moved_edit(sample: Sample, row: int) -> list[str]:
+    """Return the answers that the same change would give at other places."""
+    example = sample.examples[row]
+    if all(name == "writing" for name, _ in sample.kept(_all_traits, row, example.written_answer)):
+        return []
+    parts, draws = parts_of(example, example.written_answer), Random(row)
+    gold, given = list(parts.gold), list(parts.given)
+    lost, gained = max(len(gold) - len(given), 0), list((Counter(given) - Counter(gold)).elements())
+    answers = []
+    for _ in range(DEALT):
+        moved = list(gold)
+        if len(gold) != len(given):
+            at = draws.randint(0, len(gold) - lost)
+            moved[at : at + lost] = gained[: max(len(given) - len(gold), 0)]
+        elif gained:
+            for at, part in zip(draws.sample(range(len(gold)), len(gained)), gained, strict=True):
+                moved[at] = part
+        else:
+            first, second = draws.sample(range(len(gold)), 2)
+            moved[first], moved[second] = gold[second], gold[first]
+        answers.append({"word": " ", "letter": "", "symbol": ""}.get(parts.item, ", ").join(moved))
+    return answers
 
 
 def _meaning(sample: Sample, trait: Trait) -> Meaning:
@@ -105,7 +146,12 @@ def _meaning(sample: Sample, trait: Trait) -> Meaning:
     n_lists = sum(len(words) > 2 and set(words) <= set(e.words) and not _is_in_prompt(e, e.gold) for e, words in golds)
     whole = "the list" if item == "item" or 2 * n_lists > len(golds) else "the right answer"
     clause = _CLAUSES[name].format(item=item, whole=whole, a="an" if item[0] in "io" else "a")
-    return Meaning(clause, 1.0 if name in ("missing", "extra", "reordered", "replaced") else 1.1)
+    if name in _PLACED:
+        edited = (sample.kept(_all_traits, row, sample.examples[row].written_answer) for row in sample.wrong)
+        counts = Counter(found for traits in edited for found in traits)
+        if counts[trait] >= 0.85 * counts[_PLACED[name], item]:  # it then speaks for the broader edit
+            return Meaning(clause, 1.8)
+    return Meaning(clause, 1.0 if name in _PLACED.values() else 1.1)
 
 
 def explanation(example: Example) -> str:
@@ -128,6 +174,8 @@ def explanation(example: Example) -> str:
         "leaves out": Counter(parts.gold) - Counter(parts.given),
         "adds": Counter(parts.given) - Counter(parts.gold),
     }
+    if len(parts.gold) == len(parts.given) and changes["adds"].total() == 1:
+        return f"It has {quoted(*changes['adds'])} in place of {quoted(*changes['leaves out'])}."
     said = [f"{verb} {abridged_list(list(map(quoted, items)))}" for verb, items in changes.items() if items]
     return f"It {', and '.join(said)}."
 
@@ -147,4 +195,5 @@ def _date_traits(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
 
 
 EDIT = Relation(KINDS, _traits, (dealt_as_written,), _meaning, as_written=True)
+PLACED_EDIT = Relation(KINDS, _placed_traits, (dealt_as_written, _moved_edit), _meaning, as_written=True)
 DATE = Relation(("date",), _date_traits, (dealt,), lambda _, trait: Meaning(_DATES[trait[0]], 0.8))

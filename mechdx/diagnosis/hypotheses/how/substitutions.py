@@ -13,9 +13,8 @@ import numpy as np
 from mechdx.core.formatting import shortened
 from mechdx.diagnosis import written
 from mechdx.diagnosis.examples import Example, value_of
-from mechdx.diagnosis.hypotheses.how.like_cases import has_labels, like_cases
 from mechdx.diagnosis.hypotheses.how.relation import fewest_holders, miswritten
-from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
+from mechdx.diagnosis.hypotheses.rules import Hypothesis, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.stats.bootstrap import Floats
 
@@ -36,7 +35,7 @@ class _Alignment(NamedTuple):
     changes: list[Change]
 
 
-def _words(text: str) -> list[str]:
+def _words(text: str) -> Sequence[str]:
     matches = ((word, _QUANTITY.fullmatch(word)) for word in written.folded_words(text))
     return [part for word, quantity in matches for part in (quantity.groups() if quantity else (word,))]
 
@@ -55,7 +54,8 @@ def _changed_words(gold: Sequence[str], given: Sequence[str]) -> Iterator[Change
 
 def _aligned(example: Example, unit: Unit) -> _Alignment:
     """Return the changes from a gold to its answer; none if the two have under half in common."""
-    gold, given = _words(example.written_gold), _words(example.written_answer)
+    split = _words if unit == "word" else written.folded_words
+    gold, given = split(example.written_gold), split(example.written_answer)
     changes: list[Change] = []
     is_alike = 2 * (Counter(gold) & Counter(given)).total() >= max(len(gold), len(given))
     if is_alike and gold != given and len(gold) <= _LONGEST:
@@ -74,19 +74,9 @@ def _aligned(example: Example, unit: Unit) -> _Alignment:
 
 
 def _alignments(sample: Sample, unit: Unit, failing: bool) -> dict[int, _Alignment]:
-    """Return the alignment of each wrong answer, or of some passes, by row. A wrong label is no edit."""
+    """Return the alignment of each wrong answer, or of some passes, by row."""
     rows = sample.kept(miswritten) if failing else np.flatnonzero(~sample.failed)[:_MOST_PASSES].tolist()
-    rows = [row for row in rows if sample.examples[row].kind in _KINDS]
-    golds = {example.gold for example in sample.examples}
-    return {
-        row: _aligned(sample.examples[row], unit)
-        for row in rows
-        if not (
-            sample.examples[row].answer in golds
-            and sample.examples[row].answer != sample.examples[row].gold
-            and sample.kept(has_labels, sample.kept(like_cases)[row])
-        )
-    }
+    return {row: _aligned(sample.examples[row], unit) for row in rows if sample.examples[row].kind in _KINDS}
 
 
 def _chances(sample: Sample, unit: Unit, change: Change) -> Floats:
@@ -129,9 +119,9 @@ class Substitution(Rule, frozen=True):
         return np.minimum(np.sum([_chances(sample, self.unit, change) for change in self.changes], 0), 1)
 
 
-def propose(sample: Sample) -> Proposals:
+def propose(sample: Sample) -> Iterator[Hypothesis]:
     """Propose each change that recurs, together with its reverse if that is about as common."""
-    proposals, fewest = Proposals(), fewest_holders(sample)
+    fewest = fewest_holders(sample)
     by_word: list[set[int]] = []
     for unit in ("word", "character"):
         holders: defaultdict[Change, set[int]] = defaultdict(set)
@@ -150,9 +140,7 @@ def propose(sample: Sample) -> Proposals:
             clause = _clause(sample.examples[min(rows)], rule)
             # The chance of a replacement is often one half, which would halve its rank.
             weight = (2.4 if unit == "word" else 2.2) if given else 1.2
-            proposals.hypotheses.append(Hypothesis(rule=rule, cause=clause, clause=clause, weight=weight))
-    proposals.tried = len(proposals.hypotheses)
-    return proposals
+            yield Hypothesis(rule=rule, cause=clause, clause=clause, weight=weight)
 
 
 def _clause(example: Example, rule: Substitution) -> str:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mechdx.diagnosis.examples import value_of
-from mechdx.diagnosis.hypotheses.how import choices, fields, numbers, sequences, sources
+from mechdx.diagnosis.hypotheses.how import choices, favourites, fields, numbers, sequences, sources, substitutions
 from mechdx.diagnosis.hypotheses.how.relation import Trait, fewest_holders, miswritten, wrong_options
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
@@ -20,6 +20,7 @@ RELATIONS = {
     "difference": numbers.DIFFERENCE,
     "arithmetic": numbers.ARITHMETIC,
     "edit": sequences.EDIT,
+    "placed edit": sequences.PLACED_EDIT,
     "date": sequences.DATE,
     "fields": fields.SWAP,
     "option": choices.OPTION,
@@ -129,7 +130,9 @@ class Switch(Rule, frozen=True):
 def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
     """Propose each trait that recurs in the wrong answers, unless it is read from a column that is left out."""
     fewest = fewest_holders(sample)
-    hypotheses = []
+    scoped = favourites.propose(sample, left_out)
+    hypotheses = [*scoped, *substitutions.propose(sample)]
+    scoped_answers = {answer for hypothesis in scoped for answer in hypothesis.details["answers"]}
     for name, relation in RELATIONS.items():
         if name == "either" and sample.has_passes:
             continue
@@ -141,6 +144,8 @@ def propose(sample: Sample, left_out: Collection[str]) -> Proposals:
             if trait in (("within", ""), ("copy",)) and sample.kept(_golds_are_copied):
                 continue
             clause, weight, cause = relation.meaning(sample, trait)
+            if trait[0] == "value" and trait[1] in scoped_answers:
+                weight = 0.9  # a part of that finding
             if weight < _TELLING and len(rows) < _RAREST_DESCRIPTION * sample.failed.sum():
                 continue
             details = {"position": trait[1]} if trait[0] == "position" else {}

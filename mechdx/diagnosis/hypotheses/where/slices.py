@@ -11,7 +11,7 @@ import numpy as np
 from mechdx.analyzers.base.leads import FOLLOWS_ORDER, Proposal
 from mechdx.core.formatting import any_of
 from mechdx.diagnosis.columns import LONGEST_LEVEL, Column, words_in
-from mechdx.diagnosis.hypotheses.how import choices
+from mechdx.diagnosis.hypotheses.how import choices, sources
 from mechdx.diagnosis.hypotheses.rules import Hypothesis
 from mechdx.diagnosis.hypotheses.sample import Sample
 from mechdx.diagnosis.hypotheses.where.conditions import (
@@ -121,7 +121,7 @@ def by_right_answer(sample: Sample) -> Iterator[Hypothesis]:
     for (answer, kind), size in sorted(golds.items(), key=lambda entry: (-entry[1], entry[0]))[:10]:
         if size < max(FEWEST, len(sample) / 25):
             continue
-        label = any_of([answer])
+        label = sources.quoted(sample, answer)
         if sum(other == kind for _, other in golds) > 2:
             rule = RightAnswer(answer=answer, type=kind)
             yield Hypothesis(rule=rule, cause="the slice by answer", where=f"whose right answer is {label}", weight=0.7)
