@@ -142,7 +142,11 @@ def _of_the_finding(tested: TestedLead) -> str:
         return "The model falls back on that answer in such cases."
     if lead.clause:
         is_said = rule.get("kind") in _SPELLED_OUT or rule.get("relation") in ("edit", "either")
-        is_said = (is_said and not rule.get("needless")) or rule.get("trait", [""])[0] in (*_TELLING, "value")
+        is_said = (is_said and not rule.get("needless")) or rule.get("trait", [""])[0] in (
+            *_TELLING,
+            "value",
+            "article",
+        )
         return "" if is_said else sentence(lead.clause.partition(": ")[0])
     where = getattr(lead, "where", "")
     return f"It is one of the cases {where}, which fail more often." if where and lead.weight > 0.5 else ""

@@ -155,13 +155,16 @@ def _may_be_the_task(example: Example, forgiven: set[str]) -> bool:
     return example.is_passage and gold in answer
 
 
-def _ends_like_its_gold(example: Example) -> bool:
-    """Return whether a reply's punctuation cannot show it to be unfinished, as it is no other than its gold's."""
-    gold = example.written_gold
-    if not example.is_passage or not example.written_answer:
+def _is_read_beside_its_gold(example: Example) -> bool:
+    """Return whether a passage's gold says more of how the reply ends than the reply's own punctuation does.
+
+    So it does if the reply is as long, if it is the start of the gold, or if the gold has no full stop either.
+    """
+    gold, reply = example.written_gold, example.reply.strip()
+    if not example.is_passage or not example.written_answer or len(reply) > 2 * len(gold):
         return False
-    is_as_long = 0.8 * len(gold) <= len(example.reply.strip()) <= 1.25 * len(gold) + 10
-    return is_as_long or (len(example.reply) <= 2 * len(gold) and (gold.endswith("?") or not _ENDS.search(gold)))
+    ends_alike = not _ENDS.search(gold) or gold[-1] == reply[-1]
+    return ends_alike or gold.startswith(reply) or 0.8 * len(gold) <= len(reply) <= 1.25 * len(gold) + 10
 
 
 def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, progress: bool) -> None:
@@ -187,7 +190,7 @@ def _audit_endings(triaged: Triage, examples: list[Example], has_grader: bool, p
         elif kind == "no_answer" and example.kind and not has_grader:
             reason = UNANSWERED
         is_inferred = reason == UNANSWERED or (reason == CUT_OFF and guessed[row])
-        if failed[row] and not unmarked[row] and is_inferred and _ends_like_its_gold(example):
+        if failed[row] and not unmarked[row] and is_inferred and _is_read_beside_its_gold(example):
             continue
         if reason == "looping" and termination.loops(example.written_gold):
             continue

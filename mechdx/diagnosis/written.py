@@ -21,11 +21,12 @@ _WORD = re.compile(
 )
 """A word with its inner marks and any sign, as in "o'clock", "1,250" or "B-"; or else one symbol or character."""
 _PUNCTUATION = re.compile(r"(?<!\d)[.,:]|[.,:](?!\d)|[;!?'\"()—…。、«»¿¡]|(?<=[^\W\d])-(?=[^\W\d])")
+ARTICLE = "an article"
 _ARTICLE = re.compile(r"\b(?:the|an?) (?=\w)", re.I)
 _FOLDINGS: dict[str, Callable[[str], str]] = {
     "letter case": str.casefold,
     "accents": lambda text: re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)),
-    "an article": lambda text: _ARTICLE.sub("", text),
+    ARTICLE: lambda text: _ARTICLE.sub("", text),
     "punctuation": lambda text: " ".join(_PUNCTUATION.sub("", text).split()),
     "spacing": lambda text: re.sub(r"(?<!\d) | (?!\d)", "", text),
 }
@@ -107,15 +108,17 @@ def answer_in_words(gold: str, observed: str, extracted: Extracted | None, *, is
     readings = [reading for reading in map(str.strip, _readings(observed, extracted, is_list)) if reading]
     if not readings:
         return ""
-    near = [reading for reading in readings if len(reading) <= 4 * len(gold) + 20]
+    whole, longest = readings[-1], 4 * len(gold) + 20
+    # In a long working, some line or other is rather like the gold, and is no answer for that.
+    is_buried = is_passage(gold) and len(whole) > longest and not (extracted and extracted.source in MARKED)
+    near = [reading for reading in readings if len(reading) <= (1.25 * len(gold) + 10 if is_buried else longest)]
     best = max(near, key=lambda reading: (_likeness(gold, reading), -abs(len(reading) - len(gold))), default="")
-    if is_passage(gold):
-        if fails and best == gold:  # so the fault lies in what stands around it
-            return readings[-1]
-        if _likeness(gold, best) < 0.5:
-            return min(readings, key=lambda reading: abs(len(reading) - len(gold)))
-    if _likeness(gold, best) >= 0.5:
+    if is_passage(gold) and fails and best == gold:  # so the fault lies in what stands around it
+        return whole
+    if _likeness(gold, best) >= (0.8 if is_buried else 0.5):
         return best
+    if is_passage(gold):
+        return whole if is_buried else min(readings, key=lambda reading: abs(len(reading) - len(gold)))
     return readings[0] if extracted else ""
 
 

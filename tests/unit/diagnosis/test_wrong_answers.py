@@ -123,6 +123,7 @@ CAUSES = {
     "only in accents": transcripts(lambda text, _: text.replace("é", "e"), lead="Café? "),
     "only in an article": transcripts(lambda text, _: text.replace(" the ", " "), lead="See the cat. "),
     "holds the whole right answer": transcripts(lambda text, _: f"{text} Thank you for watching."),
+    "stops early": transcripts(lambda text, draws: text[: draws.randint(15, 60)]),
     "leaves out “not”": transcripts(lambda text, _: text.replace(" not ", " "), lead="It is not so. "),
     "“g” in place of “mg”": values(lambda draws: f"{draws.randint(2, 900)} {{}}", ["mg"], ["g"]),
     "“PM” in place of “AM”, or the reverse": values(
@@ -145,13 +146,34 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("words", CAUSES)
-@pytest.mark.parametrize("alone", [False, pytest.param(True, marks=pytest.mark.slow)])
+QUICK = (
+    "leaves out a word",
+    "letter case",
+    "“mg”",
+    "“B-”",
+    "`kind`",
+    "mentions again",
+    "swapped",
+    "subtracts",
+    "script than the right",
+)
+"""One cause for each mechanism. The others repeat these with other settings."""
+NEEDS_PASSES = ("takes “", "script than the prompt")
+"""Failures alone show neither a task's other labels, nor that no translation was asked for."""
+
+
+@pytest.mark.parametrize(
+    ("words", "alone"),
+    [
+        pytest.param(words, alone, marks=pytest.mark.slow if alone or not any(map(words.count, QUICK)) else ())
+        for words in CAUSES
+        for alone in (False, True)
+        if not (alone and any(map(words.count, NEEDS_PASSES)))
+    ],
+)
 def test_a_planted_cause_is_named_and_its_stored_rule_marks_new_cases(words, alone):
     cases = log(CAUSES[words], 150 if "where" in words else 80)
     planted = {case.id for case in cases if case.id[0] == "p"}
-    if alone and ("takes" in words or cases[0].expected is None):
-        pytest.skip("Failures alone show neither the other labels, nor that no translation was asked for.")
     report = diagnose([case for case in cases if case.id in planted or not alone])
     top = next(finding for finding in report.findings if "clause" in finding.details)
     assert top.confirmed and words in top.headline, report
@@ -212,6 +234,12 @@ def test_the_grader_is_blamed_for_letter_case_only_if_it_forgives_that_elsewhere
 @pytest.mark.parametrize(("gold", "answer"), [("3.5", "35"), ("B-", "B"), ("-5 m", "5 m"), ("1 2", "12"), ("a", "a")])
 def test_signs_and_decimal_points_are_no_matter_of_writing(gold, answer):
     assert not differences_in_writing(gold, answer)
+
+
+def test_a_word_dropped_at_random_is_not_said_to_be_an_article():
+    build = transcripts(drop_a_word, lead="See the cat, a dog, the hen and an eel. ")
+    report = diagnose([build(Random(seed), True) for seed in range(100)])
+    assert not chance.false_alarms(report, "words") and report.findings[0].failures == 100
 
 
 def test_what_passes_also_do_is_no_cause():

@@ -103,20 +103,29 @@ def _small_sizes(sample: Sample) -> tuple[list[int], bool]:
     return np.repeat(np.arange(1, largest + 1), times).tolist(), any(min(pair) < 0 for pair in pairs)
 
 
-def same_size(sample: Sample, row: int) -> list[str]:
-    """Return the answers whose error is about as large, in either direction: 1 to 10 steps, 11 to 20, and so on.
-
-    Wrong numbers lie near their golds, so against other cases' answers every kind of nearness would be a finding.
-    """
+def _near(sample: Sample, row: int, *, evenly: bool) -> list[str]:
     example = sample.examples[row]
     if example.kind != "number" or (pair := _pair(sample, row, example.answer)) is None:
         return []
     size, step = _error_size(*pair)
     small, signed = sample.kept(_small_sizes)
     start = (size - 1) // _BLOCK * _BLOCK
-    sizes = Counter(range(start + 1, start + 1 + _BLOCK) if start else small)
+    sizes = Counter(range(start + 1, start + 1 + _BLOCK) if start else sorted(set(small)) if evenly else small)
     values = ((round(pair[0] + side * size * step, 6), n) for size, n in sizes.items() for side in (1, -1))
     return [text for value, n in values if signed or value >= 0 for text in [written(value)] * n]
+
+
+def same_size(sample: Sample, row: int) -> list[str]:
+    """Return the answers whose error is about as large, in either direction: 1 to 10 steps, 11 to 20, and so on.
+
+    Wrong numbers lie near their golds, so against other cases' answers every kind of nearness would be a finding.
+    """
+    return _near(sample, row, evenly=False)
+
+
+def same_size_evenly(sample: Sample, row: int) -> list[str]:
+    """Return each of `same_size` once. Sums of round numbers are off by ten about as often as by one."""
+    return _near(sample, row, evenly=True)
 
 
 def same_ratio(sample: Sample, row: int) -> list[str]:
@@ -263,10 +272,10 @@ def _source_meaning(_: Sample, trait: Trait) -> Meaning:
         does, should = _OPERATIONS[trait[1]][0], _OPERATIONS[trait[2]][1]
         cause = _SOURCES["inverse"] if set(trait[1:]) in _INVERSES else ""
         return Meaning(f"the model {does} two of the prompt's numbers where it should {should} them", 1.25, cause)
-    weights = {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0, "twice": 1.0, "inverse": 1.2, "operands": 1.1}
+    weights = {"copy": 0.7, "total": 1.0, "items": 1.0, "term": 1.0, "twice": 0.65, "inverse": 1.2, "operands": 1.1}
     return Meaning(_SOURCES[trait[0]], weights.get(trait[0], 0.9))
 
 
 DIRECTION = Relation(("number",), _direction, (dealt_if_unrelated, same_size, same_ratio), _difference_meaning)
-DIFFERENCE = Relation(("number",), _differences, (dealt_if_unrelated, same_size), _difference_meaning)
+DIFFERENCE = Relation(("number",), _differences, (dealt_if_unrelated, same_size, same_size_evenly), _difference_meaning)
 ARITHMETIC = Relation(("number",), _sources, (dealt, same_size, dealt_errors), _source_meaning)

@@ -29,6 +29,7 @@ _CLAUSES = {
     "reversed": "the reply has the right {item}s in reverse order",
     "as given": "the reply keeps the {item}s in the order of the prompt",
     "replaced": "the reply puts another {item} in place of a right one",
+    "article": "the answer differs from the right one only in an article",
     "misspelt": "the reply misspells {a} {item}, and is otherwise right",
 }
 _PLACED = {
@@ -37,8 +38,9 @@ _PLACED = {
     "goes on": "extra",
     "neighbours": "reordered",
     "misspelt": "replaced",
+    "article": "missing",
 }
-"""The edits that say where another falls. They have to beat the same change at other places."""
+"""The edits that say where a broader one falls. They have to beat the same change at other places."""
 _DATES = {
     "year": "the date has the right day and month, and the wrong year",
     "month": "the date has the right day and year, and the wrong month",
@@ -76,11 +78,15 @@ def edits(example: Example, parts: Parts) -> list[str]:
     if not shared or shared < fewest or gold == given:
         return []
     if len(given) < len(gold):
-        holds = {"missing": True, "stops early": gold[: len(given)] == given}
+        last = len(given) - 1  # it may stop inside a word
+        is_start = gold[:last] == given[:last] and gold[last].startswith(given[last])
+        holds = {"missing": True, "stops early": is_start if parts.item == "word" else gold[: last + 1] == given}
         holds["starts late"] = gold[-len(given) :] == given
     elif len(given) > len(gold):
         holds = {"extra": True, "repeated": not extra.keys().isdisjoint(gold)}
         holds["goes on"] = "\0".join(["", *gold, ""]) in "\0".join(["", *given, ""])
+        if len(given) > 3 * len(gold) + 3 and not holds["goes on"]:
+            return []
     else:
         changed = [at for at, (a, b) in enumerate(zip(gold, given, strict=True)) if a != b]
         if missing:
@@ -90,6 +96,8 @@ def edits(example: Example, parts: Parts) -> list[str]:
             holds = {"reordered": True, "neighbours": changed == [changed[0], changed[0] + 1]}
             holds["reversed"] = len(gold) > 2 and given == gold[::-1]
             holds["as given"] = _is_in_prompt(example, " ".join(given))
+    bare_gold, bare_given = ([part for part in side if part not in ("a", "an", "the")] for side in (gold, given))
+    holds["article"] = parts.item == "word" and bare_gold == bare_given
     return [name for name, is_true in holds.items() if is_true]
 
 
@@ -99,7 +107,8 @@ def _is_in_prompt(example: Example, text: str) -> bool:
 
 def _all_traits(sample: Sample, row: int, answer: str) -> list[Trait]:
     example = sample.examples[row]
-    if example.kind == "text" and (differences := written.differences_in_writing(example.written_gold, answer)):
+    differences = written.differences_in_writing(example.written_gold, answer) if example.kind == "text" else []
+    if differences and differences != [written.ARTICLE]:  # any dropped word may happen to be an article
         return [("writing", listed(differences))]
     parts = parts_of(example, answer)
     return [(name, parts.item) for name in edits(example, parts)]
@@ -110,7 +119,11 @@ def _traits(sample: Sample, row: int, answer: str) -> list[Trait]:
 
 
 def _placed_traits(sample: Sample, row: int, answer: str) -> list[Trait]:
-    return [trait for trait in sample.kept(_all_traits, row, answer) if trait[0] in _PLACED]
+    example = sample.examples[row]
+    if answer == example.written_answer:
+        return [trait for trait in sample.kept(_all_traits, row, answer) if trait[0] in _PLACED]
+    parts = parts_of(example, answer)  # a moved edit has lost the gold's capitals and punctuation
+    return [(name, parts.item) for name in edits(example, parts) if name in _PLACED]
 
 
 def _moved_edit(sample: Sample, row: int) -> list[str]:
@@ -165,6 +178,9 @@ def explanation(example: Example) -> str:
     def quoted(part: str) -> str:
         return f"“{shortened(spellings.get(part, part), 60)}”"
 
+    if "stops early" in names and parts.item == "word" and len(parts.gold) - len(parts.given) > 4:
+        end = shortened(" ".join(example.written_answer.split()[-4:]), 60)
+        return f"It ends on “{end}”, after {len(parts.given):,} of the right answer's {len(parts.gold):,} words."
     if "reordered" in names:
         right, given = next((a, b) for a, b in zip(parts.gold, parts.given, strict=True) if a != b)
         return (
@@ -174,7 +190,7 @@ def explanation(example: Example) -> str:
         "leaves out": Counter(parts.gold) - Counter(parts.given),
         "adds": Counter(parts.given) - Counter(parts.gold),
     }
-    if len(parts.gold) == len(parts.given) and changes["adds"].total() == 1:
+    if len(parts.gold) == len(parts.given) and len(changes["adds"]) == len(changes["leaves out"]) == 1:
         return f"It has {quoted(*changes['adds'])} in place of {quoted(*changes['leaves out'])}."
     said = [f"{verb} {abridged_list(list(map(quoted, items)))}" for verb, items in changes.items() if items]
     return f"It {', and '.join(said)}."
