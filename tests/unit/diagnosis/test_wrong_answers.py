@@ -237,7 +237,12 @@ def test_signs_and_decimal_points_are_no_matter_of_writing(gold, answer):
 
 
 def test_a_word_dropped_at_random_is_not_said_to_be_an_article():
-    build = transcripts(drop_a_word, lead="See the cat, a dog, the hen and an eel. ")
+    def drop_any_word(text, draws):
+        words = text.split()
+        del words[draws.randrange(len(words))]
+        return " ".join(words)
+
+    build = transcripts(drop_any_word, lead="See the cat, a dog, the hen and an eel. ")
     report = diagnose([build(Random(seed), True) for seed in range(100)])
     assert not chance.false_alarms(report, "words") and report.findings[0].failures == 100
 

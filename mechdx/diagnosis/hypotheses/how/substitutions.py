@@ -116,7 +116,8 @@ class Substitution(Rule, frozen=True):
         return values
 
     def chance(self, sample: Sample) -> Floats:
-        return np.minimum(np.sum([_chances(sample, self.unit, change) for change in self.changes], 0), 1)
+        chances: Floats = np.sum([_chances(sample, self.unit, change) for change in self.changes], 0)
+        return chances.clip(max=1)
 
 
 def propose(sample: Sample) -> Iterator[Hypothesis]:
