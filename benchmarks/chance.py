@@ -157,7 +157,7 @@ def noisy_numbers(seed: int, n: int = 300) -> dict[str, Any]:
 
 
 def random_fields(seed: int, n: int = 200) -> dict[str, Any]:
-    """JSON answers with one or two fields wrong at random: with another value, or none."""
+    """JSON answers with one or two fields wrong at random: with another value, or else null or "?"."""
     draws, cases = Random(seed), []
     values = [WORDS, WORDS[:3], ["yes", "no"]][seed % 3]
     for _ in range(n):
@@ -181,7 +181,7 @@ def random_words(seed: int, n: int = 200) -> dict[str, Any]:
     return {"cases": cases}
 
 
-TRUE_OF = {"words": ("puts another word in place", "leaves out a word of")}
+TRUE_OF = {"words": ("puts another word in place", "leaves out a word of"), "fields": ('": null', '"?"')}
 """What may rightly be confirmed in a design."""
 DESIGNS: dict[str, Callable[[int], dict[str, Any]]] = {
     "independent": lambda seed: {"cases": runs(seed, 200, 1)},

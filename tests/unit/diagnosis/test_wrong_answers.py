@@ -247,6 +247,12 @@ def test_a_word_dropped_at_random_is_not_said_to_be_an_article():
     assert not chance.false_alarms(report, "words") and report.findings[0].failures == 100
 
 
+def test_a_placeholder_in_random_fields_is_named_without_a_field():
+    report = diagnose(chance.random_fields(0, 100)["cases"])
+    (headline,) = [finding.headline for finding in report.findings if finding.confirmed]
+    assert "null" in headline and not any(name in headline for name in ("name", "city", "job", "team"))
+
+
 def test_what_passes_also_do_is_no_cause():
     """A judge passes and fails paraphrases that all put one word for another, and drop one."""
     build = transcripts(lambda text, draws: drop_a_word(text.replace("Colour", "Color"), draws), lead="Colour it. ")

@@ -180,7 +180,10 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
     )
     in_passes, in_failures = (Counter(run for row in rows for run in held[row] or ()) for rows in (passes, failures))
     # An answer's own words are a matter for the relations of wrong answers.
-    answers = {token for example in sample.examples for token in _tokens(f"{example.gold_key} {example.answer}")}
+    # Of JSON, those relations compare fields, so a value such as null is left to this rule and a field's name is not.
+    texts = (e.gold if e.kind == "json" else f"{e.gold_key} {e.answer}" for e in sample.examples)
+    answers = {token for text in texts for token in _tokens(text)}
+    field_words = {t for e in sample.examples if e.kind == "json" for t in _tokens(e.gold) if t[0].isalpha()}
     marks = {mark for token in answers if not token[0].isalpha() for mark in token}
     fewest = max(4, len(failures) / 10)
     lacked = {run: len(failures) - in_failures[run] for run, n in in_passes.items() if n >= _ALL * len(passes)}
@@ -189,7 +192,7 @@ def _phrases(sample: Sample) -> tuple[list[Hypothesis], int]:
     for negated, counts in ((True, lacked), (False, added)):
         runs = [run for run, n in counts.items() if n >= fewest]
         runs = [run for run in runs if any(t not in answers and t != "#" and set(t) - marks for t in run.split())]
-        runs = [run for run in runs if _TELLING.fullmatch(run)]
+        runs = [run for run in runs if _TELLING.fullmatch(run) and field_words.isdisjoint(run.split())]
         if not negated:
             runs = [run for run in runs if not _echoes_prompts(sample, run, failures)]
         if not runs or len(passes) < 5:
