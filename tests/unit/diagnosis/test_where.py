@@ -14,7 +14,7 @@ from benchmarks.chance import WORDS
 from mechdx import Case, MechdxError
 from mechdx.diagnosis.examples import read_examples
 from mechdx.diagnosis.hypotheses.where import bounds
-from mechdx.diagnosis.hypotheses.where.languages import language_of
+from mechdx.diagnosis.latin_languages import language_of
 from mechdx.diagnosis.relatedness import relations
 from mechdx.grading import phrases
 from tests.unit.diagnosis.test_hypotheses import checklist, diagnose, either, labelled, log

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mechdx.diagnosis.examples import TAIL, Example, value_of
-from mechdx.diagnosis.hypotheses.where.languages import LANGUAGES, language_of
+from mechdx.diagnosis.latin_languages import LANGUAGES, language_of
 from mechdx.grading import phrases, termination
 from mechdx.prompts.segments import sentences
 
