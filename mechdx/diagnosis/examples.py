@@ -181,8 +181,8 @@ class Example:
 
 
 def _key(text: str) -> str:
-    """Return what a text is compared by: its `phrases.key`, and the minus sign of a grade such as "B-"."""
-    return " ".join(phrases.key(text)) + (" -" if re.search(r"\w-\.?\Z", text[-3:]) else "")
+    """Return what a text is compared by."""
+    return " ".join(phrases.key(text))
 
 
 def numbers_in(text: str, *, in_words: bool = False) -> list[float]:

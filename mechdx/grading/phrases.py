@@ -14,10 +14,14 @@ _UNSPACED_MARKS = (
 """Vowel and tone marks, which belong to the character before them."""
 _TOKEN = re.compile(
     rf"(?:(?<![\w)])-(?=\d))?(?:[^\W_{UNSPACED}]|[{MARKS}]|(?<=\d)[.,:/](?=\d)|(?<![\w.])\.(?=\d))++(?:\+\+|#(?!\w))?"
+    r"|-(?:(?<=\b[A-FO]-)|(?<=\b[A-C]{2}-)|(?<=\b[A-C]{3}-))(?![\w-])"
     r"|[^\s.,;:!?'\"()\[\]{}*_`$#\\/\-—…。、「」«»¿¡।]"
     rf"[{_UNSPACED_MARKS}]*+"
 )
-"""A word or a number, with its inner marks; or else one symbol, or one character of a script without spaces."""
+"""A word or a number, with its inner marks; or else one symbol, or one character of a script without spaces.
+
+The minus of a grade, a blood group or a credit rating, such as B-, is a symbol as its plus is.
+"""
 _LATIN_ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]++")
 _GROUPED = re.compile(r"-?\d{1,3}(?:,\d{3})++(?:\.\d++)?")
 _LAST_WORD = re.compile(r"([A-Za-z]{4,}+|(?<![\d,])\d{1,3}+(?![\d,]))[^A-Za-z\d]*+$")

@@ -227,7 +227,7 @@ def test_half_an_emoji_is_read_printed_and_saved(tmp_path):
     ]
     (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     report = diagnose(path, features={"own": lambda case: case.id + half})
-    assert "dog \ufffd" in repr(report) and report._repr_html_().encode()
+    assert "dog\ufffd" in repr(report) and report._repr_html_().encode()
     assert mechdx.read_report(report.save(tmp_path / "report")).cases["prompt"][0] == "0? \ufffd"
     changes = mechdx.compare(path, lambda prompt: f"cat {half}", progress=False)
     assert changes.table["reply_b"][0] == "cat \ufffd"
