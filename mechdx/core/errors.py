@@ -21,6 +21,10 @@ class CheckFailed(MechdxError):
     """An intervention did not pass the native-logit check on this model, so it is refused."""
 
 
+class MissingName(MechdxError, AttributeError):
+    """A model or a layer has no such name. Being an AttributeError too, it lets `hasattr` answer."""
+
+
 class RemoteFailure(MechdxError):
     """A server could not be reached, or would not run a job. A run keeps the cases that it has finished."""
 
