@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 def edit_attention(state: TraceState, index: int, source: Any, queries: Any, options: AttentionOptions) -> None:
     """Check a user's arguments, and edit the attention of layer `index` in the running trace."""
-    state.require_trace("edit_attention")
     state.require("attention")
     _check_options(options)
     if state.shape is None:

@@ -7,34 +7,55 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.errors import MechdxError, MissingName, suggest
 from mechdx.core.sites import NAMES
 from mechdx.engine.tracing.attention import edit_attention
-from mechdx.engine.worker.nnsight_compat import OutOfOrderError, batcher_of
+from mechdx.engine.tracing.order import in_order
+from mechdx.engine.tracing.sizes import SIZES, Sizes, layer_size
+from mechdx.engine.weights.names import LAYER_WEIGHTS, LayerWeights, refuse_assignment
+from mechdx.engine.worker.nnsight_compat import batcher_of
 from mechdx.engine.worker.sites import assign, handle, module_at
 
 if TYPE_CHECKING:
+    from jaxtyping import Float
+
     from mechdx.engine.tracing.attention import AttentionOptions
     from mechdx.engine.tracing.state import TraceState
     from mechdx.engine.worker.types import Envoy, ResolvedSite
 
 
-class MissingName(MechdxError, AttributeError):
-    """The layer has no such name. Being an AttributeError too, it lets `hasattr` answer."""
+class Layer(LayerWeights, Sizes):
+    """A decoder layer: its activations, weights and sizes.
 
-
-class Layer:
-    """Inside a trace, each name is a plain tensor that can be read, edited in place or assigned.
-
-    resid_pre, attn_out, resid_mid, mlp_out, resid_post    [batch, position, d_model]
-    q, k, v, heads                                         [batch, position, head, d_head]
-    pattern                                                [batch, head, query, key]
-    neurons                                                [batch, position, d_mlp]
-    router                                                 [batch, position, expert]
-
-    `kind` is "softmax", "linear", "mamba", "mlp" or the like, `names` lists those that the layer has, and `module`
-    is its nnsight envoy.
+    Inside a trace, each activation is a plain tensor that can be read, edited in place or assigned. `kind` is
+    "softmax", "linear", "mamba", "mlp" or the like, `names` lists the activations that the layer has, and `module` is
+    its nnsight envoy.
     """
+
+    resid_pre: Float[Tensor, "batch position d_model"]
+    """The residual that enters the layer."""
+    q: Float[Tensor, "batch position head d_head"]
+    """The queries, after any norm and rotation."""
+    k: Float[Tensor, "batch position key_value_head d_head"]
+    """The keys, after any norm and rotation."""
+    v: Float[Tensor, "batch position key_value_head d_head"]
+    """The values."""
+    pattern: Float[Tensor, "batch head query key"]
+    """The attention probabilities."""
+    heads: Float[Tensor, "batch position head d_head"]
+    """What enters the output projection."""
+    attn_out: Float[Tensor, "batch position d_model"]
+    """What the mixer adds to the residual."""
+    resid_mid: Float[Tensor, "batch position d_model"]
+    """The residual between the mixer and the MLP."""
+    router: Float[Tensor, "batch position expert"]
+    """A mixture's logits, before experts are chosen."""
+    neurons: Float[Tensor, "batch position d_mlp"]
+    """What enters a dense MLP's output projection."""
+    mlp_out: Float[Tensor, "batch position d_model"]
+    """What the MLP or the experts add to the residual."""
+    resid_post: Float[Tensor, "batch position d_model"]
+    """The residual that leaves the layer."""
 
     _state: TraceState
     index: int
@@ -58,22 +79,18 @@ class Layer:
     def _sites(self) -> dict[str, ResolvedSite]:
         return self._state.layout["layers"][self.index]["sites"]
 
-    def __getattr__(self, name: str) -> Tensor:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        site = self._site(name)
-        try:
-            return handle(self._state.nnsight, site)
-        except OutOfOrderError as error:
-            error.add_note(
-                f"layers[{self.index}].{name} was asked for too late. A trace follows the model: "
-                f"layer by layer, within a layer {', '.join(self.names)}, and the logits last. "
-                "To write `pattern` after a barrier, read it before the barrier and edit that tensor in place."
-            )
-            raise
+        if name in LAYER_WEIGHTS:
+            return self._state.read_weight(self.index, name)
+        if name in SIZES:
+            return layer_size(self._state, self.index, name)
+        return self._activation(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__getattr__(name)  # a read first, for its advice if the assignment comes too late
+        refuse_assignment(name)
+        self._activation(name)  # a read first, for its advice if the assignment comes too late
         site = self._site(name)
         if site.get("read_only"):
             raise MechdxError(f"`{name}` can be read but not edited in layer {self.index}: {site['read_only']}.")
@@ -102,20 +119,28 @@ class Layer:
             queries: The positions that read, given like `source`. By default, all others.
         """
         options: AttentionOptions = {"weight": weight, "temperature": temperature, "scope": scope, "boost": boost}
-        edit_attention(self._state, self.index, source, queries, options)
+        self._state.require_trace("edit_attention")
+        in_order(self, "edit_attention", lambda: edit_attention(self._state, self.index, source, queries, options))
 
     def __dir__(self) -> list[str]:
-        return [*self.names, "edit_attention", "index", "kind", "module", "names"]
+        sizes = [size for size, (name, _) in SIZES.items() if name in self._sites]
+        return [*self.names, *LAYER_WEIGHTS, *sizes, "edit_attention", "index", "kind", "module", "names"]
 
     def __repr__(self) -> str:
         return f"Layer({self.index}, {self.kind}: {', '.join(self.names)})"
+
+    def _activation(self, name: str) -> Tensor:
+        site = self._site(name)
+        value: Tensor = in_order(self, name, lambda: handle(self._state.nnsight, site))
+        self._state.note_value(f"layers[{self.index}].{name}", value)
+        return value
 
     def _site(self, name: str) -> ResolvedSite:
         """Return the site of a name for the present trace, or raise if it may not be used."""
         if name in NAMES and name not in self._sites:
             raise MissingName(f"Layer {self.index} ({self.kind}) has no `{name}`. It has {', '.join(self.names)}.")
         if name not in self._sites:
-            raise MissingName(f"A layer has no `{name}`.{suggest(name, self.names)} nnsight's own are under `.module`.")
+            raise MissingName(f"A layer has no `{name}`.{suggest(name, dir(self))} nnsight's own are under `.module`.")
         self._state.require_trace(name)
         self._state.require(name)
         site: ResolvedSite = {**self._sites[name], "packed": self._state.packed}

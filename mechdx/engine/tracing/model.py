@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from types import CodeType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
+from weakref import WeakValueDictionary
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,25 +18,38 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CheckFailed, MechdxError, suggest
 from mechdx.core.journal import Check
 from mechdx.core.sites import NAMES
+from mechdx.core.validation import Count, check_option
 from mechdx.engine.base import evaluating
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.live import Opened
 from mechdx.engine.model import WhiteBoxModel
+from mechdx.engine.tracing.cache import Cache, run_with_cache
 from mechdx.engine.tracing.keywords import forward_keywords, generate_keywords, refuse_unknown
+from mechdx.engine.tracing.order import name_gradient
 from mechdx.engine.tracing.sites import Names
+from mechdx.engine.tracing.sizes import SIZES
+from mechdx.engine.weights.access import prepare_for_trace, read_weight, with_weights
+from mechdx.engine.weights.composition import composition
+from mechdx.engine.weights.folded import Folded
+from mechdx.engine.weights.promotion import promoted_tokens
 from mechdx.engine.worker.checks.run import unembed_outside_trace
 from mechdx.engine.worker.edits import FRAME, with_edits
 from mechdx.engine.worker.executor import generate, generation_options
 from mechdx.engine.worker.nnsight_compat import (
     InterleavingTracer,
     Invoker,
+    OutOfOrderError,
     WithBlockNotFoundError,
     is_tracing,
     torch_module,
 )
 from mechdx.engine.worker.types import Envoy, ModelInputs
 from mechdx.media.grids import Grid
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
 
 Spans = dict[str, list[int]]
 
@@ -61,8 +75,7 @@ class Patched(Names):
     def __init__(self, model: WhiteBoxModel) -> None:
         self.loaded = model
         self._local = _LocalState()
-        with model.live.in_use():
-            self._follow_model()
+        self.follow_model()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A remote trace takes along only what its body can use."""
@@ -105,6 +118,54 @@ class Patched(Names):
                 return self.loaded.execute(generate, {**tracer.kwargs, FRAME: tracer.frame})
             return tracer
 
+    def cache(self, x: Any, *sites: Any, chat: bool | None = None, **kwargs: Any) -> Cache:
+        """Run one pass without gradients, and return its values by site: `m.cache(x)["heads.1"]`.
+
+        Args:
+            x: The input, as `trace` takes it.
+            *sites: What to keep, such as "heads" or "resid_post.8". By default, every name and the "logits".
+            chat: False leaves the chat template out.
+            **kwargs: Go to the model.
+        """
+        if is_tracing(self.nnsight):
+            raise MechdxError("`m.cache` makes a pass of its own. Call it outside the trace.")
+        if x is None and "input_ids" not in kwargs:
+            raise MechdxError("There is nothing to trace: the input is empty.")
+        return run_with_cache(self, self.trace(x, chat=chat, **kwargs), sites)
+
+    def folded(self, center: bool = True) -> Folded:
+        """Return the weights under the same names, with each norm folded into the matrices beside it.
+
+        Args:
+            center: Whether to take out the means that the model's predictions do not depend on.
+        """
+        check_option("center", center, bool)
+        return Folded(self.loaded, center)
+
+    def composition(self, kind: Literal["Q", "K", "V"]) -> xr.DataArray:
+        """Return how strongly later heads read each head's output, as (layer, head, to_layer, to_head).
+
+        The scores are those of Elhage et al. (2021) on folded, centred weights, and 0 unless `to_layer` is later.
+
+        Args:
+            kind: Whether the later head's queries, keys or values read.
+        """
+        check_option("kind", kind, Literal["Q", "K", "V"])
+        subject = f"{kind}-composition"
+        return with_weights(self.loaded, subject, lambda weights: composition(weights, kind), fold=True, center=True)
+
+    def promoted_tokens(self, site: Any, source: str | int | None = None, *, top: int | None = 10) -> pd.DataFrame:
+        """Return the tokens whose logits a neuron or a head raises most on the direct path: `token`, `id`, `logit`.
+
+        Args:
+            site: A neuron, as "neurons.11.584", or a head, as "9.9".
+            source: For a head, the token whose embedding it reads, as text or an id.
+            top: How many to return. None gives all, so that those at the end are the most suppressed.
+        """
+        check_option("source", source, str | int | None)
+        check_option("top", top, Count | None)
+        return promoted_tokens(self.loaded, site, source, top)
+
     def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Return the logits of a residual: through the final norm and the output head, with any scaling and soft cap.
 
@@ -114,9 +175,7 @@ class Patched(Names):
         if is_tracing(self.nnsight):
             return Names.unembed(self, h)
         with self.loaded.in_use():
-            self._follow_model()
-            if not self.refusals:
-                self._check_names(self.loaded.example)
+            self.check_names()
             if not self.loaded.remote:
                 return Names.unembed(self, h)
             self.require("unembed")
@@ -207,15 +266,27 @@ class Patched(Names):
     def __repr__(self) -> str:
         return f"Patched({self.loaded.name!r}, {len(self.layers)} layers)"
 
-    def _follow_model(self) -> None:
-        """Take the names from the model as it is now."""
-        if self._local.opened is not self.loaded.live.opened:
-            Names.__init__(self, with_edits(self.loaded.root, self.loaded.layout, None), self.loaded.layout)
-            self._local.opened = self.loaded.live.opened
+    def follow_model(self) -> None:
+        with self.loaded.live.in_use():
+            if self._local.opened is not self.loaded.live.opened:
+                Names.__init__(self, with_edits(self.loaded.root, self.loaded.layout, None), self.loaded.layout)
+                self._local.opened = self.loaded.live.opened
+
+    def check_names(self) -> None:
+        with self.loaded.live.in_use():
+            self.follow_model()
+            if not self.refusals:
+                self._check_names(self.loaded.example)
+
+    def read_weight(self, layer: int | None, name: str) -> Any:
+        return read_weight(self.loaded, layer, name)
+
+    def note_value(self, label: str, value: Tensor) -> None:
+        self._local.handed_out[id(value), label] = value
 
     def _make_tracer(self, x: Any, chat: bool | None, kwargs: dict[str, Any]) -> Any:
         """Encode the input, check the names on it, and return nnsight's tracer. With "fn" in `kwargs` it generates."""
-        self._follow_model()
+        self.follow_model()
         generating = "fn" in kwargs
         if kwargs.pop("remote", False) and not self.loaded.remote:
             raise MechdxError("This model was loaded to run here. For NDIF, use mechdx.patch(name, remote=True).")
@@ -224,6 +295,7 @@ class Patched(Names):
         attends_media = any(edit.source in MEDIA for edit in self.loaded.encoder.attended)
         _refuse_raw_media(attends_media, x, kwargs)
         inputs, padding_refusal = self._prepare_inputs(x, chat, generating)
+        prepare_for_trace(self.loaded)
         if generating:
             inputs.pop("position_ids", None)  # generation counts them from the mask, step by step
         self.cached_steps = generating and kwargs.get("use_cache", True)
@@ -286,6 +358,8 @@ class Patched(Names):
         names = [*present, "unembed", "attention", *(f"{medium}_tokens" for medium in example.media)]
         verdicts = self.loaded.checks.of(example, names)
         self.refusals = {name: self.loaded.checks.refusal(verdicts[name]) for name in names}
+        measured = {name for name, _ in SIZES.values() if name in present and not self.refusals[name]}
+        self.shapes = {name: self.loaded.checks.found(example, name) for name in measured}
 
     def _encode(self, x: Any, chat: bool | None, writing: bool = False) -> list[Encoded]:
         """Return one encoded prompt for each row. `writing` is for generation, which leaves a thought open."""
@@ -323,6 +397,8 @@ class _LocalState:
     """The token ids of the latest trace's prompts."""
     unpadded_spans: set[tuple[int, ...]] = field(default_factory=set)
     """Prompts whose spans were asked for one by one since then, and so count no padding."""
+    handed_out: WeakValueDictionary[tuple[int, str], Tensor] = field(default_factory=WeakValueDictionary)
+    """The tensors that traces were given and that are still alive, by their `id` and name."""
 
     def start_trace(self, batch: Sequence[Encoded]) -> None:
         """Note a new trace's prompts, and warn if it pads one whose spans were asked for alone."""
@@ -379,6 +455,9 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         with self.patched.loaded.live.running_passes(), evaluating(torch_module(self.patched.nnsight)):
             try:
                 InterleavingTracer.execute(self, code)
+            except OutOfOrderError as error:
+                name_gradient(error, dict(self.patched._local.handed_out.keys()))
+                raise
             except PermissionError as error:  # code that travels cannot name our own errors
                 if error.errno is not None:
                     raise

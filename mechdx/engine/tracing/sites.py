@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import MechdxError, MissingName
 from mechdx.engine.tracing.layer import Layer, replace_value
+from mechdx.engine.tracing.order import in_order
+from mechdx.engine.tracing.sizes import SIZES, Sizes, model_size
 from mechdx.engine.tracing.state import TraceState
+from mechdx.engine.weights.names import LAYER_WEIGHTS, MODEL_WEIGHTS, ModelWeights
 from mechdx.engine.worker.checks.run import unembed_residual
 from mechdx.engine.worker.sites import handle
 
@@ -24,10 +27,14 @@ class _MediaTokens:
         self._name = name
 
     def __get__(self, state: TraceState | None, owner: type) -> Any:
-        return self if state is None else handle(state.nnsight, self._site(state))
+        if state is None:
+            return self
+        site = self._site(state)
+        return in_order(None, self._name, lambda: handle(state.nnsight, site))
 
     def __set__(self, state: TraceState, value: Tensor) -> None:
-        replace_value(state.nnsight, self._site(state), value, self._name)
+        site = self._site(state)
+        in_order(None, self._name, lambda: replace_value(state.nnsight, site, value, self._name))
 
     def _site(self, state: TraceState) -> ResolvedSite:
         state.require_trace(self._name)
@@ -37,7 +44,7 @@ class _MediaTokens:
         return state.media_sites[self._name]
 
 
-class Names(TraceState):
+class Names(TraceState, ModelWeights, Sizes):
     """The standard names of one nnsight model. Whatever is not defined here is looked up on that, `m.nnsight`."""
 
     image_tokens = _MediaTokens("image_tokens")
@@ -46,19 +53,35 @@ class Names(TraceState):
 
     def __init__(self, root: Envoy, layout: Layout) -> None:
         TraceState.__init__(self, root, layout)
-        self.layers = [Layer(self, index) for index in range(len(layout["layers"]))]
+        self.layers: list[Layer] = [Layer(self, index) for index in range(len(layout["layers"]))]
+
+    @property
+    def n_layers(self) -> int:
+        self.follow_model()
+        return len(self.layers)
+
+    @property
+    def d_model(self) -> int:
+        self.follow_model()
+        return self.layout["width"]
+
+    @property
+    def d_vocab(self) -> int:
+        """The number of token embeddings, which may be more than the tokenizer has tokens."""
+        self.follow_model()
+        return self.layout["vocabulary"]
 
     @property
     def logits(self) -> Float[Tensor, "batch position vocab"]:
         """The model's output, which can be read or assigned inside a trace."""
         self.require_trace("logits")
-        logits: Tensor = self.nnsight.output["logits"]
+        logits: Tensor = in_order(None, "logits", lambda: self.nnsight.output)["logits"]
         return logits
 
     @logits.setter
     def logits(self, value: Float[Tensor, "batch position vocab"]) -> None:
         self.require_trace("logits")
-        output = self.nnsight.output
+        output = in_order(None, "logits", lambda: self.nnsight.output)
         self.nnsight.output = type(output)(**{**output, "logits": value})
 
     @property
@@ -73,8 +96,17 @@ class Names(TraceState):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "nnsight":
             raise AttributeError(name)
+        if name in MODEL_WEIGHTS:
+            return self.read_weight(None, name)
+        if name in SIZES:
+            return model_size(self, name)
+        if name in LAYER_WEIGHTS:
+            raise MissingName(f"`{name}` belongs to a layer: use `m.layers[i].{name}`.")
         if name == "edit":
             raise MechdxError(
                 "nnsight's lasting edits would change every analysis of this model unseen. Use `model.edited`."
             )
         return getattr(self.nnsight, name)
+
+    def __dir__(self) -> list[str]:
+        return [*object.__dir__(self), *MODEL_WEIGHTS, *SIZES]

@@ -2,65 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from mechdx.core.errors import CheckFailed, MechdxError, MissingName, first_line
-from mechdx.engine.base import EngineModel
-from mechdx.engine.weights.named import NamedWeights
+from mechdx.engine.checked_model import CheckedModel
+from mechdx.engine.weights.reader import WeightReader
 from mechdx.engine.weights.recording import Mismatch, Recording, record
 from mechdx.engine.worker.nnsight_compat import is_tracing
 
 R = TypeVar("R")
-Refusals = Mapping[str, str | None]
 
 
-def prepare(model: EngineModel, refusals: Refusals, again: bool = False) -> Recording | str:
-    """Return the recording of the model as it is now, or why there is none.
-
-    It is made before a trace opens, since no run can start inside one.
-    """
-    if model.remote:
-        return "the model is on a server, and its weights are not sent here. Load it without `remote`"
-    if reason := model.layout.get("whole_inputs"):
-        return f"{reason}, so no one matrix holds for every input"
-    recordings = model.live.opened.proofs.setdefault("weights", {})
-    if again or model.setup not in recordings:
-        if is_tracing(model.root):
-            return "the model has changed since this trace was opened. Read the weights outside it"
-        try:
-            with model.in_use():
-                recordings[model.setup] = record(model, refusals)
-        except Exception as error:  # a trace that asks for no weights must not fail here
-            return f"the run that proves weights has failed ({first_line(error)})"
-    recording: Recording = recordings[model.setup]
-    return recording
+def read_weight(model: CheckedModel, layer: int | None, name: str, fold: bool = False, center: bool = False) -> Any:
+    """Return a copy of a layer's weight, or with no `layer` of one of the model's own."""
+    subject = f"`{name}`" if layer is None else f"`layers[{layer}].{name}`"
+    return with_weights(model, subject, lambda weights: weights.copy_of(layer, name), fold, center)
 
 
-def read(
-    model: EngineModel, refusals: Refusals, subject: str, get: Callable[[NamedWeights], R], fold: bool, center: bool
-) -> R:
+def with_weights(model: CheckedModel, subject: str, get: Callable[[WeightReader], R], fold: bool, center: bool) -> R:
     """Return what `get` makes of the model's weights. `subject` is what a refusal calls it."""
     tracing = is_tracing(model.root)
 
-    def attempt(again: bool) -> R:
-        recording = prepare(model, refusals, again)
+    def attempt(renew: bool) -> R:
+        recording = _recording(model, renew)
         if isinstance(recording, str):
             raise MechdxError(recording)
         with torch.no_grad(), torch.autocast(model.setup[1].type, enabled=False), torch.autocast("cpu", enabled=False):
-            return get(NamedWeights(recording, model.layout.get("edits", {}), fold, center))
+            return get(WeightReader(recording, fold, center))
 
     try:
         with nullcontext() if tracing else model.in_use():
             try:
-                return attempt(again=not tracing and bool(model.live.user_code()))  # a hook may have a state
+                return attempt(renew=False)
             except Mismatch:
                 if tracing:
                     raise
-                return attempt(again=True)  # a write to a weight's `.data` leaves no mark
+                return attempt(renew=True)  # a write to a weight's `.data` leaves no mark
     except MissingName as error:
         raise MissingName(f"There is no {subject}: {error}.") from None
     except Mismatch as error:
@@ -68,3 +49,29 @@ def read(
         raise CheckFailed(f"{subject} is refused on {model.name}: {error}.{advice}") from None
     except MechdxError as error:
         raise type(error)(f"{subject} is refused on {model.name}: {str(error).rstrip('.')}.") from None
+
+
+def prepare_for_trace(model: CheckedModel) -> None:
+    """Make the recording before a trace opens, as its body may read a weight and no run can start inside it."""
+    if model.setup not in model.live.opened.proofs.get("weights", {}):
+        _recording(model, renew=True)
+
+
+def _recording(model: CheckedModel, renew: bool) -> Recording | str:
+    """Return the recording of the model as it is now, or why there is none."""
+    if model.remote:
+        return "the model is on a server, and its weights are not sent here. Load it without `remote`"
+    if model.edits:
+        return "an edit is in no matrix. Read the weights of the model that `edited` was called on"
+    if reason := model.layout.get("whole_inputs"):
+        return f"{reason}, so no one matrix holds for every input"
+    recordings: dict[Any, Recording | str] = model.live.opened.proofs.setdefault("weights", {})
+    if is_tracing(model.root):
+        return recordings.get(model.setup, "this trace was not opened by `m.trace`. Read the weights outside it")
+    if renew or not isinstance(recordings.get(model.setup), Recording):
+        try:
+            with model.in_use():
+                recordings[model.setup] = record(model)
+        except Exception as error:  # a trace that asks for no weights must not fail here
+            recordings[model.setup] = f"the run that proves weights has failed ({first_line(error)})"
+    return recordings[model.setup]

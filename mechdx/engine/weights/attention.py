@@ -41,7 +41,7 @@ class Attention:
     def __init__(self, recording: Recording, index: int) -> None:
         layer = recording.layout["layers"][index]
         if layer["kind"] != "softmax":
-            raise MissingName(f"it is a {layer['kind']} layer, without the queries, keys and values of softmax attention")
+            raise MissingName(f"the layer's kind is {layer['kind']!r}, and only softmax attention has it")
         if "q" not in layer["sites"]:
             raise Mismatch("its attention is computed in the model's own code, where `q`, `k` and `v` cannot be read")
         if layer["sites"]["pattern"].get("read_only"):
@@ -72,23 +72,25 @@ class Attention:
         closest = f" (relative error {min(errors):.2g} at best)" if errors else ""
         raise Mismatch(f"no columns of the layer's own projections reproduce its {_NOUNS[name]}{closest}")
 
-    def with_head_norm(self, found: HeadMap, weight: Float[Tensor, "d_model column"]) -> Float[Tensor, "d_model column"]:
-        """Return a head map's `weight` with the gain of the norm after it folded in."""
+    def with_head_norm(self, found: HeadMap, affine: Affine) -> Affine:
+        """Return `affine`, which stands for a head map, with the norm after that map folded in."""
         if found.norm is None:
-            return weight
+            return affine
         norm = measure_norm(self._recording, found.norm)
-        n_rows, n_positions = self._recording.ids.shape
-        gain = norm.gain[0, 0] if norm.gain.shape[:2] == (n_rows, n_positions) else norm.gain[0, :, 0]
+        gain = norm.gain[0, :, 0] if _has_heads_first(norm.gain, self._recording) else norm.gain[0, 0]
         if found.rotated_first and not self._recording.agree(gain, gain.mean().expand_as(gain)):
             raise Mismatch("a norm with a gain follows the rotation, so the circuit differs at every position")
-        weight = weight.float()
+        if norm.bias.any():
+            raise Mismatch(f"{found.norm.path} has a bias, which cannot be folded into the weights before it")
+        rows = torch.cat([affine.weight, affine.bias[None]])
         if norm.centres:
-            groups = rearrange(weight, "d (group width) -> d group width", width=gain.shape[-1])
-            weight = (groups - groups.mean(-1, keepdim=True)).flatten(1)
-        return weight * gain.flatten().to(weight)
+            groups = rearrange(rows, "d (group width) -> d group width", width=gain.shape[-1])
+            rows = rearrange(groups - groups.mean(-1, keepdim=True), "d group width -> d (group width)")
+        rows = rows * gain.flatten().to(rows)
+        return Affine(rows[:-1], rows[-1])
 
     def is_gated(self) -> bool:
-        """Return whether a sigmoid gate scales the mixed values on their way to `heads`. Raise if anything else does."""
+        """Return whether a sigmoid gate scales the mixed values before `heads`. Raise if anything else does."""
         heads, values, pattern = (self._recording.site(self._index, name) for name in ("heads", "v", "pattern"))
         heads = heads[:, :1]  # at the first position, the rounding of attention scores plays no part
         values = repeat(values[:, :1], "r p kv d -> r p (kv group) d", group=heads.shape[2] // values.shape[2])
@@ -123,9 +125,9 @@ class Attention:
         yield None, real
         for call in self._calls:
             assert call.input is not None and call.output is not None
-            if not call.input.shape == call.output.shape or call.input.numel() != real.numel():
+            if call.input.shape != call.output.shape or call.input.numel() != real.numel():
                 continue
-            heads_first = call.input.ndim == 4 and call.input.shape[:2] != real.shape[:2]
+            heads_first = _has_heads_first(call.input, self._recording)
             before, after = (
                 (value.transpose(1, 2) if heads_first else value).float().reshape(real.shape)
                 for value in (call.input, call.output)
@@ -138,8 +140,13 @@ class Attention:
                 yield call, before
 
 
+def _has_heads_first(value: Tensor, recording: Recording) -> bool:
+    """Return whether a tensor is [row, head, position, d_head]."""
+    return value.ndim == 4 and value.shape[:2] != recording.ids.shape
+
+
 def _closest_blocks(blocks: Heads, target: Heads) -> Int[Tensor, " head"]:
-    """Return for each head the block that points most nearly its way at the first position, where nothing is rotated."""
+    """Return the block nearest in direction to each head at the first position, where nothing is rotated."""
     ours, theirs = (
         torch.nn.functional.normalize(rearrange(value[:, 0].double(), "row head d -> head (row d)"), dim=-1)
         for value in (blocks, target)

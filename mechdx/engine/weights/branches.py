@@ -23,7 +23,7 @@ class Writer:
     def folded(self, recording: Recording) -> Affine:
         """Return the projection with the norm after it folded in."""
         if self.norm is None:
-            return self.affine
+            return self.affine.widened()
         return norm_at(recording, self.norm).folded_into_writer(self.affine).times(self.factor)
 
 

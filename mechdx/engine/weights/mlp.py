@@ -75,6 +75,6 @@ def _activations(recording: Recording, calls: list[Call], image: Tensor) -> Iter
         yield function(image)
     for call in calls:
         assert call.output is not None
-        if call.output.numel() == image.numel() and recording.agree(call.input, image):
-            if not recording.agree(call.output, image):
-                yield call.output.float().reshape(image.shape)
+        takes_image = call.output.numel() == image.numel() and recording.agree(call.input, image)
+        if takes_image and not recording.agree(call.output, image):
+            yield call.output.float().reshape(image.shape)

@@ -27,6 +27,10 @@ class Affine:
     def columns(self, chosen: slice | Int[Tensor, " column"]) -> Affine:
         return Affine(self.weight[:, chosen], self.bias[chosen])
 
+    def widened(self) -> Affine:
+        """Return the same map in float32."""
+        return Affine(self.weight.float(), self.bias.float())
+
     def times(self, factor: float) -> Affine:
         return self if factor == 1 else Affine(self.weight * factor, self.bias * factor)
 
@@ -38,12 +42,8 @@ def projection_of(recording: Recording, call: Call) -> Affine:
     refuse_quantized(module, call.path)
     zero = torch.zeros(1, 1, call.input.shape[-1], dtype=call.input.dtype, device=call.device)
     bias = recording.run(call, zero).flatten()
-    holders = [
-        path
-        for path, part in module.named_modules(prefix=call.path)
-        if any(weight.ndim > 1 for weight in part.parameters(recurse=False))
-    ]
-    # A wrapper around one plain matrix is looked through, so that no rounding comes from calling it.
+    holders = [path for path, part in module.named_modules(prefix=call.path) if list(part.parameters(recurse=False))]
+    # A wrapper around one plain module is looked through, so that no rounding comes from calling it.
     for path in dict.fromkeys([*(holders if len(holders) == 1 else ()), call.path]):
         affine = Affine(matrix_of(recording.root, {"path": path}, zero.to(bias.dtype)).to(bias), bias)
         if recording.agree(affine(call.input), call.output):

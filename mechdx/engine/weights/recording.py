@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.formatting import abridged_list
-from mechdx.engine.base import EngineModel
+from mechdx.core.sites import NAMES
+from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.user_code import user_code
 from mechdx.engine.worker.executor import model_inputs
@@ -21,6 +22,7 @@ from mechdx.engine.worker.sites import first, main_input, module_at, peek
 from mechdx.engine.worker.types import Envoy, Layout, SiteKey
 
 _N_POSITIONS = 5
+"""No model is likely to have as many heads, so the two axes can be told apart."""
 
 
 class Mismatch(CheckFailed):
@@ -39,7 +41,7 @@ class Call:
 
 @dataclass
 class Recording:
-    """One run of a model without its edits."""
+    """One run of a model."""
 
     root: Envoy
     layout: Layout
@@ -111,14 +113,17 @@ class Recording:
             )
 
 
-def record(model: EngineModel, refusals: Mapping[str, str | None]) -> Recording:
+def record(model: CheckedModel) -> Recording:
     """Run the model on a few tokens. Call it outside a trace, with the model in use."""
+    names = [name for name in NAMES if any(name in layer["sites"] for layer in model.layout["layers"])] + ["unembed"]
+    checks = model.checks.of(model.example, names)
+    refusals = {name: model.checks.refusal(checks[name]) for name in names}
     ids = model.example.ids
     batch = [model.example] if model.example.media else [Encoded(ids[:_N_POSITIONS]), Encoded(ids[-_N_POSITIONS:])]
-    root, layout = model.root, model.live.opened.layout
+    root, layout = model.root, model.layout
     inputs = model_inputs(layout, model.inputs(batch), len(batch[0]))
     tolerance = max(1e-4, 4 * torch.finfo(model.setup[0]).eps)
-    recording = Recording(root, layout, inputs["input_ids"].cpu(), dict(refusals), tolerance)
+    recording = Recording(root, layout, inputs["input_ids"].cpu(), refusals, tolerance)
     unfinished: dict[str, Call] = {}
 
     def observe(source: str, at: str, served: Any) -> None:

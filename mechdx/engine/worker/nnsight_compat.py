@@ -49,6 +49,7 @@ __all__ = [
     "set_write_back",
     "stop",
     "torch_module",
+    "worker_notes",
 ]
 
 
@@ -130,6 +131,12 @@ def noted_output(envoy: Envoy, location: str) -> Any:
     if vars(mediator).get("noted", [None])[0] != key:
         mediator.noted = (key, envoy.output)
     return mediator.noted[1]
+
+
+def worker_notes() -> dict[str, Any]:
+    """Return a dict that belongs to the running trace's body, or to its running invoke."""
+    notes: dict[str, Any] = vars(Mediator.current("a standard name")).setdefault("notes", {})
+    return notes
 
 
 def stop(root: Envoy, tracer: Tracer) -> None:

@@ -1,4 +1,4 @@
-"""What can be read off the weights alone: how heads compose, and which tokens a head or a neuron promotes."""
+"""How strongly each head reads what each earlier head writes, from the weights alone."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.weights.factored import Factored
-from mechdx.engine.weights.named import NamedWeights
+from mechdx.engine.weights.reader import WeightReader
 
 
-def composition(weights: NamedWeights, kind: str) -> xr.DataArray:
+def composition(weights: WeightReader, kind: str) -> xr.DataArray:
     """Return the "Q", "K" or "V" composition scores of Elhage et al. (2021) between all softmax heads."""
-    _require_direct_paths(weights)
+    weights.stream_factors()  # it raises if what a head writes is changed on the way
     kinds = [layer["kind"] for layer in weights.recording.layout["layers"]]
     layers = [index for index, layer_kind in enumerate(kinds) if layer_kind == "softmax"]
     if not layers:
@@ -54,35 +54,11 @@ def composition(weights: NamedWeights, kind: str) -> xr.DataArray:
     return xr.DataArray(scores, coords, list(coords), name=f"{kind}-composition", attrs={"caveats": caveats})
 
 
-def neuron_logits(weights: NamedWeights, layer: int, neuron: int) -> Float[Tensor, " vocab"]:
-    """Return what an activation of 1 adds to the logits on the direct path, before the norms' division."""
-    _require_direct_paths(weights)
-    return _unembedded(weights, weights.writer(layer, "mlp").weight[neuron])
-
-
-def head_logits(weights: NamedWeights, layer: int, head: int, token: int) -> Float[Tensor, " vocab"]:
-    """Return what a head adds to the logits on the direct path when it reads a token's embedding, scaled to RMS 1."""
-    _require_direct_paths(weights)
-    embedding = weights.of_model("W_E")[token].float()
-    return _unembedded(weights, embedding / embedding.square().mean().sqrt().clamp_min(1e-12) @ weights.ov(layer)[head])
-
-
-def _unembedded(weights: NamedWeights, direction: Float[Tensor, " d_model"]) -> Float[Tensor, " vocab"]:
-    unembedding = weights.of_model("W_U").float()
-    return direction.to(unembedding) @ unembedding
-
-
 def _unit_rows(circuit: Factored) -> Float[Tensor, "head d_head d_model"]:
-    """Return a short matrix `M` of norm 1 for each head, such that `M @ X` and `circuit @ X` have norms in one ratio."""
+    """Return a short matrix `M` for each head, such that |M @ X| = |circuit @ X| / |circuit| for any `X`."""
     rows = torch.linalg.qr(circuit.A, mode="r").R @ circuit.B
     unit: Tensor = rows / torch.linalg.matrix_norm(rows, keepdim=True).clamp_min(1e-30)
     return unit
-
-
-def _require_direct_paths(weights: NamedWeights) -> None:
-    if weights.edited:
-        raise MechdxError("the model has edits, and an edit is in no matrix. Ask the unedited model")
-    weights.require_additive_stream()
 
 
 @contextmanager

@@ -1,0 +1,61 @@
+"""The tokens whose logits a neuron or a head raises on the direct path."""
+
+from __future__ import annotations
+
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from mechdx.core.errors import MechdxError
+from mechdx.core.sites import Site
+from mechdx.engine.checked_model import CheckedModel
+from mechdx.engine.weights.access import with_weights
+from mechdx.engine.weights.reader import WeightReader
+
+
+def promoted_tokens(model: CheckedModel, given: Any, source: str | int | None, top: int | None) -> pd.DataFrame:
+    """Return the `token`, `id` and `logit` of the tokens that a site promotes most; see `Patched.promoted_tokens`."""
+    site = Site.parse(given)
+    if site.name not in ("heads", "neurons") or site.index is None:
+        raise MechdxError(f'`promoted_tokens` takes one head or neuron, as "9.6" or "neurons.3.1520"; got {given!r}.')
+    if site.name == "heads" and source is None:
+        raise MechdxError("What a head writes depends on what it reads. Give the token that it attends to as `source`.")
+    if site.name == "neurons" and source is not None:
+        raise MechdxError("A neuron always writes the same direction. Leave `source` out.")
+    (layer,) = site.layers_in(model.layout)
+    index = site.index
+    token = None if source is None else _token_id(model, source)
+
+    def direct_logits(weights: WeightReader) -> Float[Tensor, " vocab"]:
+        own, *later = weights.stream_factors()[layer:]
+        if token is None:
+            rows = weights.writer(layer, "mlp").weight
+        else:
+            embedding = weights.of_model("W_E")[token]
+            rows = embedding / embedding.square().mean().sqrt().clamp_min(1e-12) @ weights.ov(layer)
+        if not -len(rows) <= index < len(rows):
+            raise MechdxError(f"the {site.name} of layer {layer} run from 0 to {len(rows) - 1}")
+        factor = own["mlp_out" if token is None else "attn_out"] * prod(factors["resid_pre"] for factors in later)
+        unembedding = weights.of_model("W_U")
+        return factor * rows[index].to(unembedding) @ unembedding
+
+    logits = with_weights(model, f"`promoted_tokens({str(site)!r})`", direct_logits, fold=True, center=True)
+    ranked = logits[: len(model.encoder.tokenizer)].cpu().sort(descending=True)  # further columns are padding
+    ids = ranked.indices[:top].tolist()
+    return pd.DataFrame({"token": model.encoder.words(ids), "id": ids, "logit": ranked.values[:top].tolist()})
+
+
+def _token_id(model: CheckedModel, source: str | int) -> int:
+    """Return the id of a token that is given as such, or as its text."""
+    if isinstance(source, Integral):
+        if not 0 <= int(source) < model.layout["vocabulary"]:
+            raise MechdxError(f"Token ids run from 0 to {model.layout['vocabulary'] - 1}; got {source}.")
+        return int(source)
+    ids = model.encoder.continuation("\n", str(source)) if source else []
+    if len(ids) != 1:
+        raise MechdxError(f"`source` is one token; {source!r} is {len(ids)}: {model.encoder.words(ids)}.")
+    return ids[0]
