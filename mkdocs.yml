@@ -28,6 +28,7 @@ nav:
       - runtimes.md
   - Inside a model:
       - Tracing by hand: tracing.md
+      - weights.md
       - causal-trace.md
       - causal-toolbox.md
       - seeing-inside.md

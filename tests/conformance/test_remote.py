@@ -56,6 +56,18 @@ def test_same_traces(simulated, model):
     assert_same_traces(simulated, model, [CASE.prompt, "One, two"], layer=1)
 
 
+def test_a_cache_and_sizes_come_back_and_weights_do_not(simulated, model):
+    m, prompts = mechdx.patch(simulated), [CASE.prompt, "One, two"]
+    torch.testing.assert_close(dict(m.cache(prompts)), dict(mechdx.patch(model).cache(prompts)))
+    with m.trace(CASE.prompt):
+        sizes = nnsight.save([m.n_layers, m.n_heads, m.layers[0].d_mlp])
+    assert sizes == [4, 4, 64]
+    with pytest.raises(MechdxError, match="its weights are not sent here"):
+        m.composition("K")
+    with pytest.raises(MechdxError, match="on a server"), m.trace(CASE.prompt):
+        m.layers[0].W_O.save()
+
+
 def test_layout_discovery_travels(model):
     """`remote="local"` finds the layout here, so the job that a real server gets is sent by hand."""
     inputs = collate([model.example], 0, torch.float32, False)

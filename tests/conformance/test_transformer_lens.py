@@ -55,6 +55,81 @@ def test_same_traces(both):
     assert_same_traces(*both, [CASE.prompt, "One, two"], layer=1)
 
 
+def test_same_weights_and_cache(both):
+    ours, reference = (mechdx.patch(model) for model in both)
+    for name in ("W_Q", "W_K", "W_V", "W_O", "W_in", "W_out", "b_Q"):
+        torch.testing.assert_close(*(getattr(m.folded().layers[1], name) for m in (ours, reference)))
+    torch.testing.assert_close(*((m.W_E, m.folded().W_U) for m in (ours, reference)))
+    torch.testing.assert_close(*(m.composition("K").values for m in (ours, reference)))
+    torch.testing.assert_close(*(dict(m.cache(CASE.prompt)) for m in (ours, reference)), atol=1e-4, rtol=1e-4)
+
+
+SLOW_FAMILIES = [pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "mixtral")]
+
+
+def assert_weights_are_transformer_lenses(weights, lens, names):
+    for name in names:
+        stacked = torch.stack([getattr(layer, name) for layer in weights.layers])
+        theirs = getattr(lens, name)
+        group = stacked.shape[1] // theirs.shape[1]  # a bridge does not repeat shared keys and values
+        torch.testing.assert_close(stacked, theirs.repeat_interleave(group, 1), atol=1e-4, rtol=1e-4, msg=name)
+    torch.testing.assert_close((weights.W_E, weights.W_U), (lens.W_E, lens.W_U), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama"] if HOOKED else ["gpt2", *SLOW_FAMILIES])
+def test_weights_and_composition_are_transformer_lenses_own(words, name):
+    build = getattr(tiny, name)
+    m, lens = mechdx.patch(tiny.uneven(build()), tokenizer=words), on_lens(tiny.uneven(build()), words).lens
+    names = ["W_Q", "W_K", "W_V", "W_O"] + ([] if name == "mixtral" else ["W_in", "W_out"])
+    if HOOKED:  # ours is built with its norms folded, and nothing centred
+        assert_weights_are_transformer_lenses(m.folded(center=False), lens, [*names, "W_gate"])
+    else:
+        assert_weights_are_transformer_lenses(m, lens, names)
+        lens.enable_compatibility_mode(disable_warnings=True)
+        assert_weights_are_transformer_lenses(m.folded(), lens, names)
+    for kind in "QKV":
+        theirs = lens.all_composition_scores(kind)
+        theirs = getattr(theirs, "scores", theirs).detach().numpy()
+        torch.testing.assert_close(m.composition(kind).values, theirs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HOOKED, reason="a HookedTransformer has no hybrids")
+def test_a_hybrids_composition_is_a_bridges_own(words):
+    """Its norms are as they start, with gains of 1: a bridge does not fold those on queries and keys."""
+    m, lens = mechdx.patch(tiny.qwen3_5(), tokenizer=words), on_lens(tiny.qwen3_5(), words).lens
+    lens.enable_compatibility_mode(disable_warnings=True)
+    for kind in "QKV":
+        ours, theirs = m.composition(kind), lens.all_composition_scores(kind)
+        assert ours["layer"].values.tolist() == theirs.layer_indices
+        torch.testing.assert_close(ours.values, theirs.scores.detach().numpy(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.weights
+@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m"])
+def test_real_weights_and_composition_are_transformer_lenses_own(name):
+    import transformer_lens
+    from transformer_lens.utilities import composition_scores
+
+    repo = "openai-community/gpt2" if name == "gpt2" else name
+    if HOOKED:
+        lens = transformer_lens.HookedTransformer.from_pretrained(name, device="cpu")
+    else:
+        lens = transformer_lens.model_bridge.TransformerBridge.boot_transformers(repo, device="cpu")
+        lens.enable_compatibility_mode(disable_warnings=True)
+    # One pair of layers at a time: on GPT-2, `all_composition_scores` takes many gigabytes.
+    pairs = [(layer, later) for later in range(lens.cfg.n_layers) for layer in range(later)]
+    with torch.no_grad():
+        OV, QK = lens.OV, lens.QK
+        theirs = torch.stack([composition_scores(OV[layer], QK[later].T) for layer, later in pairs])
+    for m in (mechdx.patch(repo, device="cpu", dtype="float32"), mechdx.patch(lens)):
+        assert_weights_are_transformer_lenses(m.folded(), lens, ["W_Q", "W_K", "W_V", "W_O", "W_in", "W_out", "b_in"])
+        scores = torch.tensor(m.composition("K").values)
+        ours = torch.stack([scores[layer, :, later] for layer, later in pairs])
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
 @TEXT_ANALYZERS
 def test_contract(both, analyzer, tmp_path):
     if analyzer.key == "generic_attention" and both[0].layout["layers"][0]["kind"] == "linear":
@@ -186,6 +261,13 @@ def test_a_hook_point_counts_from_when_it_is_hooked_until_it_is_reset(words):
     assert abs(margin() - plain) > 0.01
     lens.reset_hooks()
     assert margin() == pytest.approx(plain)
+
+
+def test_weights_are_refused_behind_a_hooked_hook_point(words):
+    lens = on_lens(tiny.llama(num_hidden_layers=2), words).lens
+    lens.blocks[1].attn.hook_z.add_hook(lambda value, hook: value * 2)
+    with pytest.raises(MechdxError, match="a hook or `forward` of your own"):
+        _ = mechdx.patch(lens, tokenizer=words).layers[1].W_O
 
 
 def test_a_converted_model_follows_its_original(words):

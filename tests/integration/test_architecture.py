@@ -16,6 +16,8 @@ import pytest
 from nnsight.intervention import serialization
 
 import mechdx
+from mechdx.engine.tracing import cache
+from mechdx.engine.tracing.sites import Names
 from tests.support import tiny
 from tests.support.helpers import trace
 from tests.support.paths import ROOT
@@ -81,6 +83,52 @@ for graph, arguments in map(serialization.loads, pickle.load(open("jobs", "rb"))
     results.append(out[0])
 print(json.dumps(results))
 """
+
+
+TRACE_SERVER = """
+import json, sys
+sys.modules.update(mechdx=None, einops=None, jaxtyping=None)
+import nnsight, torch, transformers
+from nnsight.intervention import serialization
+module = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+words = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+root = nnsight.TransformersModel(module, tokenizer=words, device="cpu")
+cls, state, read = serialization.loads(open("names", "rb").read())
+m = cls(root, state.pop("layout"))
+vars(m).update(state)
+with root.trace(torch.tensor([[3, 4, 5]])):
+    values = nnsight.save(read(m, [(1, "heads"), (None, "logits")]))
+said = {"heads": values[0].tolist(), "sizes": [m.n_layers, m.n_heads, m.layers[0].d_mlp]}
+try:
+    m.layers[0].W_O
+except Exception as error:
+    said["weight"] = str(error)
+try:
+    with root.trace(torch.tensor([[3, 4, 5]])):
+        read(m, [(1, "heads"), (0, "q")])
+except Exception as error:
+    said["order"] = str(error)
+print(json.dumps(said))
+"""
+
+
+@pytest.mark.slow
+def test_the_standard_names_run_from_their_source_in_a_process_without_mechdx(folder, tmp_path):
+    m = mechdx.patch(folder, device="cpu", backend="transformers")
+    heads = m.cache([3, 4, 5])["heads.1"]
+    state = {name: getattr(m, name) for name in ("layout", "refusals", "shapes")}
+    nnsight.register(mechdx)
+    try:
+        (tmp_path / "names").write_bytes(serialization.dumps((Names, state, cache._read)))
+    finally:
+        cloudpickle.unregister_pickle_by_value(mechdx)
+    (tmp_path / "server.py").write_text(TRACE_SERVER)
+    done = subprocess.run([sys.executable, "server.py", folder], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    said = json.loads(done.stdout)
+    np.testing.assert_allclose(said["heads"], heads, atol=1e-5)
+    assert said["sizes"] == [4, 4, 64] and "not read on a server" in said["weight"]
+    assert said["order"].startswith("layers[0].q was asked for too late")
 
 
 def test_jobs_run_from_their_source_in_a_process_without_mechdx(words, tmp_path, monkeypatch):

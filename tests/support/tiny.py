@@ -92,6 +92,10 @@ def mistral(**changes):
     return _seeded(tf.MistralForCausalLM, tf.MistralConfig(**SIZES | {"sliding_window": 5} | changes))
 
 
+def mixtral(**changes):
+    return _seeded(tf.MixtralForCausalLM, tf.MixtralConfig(**SIZES | {"num_local_experts": 4} | changes))
+
+
 def qwen3_5(**changes):
     linear = {
         "linear_num_key_heads": 2,

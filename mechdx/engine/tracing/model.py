@@ -159,12 +159,16 @@ class Patched(Names):
 
         Args:
             site: A neuron, as "neurons.11.584", or a head, as "9.9".
-            source: For a head, the token whose embedding it reads, as text or an id.
+            source: For a head, the token that it attends to, as text or an id. It is run after a start token.
             top: How many to return. None gives all, so that those at the end are the most suppressed.
         """
         check_option("source", source, str | int | None)
         check_option("top", top, Count | None)
-        return promoted_tokens(self.loaded, site, source, top)
+        if source is not None and is_tracing(self.nnsight):
+            raise MechdxError("For a head, `promoted_tokens` makes a pass of its own. Call it outside the trace.")
+        return promoted_tokens(
+            self.loaded, site, source, top, lambda ids, layer: self.cache(ids, ("v", layer))["v", layer][0]
+        )
 
     def unembed(self, h: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         """Return the logits of a residual: through the final norm and the output head, with any scaling and soft cap.

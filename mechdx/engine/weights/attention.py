@@ -117,7 +117,9 @@ class Attention:
         else:
             affine = projection_of(recording, call)
         image = affine(call.input).reshape(*recording.ids.shape, -1)
-        recording.require(recording.sites[self._index, name], image, f"{site['path']} is no linear map")
+        real = recording.call_of(site["path"]).output
+        assert real is not None
+        recording.require(real, image, f"{site['path']} is no linear map")
         return affine, image
 
     def _targets(self, real: Heads, distance: Callable[[Heads, Heads], float]) -> Iterator[tuple[Call | None, Heads]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
+from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
 
@@ -16,8 +18,13 @@ from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.weights.access import with_weights
 from mechdx.engine.weights.reader import WeightReader
 
+ReadValues = Callable[[list[int], int], Float[Tensor, "position key_value_head d_head"]]
+"""Runs the model on token ids, and returns a layer's `v`."""
 
-def promoted_tokens(model: CheckedModel, given: Any, source: str | int | None, top: int | None) -> pd.DataFrame:
+
+def promoted_tokens(
+    model: CheckedModel, given: Any, source: str | int | None, top: int | None, read_values: ReadValues
+) -> pd.DataFrame:
     """Return the `token`, `id` and `logit` of the tokens that a site promotes most; see `Patched.promoted_tokens`."""
     site = Site.parse(given)
     if site.name not in ("heads", "neurons") or site.index is None:
@@ -29,14 +36,16 @@ def promoted_tokens(model: CheckedModel, given: Any, source: str | int | None, t
     (layer,) = site.layers_in(model.layout)
     index = site.index
     token = None if source is None else _token_id(model, source)
+    caveats: list[str] = []
 
     def direct_logits(weights: WeightReader) -> Float[Tensor, " vocab"]:
         own, *later = weights.stream_factors()[layer:]
         if token is None:
             rows = weights.writer(layer, "mlp").weight
         else:
-            embedding = weights.of_model("W_E")[token]
-            rows = embedding / embedding.square().mean().sqrt().clamp_min(1e-12) @ weights.ov(layer)
+            if weights.attention(layer).is_gated():
+                caveats.append("A gate that depends on the input scales this head. It is taken as open.")
+            rows = _head_writes(weights, layer, read_values([_start_token(model), token], layer)[-1])
         if not -len(rows) <= index < len(rows):
             raise MechdxError(f"the {site.name} of layer {layer} run from 0 to {len(rows) - 1}")
         factor = own["mlp_out" if token is None else "attn_out"] * prod(factors["resid_pre"] for factors in later)
@@ -46,7 +55,30 @@ def promoted_tokens(model: CheckedModel, given: Any, source: str | int | None, t
     logits = with_weights(model, f"`promoted_tokens({str(site)!r})`", direct_logits, fold=True, center=True)
     ranked = logits[: len(model.encoder.tokenizer)].cpu().sort(descending=True)  # further columns are padding
     ids = ranked.indices[:top].tolist()
-    return pd.DataFrame({"token": model.encoder.words(ids), "id": ids, "logit": ranked.values[:top].tolist()})
+    table = pd.DataFrame({"token": model.encoder.words(ids), "id": ids, "logit": ranked.values[:top].tolist()})
+    table.attrs["caveats"] = caveats
+    return table
+
+
+def _head_writes(
+    weights: WeightReader, layer: int, values: Float[Tensor, "key_value_head d_head"]
+) -> Float[Tensor, "head d_model"]:
+    """Return what each head's OV circuit makes of the residual that gave these values.
+
+    The values come from a run, since a token's embedding is not what later layers read: given the embedding of a
+    name, GPT-2's name movers seem not to copy it.
+    """
+    bias, W_O = (cast(Tensor, weights.of_layer(layer, name)) for name in ("b_V", "W_O"))
+    values = repeat(values.to(bias), "shared d -> (shared group) d", group=len(bias) // len(values))
+    return einsum(values - bias, W_O, "head d, head d d_model -> head d_model")
+
+
+def _start_token(model: CheckedModel) -> int:
+    """Return a token to put first. The first position is an attention sink, whose values say little of its token."""
+    start: int | None = model.encoder.tokenizer.bos_token_id
+    if start is not None and start < model.layout["vocabulary"]:
+        return start
+    return model.encoder.continuation("", "\n")[-1]
 
 
 def _token_id(model: CheckedModel, source: str | int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from mechdx.core.formatting import abridged_list
 from mechdx.core.sites import NAMES
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.user_code import user_code
+from mechdx.engine.user_code import is_users, user_code
 from mechdx.engine.worker.executor import model_inputs
 from mechdx.engine.worker.nnsight_compat import observe_values, torch_module
 from mechdx.engine.worker.sites import first, main_input, module_at, peek
@@ -104,7 +105,10 @@ class Recording:
     def refuse_user_code(self, paths: Iterable[str]) -> None:
         """Raise if the user's code runs in these modules. It may act on other inputs than this run's."""
         hooked = [
-            name for path in paths for name, module in self.module(path).named_modules(prefix=path) if user_code(module)
+            name
+            for path in paths
+            for name, module in self.module(path).named_modules(prefix=path)
+            if _is_hooked(module)
         ]
         if hooked:
             raise MechdxError(
@@ -164,10 +168,15 @@ def best_factor(found: Tensor, real: Tensor) -> float:
     return float(found @ real / (found @ found).clamp_min(1e-300))
 
 
+def _is_hooked(module: nn.Module) -> bool:
+    """Return whether the user's code runs in a module. A `TransformerBridge` hooks its norms with its own methods."""
+    return any(is_users(code) or not ismethod(code) for code in user_code(module))
+
+
 def _read_sites(recording: Recording) -> None:
     for index, layer in enumerate(recording.layout["layers"]):
         for name, site in layer["sites"].items():
-            if name.startswith(("_inlet", "_feed")) or recording.refusals.get(name, "unchecked") is None:
+            if name.startswith("_feed") or recording.refusals.get(name, "unchecked") is None:
                 value = peek(recording.root, {**site, "rows": len(recording.ids)})
                 recording.sites[index, name] = value.detach().to("cpu", copy=True)
 
