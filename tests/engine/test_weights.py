@@ -171,6 +171,17 @@ def test_weights_can_be_read_inside_a_first_trace(words):
     assert_close((by_hand, by_hand_logits), (real, logits), **CLOSE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weights_are_exact_in_16_bits_and_under_autocast(words, autocast):
+    module = tiny.uneven(tiny.gpt2()).to(torch.float32 if autocast else torch.bfloat16)
+    m = patched(module, words)
+    with torch.autocast("cpu", enabled=autocast), m.trace(PROMPT):
+        W_V, folded = m.layers[1].W_V.save(), m.folded().layers[1].W_out.save()
+    assert torch.equal(W_V, module.transformer.h[1].attn.c_attn.weight.view(32, 3, 4, 8)[:, 2].transpose(0, 1))
+    assert (W_V.dtype, folded.dtype) == (module.dtype, torch.float32)
+
+
 def test_a_weight_is_a_copy_of_the_model_as_it_is_now(words):
     module = tiny.llama(num_hidden_layers=2)
     m, down = patched(module, words), module.model.layers[1].mlp.down_proj.weight

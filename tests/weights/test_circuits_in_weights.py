@@ -23,7 +23,6 @@ def test_the_previous_token_head_leads_k_composition_into_each_induction_head(gp
 
 
 def test_the_entropy_neurons_write_most_into_the_unembeddings_null_space(gpt2):
-    """Stolfo et al. (2024) take the null space to be the last 12 singular vectors."""
     folded = gpt2.folded()
     W_out, null_space = folded.layers[11].W_out, torch.linalg.svd(folded.W_U, full_matrices=False).U[:, -12:]
     share = (W_out @ null_space).norm(dim=1) / W_out.norm(dim=1)
@@ -31,7 +30,6 @@ def test_the_entropy_neurons_write_most_into_the_unembeddings_null_space(gpt2):
 
 
 def test_a_name_mover_promotes_the_name_it_reads_and_a_negative_one_suppresses_it(gpt2):
-    """Wang et al. (2022) count a name among the top five in over 95% of prompts, for both kinds of head."""
     for name in NAMES:
         assert name in gpt2.promoted_tokens("9.9", name, top=5)["token"].tolist()
         assert name in gpt2.promoted_tokens("11.10", name, top=None)["token"].tail(5).tolist()

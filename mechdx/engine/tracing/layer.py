@@ -120,7 +120,12 @@ class Layer(LayerWeights, Sizes):
         """
         options: AttentionOptions = {"weight": weight, "temperature": temperature, "scope": scope, "boost": boost}
         self._state.require_trace("edit_attention")
-        in_order(self, "edit_attention", lambda: edit_attention(self._state, self.index, source, queries, options))
+        in_order(
+            self._state.layout,
+            self.index,
+            "edit_attention",
+            lambda: edit_attention(self._state, self.index, source, queries, options),
+        )
 
     def __dir__(self) -> list[str]:
         sizes = [size for size, (name, _) in SIZES.items() if name in self._sites]
@@ -131,7 +136,7 @@ class Layer(LayerWeights, Sizes):
 
     def _activation(self, name: str) -> Tensor:
         site = self._site(name)
-        value: Tensor = in_order(self, name, lambda: handle(self._state.nnsight, site))
+        value: Tensor = in_order(self._state.layout, self.index, name, lambda: handle(self._state.nnsight, site))
         self._state.note_value(f"layers[{self.index}].{name}", value)
         return value
 

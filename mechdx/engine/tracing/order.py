@@ -11,12 +11,12 @@ from mechdx.engine.worker.nnsight_compat import OutOfOrderError, worker_notes
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from mechdx.engine.tracing.layer import Layer
+    from mechdx.engine.worker.types import Layout
 
 
-def in_order(layer: Layer | None, name: str, touch: Callable[[], Any]) -> Any:
+def in_order(layout: Layout, layer: int | None, name: str, touch: Callable[[], Any]) -> Any:
     """Return `touch()`, which reaches a name of a layer, or with no `layer` the logits or a medium's tokens."""
-    label = name if layer is None else f"layers[{layer.index}].{name}"
+    label = name if layer is None else f"layers[{layer}].{name}"
     place = _place(layer, name)
     notes = worker_notes()
     try:
@@ -24,7 +24,7 @@ def in_order(layer: Layer | None, name: str, touch: Callable[[], Any]) -> Any:
     except OutOfOrderError as error:
         latest_place, latest = notes.get("latest", (place, None))
         cause = f"the trace had gone on to {latest}" if latest_place > place else "the model had run past it"
-        error.args = (f"{label} was asked for too late: {cause}. {_rule(layer, name)}",)
+        error.args = (f"{label} was asked for too late: {cause}. {_rule(layout, layer, name)}",)
         raise  # the same object, by which nnsight knows a loop that has outrun a generation
     notes["latest"] = (place, label)
     return value
@@ -40,17 +40,18 @@ def name_gradient(error: Exception, labels: Mapping[int, str]) -> None:
             )
 
 
-def _place(layer: Layer | None, name: str) -> tuple[float, int]:
+def _place(layer: int | None, name: str) -> tuple[float, int]:
     """Return a key that sorts names as a pass computes them."""
     if layer is None:
         return (inf if name == "logits" else -1, 0)
-    return layer.index, NAMES.index("pattern" if name == "edit_attention" else name)
+    return layer, NAMES.index("pattern" if name == "edit_attention" else name)
 
 
-def _rule(layer: Layer | None, name: str) -> str:
+def _rule(layout: Layout, layer: int | None, name: str) -> str:
     if layer is None:
         return "A trace follows the model: a medium's tokens, the layers, the logits, and then `tracer.result`."
-    rule = f"A trace follows the model: layer by layer, within a layer {', '.join(layer.names)}, and the logits last."
+    names = [other for other in layout["layers"][layer]["sites"] if other in NAMES]
+    rule = f"A trace follows the model: layer by layer, within a layer {', '.join(names)}, and the logits last."
     if name == "edit_attention":
         return f"{rule} Call `edit_attention` where `pattern` would come, before `heads`."
     if name == "pattern":

@@ -30,11 +30,11 @@ class _MediaTokens:
         if state is None:
             return self
         site = self._site(state)
-        return in_order(None, self._name, lambda: handle(state.nnsight, site))
+        return in_order(state.layout, None, self._name, lambda: handle(state.nnsight, site))
 
     def __set__(self, state: TraceState, value: Tensor) -> None:
         site = self._site(state)
-        in_order(None, self._name, lambda: replace_value(state.nnsight, site, value, self._name))
+        in_order(state.layout, None, self._name, lambda: replace_value(state.nnsight, site, value, self._name))
 
     def _site(self, state: TraceState) -> ResolvedSite:
         state.require_trace(self._name)
@@ -75,13 +75,13 @@ class Names(TraceState, ModelWeights, Sizes):
     def logits(self) -> Float[Tensor, "batch position vocab"]:
         """The model's output, which can be read or assigned inside a trace."""
         self.require_trace("logits")
-        logits: Tensor = in_order(None, "logits", lambda: self.nnsight.output)["logits"]
+        logits: Tensor = in_order(self.layout, None, "logits", lambda: self.nnsight.output)["logits"]
         return logits
 
     @logits.setter
     def logits(self, value: Float[Tensor, "batch position vocab"]) -> None:
         self.require_trace("logits")
-        output = in_order(None, "logits", lambda: self.nnsight.output)
+        output = in_order(self.layout, None, "logits", lambda: self.nnsight.output)
         self.nnsight.output = type(output)(**{**output, "logits": value})
 
     @property

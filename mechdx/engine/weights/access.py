@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -31,11 +31,11 @@ def with_weights(model: CheckedModel, subject: str, get: Callable[[WeightReader]
         recording = _recording(model, renew)
         if isinstance(recording, str):
             raise MechdxError(recording)
-        with torch.no_grad(), torch.autocast(model.setup[1].type, enabled=False), torch.autocast("cpu", enabled=False):
+        with torch.no_grad():
             return get(WeightReader(recording, fold, center))
 
     try:
-        with nullcontext() if tracing else model.in_use():
+        with _without_autocast(model), nullcontext() if tracing else model.in_use():
             try:
                 return attempt(renew=False)
             except Mismatch:
@@ -53,8 +53,14 @@ def with_weights(model: CheckedModel, subject: str, get: Callable[[WeightReader]
 
 def prepare_for_trace(model: CheckedModel) -> None:
     """Make the recording before a trace opens, as its body may read a weight and no run can start inside it."""
-    if model.setup not in model.live.opened.proofs.get("weights", {}):
-        _recording(model, renew=True)
+    with _without_autocast(model):
+        if model.setup not in model.live.opened.proofs.get("weights", {}):
+            _recording(model, renew=True)
+
+
+def _without_autocast(model: CheckedModel) -> AbstractContextManager[Any]:
+    """Return a context in which the model computes in the dtype of its weights."""
+    return nullcontext() if model.remote else torch.autocast(model.module.device.type, enabled=False)
 
 
 def _recording(model: CheckedModel, renew: bool) -> Recording | str:
