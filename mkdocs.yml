@@ -30,6 +30,7 @@ nav:
       - Tracing by hand: tracing.md
       - weights.md
       - causal-trace.md
+      - sites.md
       - causal-toolbox.md
       - seeing-inside.md
       - edits.md

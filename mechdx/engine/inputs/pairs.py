@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os.path import commonprefix
@@ -13,14 +14,19 @@ from mechdx.engine.inputs.answer_tokens import Metric, Scoring, Target, scoring
 from mechdx.engine.inputs.attended_spans import carried_over
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
-from mechdx.engine.inputs.prompt_form import AS_COMPLETION, pose
+from mechdx.engine.inputs.prompt_form import form_caveats, pose
+from mechdx.engine.inputs.scored_positions import Scored, scoring_over
 from mechdx.engine.inputs.spans import common_ends, differing, find_spans, medium_of
 from mechdx.media.items import Media, blanked, fitted, same
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import ModelInputs, Spelling
+    from torch import Tensor
+
+    from mechdx.engine.worker.types import ModelInputs, Score, SiteKey, Spelling
 
 Corruption = Literal["pair", "noise", "gray"]
+PairKind = Corruption | Literal["given"]
+"""With "given" there is no second input: the values to patch in are another model's, or an ablation's."""
 
 _NO_SOURCE = (
     "The case has no source to trace. Give it a `corrupted` prompt, an `image`, `audio` or `video`, "
@@ -37,17 +43,28 @@ class PairModel(Protocol):
 
 
 @dataclass(frozen=True)
+class Given:
+    """What stands in for a pair's other run. `engine.donors` makes it."""
+
+    values: dict[SiteKey, Tensor]
+    """By token. A single number stands for a whole site."""
+    score: float = math.nan
+    aim_at: Tensor | None = None
+    """The clean run's logits, if that run is another model's."""
+
+
+@dataclass(frozen=True)
 class Pair:
     """A clean input and its corruption. All positions are the clean run's."""
 
     clean: Encoded
     corrupted: Encoded | None
-    """None when the corruption is noise on the clean run's source."""
-    corruption: Corruption
+    """None when the corruption is noise on the clean run's source, or when values are `given`."""
+    corruption: PairKind
     source_name: str | None
     """The span or medium that is the source; None for the tokens in which two prompts differ."""
     spans: dict[str, list[int]]
-    """`source`, each named span and medium, and `last`: the answer position."""
+    """`source`, each named span and medium, and `last`: the answer position, or all that `scored` asks for."""
     alignment: list[tuple[int, int, int]]
     """Stretches that correspond, as (clean start, corrupted start, length)."""
     scoring: Scoring
@@ -55,6 +72,12 @@ class Pair:
     caveats: list[str] = field(default_factory=list)
     entered: list[ModelInputs] = field(default_factory=list)
     """The two inputs as the decoder receives them, once a job here has run their towers."""
+    given: Given | None = None
+
+    @property
+    def score(self) -> Score:
+        """How the worker scores the pair's runs."""
+        return {**self.scoring.score, "length": len(self.clean)}
 
     @property
     def shifted(self) -> bool:
@@ -64,6 +87,8 @@ class Pair:
     @property
     def first_difference(self) -> int:
         """The first position at which the two runs can differ."""
+        if self.corruption == "given":
+            return 0
         if self.corrupted is None:
             return min(self.spans["source"], default=0)
         shared = len(commonprefix([self.clean.ids, self.corrupted.ids]))
@@ -80,10 +105,11 @@ def make_pair(
     case: Case,
     *,
     source: str | None,
-    corruption: Corruption | None,
+    corruption: PairKind | None,
     metric: Metric,
     target: Target | None,
     noise_seeds: list[int],
+    scored: Scored | None = None,
 ) -> Pair:
     """Return a case as a clean and a corrupted input, each followed by any tokens that scoring has to force.
 
@@ -93,48 +119,49 @@ def make_pair(
         source: The span or medium to corrupt. By default, what the case's own corrupted fields change, or else
             its only medium or span.
         corruption: "pair" takes the case's corrupted fields, "noise" noises the source's embeddings, and "gray"
-            blanks a medium. By default, whichever suits the case and the source.
+            blanks a medium. "given" corrupts nothing. By default, whichever suits the case and the source.
         metric: What is scored.
         target: Whether the gold answer is scored, or the model's own prediction.
         noise_seeds: A seed for each draw of noise.
+        scored: The positions over which the metric is taken, in place of the answer position.
     """
     encoder = model.encoder
-    caveats: list[str] = []
     clean = pose(encoder, case)
-    if encoder.chat and not clean.form.chat:
-        caveats.append(AS_COMPLETION)
+    caveats = form_caveats(encoder, clean)
     spans = _named_spans(case, source)
     named = {**clean.media, **find_spans(encoder, case, clean, spans, caveats)}
     if source is not None and source not in named:
         hint = suggest(source, named) if named else " Name it in the case's `spans`."
         raise CaseError(f"The case has no span or medium {source!r}.{hint}")
-    corruption, source = _corruption_and_source(case, source, corruption, named, spans)
+    if corruption != "given":
+        corruption, source = _corruption_and_source(case, source, corruption, named, spans)
 
     corrupted = None
     changed = []
-    if corruption != "noise":
-        prompt = case.corrupted if corruption == "pair" and case.corrupted is not None else case.prompt
+    if corruption in ("pair", "gray"):
+        prompt, response = case.corrupted_side if corruption == "pair" else (case.prompt, case.response)
         media = (
             _corrupted_media(encoder, case, clean, caveats)
             if corruption == "pair"
             else _blanked_media(clean, str(source), spans)
         )
-        corrupted = carried_over(clean, encoder.encode(prompt, media, case.response, form=clean.form))
+        corrupted = carried_over(clean, encoder.encode(prompt, media, response, form=clean.form))
         changed = [medium for medium, items in media.items() if not all(map(same, items, clean.items[medium]))]
         if corrupted.ids == clean.ids and not changed:
-            what = "prompts and media" if clean.media else "prompts"
+            what = "prompts" if case.corrupted_response is None else "prompts and responses"
+            what += " and media" if clean.media else ""
             raise CaseError(f"The clean and corrupted {what} are identical, so there is no difference to trace.")
         if not source:
             only_one_medium = corrupted.ids == clean.ids and len(changed) == 1
             source = changed[0] if only_one_medium else None
 
-    scored = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
     length = len(clean)
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
         positions = named[source]
+    elif corrupted is None:
+        positions = []
     else:
-        assert corrupted is not None
         positions = sorted(
             {
                 *differing(clean.ids, corrupted.ids),
@@ -142,22 +169,23 @@ def make_pair(
             }
         )
 
-    forced = scored.lead + scored.tail
+    placed = {"source": positions, **{name: span for name, span in named.items() if name != "source"}}
+    if scored is None:
+        how = scoring(encoder, case, clean, metric, target, partial(model.choose_spelling, clean))
+    else:
+        how = scoring_over(case, clean, corrupted, placed, metric, scored)
+    forced = how.lead + how.tail
     alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
     return Pair(
         clean=encoder.fitting(clean.followed_by(forced)),
         corrupted=corrupted and encoder.fitting(corrupted.followed_by(forced)),
         corruption=corruption,
         source_name=source,
-        spans={
-            "source": positions,
-            **{name: span for name, span in named.items() if name != "source"},
-            "last": [length + len(scored.lead) - 1],
-        },
+        spans={**placed, "last": how.positions or [length + len(how.lead) - 1]},
         alignment=alignment,
-        scoring=scored,
+        scoring=how,
         noise_seeds=noise_seeds if corruption == "noise" else [],
-        caveats=caveats + scored.caveats,
+        caveats=caveats + how.caveats,
     )
 
 
@@ -169,7 +197,7 @@ def alone(encoded: Encoded, scored: Scoring) -> Pair:
 def without_media(pair: Pair) -> Pair:
     """Return the pair without its pixels and sound: light enough to keep once it has been measured."""
     corrupted = None if pair.corrupted is None else replace(pair.corrupted, tensors={}, items={})
-    return replace(pair, clean=replace(pair.clean, tensors={}, items={}), corrupted=corrupted, entered=[])
+    return replace(pair, clean=replace(pair.clean, tensors={}, items={}), corrupted=corrupted, entered=[], given=None)
 
 
 def _named_spans(case: Case, source: str | None) -> dict[str, Span]:
@@ -185,13 +213,13 @@ def _corruption_and_source(
     case: Case, source: str | None, corruption: Corruption | None, named: dict[str, list[int]], spans: dict[str, Span]
 ) -> tuple[Corruption, str | None]:
     """Return the corruption and the source, with defaults for whichever the user left out."""
-    paired = any(
-        getattr(case, name) is not None for name in ("corrupted", *(f"corrupted_{medium}" for medium in MEDIA))
-    )
+    paired = bool(case.counterfactual)
     if not source:
         source = "source" if "source" in named else None
     if corruption == "pair" and not paired:
-        raise CaseError("`corruption='pair'` needs a `corrupted` prompt, or a `corrupted_image` or the like.")
+        raise CaseError(
+            "`corruption='pair'` needs a `corrupted` prompt, `corrupted_response`, `corrupted_image` or the like."
+        )
     if corruption == "pair" or (corruption is None and paired):
         return "pair", source
     if source is None:

@@ -75,7 +75,8 @@ def paired_batches(
         for group in _group_rows(rows, "share_batches" in shortcuts):
             cut = _shared_prefix(layout, group)
             length = max(group[0]["clean"]["length"], group[0]["corrupted"]["length"])
-            for batch_rows in in_batches(group, _row_bytes(layout, settings, length, cut), length - cut, settings):
+            size = _row_bytes(layout, settings, length, cut, group[0]["clean"]["scored"])
+            for batch_rows in in_batches(group, size, length - cut, settings):
                 batch = _run_both(root, layout, batch_rows, cut, settings, reads)
                 if _is_draw(batch_rows[0]):
                     yield batch
@@ -120,7 +121,10 @@ def _run_tracked(
 ) -> tuple[PassOutput, list[tuple[SiteKey, Tensor]]]:
     """Run a pass. Return its output, and the values at `sites`, by which its score can be differentiated."""
     keeping: Actions = {site: [{"op": "keep", "as": (*site, "kept")}] for site in sites}
-    out = forward(root, layout, {**plan, "actions": joined(plan["actions"], keeping), "gradients": bool(sites)})
+    # A pattern cannot be handed out once it has been read, since the attention call has then returned.
+    patterns = {site: keeping.pop(site) for site in sites if site[1] == "pattern"}
+    actions = joined(patterns, plan["actions"], keeping)
+    out = forward(root, layout, {**plan, "actions": actions, "gradients": bool(sites)})
     tracked = [(site, out["reads"].pop((*site, "kept"))) for site in sites]
     return {**out, "reads": {site: value.detach() for site, value in out["reads"].items()}}, tracked
 
@@ -191,11 +195,11 @@ def _shared_prefix(layout: Layout, group: list[PairRow]) -> int:
     return min(clean["length"] - clean["scored"], *cuts)
 
 
-def _row_bytes(layout: Layout, settings: AttributionSettings, length: int, cut: int) -> int:
+def _row_bytes(layout: Layout, settings: AttributionSettings, length: int, cut: int, scored: int) -> int:
     """Return the memory that one row takes. A backward pass holds every layer's work at once."""
     sizes = settings["bytes"]
     layer = (length - cut) * (sizes["token"] + length * sizes["pair"]) + length * sizes["cached"] + sizes["row"]
-    return int(len(layout["layers"]) * layer + (length - cut) * sizes.get("ledger", 0) + 2 * sizes["logits"])
+    return int(len(layout["layers"]) * layer + (length - cut) * sizes.get("ledger", 0) + 2 * scored * sizes["logits"])
 
 
 def _run_both(
@@ -243,7 +247,8 @@ def needs_logits(rows: list[PairRow]) -> bool:
 def _aim_rows(rows: list[PairRow], clean: PassOutput, by_rows: bool) -> None:
     """Settle, on the clean pass, which tokens each row is scored on."""
     for index, row in enumerate(rows):
-        aimed = aim(row["case"]["score"], clean["logits"][index].detach(), by_rows)
+        logits = clean["logits"][index].detach()
+        aimed = aim(row["case"]["score"], row["case"].get("aim_at", logits).to(logits.device), by_rows)
         row["aim"] = aimed
         row["result"]["tokens"] = {"top": aimed.get("top"), "for": aimed.get("for"), "against": aimed.get("against")}
 
