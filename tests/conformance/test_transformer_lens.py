@@ -65,6 +65,7 @@ def test_same_traces(both):
     assert_same_traces(*both, [CASE.prompt, "One, two"], layer=1)
 
 
+@pytest.mark.slow
 def test_same_weights_and_cache(both):
     ours, reference = (mechdx.patch(model) for model in both)
     for name in ("W_Q", "W_K", "W_V", "W_O", "W_in", "W_out", "b_Q"):
@@ -273,11 +274,13 @@ def test_a_hook_point_counts_from_when_it_is_hooked_until_it_is_reset(words):
     assert margin() == pytest.approx(plain)
 
 
-def test_weights_are_refused_behind_a_hooked_hook_point(words):
+def test_weights_are_read_until_a_hook_point_is_hooked(words):
     lens = on_lens(tiny.llama(num_hidden_layers=2), words).lens
+    m = mechdx.patch(lens, tokenizer=words)
+    assert torch.equal(m.layers[1].W_O, lens.W_O[1])
     lens.blocks[1].attn.hook_z.add_hook(lambda value, hook: value * 2)
     with pytest.raises(MechdxError, match="a hook or `forward` of your own"):
-        _ = mechdx.patch(lens, tokenizer=words).layers[1].W_O
+        _ = m.layers[1].W_O
 
 
 def test_a_converted_model_follows_its_original(words):
