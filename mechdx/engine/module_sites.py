@@ -19,13 +19,13 @@ _PROBE_LENGTH = 17
 
 def module_site(model: EngineModel, site: Site) -> Site:
     """Return a module's site under its path within a layer, once the layout has it."""
-    site = _within_layer(model.layout, site)
+    site = within_layer(model.layout, site)
     if site.is_module and not any(site.name in layer["sites"] for layer in model.layout["layers"]):
         _add(model, site.name)
     return site
 
 
-def _within_layer(layout: Layout, site: Site) -> Site:
+def within_layer(layout: Layout, site: Site) -> Site:
     """Return the site with a layer's own path, or the end of that, taken off its name and made its `layer`."""
     words = site.name.removeprefix("base_model.model.").split(".")
     for end in range(len(words) - 1, 1, -1) if site.layer is None else ():

@@ -57,6 +57,18 @@ def test_a_cache_takes_every_spelling_of_a_site(model):
         m.cache(PROMPT)
 
 
+def test_a_cache_holds_the_modules_that_are_named(words):
+    module = tiny.llama(num_hidden_layers=2)
+    m, mlp = mechdx.patch(module, tokenizer=words), module.model.layers[1].mlp
+    cache = m.cache(PROMPT, "model.layers.1.mlp.up_proj", "mlp.gate_proj.input", "neurons.1")
+    assert list(cache)[1:] == ["layers.1.mlp.gate_proj.input", "layers.1.mlp.up_proj.output", "neurons.1"]
+    x = cache["mlp.gate_proj.input"][1]
+    assert_close(cache["model.layers.1.mlp.up_proj"], mlp.up_proj(x))
+    assert_close(cache["neurons.1"], mlp.act_fn(mlp.gate_proj(x)) * cache["layers.1.mlp.up_proj"])
+    with pytest.raises(KeyError, match="kept only if it is named"):
+        m.cache(PROMPT)["mlp.up_proj"]
+
+
 def test_a_cache_holds_an_edited_models_values(model, words):
     cache = mechdx.patch(model.edited(mechdx.Ablate("1.2"))).cache(PROMPT)
     zeroed = [(1, "head", lambda x: x * torch.tensor([1, 1, 0, 1])[:, None])]

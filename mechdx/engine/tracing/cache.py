@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import nnsight
@@ -12,7 +11,8 @@ from torch import Tensor
 
 from mechdx.core.case import MEDIA
 from mechdx.core.errors import CheckFailed, MechdxError
-from mechdx.core.sites import AXES, Site
+from mechdx.core.sites import AXES, NAMES, Site
+from mechdx.engine.module_sites import within_layer
 
 if TYPE_CHECKING:
     from mechdx.engine.tracing.sites import Names
@@ -45,7 +45,9 @@ class Cache(Mapping[Any, Tensor]):
 
     def __getitem__(self, given: Any) -> Tensor:
         try:
-            site = _parse(given)
+            site = parse_site(given, self._layout)
+            if site.is_module and all(name != site.name for _, name in self._values):
+                raise MechdxError(f"`{site}` was not cached. A module is kept only if it is named in `m.cache`.")
             keys = _keys(site, self._layout)
         except MechdxError as error:
             raise NotCached(str(error)) from None
@@ -77,19 +79,23 @@ class Cache(Mapping[Any, Tensor]):
         return list(self)
 
 
-def run_with_cache(names: Names, tracer: Tracer, sites: Sequence[Any]) -> Cache:
-    """Run a trace that `names` has just opened, and keep the `sites`; with none, every name that passed its check."""
+def run_with_cache(names: Names, tracer: Tracer, sites: Sequence[Site]) -> Cache:
+    """Run a trace that `names` has just opened, and keep the `sites`, or else each standard name that may be used."""
     every: list[Key] = [(None, name) for name in names.media_sites]
-    every += [(layer.index, name) for layer in names.layers for name in layer.names]
+    every += [(index, name) for index, layer in enumerate(names.layout["layers"]) for name in layer["sites"]]
     every.append((None, "logits"))
-    wanted = {key for site in sites for key in _keys(_parse(site), names.layout)}
+    wanted = {key for site in sites for key in _keys(site, names.layout)}
     for _, name in wanted:
         if refusal := names.refusals.get(name):
             raise CheckFailed(refusal)
     if absent := wanted.difference(every):
         _, name = absent.pop()
         raise MechdxError(f"`{name}` needs a Case that has {name.partition('_')[0]}.")
-    keys = [key for key in every if (key in wanted if sites else not names.refusals.get(key[1]))]
+    if not sites:
+        wanted = {
+            (layer, name) for layer, name in every if (layer is None or name in NAMES) and not names.refusals.get(name)
+        }
+    keys = [key for key in every if key in wanted]
     with torch.no_grad():  # noqa: SIM117 - a trace needs its `with` to itself
         with tracer:
             values = nnsight.save(_read(names, keys))
@@ -101,14 +107,12 @@ def _read(names: Names, keys: list[Key]) -> list[Tensor]:
     return [getattr(names if layer is None else names.layers[layer], name).detach() for layer, name in keys]
 
 
-def _parse(given: Any) -> Site:
-    """Return a site. A cache also holds `pattern`, whose heads are written as those of `heads` are, and the logits."""
+def parse_site(given: Any, layout: Layout) -> Site:
+    """Return a site that a user has written. A cache also holds the logits and the tokens of media."""
     if isinstance(given, str) and given in ("logits", *_MEDIA_NAMES):
         return Site(given)
-    text = ".".join(map(str, given)) if isinstance(given, list | tuple) else given
-    if isinstance(text, str) and "pattern" in text.replace("[", ".").split("."):
-        return replace(Site.parse(text.replace("pattern", "heads")), name="pattern")
-    return Site.parse(given)
+    site = Site.parse(given, patterns=True)
+    return within_layer(layout, site) if site.is_module else site
 
 
 def _keys(site: Site, layout: Layout) -> list[Key]:
@@ -119,7 +123,7 @@ def _keys(site: Site, layout: Layout) -> list[Key]:
 
 def _label(key: Key) -> str:
     layer, name = key
-    return name if layer is None else f"{name}.{layer}"
+    return str(Site(name, layer))
 
 
 def _part(value: Tensor, site: Site, index: int) -> Tensor:

@@ -50,6 +50,8 @@ class Layer(LayerWeights, Sizes):
     """The residual between the mixer and the MLP."""
     router: Float[Tensor, "batch position expert"]
     """A mixture's logits, before experts are chosen."""
+    experts: Float[Tensor, "batch position expert"]
+    """A mixture's routing weights, which are 0 for the experts that were not chosen."""
     neurons: Float[Tensor, "batch position d_mlp"]
     """What enters a dense MLP's output projection."""
     mlp_out: Float[Tensor, "batch position d_model"]

@@ -17,14 +17,15 @@ from torch import Tensor
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CheckFailed, MechdxError, suggest
 from mechdx.core.journal import Check
-from mechdx.core.sites import NAMES
+from mechdx.core.sites import NAMES, Site
 from mechdx.core.validation import Count, check_option
 from mechdx.engine.base import evaluating
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.live import Opened
 from mechdx.engine.model import WhiteBoxModel
-from mechdx.engine.tracing.cache import Cache, run_with_cache
+from mechdx.engine.module_sites import module_site
+from mechdx.engine.tracing.cache import Cache, parse_site, run_with_cache
 from mechdx.engine.tracing.keywords import forward_keywords, generate_keywords, refuse_unknown
 from mechdx.engine.tracing.order import name_gradient
 from mechdx.engine.tracing.sites import Names
@@ -123,7 +124,7 @@ class Patched(Names):
 
         Args:
             x: The input, as `trace` takes it.
-            *sites: What to keep, such as "heads" or "resid_post.8". By default, every name and the "logits".
+            *sites: What to keep, such as "heads", "resid_post.8" or a module's path. By default, every standard name.
             chat: False leaves the chat template out.
             **kwargs: Go to the model.
         """
@@ -131,7 +132,9 @@ class Patched(Names):
             raise MechdxError("`m.cache` makes a pass of its own. Call it outside the trace.")
         if x is None and "input_ids" not in kwargs:
             raise MechdxError("There is nothing to trace: the input is empty.")
-        return run_with_cache(self, self.trace(x, chat=chat, **kwargs), sites)
+        parsed = [parse_site(site, self.loaded.layout) for site in sites]
+        parsed = [module_site(self.loaded, site) if site.is_module else site for site in parsed]
+        return run_with_cache(self, self.trace(x, chat=chat, **kwargs), parsed)
 
     def folded(self, center: bool = True) -> Folded:
         """Return the weights under the same names, with each norm folded into the matrices beside it.
@@ -359,7 +362,8 @@ class Patched(Names):
     def _check_names(self, example: Encoded) -> None:
         """Check every name on this kind of input, and note why any of them may not be used."""
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
-        names = [*present, "unembed", "attention", *(f"{medium}_tokens" for medium in example.media)]
+        modules = {name for layer in self.layout["layers"] for name in layer["sites"] if Site(name).is_module}
+        names = [*present, *sorted(modules), "unembed", "attention", *(f"{medium}_tokens" for medium in example.media)]
         verdicts = self.loaded.checks.of(example, names)
         self.refusals = {name: self.loaded.checks.refusal(verdicts[name]) for name in names}
         measured = {name for name, _ in SIZES.values() if name in present and not self.refusals[name]}

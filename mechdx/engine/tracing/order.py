@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def in_order(layout: Layout, layer: int | None, name: str, touch: Callable[[], Any]) -> Any:
     """Return `touch()`, which reaches a name of a layer, or with no `layer` the logits or a medium's tokens."""
     label = name if layer is None else f"layers[{layer}].{name}"
-    place = _place(layer, name)
+    place = _place(layout, layer, name)
     notes = worker_notes()
     try:
         value = touch()
@@ -40,11 +40,14 @@ def name_gradient(error: Exception, labels: Mapping[int, str]) -> None:
             )
 
 
-def _place(layer: int | None, name: str) -> tuple[float, int]:
+def _place(layout: Layout, layer: int | None, name: str) -> tuple[float, float]:
     """Return a key that sorts names as a pass computes them."""
     if layer is None:
         return (inf if name == "logits" else -1, 0)
-    return layer, NAMES.index("pattern" if name == "edit_attention" else name)
+    names = list(layout["layers"][layer]["sites"])
+    if name == "edit_attention":
+        return layer, names.index("heads") - 0.5 if "heads" in names else 0
+    return layer, names.index(name)
 
 
 def _rule(layout: Layout, layer: int | None, name: str) -> str:
