@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from mechdx.core.case import MEDIA
-from mechdx.core.edits import Ablate, Attend, Edit
+from mechdx.core.edits import Ablate, Apply, Attend, Edit
 from mechdx.core.errors import MechdxError
-from mechdx.engine.inputs.attended_spans import source_key
+from mechdx.engine.applied_functions import try_functions
+from mechdx.engine.inputs.attended_spans import Source, edited_tokens
 from mechdx.engine.interventions import worker_edit
 from mechdx.engine.model_sites import site_shape, sites_in
 from mechdx.engine.references import Reference, drawn_values, encode_references, mean_values
@@ -28,9 +29,12 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     template_keys = {(op, template): key for key, (op, template) in model.layout.get("templates", {}).items()}
     resolved = _with_reference_values(model, edits)
     for edit in resolved:
+        if edit.at in MEDIA and edit.at not in model.modalities:
+            raise MechdxError(f"{model.name} takes no {edit.at}. As `at`, give positions or one of a case's `spans`.")
         if isinstance(edit, Attend):
             for layer in _attending_layers(model, edit):
-                weight: AttentionWeight = {"source": source_key(edit), "weight": edit.weight, "on": edit.on}
+                source = Source(edit.source, edit.elsewhere).key
+                weight: AttentionWeight = {"source": source, "weight": edit.weight, **edited_tokens(edit)}
                 standing.setdefault((layer, "pattern"), []).append(weight)
             continue
         for site in sites_in(model, edit.site):
@@ -42,6 +46,8 @@ def with_edits(model: M, edits: list[Edit]) -> M:
                 )
             standing.setdefault(site.key, []).append(compiled)
 
+    try_functions(model, [edit for edit in resolved if isinstance(edit, Apply)])
+
     twin = copy(model)
     templates = {key: template for template, key in template_keys.items()}
     twin.layout = {**model.layout, "edits": standing, "templates": templates}
@@ -49,18 +55,18 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     if edits and not model.edits:
         twin.name = f"{model.name} (edited)"
     twin.checks = model.checks.needing(["attend" if name == "pattern" else name for _, name in standing])
-    if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend)):
+    if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend) or edit.at is not None):
         _set_attended(twin, attended)
     return twin
 
 
-def _set_attended(twin: CheckedModel, attended: tuple[Attend, ...]) -> None:
-    """Give an edited model an encoder of its own that finds these edits' sources, and any caveat about them."""
+def _set_attended(twin: CheckedModel, attended: tuple[Edit, ...]) -> None:
+    """Give an edited model an encoder of its own that finds these edits' tokens, and any caveat about them."""
     twin.encoder = copy(twin.encoder)
     twin.encoder.attended = attended
     vars(twin).pop("tool_use", None)  # it holds the encoder
     others = {layer["kind"] for layer in twin.layout["layers"]} - {"softmax", "mlp"}
-    if others and any(edit.layers is None for edit in attended):
+    if others and any(isinstance(edit, Attend) and edit.layers is None for edit in attended):
         caveat = f"`Attend` acts in the softmax layers alone. The {' and '.join(sorted(others))} ones have no scores."
         twin.caveats = tuple(dict.fromkeys([*twin.caveats, caveat]))
 
