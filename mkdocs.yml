@@ -28,6 +28,7 @@ nav:
       - runtimes.md
   - Inside a model:
       - Tracing by hand: tracing.md
+      - weights.md
       - causal-trace.md
       - sites.md
       - causal-toolbox.md
