@@ -66,7 +66,7 @@ class Sweep:
     watch: bool = False
     """Also follow the answer's probability and the top token."""
     relay: dict[tuple[int, str], list[int]] | None = None
-    """Let a patch act only through these heads' values at these sites."""
+    """Let a patch act only through these sites, at these heads, neurons or columns."""
     noise_scale: float = 3.0
     shortcuts: bool = True
     memory: float | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,24 @@ class ComputationGraph:
     def n_edges(self) -> int:
         return sum(receiver["upstream"] for receiver in self.receivers)
 
+    @property
+    def sender_names(self) -> list[str]:
+        return [_node_name(sender["layer"], sender["head"]) for sender in self.senders]
+
+    @property
+    def receiver_names(self) -> list[str]:
+        return [_receiver_name(receiver) for receiver in self.receivers]
+
+    def among(self, nodes: Collection[str]) -> Edges:
+        """Return every edge between the input, the named heads and MLPs, and the logits.
+
+        A receiver that heads share is in if any of them is.
+        """
+        kept = {"input", "logits", *nodes}
+        sending = np.array([name in kept for name in self.sender_names])
+        receiving = np.array([bool(kept & set(_nodes_of(receiver))) for receiver in self.receivers])
+        return np.argwhere(self.edges & sending & receiving[:, None])
+
     def grow(self, scores: Floats, size: int) -> Edges:
         """Return a circuit of `size` edges, in the order in which they were chosen.
 
@@ -63,16 +81,17 @@ class ComputationGraph:
         """Return xarray coordinates: the names along `sender` and `receiver`, and the ends of each of these edges."""
         senders = [self.senders[index] for index in edges[:, 1]]
         receivers = [self.receivers[index] for index in edges[:, 0]]
-        sending = {(sender["layer"], sender["head"]) for sender in senders}
         starts = [_node_name(sender["layer"], sender["head"]) for sender in senders]
+        names = [f"{start} → {_receiver_name(receiver)}" for start, receiver in zip(starts, receivers, strict=True)]
         ends = []
         for receiver in receivers:
             # Keys and values that several heads share are drawn to the first of them that is in the circuit.
-            head = next((head for head in receiver["heads"] if (receiver["layer"], head) in sending), None)
-            ends.append(_node_name(receiver["layer"], head, receiver["role"]))
+            nodes = _nodes_of(receiver)
+            ends.append(next((node for node in nodes if node in starts), nodes[0]))
         return {
-            "sender": [_node_name(sender["layer"], sender["head"]) for sender in self.senders],
-            "receiver": [_receiver_name(receiver) for receiver in self.receivers],
+            "sender": self.sender_names,
+            "receiver": self.receiver_names,
+            "edge_name": ("edge", np.array(names, str)),
             "from": ("edge", np.array(starts, str)),
             "to": ("edge", np.array(ends, str)),
             "role": ("edge", np.array([receiver["role"] for receiver in receivers], str)),
@@ -100,6 +119,12 @@ def _node_name(layer: int, head: int | None, role: str = "") -> str:
     if role == "logits":
         return "logits"
     return f"mlp {layer}" if head is None else f"{layer}.{head}"
+
+
+def _nodes_of(receiver: Receiver) -> list[str]:
+    """Return the names of the nodes that a receiver feeds."""
+    heads: Sequence[int | None] = receiver["heads"] or [None]
+    return [_node_name(receiver["layer"], head, receiver["role"]) for head in heads]
 
 
 def _receiver_name(receiver: Receiver) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -20,12 +20,14 @@ from mechdx.analyzers.patching._base import (
     PatchingAnalyzer,
     tolerate_server_failure,
 )
+from mechdx.analyzers.patching._given_circuit import edge_names, edges_of_nodes, is_mlp, named_edges, node_names
 from mechdx.analyzers.patching._graph import ComputationGraph, Edges
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, percent
 from mechdx.core.journal import Journal
 from mechdx.core.validation import Count, Natural, NonNegative
+from mechdx.engine.inputs.pairs import UNEQUAL_LENGTHS
 from mechdx.engine.sweeps import Direction
 from mechdx.models.base import Capability
 from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
@@ -35,6 +37,11 @@ if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
 _SIZES = (10, 20, 50, 100, 200, 500, 1000, 2000)
+_STRETCHED = (
+    "The clean and corrupted prompts have unequal lengths, so they were aligned on their common prefix and suffix (the "
+    "table's `alignment` column has the counts), and the corrupted tokens between were spread over the clean ones. "
+    "That approximates the corrupted run; prompts of equal length give firmer evidence."
+)
 
 
 @dataclass
@@ -54,7 +61,7 @@ class ScoredCase:
 class Circuit(PatchingAnalyzer[CaseWithPair]):
     """Score every edge by EAP-IG, grow circuits backwards from the logits, and run each with all other edges corrupted.
 
-    faithfulness = (circuit - corrupted) / (clean - corrupted).
+    faithfulness = (circuit - corrupted) / (clean - corrupted). With `nodes` or `edges`, that circuit is run instead.
     """
 
     key: ClassVar[str] = "circuit"
@@ -75,11 +82,34 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
     """The numbers of edges to try. The empty circuit and the whole model are always run too."""
     faithful: NonNegative = 0.85
     """The circuit reported is the smallest whose faithfulness is at least this near to 1, or else the nearest."""
+    nodes: str | Sequence[Any] | None = None
+    """Such as ["9.9", "mlp 0"]: score the circuit of these heads and MLPs, with every edge among them."""
+    keep_mlps: bool | None = None
+    """Whether every MLP joins the `nodes`. By default they do if `nodes` names none, as in Wang et al. 2023."""
+    edges: str | Sequence[Any] | None = None
+    """Such as ["mlp 0 -> 9.9.v", "9.9 -> logits"], or a result's `edge_name`: score the circuit of these edges."""
 
     def __post_init__(self) -> None:
+        for option, names in (("nodes", node_names), ("edges", edge_names)):
+            if isinstance(given := getattr(self, option), Iterable):
+                object.__setattr__(self, option, names(given))
+                if not getattr(self, option):
+                    raise MechdxError(f"`{option}` is empty. Leave it out to search for a circuit.")
         super().__post_init__()
+        if self.nodes and self.edges:
+            raise MechdxError("Give a circuit by its `nodes` or by its `edges`, not both.")
+        if self.keep_mlps is not None and not self.nodes:
+            raise MechdxError("`keep_mlps` adds to `nodes`, and none are given.")
         if not np.any(self.sizes):
             raise MechdxError("`sizes` needs a number of edges above 0. Leave it out for the usual ones.")
+
+    def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        resolved = super().resolve_options(model, cases)
+        if self.nodes and self.keep_mlps is None:
+            resolved = replace(resolved, keep_mlps=not any(map(is_mlp, self.nodes)))
+        if self.nodes or self.edges:  # an unknown name is refused before any case is run
+            resolved._given(ComputationGraph(**model.checks.found(model.example, "edges")))
+        return resolved
 
     @property
     def checked_names(self) -> list[str]:
@@ -87,15 +117,12 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> CaseWithPair:
         pair = self.pair(model, case)
-        if pair.corrupted is not None and pair.shifted:
-            raise CaseError(
-                f"The prompts have {len(pair.clean)} and {len(pair.corrupted)} tokens. An edge is corrupted at every "
-                "position, so a circuit needs prompts of equal length."
-            )
-        return CaseWithPair(case, pair)
+        caveats = [_STRETCHED if caveat == UNEQUAL_LENGTHS else caveat for caveat in pair.caveats]
+        return CaseWithPair(case, replace(pair, caveats=caveats))
 
     def cost(self, model: WhiteBoxModel, prepared: CaseWithPair) -> int:
-        return (len(prepared.pair.noise_seeds) or 1) * (6 + self.ig_steps + np.size(self.sizes))
+        n_circuits = 1 if self.nodes or self.edges else np.size(self.sizes)
+        return (len(prepared.pair.noise_seeds) or 1) * (6 + self.ig_steps + n_circuits)
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal) -> Iterator[Measurement]:
         pairs = [prepared.pair for prepared in batch]
@@ -113,8 +140,16 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         effect = self.effect(model, cases, journal)
         graph = ComputationGraph(**model.checks.found(cases[0].pair.clean, "edges"))
         scores = np.sum([case.edge_scores for case in scored if case.edge_scores is not None], axis=0) / len(cases)
-        sizes = sorted({0, graph.n_edges, *(int(size) for size in np.ravel(self.sizes) if size < graph.n_edges)})
-        order = graph.grow(scores, sizes[-2])
+        given = self._given(graph)
+        if given is None:
+            sizes = sorted({0, graph.n_edges, *(int(size) for size in np.ravel(self.sizes) if size < graph.n_edges)})
+            order = graph.grow(scores, sizes[-2])
+            journal.caveat(
+                "Faithfulness is measured on the cases that chose the edges, and a circuit need not be the only one."
+            )
+        else:
+            sizes = sorted({0, len(given), graph.n_edges})
+            order = given[np.argsort(-np.abs(scores[given[:, 0], given[:, 1]]), kind="stable")]
         self._run_circuits(model, scored, graph, order, sizes, journal)
 
         variables, coords = effect_arrays(measured, cases)
@@ -126,7 +161,7 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         effects = np.where(effect.weak, np.nan, clean - corrupted)
         faithfulness = ratio_of_means(gain, effects, self.seed)
         case_faithfulness = gain / np.where(np.isnan(own_effects(cases)), np.nan, clean - corrupted)[:, None]
-        reported = self._reported(faithfulness.value)
+        reported = self._reported(faithfulness.value) if given is None else 1
         for measurement, shares in zip(measured, case_faithfulness, strict=True):
             measurement.signals["faithfulness"] = shares[reported]
         edges = order[: sizes[reported]]
@@ -143,15 +178,9 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
             ),
         }
         arrays = xr.Dataset(variables, coords | {"size": sizes} | graph.coords(edges))
-        journal.caveat(
-            "Faithfulness is measured on the cases that chose the edges, and a circuit need not be the only one."
-        )
         completeness = np.nan if effect.weak else float(arrays["edge_score"][:, 0].sum()) / effect.summary["effect"]
         if abs(completeness - 1) > 0.25:
-            journal.caveat(
-                f"The scores of the input's edges add up to {percent(completeness)} of the effect, where enough "
-                "`ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, and stands."
-            )
+            journal.caveat(_incomplete(completeness, any(case.pair.shifted for case in cases)))
         summary = {
             **effect.summary,
             "completeness": completeness,
@@ -164,6 +193,12 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         }
         finding = f"{effect.sentence} {self._finding(summary, arrays)}".strip()
         return Conclusion(finding, summary, arrays, self._views(model, cases, effect, summary), ["case_faithfulness"])
+
+    def _given(self, graph: ComputationGraph) -> Edges | None:
+        """Return the edges of the user's own circuit, if there is one."""
+        if self.nodes:
+            return edges_of_nodes(graph, self.nodes, bool(self.keep_mlps))
+        return named_edges(graph, self.edges) if self.edges else None
 
     def _run_circuits(
         self,
@@ -200,11 +235,13 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         if np.isnan(summary["faithfulness"]):
             return ""
         nodes = set(arrays["from"].values)
-        mlps = sum(node.startswith("mlp") for node in nodes)
+        mlps = sum(map(is_mlp, nodes))
         parts = f"{count(len(nodes - {'input'}) - mlps, 'head')} and {count(mlps, 'MLP')}"
         size = f"{summary['size']:,} of the {summary['n_edges']:,} edges ({parts})"
         share = percent(summary["faithfulness"])
-        if abs(summary["faithfulness"] - 1) > 1 - self.faithful:
+        if self.nodes or self.edges:
+            opening = f"The given circuit, with {size}, keeps {share} of it"
+        elif abs(summary["faithfulness"] - 1) > 1 - self.faithful:
             opening = (
                 f"No circuit tried is within {percent(1 - self.faithful)} of it; the best, with {size}, keeps {share}"
             )
@@ -216,13 +253,14 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
     def _views(
         self, model: WhiteBoxModel, cases: list[PairedScores], effect: Effect, summary: dict[str, Any]
     ) -> list[View]:
-        """Return the curve of faithfulness, and the reported circuit's graph if there is one."""
+        """Return the curve of faithfulness, and the reported circuit's graph if any. A given circuit's is first."""
         value = "score" if effect.weak else "faithfulness"
         subtitle = self.subtitle(model, cases, effect)
         curve = View(
             name="faithfulness",
             kind="curve",
-            title="Circuits of growing size, with all other edges corrupted",
+            title=f"{'The given circuit' if self.nodes or self.edges else 'Circuits of growing size'}, with all other "
+            "edges corrupted",
             subtitle=subtitle,
             value=value,
             value_label=f"{self.score_name} (effect too weak for shares)" if effect.weak else "faithfulness",
@@ -242,4 +280,18 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
             value_label="estimated share of effect",
             axes=["edge"],
         )
-        return [curve, graph]
+        return [graph, curve] if self.nodes or self.edges else [curve, graph]
+
+
+def _incomplete(completeness: float, unequal_lengths: bool) -> str:
+    """Return the caveat for scores of the input's edges that are far from adding up to the effect."""
+    opening = f"The scores of the input's edges add up to {percent(completeness)} of the effect"
+    if unequal_lengths:
+        return (
+            f"{opening}. If more `ig_steps` do not bring that near 100%, the alignment drops or repeats tokens that "
+            "matter, and the faithfulness is unreliable too."
+        )
+    return (
+        f"{opening}, where enough `ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, "
+        "and stands."
+    )

@@ -1,8 +1,7 @@
-"""Which heads carry the source's effect directly to the answer, or to other heads?"""
+"""Which heads, MLPs or neurons carry the source's effect directly to the answer, or to others?"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
@@ -14,283 +13,269 @@ import xarray as xr
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
-from mechdx.analyzers.patching._arrays import effect_arrays, layer_coords, own_effects
+from mechdx.analyzers.patching._arrays import effect_arrays
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Effect, PairedScores, PatchingAnalyzer
-from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
+from mechdx.analyzers.patching._path_report import PathDrops, head_map, mean_shares, sender_ranking
+from mechdx.analyzers.patching._paths import IN_MLP, Hold, Paths, Positions, end_name, parse_receivers, parse_senders
 from mechdx.core.case import Case
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import abridged_list, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
 from mechdx.core.validation import Count
 from mechdx.engine.inputs.pairs import Pair
-from mechdx.engine.interventions import Copy, Variant
-from mechdx.engine.model_sites import site_shape
-from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
+from mechdx.engine.interventions import Variant
+from mechdx.stats.bootstrap import Floats
 from mechdx.views.spec import View
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-Head = tuple[int, int]
 _JOINT = ("joint_direct_share", "joint_total_share", "all_heads_share")
-
-
-@dataclass(frozen=True)
-class PathDrops:
-    """One case's drops in score: [layer, head], exact and estimated, and those of `_JOINT`."""
-
-    paired: PairedScores
-    exact: Floats
-    estimate: Floats
-    joint: Floats
 
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class PathPatching(PatchingAnalyzer[Pair]):
-    """In the clean run give one head its corrupted output, hold all other heads as they were, and recompute the MLPs.
+    """In the clean run give one sender its corrupted output, and hold all heads, or all heads and MLPs, as they were.
 
     share = (clean - patched) / (clean - corrupted).
     """
 
     key: ClassVar[str] = "path_patching"
-    question: ClassVar[str] = "Which heads carry the source's effect directly to the answer, or to named heads?"
+    question: ClassVar[str] = "Which heads, MLPs or neurons carry the source's effect to the answer, or to named ones?"
     paper: ClassVar[str] = "Wang et al. 2023"
     requires_checks: ClassVar[tuple[str, ...]] = ("heads",)
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,
-        Signal("peak_share", "The largest share of the effect that one head's path carries.", from_correctness=True),
-        Signal("joint_direct_share", "The share along the paths of the patched heads together.", from_correctness=True),
-        Signal("joint_total_share", "The same heads' share when all others are free to react.", from_correctness=True),
+        Signal("peak_share", "The largest share of the effect that one sender's path carries.", from_correctness=True),
+        Signal("joint_direct_share", "The share along the patched senders' paths together.", from_correctness=True),
+        Signal("joint_total_share", "The same senders' share when all else is free to react.", from_correctness=True),
         Signal("all_heads_share", "The share when every head is patched: 1 if the runs end in the same token."),
         Signal("screen_spearman", "The rank correlation of the patched heads' estimates with their exact shares."),
         Signal("linear_share", "The sum of the shares of the patched heads that are in linear layers."),
     )
 
     confirm: Count | Literal["all"] | None = 8
-    """How many heads to patch exactly in each case: those with the largest estimates. None also means all."""
+    """How many heads to patch exactly in each case: those with the largest estimates. None also means all, as does
+    giving `senders`, `receivers` or `at`."""
+    senders: str | Sequence[Any] | None = None
+    """Such as ["9.6", "mlp_out.9", "neurons.10"]: patch these heads, MLPs or neurons, one by one. By default every
+    head."""
     receivers: str | Sequence[Any] | None = None
-    """Such as ["9.6.q", "9.9.q"]: follow paths into these queries, keys or values. Every earlier head is patched."""
+    """Such as ["9.6.q", "mlp_out.10"]: follow paths into these queries, keys, values, MLPs or neurons. By default,
+    paths to the answer."""
+    at: int | str | Sequence[int | str] | None = None
+    """Where the senders are patched: a position (-1 is the answer position), a span's name, or a list. By default
+    everywhere."""
+    hold: Hold | None = None
+    """With "heads", MLPs on the way are recomputed; with "all" they are held too. By default "all" if a sender or
+    receiver is an MLP or a neuron."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for site in self._receivers:
-            if site.name not in ("q", "k", "v") or site.layer is None:
-                raise MechdxError(f"A receiver is a head's queries, keys or values, such as '9.6.q'; got {site}.")
-        if self.receivers is not None and not self._receivers:
-            raise MechdxError("`receivers` is empty. Leave it out for the paths to the answer.")
+        parse_senders(self.senders)
+        parse_receivers(self.receivers)
+        if self.at is not None and not np.size(self.at):
+            raise MechdxError("`at` is empty. Leave it out to patch every position.")
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
-        if not self._senders(model):
-            raise MechdxError(f"{model.name} has no heads{' before the receivers' if self.receivers else ''} to patch.")
-        return replace(resolved, confirm="all" if self.receivers else self.confirm)
+        self._paths(model).relay(Journal())  # refuses what the model lacks, before any case is run
+        return replace(resolved, hold=self._hold, confirm=self.confirm if self._screens else "all")
 
     @property
     def checked_names(self) -> list[str]:
-        names = ["resid_pre", "heads", "unembed", *(site.name for site in self._receivers)]
-        return names + self.shortcut_checks("resid_pre", "heads")
+        sent = list(dict.fromkeys(site.name for site in parse_senders(self.senders)))
+        names = ["resid_pre", "heads", "unembed", *sent, *(site.name for site in parse_receivers(self.receivers))]
+        if self._hold == "all":
+            names.append("mlp_out")
+        return list(dict.fromkeys(names)) + self.shortcut_checks("resid_pre", *sent)
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> Pair:
-        return self.pair(model, case)
+        pair = self.pair(model, case)
+        self._positions(pair)
+        return pair
 
     def cost(self, model: WhiteBoxModel, prepared: Pair) -> int:
-        heads = len(self._senders(model))
-        patched = min(self.confirm, heads) if isinstance(self.confirm, int) else heads
-        return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * (2 if self.receivers else 1))
+        n_senders = len(self._paths(model).senders)
+        patched = min(self.confirm, n_senders) if isinstance(self.confirm, int) else n_senders
+        passes = 1 if self.receivers is None else 2
+        return 2 + (len(prepared.noise_seeds) or 1) * (2 + (patched + len(_JOINT)) * passes)
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[Pair]) -> float | None:
-        heads = self._senders(model)
+        paths = self._paths(model)
+        senders = paths.senders
         if isinstance(self.confirm, int):  # an even sample, as the heads that will be patched are not known yet
-            heads = heads[:: ceil(len(heads) / self.confirm)]
-        sweep = self.sweep(direction="noising", relay=self._relay(model, Journal()))
-        return sweep.seconds(model, [(pair, self._variants(model, pair, heads)) for pair in batch])
+            senders = senders[:: ceil(len(senders) / self.confirm)]
+        sweep = self.sweep(direction="noising", relay=paths.relay(Journal()))
+        return sweep.seconds(model, [(pair, self._variants(paths, pair, senders)) for pair in batch])
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[Pair], journal: Journal) -> Iterator[Measurement]:
-        senders = self._senders(model)
-        relay = self._relay(model, journal)
-        shape = (model.n_layers, 1 + max(head for _, head in senders))
-        estimates = np.full((len(batch), *shape), np.nan)
-        layers = sorted({layer for layer, _ in senders})
-        if not relay and all(model.layout["layers"][layer]["outlet"] for layer in layers):
-            screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
-            estimates[:, layers] = [estimate for _, estimate in screen]
-        elif not relay:
-            journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
-        chosen = [self._chosen(senders, estimate) for estimate in estimates]
-        work = [(pair, self._variants(model, pair, heads)) for pair, heads in zip(batch, chosen, strict=True)]
-        swept = self.sweep(direction="noising", relay=relay).run(model, work, journal)
-        for pair, heads, estimate, scores in zip(batch, chosen, estimates, swept, strict=True):
+        paths = self._paths(model)
+        estimates = self._estimates(paths, batch, journal)
+        chosen = [self._chosen(estimate) for estimate in estimates]
+        work = [
+            (pair, self._variants(paths, pair, [paths.senders[index] for index in indices]))
+            for pair, indices in zip(batch, chosen, strict=True)
+        ]
+        swept = self.sweep(direction="noising", relay=paths.relay(journal)).run(model, work, journal)
+        for pair, indices, estimate, scores in zip(batch, chosen, estimates, swept, strict=True):
             measurement = self.measurement(model, pair, scores)
             drops = scores.clean - scores.patched
-            exact = np.full(shape, np.nan)
-            joint = np.append(drops[len(heads) :], [np.nan] * 2)[: len(_JOINT)]
-            exact[tuple(np.transpose(heads))] = drops[: len(heads)]
+            exact = np.full(len(paths.senders), np.nan)
+            exact[indices] = drops[: len(indices)]
+            joint = np.append(drops[len(indices) :], [np.nan] * 2)[: len(_JOINT)]
             measurement.data = PathDrops(measurement.data, exact, estimate, joint)
-            measurement.signals |= _signals(model, measurement.data)
+            measurement.signals |= _signals(paths, measurement.data)
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
-        cases: list[PairedScores] = [measurement.data.paired for measurement in measured]
+        drops: list[PathDrops] = [measurement.data for measurement in measured]
+        cases = [case.paired for case in drops]
         effect = self.effect(model, cases, journal)
-        variables, coords = effect_arrays(measured, cases)
-        paths: list[PathDrops] = [measurement.data for measurement in measured]
-        exact = np.array([case.exact for case in paths])
-        estimate = np.array([case.estimate for case in paths])
-        joint = np.array([case.joint for case in paths])
-        divisors = own_effects(cases)[:, None, None]
-        site = ("layer", "head")
-        effects = np.full(len(cases), np.nan) if effect.weak else variables["effect"][1]
-        best = np.where(np.isnan(exact), estimate, exact)
-        n_patched = np.isfinite(exact).sum(0)
-        variables |= {
-            "patched": (("case", *site), variables["clean"][1][:, None, None] - exact),
-            "share": (("case", *site), exact / divisors),
-            "estimate": (("case", *site), estimate / divisors),
-            "n_patched": (site, n_patched),
-            "exact": (site, n_patched == len(cases)),
-            **with_interval("mean_share", site, ratio_of_means(best, effects, self.seed)),
-            **(with_interval("mean_drop", site, mean(best, self.seed)) if effect.weak else {}),
-        }
-        arrays = xr.Dataset(
-            variables, coords | layer_coords(model, range(model.n_layers)) | {"head": range(best.shape[2])}
-        )
-        together = dict(zip(_JOINT, ratio_of_means(joint, effects, self.seed).value, strict=True))
-        ranked = ranked_sites(arrays.where(arrays["n_patched"] > 0), "mean_share", "share", effect)
-        for entry in ranked:
-            entry["n_patched"] = int(n_patched[entry["layer"], entry["head"]])
-        screened = bool((np.isfinite(best) & np.isnan(exact)).any())
-        summary = {
-            **effect.summary,
-            **together,
-            "top_sites": sorted(ranked, key=lambda entry: -abs(entry["share"]))[:10],
-        }
-        recurring = np.argwhere(n_patched > 1).tolist() if screened else []
-        recurring.sort(key=lambda head: -n_patched[tuple(head)])
-        summary["recurring_heads"] = [
-            {"layer": layer, "head": head, "n_cases": n_patched[layer, head]} for layer, head in recurring
-        ]
+        paths = self._paths(model)
+        lay_out = head_map if self.senders is None else sender_ranking
+        report = lay_out(paths, drops, effect, self._goal(paths), self._view(model, cases, effect), self.seed)
+        joint, _, _ = mean_shares(np.array([case.joint for case in drops]), drops, effect, self.seed)
+        screened = any(case.screened for case in drops)
         if screened:
+            rough = ", which leave out later MLPs" if self._hold == "heads" else ""
             journal.caveat(
-                "Heads that were only screened are NaN in `share`. Means and the map use their estimates, which leave "
-                "out later MLPs; confirm='all' patches every head."
+                f"Heads that were only screened are NaN in `share`. Means and the map use their estimates{rough}; "
+                "confirm='all' patches every head."
             )
-        goal = (
-            f"to {abridged_list([_receiver_name(receiver) for receiver in self._receivers])}"
-            if self.receivers
-            else "directly to the answer"
-        )
-        finding = effect.sentence
+        sentences = [effect.sentence]
         if not effect.weak:
-            finding += " " + describe_strongest("head", ranked, "share", f" {goal}")
+            sentences.append(report.sentence)
             if screened:
-                direct, total = (percent(together[name]) for name in _JOINT[:2])
-                finding += f" Each case's top {self.confirm} together carry {direct} directly, and {total} in total."
-        view = self._view(model, cases, effect, goal, screened)
-        return Conclusion(finding, summary, arrays, [view], by_label=["share"])
-
-    def _view(self, model: WhiteBoxModel, cases: list[PairedScores], effect: Effect, goal: str, screened: bool) -> View:
-        """Return the heatmap of the heads' shares; of their raw drops, if the effect is weak."""
-        value = "mean_drop" if effect.weak else "mean_share"
-        return View(
-            name="heads",
-            kind="heatmap",
-            title=f"Each head's path {goal}",
-            subtitle=self.subtitle(model, cases, effect) + (" · dot: exact in every case" if screened else ""),
-            value=value,
-            value_label=f"drop in {self.score_name} (effect too weak for shares)" if effect.weak else "share of effect",
-            interval=[f"{value}_low", f"{value}_high"],
-            axes=["layer", "head"],
-            marks="exact" if screened else None,
-        )
+                direct, total = map(percent, joint[:2])
+                sentences.append(
+                    f"Each case's top {self.confirm} together carry {direct} directly, and {total} in total."
+                )
+            elif self.senders is not None and len(paths.senders) > 1:
+                sentences.append(f"All together carry {percent(joint[0])}.")
+            if self.senders is not None or self._hold == "all":
+                sentences.append(f"MLPs on the way were {'held' if self._hold == 'all' else 'recomputed'}.")
+        arrays = xr.Dataset(*effect_arrays(measured, cases)).merge(report.arrays)
+        summary = {**effect.summary, **dict(zip(_JOINT, joint, strict=True)), **report.summary}
+        return Conclusion(" ".join(sentences), summary, arrays, [report.view], by_label=["share"])
 
     @property
-    def _receivers(self) -> list[Site]:
-        """The option `receivers`, parsed."""
-        if self.receivers is None:
-            return []
-        given = self.receivers.replace(",", " ").split() if isinstance(self.receivers, str) else self.receivers
-        return [Site.parse(receiver) for receiver in given]
+    def _screens(self) -> bool:
+        """Whether these are the paths that the screen estimates: from every head to the answer."""
+        return self.senders is None and self.receivers is None and self.at is None
 
-    def _depth(self, model: WhiteBoxModel) -> int:
-        """Return the layer that the paths end in."""
-        return max((site.layers_in(model.layout)[0] for site in self._receivers), default=model.n_layers)
+    @property
+    def _hold(self) -> Hold:
+        """The option `hold`, or its default."""
+        ends = [*parse_senders(self.senders), *parse_receivers(self.receivers)]
+        return self.hold or ("all" if any(site.name in IN_MLP for site in ends) else "heads")
 
-    def _senders(self, model: WhiteBoxModel) -> list[Head]:
-        """Return every head below the layer that the paths end in."""
-        senders: list[Head] = []
-        for index, layer in enumerate(model.layout["layers"][: self._depth(model)]):
-            if "heads" in layer["sites"]:
-                senders += [(index, head) for head in range(layer["sites"]["heads"].get("heads", 0))]
-        return senders
+    def _paths(self, model: WhiteBoxModel) -> Paths:
+        return Paths.between(model, parse_senders(self.senders), parse_receivers(self.receivers), self._hold)
 
-    def _relay(self, model: WhiteBoxModel, journal: Journal) -> dict[tuple[int, str], list[int]]:
-        """Return the receiving heads, by layer and site. Keys and values are counted in key-value heads."""
-        relay: dict[tuple[int, str], list[int]] = {}
-        for site in self._receivers:
-            (layer,) = site.layers_in(model.layout)
-            site_shape(model, replace(site, name="heads"))
-            n_heads, n_own = (site_shape(model, Site(name, layer))[0] for name in ("heads", site.name))
-            named = range(n_heads) if site.index is None else [site.index % n_heads]
-            relay[layer, site.name] = sorted(
-                {*relay.get((layer, site.name), ()), *(head * n_own // n_heads for head in named)}
+    def _positions(self, pair: Pair) -> Positions:
+        """Return the positions of a case that `at` means."""
+        if self.at is None:
+            return None
+        (last,) = pair.spans["last"]
+        positions = set()
+        for place in self._places:
+            if isinstance(place, str) and place not in pair.spans:
+                raise CaseError(f"The case has no span {place!r} for `at`.{suggest(place, pair.spans)}")
+            if isinstance(place, str):
+                positions |= set(pair.spans[place])
+            elif -last - 1 <= place <= last:
+                positions.add(int(place) % (last + 1))
+            else:
+                raise CaseError(f"The prompt has {last + 1} tokens, so there is no position {place} for `at`.")
+        if not positions & pair.counterparts.keys():
+            raise CaseError("The prompts have unequal lengths, and no position of `at` has a corrupted counterpart.")
+        if self.receivers is None and last not in positions:
+            raise CaseError(
+                "With the heads held, no other position reaches the answer, so every share at `at` would be 0. Name "
+                "`receivers` that read it, such as a head's keys or values."
             )
-            if n_own < n_heads and site.index is not None:
-                journal.caveat(f"Keys and values are shared by {n_heads // n_own} heads, which all receive the patch.")
-        return relay
+        return tuple(sorted(positions))
 
-    def _chosen(self, senders: list[Head], estimate: Floats) -> list[Head]:
-        """Return the heads to patch exactly: the `confirm` largest estimates, or all."""
+    @property
+    def _places(self) -> list[int | str]:
+        """The option `at`, as a list."""
+        places: list[int | str] = [] if self.at is None else np.ravel(np.array(self.at, object)).tolist()
+        return places
+
+    def _estimates(self, paths: Paths, batch: Sequence[Pair], journal: Journal) -> Floats:
+        """Return the screen's estimated drops, as [case, sender]; NaN where there is no screen."""
+        model = paths.model
+        layers = sorted({sender.key[0] for sender in paths.senders})
+        if self._screens and all(model.layout["layers"][layer]["outlet"] for layer in layers):
+            rows, heads = np.array([(layers.index(sender.key[0]), sender.index) for sender in paths.senders]).T
+            screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
+            return np.array([estimate[rows, heads] for _, estimate in screen])
+        if self._screens:
+            journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
+        return np.full((len(batch), len(paths.senders)), np.nan)
+
+    def _chosen(self, estimate: Floats) -> list[int]:
+        """Return the indices of the senders to patch exactly: the `confirm` largest estimates, or all."""
         if not isinstance(self.confirm, int) or np.isnan(estimate).all():
-            return senders
-        return sorted(senders, key=lambda head: -abs(estimate[head]))[: self.confirm]
+            return list(range(len(estimate)))
+        return sorted(range(len(estimate)), key=lambda index: -abs(estimate[index]))[: self.confirm]
 
-    def _variants(self, model: WhiteBoxModel, pair: Pair, heads: list[Head]) -> list[Variant]:
-        """Return a case's runs: each head's path, then those of `_JOINT` (only the first, with receivers).
+    def _variants(self, paths: Paths, pair: Pair, senders: list[Site]) -> list[Variant]:
+        """Return a case's runs: each sender's path, then as many of `_JOINT` as apply.
 
         With every head held, no position reads another, so only the scored ones matter for the answer.
         """
-        depth = self._depth(model)
-        where = None if self.receivers else tuple(range(pair.spans["last"][0], len(pair.clean)))
-        paths = [_sent(model, [head], where, depth) for head in heads]
-        paths.append(_sent(model, heads, where, depth))
-        if not self.receivers:
-            paths.append(_sent(model, heads, None))
-            paths.append(_sent(model, self._senders(model), where))
-        return paths
+        at = self._positions(pair)
+        if paths.receivers:
+            return [*paths.each(senders, at), paths.together(senders, at)]
+        scored = tuple(
+            position for position in range(pair.spans["last"][0], len(pair.clean)) if at is None or position in at
+        )
+        variants = [*paths.each(senders, scored), paths.together(senders, scored)]
+        variants.append(paths.together(senders, at, held=False))
+        if self.senders is None:
+            variants.append(paths.together(paths.senders, scored, held=False))
+        return variants
+
+    def _goal(self, paths: Paths) -> str:
+        """Return where the paths lead, in words."""
+        goal = "directly to the answer"
+        if paths.receivers:
+            goal = f"to {abridged_list([end_name(receiver) for receiver in paths.receivers])}"
+        elif self._hold == "heads" and any(sender.name in IN_MLP for sender in paths.senders):
+            goal = "to the answer"
+        places = [repr(place) if isinstance(place, str) else f"token {place}" for place in self._places]
+        return f"{goal} at {abridged_list(places)}" if places else goal
+
+    def _view(self, model: WhiteBoxModel, cases: list[PairedScores], effect: Effect) -> View:
+        """Return what both reports' plots share: they draw the shares, or the raw drops if the effect is weak."""
+        value = "mean_drop" if effect.weak else "mean_share"
+        return View(
+            name="",
+            kind="heatmap",
+            title="",
+            subtitle=self.subtitle(model, cases, effect) + (" · MLPs held" if self._hold == "all" else ""),
+            value=value,
+            value_label=f"drop in {self.score_name} (effect too weak for shares)" if effect.weak else "share of effect",
+            interval=[f"{value}_low", f"{value}_high"],
+            axes=[],
+        )
 
 
-def _sent(model: WhiteBoxModel, heads: list[Head], at: tuple[int, ...] | None, pinned_to: int = 0) -> Variant:
-    """Return the variant that copies these heads, and holds every other head of the layers before `pinned_to`."""
-    layers = [layer["sites"] for layer in model.layout["layers"]]
-    pins = [
-        Copy(Site(name, index), pinned=True)
-        for index in range(min(layer for layer, _ in heads), pinned_to)
-        if (name := "heads" if "heads" in layers[index] else "attn_out") in layers[index]
-    ]
-    # A layer whose every head is sent takes one copy for them all.
-    counts = Counter(layer for layer, _ in set(heads))
-    whole = {layer for layer, n in counts.items() if n == layers[layer]["heads"].get("heads")}
-    sites = dict.fromkeys(Site("heads", layer, None if layer in whole else head) for layer, head in heads)
-    return (*pins, *(Copy(site, at) for site in sites))
-
-
-def _signals(model: WhiteBoxModel, paths: PathDrops) -> dict[str, float | None]:
+def _signals(paths: Paths, drops: PathDrops) -> dict[str, float | None]:
     """Return one case's signals; none if its effect is weak."""
-    if paths.paired.weak:
+    if drops.paired.weak:
         return {}
-    shares = paths.exact / paths.paired.effect
-    linear = [layer["kind"] == "linear" for layer in model.layout["layers"]]
-    ranks = pd.DataFrame({"exact": paths.exact.ravel(), "estimate": paths.estimate.ravel()})
+    shares = drops.exact / drops.paired.effect
+    layers = paths.model.layout["layers"]
+    linear = [sender.name == "heads" and layers[sender.key[0]]["kind"] == "linear" for sender in paths.senders]
+    ranks = pd.DataFrame({"exact": drops.exact, "estimate": drops.estimate})
     return {
         "peak_share": float(np.nanmax(shares)),
-        **dict(zip(_JOINT, paths.joint / paths.paired.effect, strict=True)),
+        **dict(zip(_JOINT, drops.joint / drops.paired.effect, strict=True)),
         "screen_spearman": float(ranks.corr("spearman", min_periods=3).to_numpy()[0, 1]),
         "linear_share": float(np.nansum(shares[linear])) if any(linear) else None,
     }
-
-
-def _receiver_name(site: Site) -> str:
-    """Return a receiver's name, such as "9.6.q"."""
-    return ".".join(str(part) for part in (site.layer, site.index, site.name) if part is not None)

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 Corruption = Literal["pair", "noise", "gray"]
 
+UNEQUAL_LENGTHS = (
+    "The clean and corrupted prompts have unequal lengths, so they were aligned on their common prefix and "
+    "suffix (the table's `alignment` column has the counts). The tokens between have no counterpart and were not "
+    "patched, and the suffix is shifted, so its patches also carry a change of position."
+)
 _NO_SOURCE = (
     "The case has no source to trace. Give it a `corrupted` prompt, an `image`, `audio` or `video`, "
     'or `spans` such as {"subject": "Paris"} to be corrupted with noise.'
@@ -239,9 +244,5 @@ def _align(clean: list[int], corrupted: list[int], caveats: list[str]) -> list[t
     if len(clean) == len(corrupted):
         return [(0, 0, len(clean))]
     prefix, suffix = common_ends(clean, corrupted)
-    caveats.append(
-        "The clean and corrupted prompts have unequal lengths, so they were aligned on their common prefix and "
-        "suffix (the table's `alignment` column has the counts). The tokens between have no counterpart and were not "
-        "patched, and the suffix is shifted, so its patches also carry a change of position."
-    )
+    caveats.append(UNEQUAL_LENGTHS)
     return [(0, 0, prefix), (len(clean) - suffix, len(corrupted) - suffix, suffix)]

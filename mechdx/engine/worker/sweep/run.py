@@ -15,8 +15,8 @@ patches its base run from its donor run, once for each of its variants. The swee
 8. Each row is scored, and the unpatched row is compared with its whole run. The caller is told the largest `drift`,
    and repeats the job without shortcuts if that is too large.
 
-With `settings["relay"]`, a patched run only supplies the values of the relay's heads. They go into an otherwise
-unpatched run, and that one is scored.
+With `settings["relay"]`, a patched run only supplies what it computes at the relay's sites: for each, some indices of
+the axis after the positions, such as heads or neurons. They go into an otherwise unpatched run, and that one is scored.
 
 `settings["shortcuts"]` names the savings to use. With none, this is the plain path: one whole forward a variant.
 
@@ -262,19 +262,22 @@ def _run_batch(
 
 
 def _relayed(root: Envoy, layout: Layout, patched: Pass, unpatched: Pass, relay: dict[SiteKey, list[int]]) -> Pass:
-    """Return the `unpatched` pass, given the relay's values in the `patched` one. Both have the same rows there."""
+    """Return the `unpatched` pass, given the relay's values in the `patched` one. Both have the same rows there.
+
+    A site is read before its own patches: a receiver may also be held, or be a sender to a later one.
+    """
     first_layer = min(patched.get("joins", [0]))
-    relay = {site: heads for site, heads in relay.items() if site[0] >= first_layer}
+    relay = {site: indices for site, indices in relay.items() if site[0] >= first_layer}
     if relay:
-        reading: Actions = {site: [{"op": "read"}] for site in relay}
+        reading: Actions = {site: [{"op": "read"}, *patched["actions"].get(site, ())] for site in relay}
         out = forward(root, layout, {**patched, "actions": patched["actions"] | reading, "scored": 0, "trim": False})
-        for site, heads in relay.items():
-            unpatched["actions"][site] = [{"op": "call", "function": partial(_copy_heads, out["reads"][site], heads)}]
+        for site, indices in relay.items():
+            unpatched["actions"][site] = [{"op": "call", "function": partial(_copy_part, out["reads"][site], indices)}]
     return unpatched
 
 
-def _copy_heads(value: Tensor, heads: list[int], target: Tensor) -> None:
-    chosen = to_device(heads, target)
+def _copy_part(value: Tensor, indices: list[int], target: Tensor) -> None:
+    chosen = to_device(indices, target)
     target[:, :, chosen] = value[:, :, chosen]
 
 
