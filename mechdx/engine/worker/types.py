@@ -41,7 +41,8 @@ class ResolvedSite(TypedDict, total=False):
     """Where the value of a standard name is in one layer, and how to give it its standard shape."""
 
     name: str
-    """The standard name. Those that start with "_" are not for users. Every site of a finished layout has one."""
+    """The standard name. Those that start with "_" are not for users, and those with a "." are modules that a user has
+    named. Every site of a finished layout has one."""
     path: Required[str]
     """The path of the module."""
     at: str
@@ -52,6 +53,8 @@ class ResolvedSite(TypedDict, total=False):
     """Which argument an input is, by index or keyword, if not the first."""
     heads: int
     """The number of heads into which the last axis is split."""
+    n_experts: int
+    """Of `experts`, how many there are. The site is their module's call, with the chosen ones and their weights."""
     width: int
     """The number of columns of an inlet."""
     scale: float
@@ -82,6 +85,15 @@ class ResolvedSite(TypedDict, total=False):
     """The attribute of `holder` that is the inlet's matrix."""
     packed: list[tuple[str, Tensor, int]]
     """In a user's trace, gets each value that went back into the model: its name, an alias and its count of edits."""
+
+
+class Visit(TypedDict):
+    """How a pass came by a module's input or output."""
+
+    order: int
+    times: int
+    shape: list[int] | None
+    """Of its main value, if that is a tensor of floats."""
 
 
 class ResidualSum(TypedDict):
@@ -440,16 +452,21 @@ class Score(_ScoredTokens, total=False):
     """How logits become a number. `scores.aim` settles the tokens `for` and `against`, and the last four keys."""
 
     metric: Required[str]
-    """One of "margin", "logits", "logprob", "prob_diff", "kl", "lean" or "function"."""
+    """One of "margin", "logits", "logprob", "prob", "prob_diff", "kl", "lean" or "function"."""
     scored: Required[int]
     """The number of final positions that it reads."""
+    positions: list[int]
+    """For a score over several positions: which of the `scored` final ones, counted from the first of those."""
+    next_tokens: list[int]
+    """The clean run's token after each of `positions`, if the score reads them."""
     spellings: list[Spelling]
     """The ways to write the answer. If it is empty, the answer is the model's own top token."""
     variants: dict[int, list[int]]
     """For a token, the other tokens that spell the same word."""
     answer: list[int]
-    """For "logprob": the tokens of the whole answer."""
+    """For "logprob" and "prob": the tokens of the whole answer."""
     tokens: list[int]
+    """For "lean", the tokens that have weights. For a "function" that names them, the clean run's at `positions`."""
     weights: list[float]
     """For "lean", which is the next token's expected weight: the weights of `tokens`."""
     function: Callable[..., Any]
@@ -463,7 +480,7 @@ class Score(_ScoredTokens, total=False):
     by_rows: bool
     """Whether the score is taken from a few rows of the output head."""
     reference: Tensor
-    """For "kl": the clean run's log-probabilities."""
+    """For "kl": the clean run's log-probabilities; with `positions`, a row for each."""
     n_axes: list[int]
     """For "function": the numbers of axes that its logits may have."""
 
@@ -534,6 +551,10 @@ class JobCase(TypedDict, total=False):
     trials: list[Trial]
     entered: list[ModelInputs]
     """The inputs as the decoder receives them, as far as they are known. A local job fills it for the next one."""
+    given: dict[SiteKey, Tensor]
+    """Values that stand in for the donor run's, by token: another model's, or an ablation's."""
+    aim_at: Tensor
+    """The logits on which the score is settled, if they are another model's."""
     draws: int
     """How many corrupted runs follow the clean one. Any later runs only show what rounding does."""
     work: tuple[float, list[float]]

@@ -40,6 +40,8 @@ class AttributionSettings(Settings, total=False):
     """Whether a corrupted run of another length has its values laid over all the clean run's positions."""
     by_position: bool
     """Whether estimates keep their position axis."""
+    by_unit: list[str]
+    """The names whose estimates keep their axis of heads, neurons or experts."""
     layers: list[int]
     """For direct effects: the layers whose heads are estimated."""
     wiring: Wiring
