@@ -47,6 +47,15 @@ def family(request, words):
     return mechdx.load(build(), tokenizer=words), build()
 
 
+@pytest.fixture(scope="session")
+def mixture(words):
+    """A tiny mixture of experts, loaded, beside a twin that nnsight has never touched."""
+    from tests.support.families.text import FAMILIES
+
+    (module, _), (twin, _) = (FAMILIES["qwen3_moe"].build() for _ in range(2))
+    return mechdx.load(module, tokenizer=words), twin
+
+
 @pytest.fixture(scope="session", params=TEXT_MODELS)
 def smooth(request, words):
     """For integrals along a path. A random Qwen3.5 all but jumps wherever a head's normed output passes near zero."""

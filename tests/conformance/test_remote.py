@@ -19,6 +19,7 @@ from tests.support.contract import (
     TEXT_ANALYZERS,
     assert_same_edits,
     assert_same_on,
+    assert_same_paths,
     assert_same_result,
     assert_same_traces,
 )
@@ -61,6 +62,11 @@ def test_layout_discovery_travels(model):
     inputs = collate([model.example], 0, torch.float32, False)
     (layout,) = run_job(Simulation(), model.root, inputs, [(probe_remote_model, ({},))])
     assert layout == model.layout
+
+
+@pytest.mark.slow
+def test_same_paths(simulated, model):
+    assert_same_paths(simulated, model)
 
 
 def test_same_edits(simulated, model):

@@ -17,6 +17,7 @@ from tests.support.contract import (
     assert_contract,
     assert_same_edits,
     assert_same_on,
+    assert_same_paths,
     assert_same_result,
     assert_same_traces,
 )
@@ -49,6 +50,11 @@ def test_same_numbers_with_every_shortcut(both, component):
     assert [check.name for check in ours.checks] == ["transformers", *(check.name for check in reference.checks)]
     assert all(check.passed for check in ours.checks)
     assert (ours.about["model"]["backend"], ours.about["model"]["runtime"]) == ("transformer_lens", RUNTIME)
+
+
+@pytest.mark.slow
+def test_same_paths(both):
+    assert_same_paths(*both)
 
 
 def test_same_traces(both):

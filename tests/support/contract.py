@@ -11,6 +11,7 @@ import mechdx
 from mechdx.testing import check_result
 from tests.support import tiny
 from tests.support.helpers import analyze, options_among
+from tests.support.patching import UNEQUAL
 
 WHITE_BOX = [one for one in mechdx.list_analyzers() if one.requires - {"generate", "logprobs", "tool_calls"}]
 TEXT_ANALYZERS, MEDIA_ANALYZERS = (
@@ -114,6 +115,18 @@ def assert_same_traces(model, reference, prompts, layer, leave_out=()):
             ids = tracer.result.save()
         written.append((torch.stack(steps), ids, one.generate(prompts[0], max_new_tokens=2, do_sample=False)))
     assert_close(*written, **CLOSE)
+
+
+def assert_same_paths(model, reference):
+    """Chosen senders, positions and MLP receivers; and a given circuit, on prompts of equal and of unequal length."""
+    senders = ["0.1", "mlp_out.0", "neurons.1.5"]
+    for key, options in [
+        ("path_patching", {"senders": senders}),
+        ("path_patching", {"senders": senders, "receivers": ["mlp_out.2", "neurons.3.7", "3.1.v"], "at": "source"}),
+        ("circuit", {"nodes": ["0.1", "1.0", "3.1", "mlp 0"], "ig_steps": 2}),
+    ]:
+        cases = [*tiny.WIDE, UNEQUAL] if key == "circuit" else tiny.WIDE
+        assert_same_result(*(analyze(key, one, cases, **options) for one in (model, reference)))
 
 
 def _edited_outputs(model):

@@ -179,7 +179,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         """Return the positions of a case that `at` means."""
         if self.at is None:
             return None
-        (last,) = pair.spans["last"]
+        last = pair.spans["last"][-1]
         positions = set()
         for place in self._places:
             if isinstance(place, str) and place not in pair.spans:
@@ -192,7 +192,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
                 raise CaseError(f"The prompt has {last + 1} tokens, so there is no position {place} for `at`.")
         if not positions & pair.counterparts.keys():
             raise CaseError("The prompts have unequal lengths, and no position of `at` has a corrupted counterpart.")
-        if self.receivers is None and last not in positions:
+        if self.receivers is None and positions.isdisjoint(pair.spans["last"]):
             raise CaseError(
                 "With the heads held, no other position reaches the answer, so every share at `at` would be 0. Name "
                 "`receivers` that read it, such as a head's keys or values."

@@ -1,12 +1,14 @@
 """Circuits, against a Llama that is written out here with an input of its own for every receiver."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import mechdx
-from mechdx import CheckFailed
+from mechdx import CheckFailed, MechdxError
 from tests.support import oracle, tiny
 from tests.support.contract import assert_same_result
 from tests.support.helpers import analyze, token
@@ -170,6 +172,127 @@ def test_a_receiver_that_is_wired_wrongly_is_refused(words):
         analyze("circuit", model, tiny.WIDE)
 
 
-def test_unequal_pairs_are_skipped(model):
-    table = analyze("circuit", model, [UNEQUAL, *tiny.WIDE], sizes=1).table
-    assert table["status"].tolist() == ["skipped", "ok", "ok"] and "equal length" in table["reason"][0]
+def test_a_found_circuit_can_be_handed_back(llama, tmp_path):
+    found = analyze("circuit", llama[0], tiny.WIDE, sizes=40, ig_steps=1)
+    stored = mechdx.read_result(found.save(tmp_path / "found"))
+    again = analyze("circuit", llama[0], tiny.WIDE, edges=stored.arrays["edge_name"], ig_steps=1)
+    np.testing.assert_allclose(again.arrays["patched"], found.arrays["patched"], atol=1e-5)
+    assert again.about["options"]["edges"] == found.arrays["edge_name"].values.tolist()
+    assert "The given circuit, with 40 of the" in again.finding and again.views[0].name == "graph"
+    assert not any("chose the edges" in caveat for caveat in again.caveats)
+    top = analyze("circuit", llama[0], tiny.WIDE, edges=found.summary["top_edges"], ig_steps=1)
+    assert top.summary["top_edges"] == found.summary["top_edges"]
+
+
+def by_hand(twin, words, case, edges, taken=slice(None)):
+    """The score of a circuit of (sender, receiver) names. A cut edge carries the corrupted positions `taken`."""
+    embedded, (_, corrupted), margin = ends(twin, words, case)
+
+    def mixed(receiver, outputs):
+        return sum(outputs[sender] if (sender, receiver) in edges else corrupted[sender][taken] for sender in outputs)
+
+    return margin(split_forward(twin, embedded[0], mixed)[0]).item()
+
+
+EDGES = [("input", "0.1.q"), ("input", "0.0-1.v"), ("0.1", "mlp 0"), ("input", "mlp 0"), ("mlp 0", "2.2-3.k")]
+EDGES += [("mlp 0", "2.2-3.v"), ("2.3", "logits"), ("0.1", "logits"), ("mlp 0", "3.1.q")]
+
+
+def test_given_edges_are_really_run(llama, words):
+    written = [*EDGES[:2], "0.1 -> mlp_out.0", *(f"{sender} → {receiver}" for sender, receiver in EDGES[1:])]
+    result = analyze("circuit", llama[0], tiny.WIDE, edges=written, ig_steps=1)
+    expected = [by_hand(llama[1], words, case, EDGES) for case in tiny.WIDE]
+    np.testing.assert_allclose(result.arrays["patched"].sel(size=len(EDGES)), expected, atol=1e-4)
+    assert abs(result.summary["faithfulness"]) > 0.01
+    assert "3.1" in result.arrays["to"].values, "an edge into a head that sends nothing still ends at that head"
+
+
+def assert_nodes_agree(model, twin, words, nodes, heads, mlps, **options):
+    """A circuit of nodes is the model with every other head and MLP given its corrupted output."""
+    case = tiny.WIDE[0]
+    changes = []
+    for layer, value in oracle.activations(twin, words.encode(case.corrupted), "head").items():
+        kept = torch.tensor([(layer, head) in heads for head in range(value.shape[2])])[:, None]
+        changes.append((layer, "head", lambda x, kept=kept, value=value: torch.where(kept, x, value)))
+    for layer, value in oracle.activations(twin, words.encode(case.corrupted), "mlp_out").items():
+        if layer not in mlps:
+            changes.append((layer, "mlp_out", lambda x, value=value: value))
+    margin = oracle.margin(token(words, " Mary"), token(words, " John"))
+    expected = margin(oracle.logits(twin, words.encode(case.prompt), changes))
+    summary = analyze("circuit", model, [case], nodes=nodes, ig_steps=1, **options).summary
+    assert summary["circuit_score"] == pytest.approx(expected, abs=1e-4)
+    assert min(abs(expected - summary[run]) for run in ("clean", "corrupted")) > 1e-3
+
+
+HEADS = [(0, 1), (0, 2), (1, 0), (2, 3), (3, 1)]
+
+
+def test_given_nodes_agree_with_hooks(family, words):
+    assert_nodes_agree(*family, words, [*HEADS, "mlp 0", "mlp_out.2"], HEADS, [0, 2])
+
+
+def test_given_nodes_of_a_mixture_agree_with_hooks(mixture, words):
+    assert_nodes_agree(*mixture, words, [*HEADS, "mlp 0", "mlp_out.2"], HEADS, [0, 2])
+
+
+def test_heads_alone_keep_the_mlps(llama, words):
+    assert_nodes_agree(*llama, words, "0.1, 0.2, 1.0, 2.3, 3.1", HEADS, range(4))
+    assert_nodes_agree(*llama, words, HEADS, HEADS, [], keep_mlps=False)
+
+
+def test_every_node_is_the_whole_model(llama):
+    nodes = [(layer, head) for layer in range(4) for head in range(4)]
+    summary = analyze("circuit", llama[0], tiny.WIDE, nodes=nodes, ig_steps=1).summary
+    assert (summary["size"], summary["faithfulness"]) == (summary["n_edges"], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nodes": ["3.1", "3.7"]}, "no node '3.7'. It has 'input', '0.0' to '3.3' and 'mlp 0' to 'mlp 3'"),
+        ({"nodes": [3.1]}, "3.1 is not a name"),
+        ({"nodes": []}, "`nodes` is empty"),
+        ({"edges": "mlp 9 -> logits"}, "no sender 'mlp 9'"),
+        ({"edges": "0.1 -> 3.1.k"}, "no receiver '3.1.k'.*3.0-1.k"),
+        ({"edges": "0.1 -> logit"}, "Did you mean 'logits'"),
+        ({"edges": "3.1 -> 3.0.q"}, "does not write before"),
+        ({"edges": ["3.1"]}, "is not an edge"),
+        ({"edges": "3.1 -> logits", "nodes": "3.1"}, "not both"),
+        ({"keep_mlps": True}, "none are given"),
+    ],
+)
+def test_mistakes_in_a_given_circuit(llama, options, message):
+    with pytest.raises(MechdxError, match=message):
+        analyze("circuit", llama[0], tiny.WIDE, **options)
+
+
+SWAPPED = replace(UNEQUAL, prompt=UNEQUAL.corrupted, corrupted=UNEQUAL.prompt)
+DELETED = replace(UNEQUAL, corrupted=UNEQUAL.prompt.replace(" John gave", " gave"))
+
+
+@pytest.mark.parametrize(("case", "middle"), [(UNEQUAL, [11]), (SWAPPED, [9, 9, 9]), (DELETED, [8])])
+def test_unequal_pairs_run_by_their_alignment(llama, words, case, middle):
+    """The prompts share 9 tokens at the start and 4 at the end. `middle` is what stands for the clean ones between."""
+    length = len(words.encode(case.corrupted))
+    taken = [*range(9), *middle, *range(length - 4, length)]
+    result = analyze("circuit", llama[0], [case], edges=EDGES, ig_steps=1)
+    patched, row = result.arrays["patched"].values[0], result.table.iloc[0]
+    expected = [row.corrupted, by_hand(llama[1], words, case, EDGES, taken), row.clean]
+    np.testing.assert_allclose(patched, expected, atol=1e-4)
+    assert any("spread over" in caveat for caveat in result.caveats)
+    assert not any("not patched" in caveat for caveat in result.caveats)
+
+
+def test_edges_of_an_unequal_pair_are_scored_along_the_aligned_path(llama, words):
+    """The input's edges add up to what the aligned corrupted embeddings do to the score."""
+    embedded, _, margin = ends(llama[1], words, UNEQUAL)
+    aligned = embedded[1][[*range(9), *range(11, 16)]]
+    clean, moved = (margin(split_forward(llama[1], start, whole)[0]).item() for start in (embedded[0], aligned))
+    scores = analyze("circuit", llama[0], [UNEQUAL], ig_steps=64, sizes=1).arrays["edge_score"]
+    assert scores.sel(sender="input").sum() == pytest.approx(clean - moved, rel=0.02)
+
+
+def test_unequal_pairs_beside_equal_ones(family):
+    """Under KL, the single step is at the corrupted end."""
+    result = analyze("circuit", family[0], [UNEQUAL, SWAPPED, tiny.WIDE[0]], metric="kl", ig_steps=1, sizes=20)
+    np.testing.assert_allclose(result.arrays["case_faithfulness"][:, [0, -1]], [[0, 1]] * 3, atol=1e-3)
