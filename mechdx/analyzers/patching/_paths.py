@@ -190,4 +190,9 @@ def _end_depth(model: WhiteBoxModel, receivers: Sequence[Site]) -> float:
 
 def _can_hold_all(layer: Layer) -> bool:
     """Return whether one mixer and one MLP, at most, are all that a layer adds to the residual."""
-    return len(layer["mixers"]) <= 1 and any(total["total"] == "resid_post" for total in layer["sums"].values())
+    if len(layer["mixers"]) > 1:
+        return False
+    if any(identity["total"] == "resid_post" for identity in layer["sums"].values()):
+        return True
+    # Something follows the MLP's sum: a hook point or a factor; or the branch that takes in a side input.
+    return "mlp_out" in layer["sums"] and not any(name.startswith("_side") for name in layer["sites"])
