@@ -50,10 +50,9 @@ def family(request, words):
 @pytest.fixture(scope="session")
 def mixture(words):
     """A tiny mixture of experts, loaded, beside a twin that nnsight has never touched."""
-    from tests.support.families.text import FAMILIES
+    from tests.support import tiny
 
-    (module, _), (twin, _) = (FAMILIES["qwen3_moe"].build() for _ in range(2))
-    return mechdx.load(module, tokenizer=words), twin
+    return mechdx.load(tiny.mixtral(), tokenizer=words), tiny.mixtral()
 
 
 @pytest.fixture(scope="session", params=TEXT_MODELS)

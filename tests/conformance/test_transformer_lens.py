@@ -19,6 +19,7 @@ from tests.support.contract import (
     assert_same_on,
     assert_same_paths,
     assert_same_result,
+    assert_same_site_maps,
     assert_same_traces,
 )
 from tests.support.helpers import trace
@@ -55,6 +56,15 @@ def test_same_numbers_with_every_shortcut(both, component):
 @pytest.mark.slow
 def test_same_paths(both):
     assert_same_paths(*both)
+
+
+@pytest.mark.slow
+def test_same_site_maps(both):
+    assert_same_site_maps(*both)
+    on_lens, plain = both
+    hook = "mlp.hook_post" if HOOKED else "mlp.out.input"
+    ours, neurons = trace(on_lens, [CASE], sites=[f"blocks.1.{hook}"]), trace(plain, [CASE], sites=["neurons.1"])
+    assert ours.arrays["patched"].item() == pytest.approx(neurons.arrays["patched"].item(), abs=1e-3)
 
 
 def test_same_traces(both):

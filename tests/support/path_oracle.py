@@ -1,71 +1,65 @@
 """Path patching by plain torch hooks, one or two whole forwards a path. It shares no code with mechdx."""
 
-from contextlib import ExitStack
+from functools import partial, reduce
 
-from tests.support import oracle
+import torch
+
+from tests.support import oracle, site_hooks
 from tests.support.helpers import token
 
 
 class PathsByHooks:
-    """Senders and receivers are (kind, layer, index). An index of None is the whole site.
+    """Senders and receivers are (name, layer, index), with `site_hooks`'s names. An index of None is the whole site.
 
-    A sender is a "head", "neurons" or "mlp_out". A receiver is "neurons", the input of an "mlp", or some columns of one
-    of the attention's projections, such as "v_proj".
+    An MLP receives at its input, "mlp.input".
     """
 
-    def __init__(self, twin, words, case, score=None):
+    def __init__(self, twin, words, case, metric=None):
         self.twin, self.ids = twin, words.encode(case.prompt)
-        self.metric = score or oracle.margin(token(words, f" {case.expected}"), token(words, f" {case.foil}"))
-        self.layers = oracle.layers_of(twin)
-        kinds = ["head", "mlp_out"] + ["neurons"] * all(self._down(layer) for layer in range(len(self.layers)))
-        sites = [(kind, layer) for kind in kinds for layer in range(len(self.layers))]
+        self.metric = metric or oracle.margin(token(words, f" {case.expected}"), token(words, f" {case.foil}"))
+        layers = oracle.layers_of(twin)
+        self.layers = range(len(layers))
+        dense = not any(hasattr(layer.mlp, "experts") for layer in layers)
+        names = ["heads", "mlp_out", "neurons"] if dense else ["heads", "mlp_out"]
+        sites = [(layer, name) for name in names for layer in self.layers]
         self.clean, self.corrupted = {}, {}
         for stored, text in ((self.clean, case.prompt), (self.corrupted, case.corrupted)):
-            self._run(words.encode(text), [(site, _storing(stored, site)) for site in sites])
+            self._run(words.encode(text), [_storing(stored, site) for site in sites])
 
     def score(self, senders, hold, at=slice(None), receivers=()):
         """`hold` is "heads", "all" or None."""
-        held = [("head", layer) for layer in range(len(self.layers))] if hold else []
+        held = [(layer, "heads") for layer in self.layers] if hold else []
         if hold == "all":
-            inside = {layer for kind, layer, _ in senders if kind == "neurons"}
-            held += [("neurons" if layer in inside else "mlp_out", layer) for layer in range(len(self.layers))]
+            inside = {layer for name, layer, _ in senders if name == "neurons"}
+            held += [(layer, "neurons" if layer in inside else "mlp_out") for layer in self.layers]
         seen = {}
-        changes = [(receiver[:2], _storing(seen, receiver[:2])) for receiver in receivers]
-        changes += [(site, _copying(self.clean[site])) for site in held]
-        changes += [(sender[:2], _copying(self.corrupted[sender[:2]], sender[2], at)) for sender in senders]
+        changes = [_storing(seen, (layer, name)) for name, layer, _ in receivers]
+        changes += [_copying(self.clean, site) for site in held]
+        changes += [_copying(self.corrupted, (layer, name), index, at) for name, layer, index in senders]
         final = self._run(self.ids, changes)
         if receivers:
-            final = self._run(self.ids, [(one[:2], _copying(seen[one[:2]], one[2])) for one in receivers])
-        return self.metric(final)
+            final = self._run(self.ids, [_copying(seen, (layer, name), index) for name, layer, index in receivers])
+        return self.metric(final[None])
 
-    def _down(self, layer):
-        mlp = self.layers[layer].mlp
-        return getattr(mlp, "down_proj", None) or getattr(mlp, "c_proj", None)
-
+    @torch.no_grad()
     def _run(self, ids, changes):
-        with ExitStack() as stack:
-            for site, change in changes:
-                stack.enter_context(self._hook(*site, change))
-            return oracle.logits(self.twin, ids, keep=1)
-
-    def _hook(self, kind, layer, change):
-        if kind in ("head", "mlp_out"):
-            return oracle.hook(self.twin, layer, kind, change)
-        if kind in ("mlp", "neurons"):
-            module = self.layers[layer].mlp if kind == "mlp" else self._down(layer)
-            return module.register_forward_pre_hook(lambda _, args: (change(args[0].clone()), *args[1:]))
-        return getattr(self.layers[layer].self_attn, kind).register_forward_hook(lambda _, args, out: change(out))
+        """`changes` are (site, function), and those of one site are made in order."""
+        by_site = {}
+        for site, change in changes:
+            by_site.setdefault(site, []).append(change)
+        chained = {site: partial(reduce, lambda x, change: change(x), steps) for site, steps in by_site.items()}
+        return site_hooks.final_logits(self.twin, ids, chained)
 
 
 def _storing(stored, site):
-    return lambda x: stored.setdefault(site, x.clone()).clone()
+    return site, lambda x: stored.setdefault(site, x.clone()).clone()
 
 
-def _copying(value, index=None, at=slice(None)):
+def _copying(stored, site, index=None, at=slice(None)):
     part = (0, at, slice(None) if index is None else index)
 
     def write(x):
-        x[part] = value[part]
+        x[part] = stored[site][part]
         return x
 
-    return write
+    return site, write

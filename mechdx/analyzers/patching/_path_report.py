@@ -12,12 +12,12 @@ import xarray as xr
 from mechdx.analyzers.patching._arrays import Variables, layer_coords, own_effects
 from mechdx.analyzers.patching._base import Effect, PairedScores
 from mechdx.analyzers.patching._paths import Paths, end_name
-from mechdx.analyzers.patching._sites import Entry, describe_strongest, ranked_sites
-from mechdx.core.formatting import count
+from mechdx.analyzers.patching._sites import Entry, describe_strongest, ranked_sites, with_strongest
+from mechdx.core.formatting import percent
 from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
 from mechdx.views.spec import View
 
-_MOST_BARS = 20
+_MOST_BARS = 32
 
 
 @dataclass(frozen=True)
@@ -83,40 +83,20 @@ def head_map(paths: Paths, cases: Sequence[PathDrops], effect: Effect, goal: str
 def sender_ranking(
     paths: Paths, cases: Sequence[PathDrops], effect: Effect, goal: str, view: View, seed: int
 ) -> Report:
-    """Return the report of chosen senders, on one axis of their names. The plot has those of the largest effects."""
+    """Return the report of chosen senders, on one axis of their names. Of many, the plot has the strongest."""
     exact = np.array([case.exact for case in cases])
-    variables = _shares(("sender",), cases, exact, exact, effect, seed)
-    variables |= with_interval("mean_drop", ("sender",), mean(exact, seed))
-    names = np.array([end_name(sender) for sender in paths.senders])
-    arrays = xr.Dataset(variables, {"sender": names, "layer": ("sender", [sender.layer for sender in paths.senders])})
+    variables = _shares(("site",), cases, exact, exact, effect, seed)
+    variables |= with_interval("mean_drop", ("site",), mean(exact, seed))
+    names = [end_name(sender) for sender in paths.senders]
+    arrays = xr.Dataset(variables, {"site": names, "layer": ("site", [sender.layer for sender in paths.senders])})
     ranked = ranked_sites(arrays, "mean_share", "share", effect)
-
-    shown = np.arange(len(names))
-    title = f"Each sender's path {goal}"
+    view = replace(view, name="senders", kind="bars", title=f"Each sender's path {goal}", axes=["site"])
     if len(names) > _MOST_BARS:
-        shown = np.argsort(-np.abs(arrays["mean_drop"].values), kind="stable")[:_MOST_BARS]
-        title = f"The strongest {_MOST_BARS} of {len(names):,} paths {goal}"
-    for name in (view.value, *view.interval):
-        arrays[f"shown_{name}"] = ("shown", arrays[name].values[shown])
-    view = replace(
-        view,
-        name="senders",
-        kind="bars",
-        title=title,
-        value=f"shown_{view.value}",
-        interval=[f"shown_{name}" for name in view.interval],
-        axes=["shown"],
-        axis_titles={"shown": "sender"},
-    )
-    largest = _largest(ranked)
-    listed = ", ".join(f"{entry['sender']} ({entry['share']:.1%})" for entry in largest[:4])
-    if not largest:
-        sentence = f"No sender carries any of it {goal}."
-    elif len(names) == 1:
-        sentence = f"The sender {names[0]} carries {largest[0]['share']:.1%} of it {goal}."
-    else:
-        sentence = f"Of {count(len(names), 'sender')}, the strongest {goal}: {listed}."
-    return Report(arrays.assign_coords(shown=names[shown]), {"top_sites": largest}, sentence, view)
+        arrays, view = with_strongest(arrays, view)
+    sentence = describe_strongest("sender", ranked, "share", f" {goal}")
+    if len(names) == 1 and not effect.weak:
+        sentence = f"The sender {names[0]} carries {percent(arrays['mean_share'].item())} of it {goal}."
+    return Report(arrays, {"top_sites": _largest(ranked)}, sentence, view)
 
 
 def mean_shares(drops: Floats, cases: Sequence[PathDrops], effect: Effect, seed: int) -> tuple[Floats, Floats, Floats]:

@@ -17,10 +17,10 @@ from tests.support.path_oracle import PathsByHooks
 
 CASE = replace(tiny.WIDE[0], spans={"verb": "gave"})
 SENDERS = {
-    "0.1": ("head", 0, 1),
+    "0.1": ("heads", 0, 1),
     "mlp_out.0": ("mlp_out", 0, None),
     "neurons.1.5": ("neurons", 1, 5),
-    "1.2": ("head", 1, 2),
+    "1.2": ("heads", 1, 2),
     "neurons.2.9": ("neurons", 2, 9),
     "mlp_out.2": ("mlp_out", 2, None),
     "mlp_out.3": ("mlp_out", 3, None),
@@ -38,7 +38,7 @@ def assert_agrees(pair, words, names, into=(), positions=slice(None), held="all"
     hooks, result = PathsByHooks(twin, words, CASE), paths(model, senders=names, **options)
     sent = [SENDERS[name] for name in names]
     *expected, joint = (hooks.score(some, held, positions, into) for some in (*([one] for one in sent), sent))
-    np.testing.assert_allclose(result.arrays["patched"][0].sel(sender=names), expected, atol=2e-5)
+    np.testing.assert_allclose(result.arrays["patched"][0].sel(site=names), expected, atol=2e-5)
     row = result.table.iloc[0]
     assert row.clean - row.joint_direct_share * row.effect == pytest.approx(joint, abs=2e-5)
     if not into:
@@ -59,14 +59,14 @@ def test_paths_to_the_answer(family, words, hold):
 def test_paths_into_mlps_at_chosen_positions(family, words, hold):
     """MLP 2 is a sender to neuron 3.7, and a receiver too."""
     names = ["0.1", "mlp_out.0", "neurons.1.5", "1.2", "mlp_out.2"]
-    into = [("mlp", 2, None), ("neurons", 3, 7)]
+    into = [("mlp.input", 2, None), ("neurons", 3, 7)]
     options = {"receivers": "mlp 2, neurons.3.7", "at": ["verb", 9, -1], "hold": hold}
     assert_agrees(family, words, names, into, [9, 10, 13], hold, **options)
 
 
 def test_paths_of_a_mixture(mixture, words):
     assert_agrees(mixture, words, WITHOUT_NEURONS, at=-1, positions=[13])
-    into = [("mlp", 1, None), ("mlp", 3, None)]
+    into = [("mlp.input", 1, None), ("mlp.input", 3, None)]
     assert_agrees(mixture, words, WITHOUT_NEURONS[:-1], into, receivers=["mlp_out.1", "mlp_out.-1"])
     with pytest.raises(MechdxError, match="has no `neurons`"):
         paths(mixture[0], senders="neurons.1")
@@ -79,13 +79,13 @@ def test_paths_of_other_families(words, name):
     twin.family = FAMILIES[name]
     pair = mechdx.load(module, tokenizer=words), twin
     assert_agrees(pair, words, WITHOUT_NEURONS)
-    assert_agrees(pair, words, WITHOUT_NEURONS[:-1], [("mlp", 3, None)], receivers="mlp_out.3")
+    assert_agrees(pair, words, WITHOUT_NEURONS[:-1], [("mlp.input", 3, None)], receivers="mlp_out.3")
 
 
 @pytest.mark.parametrize("shortcuts", [True, False])
 def test_an_mlp_reaches_a_layers_values_at_the_source(model, words, shortcuts):
     options = {"receivers": "v.3", "at": "source", "shortcuts": shortcuts}
-    assert_agrees((model, tiny.llama()), words, list(SENDERS)[:-1], [("v_proj", 3, None)], [7, 9], **options)
+    assert_agrees((model, tiny.llama()), words, list(SENDERS)[:-1], [("v", 3, None)], [7, 9], **options)
 
 
 def test_a_layers_neurons_are_patched_one_by_one(model, words):
@@ -96,7 +96,7 @@ def test_a_layers_neurons_are_patched_one_by_one(model, words):
     summary = result.summary
     assert summary["clean"] - summary["joint_direct_share"] * summary["effect"] == pytest.approx(whole, abs=2e-5)
     strongest = f"neurons.2.{np.abs(np.array(expected) - summary['clean']).argmax()}"
-    assert summary["top_sites"][0]["sender"] == result.arrays["shown"].values[0] == strongest
+    assert summary["top_sites"][0]["site"] == result.arrays["ranked_site"].values[0] == strongest
     assert len(result.plot().data[0].x) == 20
 
 
@@ -108,7 +108,7 @@ def test_with_everything_held_the_screen_is_exact(model):
 
 def test_chosen_heads_have_the_shares_of_the_map(model):
     chosen, every = paths(model, senders="heads.2, 3.-1").arrays, paths(model, confirm="all").arrays
-    assert chosen["sender"].values.tolist() == ["2.0", "2.1", "2.2", "2.3", "3.3"]
+    assert chosen["site"].values.tolist() == ["2.0", "2.1", "2.2", "2.3", "3.3"]
     np.testing.assert_allclose(chosen["share"], every["share"].values.reshape(2, -1)[:, [8, 9, 10, 11, 15]], atol=1e-4)
 
 
