@@ -5,11 +5,9 @@ FILE is greater_than_data.csv from github.com/hannamw/EAP-IG (MIT; Hanna et al. 
 
 import argparse
 import csv
-import random
 import resource
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import mechdx
@@ -18,16 +16,6 @@ from benchmarks.workloads import ioi
 from mechdx import Case
 
 YEARS = [f"{year:02d}" for year in range(100)]
-IOI_HEADS = [
-    *("9.9", "10.0", "9.6"),  # name movers
-    *("10.10", "10.6", "10.2", "10.1", "11.2", "9.7", "9.0", "11.9"),  # backup name movers
-    *("10.7", "11.10"),  # negative name movers
-    *("7.3", "7.9", "8.6", "8.10"),  # S-inhibition
-    *("5.5", "5.8", "5.9", "6.9"),  # induction
-    *("0.1", "0.10", "3.0"),  # duplicate token
-    *("2.2", "4.11"),  # previous token
-]
-"""GPT-2's circuit for indirect object identification (Wang et al. 2023)."""
 
 
 def greater_than(path: Path) -> list[Case]:
@@ -36,18 +24,6 @@ def greater_than(path: Path) -> list[Case]:
         rows = [(row["clean"], row["corrupted"], int(row["label"]) + 1) for row in csv.DictReader(file)]
     start = "<|endoftext|>"
     return [Case(start + clean, YEARS[year:], YEARS[:year], start + corrupted) for clean, corrupted, year in rows]
-
-
-def ioi_abc() -> list[Case]:
-    """IOI prompts whose corruption has three other names, as in Wang et al. 2023."""
-    corrupted = "<|endoftext|>When Paul and Kate went to the store, Mark gave a drink to"
-    return [replace(case, corrupted=corrupted) for case in ioi("<|endoftext|>When", "")]
-
-
-def random_heads() -> list[str]:
-    """As many of GPT-2's other heads as the IOI circuit has."""
-    others = [name for layer in range(12) for head in range(12) if (name := f"{layer}.{head}") not in IOI_HEADS]
-    return random.Random(0).sample(others, len(IOI_HEADS))
 
 
 def main() -> None:

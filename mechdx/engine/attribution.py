@@ -71,7 +71,7 @@ class Contrast:
         """Yield each edge's score: [receiver, sender], summed over a job's pairs and given with the first of them."""
         from mechdx.engine.worker.attribution.edges import score_edges
 
-        settings = {"wiring": wiring, "steps": steps, "direction": direction, "stretch": True}
+        settings = {"wiring": wiring, "steps": steps, "direction": direction}
         for scores, _, out in self._run(score_edges, pairs, settings, ["edges"]):
             yield scores, out.pop("scores").numpy() if "scores" in out else None
 
@@ -83,7 +83,7 @@ class Contrast:
 
         from mechdx.engine.worker.attribution.edges import run_circuits
 
-        settings = {"wiring": wiring, "rank": torch.tensor(rank, dtype=torch.int32), "sizes": sizes, "stretch": True}
+        settings = {"wiring": wiring, "rank": torch.tensor(rank, dtype=torch.int32), "sizes": sizes}
         for _, case, _ in self._run(run_circuits, pairs, settings, ["edges"]):
             yield np.mean(case["circuits"], axis=0)
 

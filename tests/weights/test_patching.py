@@ -10,11 +10,13 @@ import transformers as tf
 
 import mechdx
 from benchmarks.circuits import greater_than
+from benchmarks.paths import IOI_HEADS, ioi_with, other_heads, year_logits
 from mechdx import Case
 from mechdx.models.catalog import TESTED_MODELS
 from tests.support import languages, oracle
 from tests.support.helpers import analyze, token
 from tests.support.patching import patcher
+from tests.support.path_oracle import PathsByHooks
 from tests.support.real_models import IOI, RAW, SOME_SLOW, run
 
 pytestmark = pytest.mark.weights
@@ -127,6 +129,37 @@ def test_greater_than_circuit(gpt2, shared):
     ours, plain = (analyze("circuit", gpt2[0], cases, metric="prob_diff", sizes=200, ig_steps=n) for n in (5, 1))
     assert ours.summary["n_edges"] == 32_491 and ours.arrays["faithfulness"].values[[0, -1]].tolist() == [0, 1]
     assert ours.summary["circuit_score"] > max(0.85 * ours.summary["clean"], plain.summary["circuit_score"])
+
+
+@pytest.mark.slow
+def test_greater_than_is_written_by_the_last_four_mlps(gpt2, shared):
+    model, twin, words = gpt2
+    cases = greater_than(shared / "eap_ig" / "greater_than_data.csv")[:24]
+    metric = year_logits(words)
+    arrays = analyze("path_patching", model, cases, senders="mlp_out", metric=metric).arrays
+    drops = arrays["mean_drop"].values
+    assert drops.argmax() == 10 and drops[8:].min() > 10 * np.abs(drops[:8]).max()
+    hooks = PathsByHooks(twin, words, cases[0], lambda final: float(metric(final, cases[0])))
+    expected = [hooks.score([("mlp_out", layer, None)], "all") for layer in range(8, 12)]
+    np.testing.assert_allclose(arrays["patched"][0, 8:], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_greater_than_neurons(gpt2, shared):
+    """Of MLP 10's 3,072, on the file's first 4 rows; benchmarks/paths.py takes more."""
+    cases = greater_than(shared / "eap_ig" / "greater_than_data.csv")[:4]
+    shares = analyze("path_patching", gpt2[0], cases, senders="neurons.10", metric="prob_diff").arrays["mean_share"]
+    assert {f"neurons.10.{neuron}" for neuron in (2326, 1138, 2287)} <= set(shares.to_series().nlargest(10).index)
+
+
+@pytest.mark.slow
+def test_the_published_ioi_circuit_keeps_most_of_the_effect(gpt2):
+    """Also when the corrupted prompt is longer, which shifts GPT-2's learned positions."""
+    published, longer, control = (
+        analyze("circuit", gpt2[0], ioi_with(subject), nodes=nodes, ig_steps=1).summary["faithfulness"]
+        for subject, nodes in (("Mark", IOI_HEADS), ("Mark Smith", IOI_HEADS), ("Mark", other_heads()))
+    )
+    assert min(published, longer) > 0.5 and abs(control) < 0.1
 
 
 @pytest.mark.slow

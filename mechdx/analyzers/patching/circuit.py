@@ -20,6 +20,7 @@ from mechdx.analyzers.patching._base import (
     PatchingAnalyzer,
     tolerate_server_failure,
 )
+from mechdx.analyzers.patching._equal_length import with_equal_lengths
 from mechdx.analyzers.patching._given_circuit import edge_names, edges_of_nodes, is_mlp, named_edges, node_names
 from mechdx.analyzers.patching._graph import ComputationGraph, Edges
 from mechdx.core.case import Case
@@ -27,7 +28,7 @@ from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, percent
 from mechdx.core.journal import Journal
 from mechdx.core.validation import Count, Natural, NonNegative
-from mechdx.engine.inputs.pairs import UNEQUAL_LENGTHS
+from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.sweeps import Direction
 from mechdx.models.base import Capability
 from mechdx.stats.bootstrap import Floats, mean, ratio_of_means, with_interval
@@ -37,11 +38,16 @@ if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
 _SIZES = (10, 20, 50, 100, 200, 500, 1000, 2000)
-_STRETCHED = (
-    "The clean and corrupted prompts have unequal lengths, so they were aligned on their common prefix and suffix (the "
-    "table's `alignment` column has the counts), and the corrupted tokens between were spread over the clean ones. "
-    "That approximates the corrupted run; prompts of equal length give firmer evidence."
-)
+_ALIGNMENT_SLACK = 0.25
+"""The share of a case's effect by which aligning its corrupted prompt may change it without a caveat."""
+
+
+@dataclass(frozen=True)
+class CircuitCase(CaseWithPair):
+    """A case whose `pair` has prompts of equal length."""
+
+    given: Pair
+    """The pair as the case gives it."""
 
 
 @dataclass
@@ -58,7 +64,7 @@ class ScoredCase:
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class Circuit(PatchingAnalyzer[CaseWithPair]):
+class Circuit(PatchingAnalyzer[CircuitCase]):
     """Score every edge by EAP-IG, grow circuits backwards from the logits, and run each with all other edges corrupted.
 
     faithfulness = (circuit - corrupted) / (clean - corrupted). With `nodes` or `edges`, that circuit is run instead.
@@ -73,6 +79,11 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         *EFFECT_SIGNALS,
         Signal(
             "faithfulness", "The share of the case's effect that the reported circuit keeps.", from_correctness=True
+        ),
+        Signal(
+            "corrupted_as_given",
+            "The score of a corrupted prompt of another length, before it was aligned.",
+            from_correctness=True,
         ),
     )
 
@@ -115,22 +126,25 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
     def checked_names(self) -> list[str]:
         return ["resid_pre", "edges", *self.shortcut_checks("resid_pre")]
 
-    def prepare(self, model: WhiteBoxModel, case: Case) -> CaseWithPair:
-        pair = self.pair(model, case)
-        caveats = [_STRETCHED if caveat == UNEQUAL_LENGTHS else caveat for caveat in pair.caveats]
-        return CaseWithPair(case, replace(pair, caveats=caveats))
+    def prepare(self, model: WhiteBoxModel, case: Case) -> CircuitCase:
+        given = super().pair(model, case)
+        return CircuitCase(case, with_equal_lengths(model.encoder, given), given)
 
-    def cost(self, model: WhiteBoxModel, prepared: CaseWithPair) -> int:
+    def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
+        return with_equal_lengths(model.encoder, super().pair(model, case))
+
+    def cost(self, model: WhiteBoxModel, prepared: CircuitCase) -> int:
         n_circuits = 1 if self.nodes or self.edges else np.size(self.sizes)
-        return (len(prepared.pair.noise_seeds) or 1) * (6 + self.ig_steps + n_circuits)
+        return (len(prepared.pair.noise_seeds) or 1) * (6 + self.ig_steps + n_circuits) + 2 * prepared.given.shifted
 
-    def measure(self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal) -> Iterator[Measurement]:
+    def measure(self, model: WhiteBoxModel, batch: Sequence[CircuitCase], journal: Journal) -> Iterator[Measurement]:
         pairs = [prepared.pair for prepared in batch]
         graph = model.checks.found(batch[0].pair.clean, "edges")
         direction: Direction = "denoising" if self.metric == "kl" else "noising"  # KL is flat at the clean run
         scored = list(self.contrast(model, journal).edge_scores(pairs, graph, self.ig_steps, direction))
         # If one case cannot be used, this raises before any sum that includes it has been handed on.
         measurements = [self.measurement(model, pair, scores) for pair, (scores, _) in zip(pairs, scored, strict=True)]
+        self._check_alignments(model, batch, measurements, journal)
         for prepared, measurement, (_, summed) in zip(batch, measurements, scored, strict=True):
             yield replace(measurement, data=ScoredCase(prepared.case, measurement.data, summed))
 
@@ -180,7 +194,10 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         arrays = xr.Dataset(variables, coords | {"size": sizes} | graph.coords(edges))
         completeness = np.nan if effect.weak else float(arrays["edge_score"][:, 0].sum()) / effect.summary["effect"]
         if abs(completeness - 1) > 0.25:
-            journal.caveat(_incomplete(completeness, any(case.pair.shifted for case in cases)))
+            journal.caveat(
+                f"The scores of the input's edges add up to {percent(completeness)} of the effect, where enough "
+                "`ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, and stands."
+            )
         summary = {
             **effect.summary,
             "completeness": completeness,
@@ -193,6 +210,22 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
         }
         finding = f"{effect.sentence} {self._finding(summary, arrays)}".strip()
         return Conclusion(finding, summary, arrays, self._views(model, cases, effect, summary), ["case_faithfulness"])
+
+    def _check_alignments(
+        self, model: WhiteBoxModel, batch: Sequence[CircuitCase], measurements: list[Measurement], journal: Journal
+    ) -> None:
+        """Score each corrupted prompt that was aligned as it was given too, and say where the two effects differ."""
+        aligned = [index for index, prepared in enumerate(batch) if prepared.given.shifted]
+        swept = self.sweep(direction="noising", weight=0).run(model, [(batch[i].given, []) for i in aligned], journal)
+        for index, scores in zip(aligned, swept, strict=True):
+            measurement = measurements[index]
+            measurement.signals["corrupted_as_given"] = scores.corrupted
+            effect = scores.clean - scores.corrupted
+            if abs(measurement.data.effect - effect) > max(_ALIGNMENT_SLACK * abs(effect), scores.noise):
+                measurement.caveats.append(
+                    f"Aligning the corrupted prompt changed its effect by over {percent(_ALIGNMENT_SLACK)} (see "
+                    "`corrupted_as_given`), so the circuit is scored against another corruption than the case's."
+                )
 
     def _given(self, graph: ComputationGraph) -> Edges | None:
         """Return the edges of the user's own circuit, if there is one."""
@@ -281,17 +314,3 @@ class Circuit(PatchingAnalyzer[CaseWithPair]):
             axes=["edge"],
         )
         return [graph, curve] if self.nodes or self.edges else [curve, graph]
-
-
-def _incomplete(completeness: float, unequal_lengths: bool) -> str:
-    """Return the caveat for scores of the input's edges that are far from adding up to the effect."""
-    opening = f"The scores of the input's edges add up to {percent(completeness)} of the effect"
-    if unequal_lengths:
-        return (
-            f"{opening}. If more `ig_steps` do not bring that near 100%, the alignment drops or repeats tokens that "
-            "matter, and the faithfulness is unreliable too."
-        )
-    return (
-        f"{opening}, where enough `ig_steps` give 100%. So the edge scores are rough; the faithfulness is measured, "
-        "and stands."
-    )

@@ -184,12 +184,12 @@ def test_a_found_circuit_can_be_handed_back(llama, tmp_path):
     assert top.summary["top_edges"] == found.summary["top_edges"]
 
 
-def by_hand(twin, words, case, edges, taken=slice(None)):
-    """The score of a circuit of (sender, receiver) names. A cut edge carries the corrupted positions `taken`."""
+def by_hand(twin, words, case, edges):
+    """The score of a circuit of (sender, receiver) names."""
     embedded, (_, corrupted), margin = ends(twin, words, case)
 
     def mixed(receiver, outputs):
-        return sum(outputs[sender] if (sender, receiver) in edges else corrupted[sender][taken] for sender in outputs)
+        return sum(outputs[sender] if (sender, receiver) in edges else corrupted[sender] for sender in outputs)
 
     return margin(split_forward(twin, embedded[0], mixed)[0]).item()
 
@@ -266,33 +266,40 @@ def test_mistakes_in_a_given_circuit(llama, options, message):
         analyze("circuit", llama[0], tiny.WIDE, **options)
 
 
-SWAPPED = replace(UNEQUAL, prompt=UNEQUAL.corrupted, corrupted=UNEQUAL.prompt)
-DELETED = replace(UNEQUAL, corrupted=UNEQUAL.prompt.replace(" John gave", " gave"))
+@pytest.mark.parametrize(
+    ("clean", "corrupted", "aligned"),
+    [
+        ("Mary and John went, John", "Mary and John went, Tom and Ann", "Mary and John went, Ann"),
+        ("Mary and John went, Tom and Ann", "Mary and John went, John", "Mary and John went, John John John"),
+        ("Mary and John went, John", "Mary and John went,", "Mary and John went,,"),
+        ("Mary and John went, John", "Tom and James Anna went, Ann", "Tom and Anna went, Ann"),
+    ],
+)
+def test_an_unequal_pair_is_run_with_its_corrupted_prompt_aligned(llama, words, clean, corrupted, aligned):
+    clean, corrupted, aligned = (f"When {text} gave a drink to" for text in (clean, corrupted, aligned))
+    case = replace(UNEQUAL, prompt=clean, corrupted=corrupted)
+    result = analyze("circuit", llama[0], [case, tiny.WIDE[0]], edges=EDGES, ig_steps=1)
+    row = result.table.iloc[0]
+    assert row.corrupted_text == aligned and np.isnan(result.table["corrupted_as_given"][1])
+    margin = oracle.margin(token(words, " Mary"), token(words, " John"))
+    given, fitted = (margin(oracle.logits(llama[1], words.encode(text))) for text in (corrupted, aligned))
+    expected = [fitted, by_hand(llama[1], words, replace(case, corrupted=aligned), EDGES), row.clean]
+    np.testing.assert_allclose(result.arrays["patched"][0], expected, atol=1e-4)
+    assert row.corrupted_as_given == pytest.approx(given, abs=1e-4)
+    caveats = " ".join(result.caveats)
+    assert "dropping or repeating" in caveats and "not patched" not in caveats
+    assert ("another corruption" in caveats) == (abs(given - fitted) > 0.25 * abs(row.clean - given))
 
 
-@pytest.mark.parametrize(("case", "middle"), [(UNEQUAL, [11]), (SWAPPED, [9, 9, 9]), (DELETED, [8])])
-def test_unequal_pairs_run_by_their_alignment(llama, words, case, middle):
-    """The prompts share 9 tokens at the start and 4 at the end. `middle` is what stands for the clean ones between."""
-    length = len(words.encode(case.corrupted))
-    taken = [*range(9), *middle, *range(length - 4, length)]
-    result = analyze("circuit", llama[0], [case], edges=EDGES, ig_steps=1)
-    patched, row = result.arrays["patched"].values[0], result.table.iloc[0]
-    expected = [row.corrupted, by_hand(llama[1], words, case, EDGES, taken), row.clean]
-    np.testing.assert_allclose(patched, expected, atol=1e-4)
-    assert any("spread over" in caveat for caveat in result.caveats)
-    assert not any("not patched" in caveat for caveat in result.caveats)
+def test_a_corruption_that_only_adds_tokens_is_skipped(llama):
+    longer = replace(UNEQUAL, corrupted=UNEQUAL.prompt.replace(" gave", " and Ann gave"))
+    table = analyze("circuit", llama[0], [longer, UNEQUAL], sizes=1, ig_steps=1).table
+    assert table["status"].tolist() == ["skipped", "ok"] and "only adds tokens" in table["reason"][0]
 
 
-def test_edges_of_an_unequal_pair_are_scored_along_the_aligned_path(llama, words):
-    """The input's edges add up to what the aligned corrupted embeddings do to the score."""
-    embedded, _, margin = ends(llama[1], words, UNEQUAL)
-    aligned = embedded[1][[*range(9), *range(11, 16)]]
-    clean, moved = (margin(split_forward(llama[1], start, whole)[0]).item() for start in (embedded[0], aligned))
-    scores = analyze("circuit", llama[0], [UNEQUAL], ig_steps=64, sizes=1).arrays["edge_score"]
-    assert scores.sel(sender="input").sum() == pytest.approx(clean - moved, rel=0.02)
-
-
-def test_unequal_pairs_beside_equal_ones(family):
-    """Under KL, the single step is at the corrupted end."""
-    result = analyze("circuit", family[0], [UNEQUAL, SWAPPED, tiny.WIDE[0]], metric="kl", ig_steps=1, sizes=20)
-    np.testing.assert_allclose(result.arrays["case_faithfulness"][:, [0, -1]], [[0, 1]] * 3, atol=1e-3)
+@pytest.mark.slow
+def test_an_unequal_pair_keeps_its_image(vlm):
+    case = mechdx.Case("When Tom gave?", "Yes", "No", "When Mary and Ann gave?", image=tiny.picture())
+    ours = analyze("circuit", vlm[0], [case], sizes=10, ig_steps=1)
+    aligned = replace(case, corrupted="When Ann gave?")
+    assert_same_result(ours, analyze("circuit", vlm[0], [aligned], sizes=10, ig_steps=1))

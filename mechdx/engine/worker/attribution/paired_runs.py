@@ -2,8 +2,7 @@
 
 A case is as a sweep takes it, with `draws`, how many of the runs after the first are its corruptions; `align`, if
 their lengths differ; and `cut`, the first position at which they can differ. Runs of unequal length have no path
-between them, and take one step; unless the settings ask to `stretch` the corrupted run's values over the clean run's
-positions. A row is one corruption of one case.
+between them, and take one step. A row is one corruption of one case.
 """
 
 from __future__ import annotations
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.edits import FRAME
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.scores import aim, score_of
@@ -38,7 +36,6 @@ if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
         Actions,
         Advance,
-        Alignment,
         Envoy,
         JobCase,
         Layout,
@@ -92,7 +89,7 @@ def paired_batches(
 def count_passes(batch: PairBatch) -> int:
     """Return how many forward passes a batch takes, with those of `gradients`."""
     prefix_passes = 1 if batch["cut"] else 0
-    gradient_passes = 0 if "first_step" in batch else batch["steps"]
+    gradient_passes = batch["steps"] if batch["steps"] > 1 else 0
     return 2 + prefix_passes + gradient_passes
 
 
@@ -106,15 +103,14 @@ def gradients(
 ) -> Iterator[tuple[Gradients, Reads]]:
     """Yield the score's gradients, and the values at `also_read`, at each of the batch's `steps` midpoints.
 
-    A single step is at an end of the path: the corrupted one, or for "noising" the clean one. It has been taken in
-    that run itself, unless the run was stretched.
+    A single step has been taken already, in the corrupted run itself, or for "noising" in the clean one.
     """
-    if "first_step" in batch:
+    if batch["steps"] == 1:
         yield batch["first_step"]
         return
     sites = settings["sites"]
     for step in range(batch["steps"]):
-        moves = _towards_corrupted(batch, (step + 0.5) / batch["steps"] if batch["steps"] > 1 else 1.0)
+        moves = _towards_corrupted(batch, (step + 0.5) / batch["steps"])
         actions = joined(moves, {site: [{"op": "read"}] for site in also_read})
         out, tracked = _run_tracked(root, layout, {**batch["sides"]["clean"]["plan"], "actions": actions}, sites)
         yield _score_gradients(root, layout, batch, out, tracked), out["reads"]
@@ -219,9 +215,7 @@ def _run_both(
         },
     )
     steps = settings.get("steps", 0)
-    align = rows[0]["case"]["align"]
-    stretch = bool(align and settings.get("stretch") and _is_draw(rows[0]))
-    if align and not stretch:  # runs of unequal length have no path between them
+    if rows[0]["case"]["align"]:  # runs of unequal length have no path between them
         steps = min(steps, 1)
     batch: PairBatch = {"rows": rows, "cut": cut, "routes": routes, "steps": steps, "sides": {}}
     runs_of = {"clean": [row["clean"] for row in rows], "corrupted": [row["corrupted"] for row in rows]}
@@ -233,8 +227,7 @@ def _run_both(
             plan = {**plan, **after_prefix(plan["inputs"], cut, runs[0]["length"], prefix, torch.arange(len(rows)))}
         plan["actions"] = noise_actions(list(enumerate(runs)))
         plan["unembed"] = side == "clean" or needs_logits(rows)
-        stretched = stretch and side == "corrupted"
-        sites = settings["sites"] if steps == 1 and side == differentiated and not stretched else []
+        sites = settings["sites"] if steps == 1 and side == differentiated else []
         out, tracked = _run_tracked(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)}, sites)
         if side == "clean":
             _aim_rows(rows, out, "answer_rows" in settings["shortcuts"])
@@ -242,27 +235,8 @@ def _run_both(
         if sites:
             batch["first_step"] = (_score_gradients(root, layout, batch, out, tracked), out["reads"])
         plan["unembed"] = needs_logits(rows)  # for the later passes that start from this plan
-        if align and stretched:
-            taken = _counterparts(align)
-            out["reads"] = {site: value[:, to_device(taken, value)] for site, value in out["reads"].items()}
         batch["sides"][side] = {"plan": plan, "reads": out["reads"]}
     return batch
-
-
-def _counterparts(align: Alignment) -> list[int]:
-    """Return a position of the corrupted run for every position of the clean one.
-
-    Between two aligned stretches, the corrupted tokens are spread evenly over the clean ones, last on last. If there
-    are none, the token before them stands in, or at the start the one after.
-    """
-    taken: list[int] = []
-    reached = 0  # in the corrupted run
-    for ours, theirs, length in align:
-        n_ours, n_theirs = ours - len(taken), theirs - reached
-        taken += [max(theirs - 1 - back * n_theirs // n_ours, 0) for back in reversed(range(n_ours))]
-        taken += range(theirs, theirs + length)
-        reached = theirs + length
-    return taken
 
 
 def needs_logits(rows: list[PairRow]) -> bool:

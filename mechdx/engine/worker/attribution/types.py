@@ -36,8 +36,6 @@ class AttributionSettings(Settings, total=False):
     """The number of points between the two runs at which gradients are taken."""
     direction: Literal["denoising", "noising"]
     """Whether one step takes its gradient in the corrupted run, or in the clean one."""
-    stretch: bool
-    """Whether a corrupted run of another length has its values laid over all the clean run's positions."""
     by_position: bool
     """Whether estimates keep their position axis."""
     by_unit: list[str]
