@@ -49,7 +49,7 @@ def assert_agrees(pair, words, names, into=(), positions=slice(None), held="all"
     return result
 
 
-@pytest.mark.parametrize("hold", [None, "heads"])
+@pytest.mark.parametrize("hold", [None, pytest.param("heads", marks=pytest.mark.slow)])
 def test_paths_to_the_answer(family, words, hold):
     result = assert_agrees(family, words, list(SENDERS), held=hold or "all", hold=hold)
     assert ("directly" in result.finding) == (hold is None)
@@ -96,7 +96,7 @@ def test_a_layers_neurons_are_patched_one_by_one(model, words):
     summary = result.summary
     assert summary["clean"] - summary["joint_direct_share"] * summary["effect"] == pytest.approx(whole, abs=2e-5)
     strongest = f"neurons.2.{np.abs(np.array(expected) - summary['clean']).argmax()}"
-    assert summary["top_sites"][0]["site"] == result.arrays["ranked_site"].values[0] == strongest
+    assert summary["top_sites"][0]["site"] == result.arrays["ranked"].values[0] == strongest
     assert len(result.plot().data[0].x) == 20
 
 
@@ -112,6 +112,7 @@ def test_chosen_heads_have_the_shares_of_the_map(model):
     np.testing.assert_allclose(chosen["share"], every["share"].values.reshape(2, -1)[:, [8, 9, 10, 11, 15]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_all_senders_together_carry_the_whole_effect(family):
     table = paths(family[0], senders="attn_out, mlp_out").table
     np.testing.assert_allclose(table[["joint_direct_share", "joint_total_share"]], 1, atol=1e-3)
@@ -167,3 +168,12 @@ def test_mistakes(model, options, message):
 def test_positions_that_a_case_cannot_use(model, case, options, reason):
     row = paths(model, [case], **options).table.iloc[0]
     assert row.status == "skipped" and reason in row.reason
+
+
+@pytest.mark.slow
+def test_paths_to_a_stretch_of_scored_positions(model):
+    """KL is a mean over the scored positions, and a direct path at one of them changes only that one."""
+    options = {"senders": "1.2, mlp_out.2", "metric": "kl", "scored": [11, 12]}
+    both, *each = (paths(model, at=at, **options).arrays["mean_drop"] for at in (None, 11, 12))
+    np.testing.assert_allclose(both, sum(each), atol=1e-5)
+    assert np.abs(each).min() > 1e-4
