@@ -23,6 +23,7 @@ from mechdx.core.formatting import abridged_list, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
 from mechdx.core.validation import Count
+from mechdx.engine.applied_functions import function_on_sums
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.interventions import Variant
 from mechdx.stats.bootstrap import Floats
@@ -209,11 +210,13 @@ class PathPatching(PatchingAnalyzer[Pair]):
         """Return the screen's estimated drops, as [case, sender]; NaN where there is no screen."""
         model = paths.model
         layers = sorted({sender.key[0] for sender in paths.senders})
-        if self._screens and all(model.layout["layers"][layer]["outlet"] for layer in layers):
+        if self._screens and function_on_sums(model):
+            journal.caveat("No head's output can be followed through an `Apply`, so all were patched.")
+        elif self._screens and all(model.layout["layers"][layer]["outlet"] for layer in layers):
             rows, heads = np.array([(layers.index(sender.key[0]), sender.index) for sender in paths.senders]).T
             screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
             return np.array([estimate[rows, heads] for _, estimate in screen])
-        if self._screens:
+        elif self._screens:
             journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
         return np.full((len(batch), len(paths.senders)), np.nan)
 

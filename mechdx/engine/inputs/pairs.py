@@ -85,6 +85,11 @@ class Pair:
         return {**self.scoring.score, "length": len(self.clean)}
 
     @property
+    def inputs(self) -> list[Encoded]:
+        """The clean input, and the corrupted one if there is one."""
+        return [self.clean] if self.corrupted is None else [self.clean, self.corrupted]
+
+    @property
     def shifted(self) -> bool:
         """Whether the two inputs have unequal lengths."""
         return self.corrupted is not None and len(self.corrupted) != len(self.clean)
