@@ -47,6 +47,14 @@ def family(request, words):
     return mechdx.load(build(), tokenizer=words), build()
 
 
+@pytest.fixture(scope="session")
+def mixture(words):
+    """A tiny mixture of experts, loaded, beside a twin that nnsight has never touched."""
+    from tests.support import tiny
+
+    return mechdx.load(tiny.mixtral(), tokenizer=words), tiny.mixtral()
+
+
 @pytest.fixture(scope="session", params=TEXT_MODELS)
 def smooth(request, words):
     """For integrals along a path. A random Qwen3.5 all but jumps wherever a head's normed output passes near zero."""

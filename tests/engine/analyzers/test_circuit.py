@@ -1,12 +1,14 @@
 """Circuits, against a Llama that is written out here with an input of its own for every receiver."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import mechdx
-from mechdx import CheckFailed
+from mechdx import CheckFailed, MechdxError
 from tests.support import oracle, tiny
 from tests.support.contract import assert_same_result
 from tests.support.helpers import analyze, token
@@ -170,6 +172,134 @@ def test_a_receiver_that_is_wired_wrongly_is_refused(words):
         analyze("circuit", model, tiny.WIDE)
 
 
-def test_unequal_pairs_are_skipped(model):
-    table = analyze("circuit", model, [UNEQUAL, *tiny.WIDE], sizes=1).table
-    assert table["status"].tolist() == ["skipped", "ok", "ok"] and "equal length" in table["reason"][0]
+def test_a_found_circuit_can_be_handed_back(llama, tmp_path):
+    found = analyze("circuit", llama[0], tiny.WIDE, sizes=40, ig_steps=1)
+    stored = mechdx.read_result(found.save(tmp_path / "found"))
+    again = analyze("circuit", llama[0], tiny.WIDE, edges=stored.arrays["edge_name"], ig_steps=1)
+    np.testing.assert_allclose(again.arrays["patched"], found.arrays["patched"], atol=1e-5)
+    assert again.about["options"]["edges"] == found.arrays["edge_name"].values.tolist()
+    assert "The given circuit, with 40 of the" in again.finding and again.views[0].name == "graph"
+    assert not any("chose the edges" in caveat for caveat in again.caveats)
+    top = analyze("circuit", llama[0], tiny.WIDE, edges=found.summary["top_edges"], ig_steps=1)
+    assert top.summary["top_edges"] == found.summary["top_edges"]
+
+
+def by_hand(twin, words, case, edges):
+    """The score of a circuit of (sender, receiver) names."""
+    embedded, (_, corrupted), margin = ends(twin, words, case)
+
+    def mixed(receiver, outputs):
+        return sum(outputs[sender] if (sender, receiver) in edges else corrupted[sender] for sender in outputs)
+
+    return margin(split_forward(twin, embedded[0], mixed)[0]).item()
+
+
+EDGES = [("input", "0.1.q"), ("input", "0.0-1.v"), ("0.1", "mlp 0"), ("input", "mlp 0"), ("mlp 0", "2.2-3.k")]
+EDGES += [("mlp 0", "2.2-3.v"), ("2.3", "logits"), ("0.1", "logits"), ("mlp 0", "3.1.q")]
+
+
+def test_given_edges_are_really_run(llama, words):
+    written = [*EDGES[:2], "0.1 -> mlp_out.0", *(f"{sender} → {receiver}" for sender, receiver in EDGES[1:])]
+    result = analyze("circuit", llama[0], tiny.WIDE, edges=written, ig_steps=1)
+    expected = [by_hand(llama[1], words, case, EDGES) for case in tiny.WIDE]
+    np.testing.assert_allclose(result.arrays["patched"].sel(size=len(EDGES)), expected, atol=1e-4)
+    assert abs(result.summary["faithfulness"]) > 0.01
+    assert "3.1" in result.arrays["to"].values, "an edge into a head that sends nothing still ends at that head"
+
+
+def assert_nodes_agree(model, twin, words, nodes, heads, mlps, **options):
+    """A circuit of nodes is the model with every other head and MLP given its corrupted output."""
+    case = tiny.WIDE[0]
+    changes = []
+    for layer, value in oracle.activations(twin, words.encode(case.corrupted), "head").items():
+        kept = torch.tensor([(layer, head) in heads for head in range(value.shape[2])])[:, None]
+        changes.append((layer, "head", lambda x, kept=kept, value=value: torch.where(kept, x, value)))
+    for layer, value in oracle.activations(twin, words.encode(case.corrupted), "mlp_out").items():
+        if layer not in mlps:
+            changes.append((layer, "mlp_out", lambda x, value=value: value))
+    margin = oracle.margin(token(words, " Mary"), token(words, " John"))
+    expected = margin(oracle.logits(twin, words.encode(case.prompt), changes))
+    summary = analyze("circuit", model, [case], nodes=nodes, ig_steps=1, **options).summary
+    assert summary["circuit_score"] == pytest.approx(expected, abs=1e-4)
+    assert min(abs(expected - summary[run]) for run in ("clean", "corrupted")) > 1e-3
+
+
+HEADS = [(0, 1), (0, 2), (1, 0), (2, 3), (3, 1)]
+
+
+def test_given_nodes_agree_with_hooks(family, words):
+    assert_nodes_agree(*family, words, [*HEADS, "mlp 0", "mlp_out.2"], HEADS, [0, 2])
+
+
+def test_given_nodes_of_a_mixture_agree_with_hooks(mixture, words):
+    assert_nodes_agree(*mixture, words, [*HEADS, "mlp 0", "mlp_out.2"], HEADS, [0, 2])
+
+
+def test_heads_alone_keep_the_mlps(llama, words):
+    assert_nodes_agree(*llama, words, "0.1, 0.2, 1.0, 2.3, 3.1", HEADS, range(4))
+    assert_nodes_agree(*llama, words, HEADS, HEADS, [], keep_mlps=False)
+
+
+def test_every_node_is_the_whole_model(llama):
+    nodes = [(layer, head) for layer in range(4) for head in range(4)]
+    summary = analyze("circuit", llama[0], tiny.WIDE, nodes=nodes, ig_steps=1).summary
+    assert (summary["size"], summary["faithfulness"]) == (summary["n_edges"], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nodes": ["3.1", "3.7"]}, "no node '3.7'. It has 'input', '0.0' to '3.3' and 'mlp 0' to 'mlp 3'"),
+        ({"nodes": [3.1]}, "3.1 is not a name"),
+        ({"nodes": []}, "`nodes` is empty"),
+        ({"edges": "mlp 9 -> logits"}, "no sender 'mlp 9'"),
+        ({"edges": "0.1 -> 3.1.k"}, "no receiver '3.1.k'.*3.0-1.k"),
+        ({"edges": "0.1 -> logit"}, "Did you mean 'logits'"),
+        ({"edges": "3.1 -> 3.0.q"}, "does not write before"),
+        ({"edges": ["3.1"]}, "is not an edge"),
+        ({"edges": "3.1 -> logits", "nodes": "3.1"}, "not both"),
+        ({"keep_mlps": True}, "none are given"),
+    ],
+)
+def test_mistakes_in_a_given_circuit(llama, options, message):
+    with pytest.raises(MechdxError, match=message):
+        analyze("circuit", llama[0], tiny.WIDE, **options)
+
+
+@pytest.mark.parametrize(
+    ("clean", "corrupted", "aligned"),
+    [
+        ("Mary and John went, John", "Mary and John went, Tom and Ann", "Mary and John went, Ann"),
+        ("Mary and John went, Tom and Ann", "Mary and John went, John", "Mary and John went, John John John"),
+        ("Mary and John went, John", "Mary and John went,", "Mary and John went,,"),
+        ("Mary and John went, John", "Tom and James Anna went, Ann", "Tom and Anna went, Ann"),
+    ],
+)
+def test_an_unequal_pair_is_run_with_its_corrupted_prompt_aligned(llama, words, clean, corrupted, aligned):
+    clean, corrupted, aligned = (f"When {text} gave a drink to" for text in (clean, corrupted, aligned))
+    case = replace(UNEQUAL, prompt=clean, corrupted=corrupted)
+    result = analyze("circuit", llama[0], [case, tiny.WIDE[0]], edges=EDGES, ig_steps=1)
+    row = result.table.iloc[0]
+    assert row.corrupted_text == aligned and np.isnan(result.table["corrupted_as_given"][1])
+    margin = oracle.margin(token(words, " Mary"), token(words, " John"))
+    given, fitted = (margin(oracle.logits(llama[1], words.encode(text))) for text in (corrupted, aligned))
+    expected = [fitted, by_hand(llama[1], words, replace(case, corrupted=aligned), EDGES), row.clean]
+    np.testing.assert_allclose(result.arrays["patched"][0], expected, atol=1e-4)
+    assert row.corrupted_as_given == pytest.approx(given, abs=1e-4)
+    caveats = " ".join(result.caveats)
+    assert "dropping or repeating" in caveats and "not patched" not in caveats
+    assert ("another corruption" in caveats) == (abs(given - fitted) > 0.25 * abs(row.clean - given))
+
+
+def test_a_corruption_that_only_adds_tokens_is_skipped(llama):
+    longer = replace(UNEQUAL, corrupted=UNEQUAL.prompt.replace(" gave", " and Ann gave"))
+    table = analyze("circuit", llama[0], [longer, UNEQUAL], sizes=1, ig_steps=1).table
+    assert table["status"].tolist() == ["skipped", "ok"] and "only adds tokens" in table["reason"][0]
+
+
+@pytest.mark.slow
+def test_an_unequal_pair_keeps_its_image(vlm):
+    case = mechdx.Case("When Tom gave?", "Yes", "No", "When Mary and Ann gave?", image=tiny.picture())
+    ours = analyze("circuit", vlm[0], [case], sizes=10, ig_steps=1)
+    aligned = replace(case, corrupted="When Ann gave?")
+    assert_same_result(ours, analyze("circuit", vlm[0], [aligned], sizes=10, ig_steps=1))
