@@ -17,6 +17,7 @@ ANALYZERS = {kind.key: kind for kind in mechdx.list_analyzers() if kind.__module
 SHARED = {
     "chat": "whether the chat template is applied",
     "alpha": "the strength of a method, by its paper's letter",
+    "at": "the tokens at which a site is read or patched",
     "band": "the layers in which attention is edited",
     "by": "what the result is divided by",
     "component": "the part of a layer, by its standard name",
