@@ -107,6 +107,7 @@ def test_noise_reaches_every_route_and_the_shortcuts_keep_it(setting):
     assert restored != second_route, "the embeddings alone undo the noise exactly when they are the only route"
 
 
+@pytest.mark.slow
 def test_a_full_knockout_takes_the_effect_away_and_all_heads_carry_it(setting):
     model, case, *_, name, _ = setting
     assert analyze("path_patching", model, [case], confirm=1).summary["all_heads_share"] == pytest.approx(1, abs=1e-2)

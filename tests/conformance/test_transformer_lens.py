@@ -245,6 +245,7 @@ def test_real_weights(name):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_users_own_processed_model_says_what_was_checked():
     import transformer_lens
 

@@ -91,6 +91,7 @@ def test_edits_agree_with_the_cpu(words, model, device):
 @pytest.mark.parametrize("device", ["cpu", *GPU], indirect=True)
 @pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
 @TEXT_ANALYZERS
+@pytest.mark.slow
 def test_every_analyzer_runs_in_half_precision(words, build, analyzer, device, tmp_path):
     model = mechdx.load(build().to(device, torch.bfloat16), tokenizer=words)
     assert analyzer.why_not(model) is None

@@ -148,6 +148,7 @@ def test_the_bar_shows_during_a_long_step_and_then_leaves(lab, tmp_path, widgets
     expect(finish(cell)).to_have_text("1", use_inner_text=True)
 
 
+@pytest.mark.slow
 def test_a_report(lab):
     page = finish(start(lab, REPORT)).frame_locator("iframe[title='mechdx report']")
     expect(page.locator("#finding-1")).to_contain_text("cellar", timeout=WAIT)

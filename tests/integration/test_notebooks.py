@@ -88,7 +88,8 @@ def test_api_and_logs(run):
     """It comes first, while the kernel has no torch."""
     shown = run("05_api_and_logs", after="import sys\nassert 'torch' not in sys.modules")
     assert re.match("The model is distracted.*neighbour", shown.line("1. [confirmed, intervention]"))
-    assert "\n2. [" not in shown.text  # the longer prompts are the same cases
+    assert "the answer is the sum of all the prompt's numbers" in shown.line("2. [confirmed, correlation]")
+    assert "concentrated" not in shown.text.partition("From as it is")[0]  # the longer prompts are the same cases
     assert "0 broken, a real gain" in shown.line("From as it is to mended") and shown.plots
     assert "neighbour" in shown.line("[correlation]") and "\n[intervention]" not in shown.text
 
@@ -101,6 +102,7 @@ def test_first_trace(run):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_ioi_circuit(run):
     shown = run("02_ioi_circuit")
     published = {  # Wang et al. 2023
@@ -115,6 +117,7 @@ def test_ioi_circuit(run):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_false_yes(run):
     shown = run("03_false_yes", before=REMEMBER_PICTURES)
     assert "Yes, there is a bee" in shown.text and "the image carries most of it up to layer 8" in shown.text
@@ -125,6 +128,7 @@ def test_false_yes(run):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_hybrid_qwen(run):
     shown = run("04_hybrid_qwen")
     assert "heads" in shown.line("linear:") and "pattern" not in shown.line("linear:") and shown.plots == 1

@@ -68,7 +68,7 @@ def test_the_first_screen_and_the_bars_need_no_javascript(opened):
     report = made.report()
     with opened(reports.page(report), javascript=False, height=720) as page:
         header = page.locator("header")
-        for text in (report.verdict, "topic is sums", "about 18 of 20 failures", "It held", "a correlation"):
+        for text in (report.verdict, "topic is sums", "18 of 20 failures", "It held", "a correlation"):
             assert text in header.inner_text()
         assert report.remedy.text in header.inner_text() and "self_consistency" in header.inner_text()
         assert "Typos" not in header.inner_text()

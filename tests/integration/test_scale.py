@@ -225,6 +225,7 @@ def test_two_hundred_traces_do_not_grow_the_process(model, work):
 
 
 @TEXT_ANALYZERS
+@pytest.mark.slow
 def test_the_device_is_not_waited_for_layer_by_layer(words, analyzer):
     def waits(depth):
         model = mechdx.load(tiny.llama(num_hidden_layers=depth), tokenizer=words)

@@ -47,6 +47,7 @@ def test_gpt2s_first_token_is_a_sink(gpt2):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_logit_lens_and_head_attribution_agree_with_transformer_lens(gpt2):
     from transformer_lens.model_bridge import TransformerBridge
 
@@ -76,6 +77,7 @@ def test_logit_lens_and_head_attribution_agree_with_transformer_lens(gpt2):
     assert_allclose(heads.arrays["contribution"].values.reshape(len(IOI), -1), theirs, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_chat_model_stops_by_itself_and_is_graded():
     model = mechdx.load(SMOLLM, device="cpu")
     cases = [

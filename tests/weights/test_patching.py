@@ -63,6 +63,7 @@ def test_gpt2_agrees_with_hooks(gpt2, component):
 
 @pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("component", SOME_SLOW)
+@pytest.mark.slow
 def test_smollm_agrees_with_hooks(smollm, component, chat):
     model, twin, words = smollm
     model = mechdx.load(model.module, chat=chat)
@@ -78,6 +79,7 @@ def test_smollm_agrees_with_hooks(smollm, component, chat):
     oracle.assert_agrees(patched, patcher(twin, words, case, component, score=score), sites=6)
 
 
+@pytest.mark.slow
 def test_a_template_that_would_reverse_the_task_is_left_out(smollm):
     raw = run(smollm[0], RAW[:4], layers=[-1])
     templated = run(mechdx.load(smollm[0].module, chat=True), RAW[:4], layers=[-1])

@@ -60,7 +60,12 @@ def prepare_for_trace(model: CheckedModel) -> None:
 
 def _without_autocast(model: CheckedModel) -> AbstractContextManager[Any]:
     """Return a context in which the model computes in the dtype of its weights."""
-    return nullcontext() if model.remote else torch.autocast(model.module.device.type, enabled=False)
+    device = model.module.device.type
+    return (
+        torch.autocast(device, enabled=False)
+        if not model.remote and torch.is_autocast_enabled(device)
+        else nullcontext()
+    )
 
 
 def _recording(model: CheckedModel, renew: bool) -> Recording | str:

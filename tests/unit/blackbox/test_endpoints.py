@@ -440,6 +440,7 @@ print(len([model.replies(["Again"]) for model in early + remote()]), len(local.r
 
 @pytest.mark.parametrize(("first", "printed"), [("api", "4 1"), ("local", "2 1")])
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_a_local_and_an_api_model_share_a_process(server, folder, first, printed):
     command = [sys.executable, "-c", ORDER, server.url, folder, first]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

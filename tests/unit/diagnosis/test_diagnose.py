@@ -56,6 +56,7 @@ def stored(n=120, wrong=lambda at: at % 3 == 0, **columns):
 
 @pytest.mark.parametrize("name", SCRIPTED)
 @pytest.mark.thorough
+@pytest.mark.thorough
 def test_the_planted_fault_is_the_top_finding(name):
     fault, report = planted(name, 1)
     assert report.status == "confirmed" and not [step for step in report.plan.steps if step.broke]

@@ -171,6 +171,7 @@ HOW = {
 
 @pytest.mark.parametrize("words", HOW)
 @pytest.mark.parametrize("with_passes", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_how_it_is_wrong_is_named_and_its_stored_rule_marks_new_cases(words, with_passes):
     cases = log(HOW[words])
     report = diagnose(cases)
