@@ -93,7 +93,8 @@ def _measured(hypothesis: Hypothesis, ids: list[str], halves: list[Sample], stud
     """Return a hypothesis as a lead, with its marks on the cases of both halves."""
     rule = hypothesis.rule
     marked = np.concatenate([rule.marks(half) for half in halves])
-    lie = "rarer outside" if (marked == 1).sum() > NEARLY_ALL * np.isfinite(marked).sum() else "concentrated in"
+    is_nearly_all = (marked == 1).sum() > NEARLY_ALL * np.isfinite(marked).sum()
+    lie = "rarer outside" if is_nearly_all and " not " not in hypothesis.where else "concentrated in"
     shared = {
         **{name: getattr(hypothesis, name) for name in ("cause", "clause", "weight", "role", "remedy", "details")},
         "headline": hypothesis.headline or f"Failures are {lie} the cases {hypothesis.where}.",

@@ -138,3 +138,20 @@ def test_runs_repeat_exactly(model, vlm, analyzer):
     options = quick(analyzer) if analyzer.key == "tuned_lens" else {}
     first, second = (mechdx.run(analyzer.key, model, cases, progress=False, **options) for _ in range(2))
     assert first.to_dict() == second.to_dict() and first.summary["n_ok"] == len(cases)
+
+
+@pytest.mark.slow
+def test_every_other_site_keeps_its_numbers_with_the_shortcuts(setting):
+    model, case, *_, medium = setting
+    if medium != "text":
+        pytest.skip("the same decoder is tested on text")
+    sites = []
+    for name in ("q", "k", "v", "pattern", "neurons", "router", "experts"):
+        found = {index: layer["sites"].get(name) for index, layer in enumerate(model.layout["layers"])}
+        editable = [index for index, site in found.items() if site and not site.get("read_only")]
+        if editable and not model.check_failure(name):
+            sites += [f"{name}.{index}.0" for index in editable[:2]]
+    fast, plain = (trace(model, [case], sites=sites, by="span", shortcuts=on) for on in (True, False))
+    assert fast.summary["n_ok"] == 1, fast.finding
+    np.testing.assert_allclose(fast.arrays["patched"], plain.arrays["patched"], atol=1e-3)
+    assert np.ptp(plain.arrays["patched"].values) > 1e-3
