@@ -44,7 +44,7 @@ class LikeCases:
 def _template_phrases(example: Example) -> list[str]:
     """Return the runs of three words near the ends of a prompt and its system message, and its first and last word."""
     ends = [example.words[:_END], example.words[-_END:]]
-    if not isinstance(prompt := example.case.prompt, str) and prompt[0].get("role") == "system":
+    if not isinstance(prompt := example.case.text_prompt, str) and prompt[0].get("role") == "system":
         ends.append(phrases.tokens(" ".join(texts_of(prompt[0]))[:300]).words)
     ends = [["#" if re.match(r"-?\d", word) else word for word in words] for words in ends]
     runs = [" ".join(words[at : at + 3]) for words in ends for at in range(len(words) - 2)]
