@@ -57,6 +57,7 @@ def test_traces_and_sweeps_agree_with_hooks(family, words, edit, changes):
 @TEXT_ANALYZERS
 @pytest.mark.parametrize("build", [tiny.llama, tiny.qwen3_5])
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_every_analyzer_sees_an_edit_as_changed_weights(words, build, analyzer):
     changed, first = build(), build is tiny.qwen3_5
     layers = changed.model.layers

@@ -101,6 +101,7 @@ def test_latent_attention_can_be_read_but_not_edited():
     "name", ["gemma2", "granite", "cohere", "opt", "gpt_neox", "bloom", "falcon", "mamba2", "olmo2"]
 )
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_a_slice_of_the_census(words, name):
     """Soft caps, multipliers, parallel blocks, flat MLPs, residuals inside attention, no attention at all."""
     row = census.examine(name, words)

@@ -181,6 +181,7 @@ WORK = {
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, MechdxError])
 @pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+@pytest.mark.slow
 def test_after_a_fault_the_model_is_as_it_was(words, work, fault):
     module, calls = tiny.llama().train(), []
     model, ids = mechdx.load(module, tokenizer=words), words.encode(tiny.CASES[0].prompt)
@@ -205,6 +206,7 @@ def test_after_a_fault_the_model_is_as_it_was(words, work, fault):
 
 
 @pytest.mark.parametrize("work", [by_hand, lambda model: trace(model, tiny.CASES[:1], layers=-1, by="span")])
+@pytest.mark.slow
 def test_two_hundred_traces_do_not_grow_the_process(model, work):
     def size():
         gc.collect()

@@ -43,6 +43,7 @@ def test_it_samples_only_when_told_to(url, sampling):
         assert (len({reply.text for reply in replies}) > 1) == varied
 
 
+@pytest.mark.slow
 def test_what_it_lacks_is_said(url):
     with pytest.raises(MechdxError, match=r"needs log-probabilities.*sent none"):
         mechdx.run("logprob_entropy", load(url), ["Hello"], max_new_tokens=2, progress=False)

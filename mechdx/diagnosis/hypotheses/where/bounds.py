@@ -25,7 +25,7 @@ def range_text(template: str, at_least: float | None, under: float | None, *, is
     """Return the template with "5 or more", "under 5", "exactly 5" or "5 to 8" in place of {}."""
 
     def written(value: float) -> str:
-        return f"{value:,.12g}{unit}" if abs(value) >= 10_000 else f"{value:.12g}{unit}"  # a year has no comma
+        return f"{value:.12g}{unit}" if 1800 < value < 2100 else f"{value:,.12g}{unit}"  # a year has no comma
 
     if at_least is None or under is None:
         text = f"under {written(under or 0)}" if at_least is None else f"{written(at_least)} or more"
