@@ -1,6 +1,7 @@
 """A model that is asked one call at a time, from several threads, and whose replies are stored."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -22,7 +23,7 @@ FAILURES_IN_A_ROW = 3
 """After this many, a probe tells whether the model or the cases are at fault."""
 
 
-class CachedModel(Model):
+class CachedModel(Model, ABC):
     """A model whose replies go through the call cache.
 
     A subclass writes `request` and `fetch`, and holds `room` while a call is under way. With `cache=None` a reply is
@@ -49,13 +50,13 @@ class CachedModel(Model):
     def count_resumed_call(self) -> None:
         """Count against the run's limits what a reply from its checkpoint took when it was fetched."""
 
+    @abstractmethod
     def request(self, call: Call) -> Any:
         """Return all that a call's reply depends on, as JSON data, and nothing that has been learnt since loading."""
-        raise NotImplementedError
 
+    @abstractmethod
     def fetch(self, call: Call) -> Reply:
         """Return a new reply from the model itself."""
-        raise NotImplementedError
 
     def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
         replies: list[Reply | Exception] = []

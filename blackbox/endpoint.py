@@ -1,6 +1,7 @@
 """What all services share: learning what one takes, and telling a call's failure from the run's."""
 
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -70,13 +71,13 @@ class Endpoint(CachedModel):
         self._failure_lock = threading.Lock()
         self._negotiation_lock = threading.Lock()
 
+    @abstractmethod
     def post(self, messages: list[dict[str, Any]], settings: Settings) -> Callable[[], object]:
         """Return a function that sends the request through the SDK."""
-        raise NotImplementedError
 
+    @abstractmethod
     def read(self, body: dict[str, Any], top: int | None) -> Reply:
         """Return the reply in a response's body, with `top` alternatives to each token."""
-        raise NotImplementedError
 
     @property
     def chat(self) -> bool:
