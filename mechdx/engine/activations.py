@@ -44,7 +44,7 @@ def activations(
     check_option("chat", chat, bool | None)
     chat = chat_for_all(model.encoder, cases, chat)
     journal = Journal()
-    site = module_site(model, site) if site.is_module else site
+    site = module_site(model, site)
     layers = site.layers_in(model.layout)
     with progress_bar("activations", len(cases), journal, progress):
         token_ids, values = zip(*_values_by_case(model, cases, site, at, journal, chat), strict=True)

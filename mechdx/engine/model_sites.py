@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def sites_in(model: CheckedModel, site: Site) -> list[Site]:
     """Return the site in each of the layers that it means."""
-    site = module_site(model, site) if site.is_module else site
+    site = module_site(model, site)
     return [replace(site, layer=layer) for layer in site.layers_in(model.layout)]
 
 

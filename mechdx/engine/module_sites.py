@@ -18,7 +18,9 @@ _PROBE_LENGTH = 17
 
 
 def module_site(model: EngineModel, site: Site) -> Site:
-    """Return a module's site under its path within a layer, once the layout has it."""
+    """Return a module's site under its path within a layer, once the layout has it; any other site as it is."""
+    if not site.is_module:
+        return site
     site = within_layer(model.layout, site)
     if site.is_module and not any(site.name in layer["sites"] for layer in model.layout["layers"]):
         _add(model, site.name)

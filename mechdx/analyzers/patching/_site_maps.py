@@ -99,7 +99,7 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
         return "given" if self.ablation or self.source_model is not None else self.corruption
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        named = [module_site(model, site) if site.is_module else site for site in self.named]
+        named = [module_site(model, site) for site in self.named]
         options: dict[str, Any] = {"direction": "noising" if self.ablation else self.direction}
         if self.sites is not None:
             options["sites"] = [str(site) for site in named]

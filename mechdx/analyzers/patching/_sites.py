@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from mechdx.analyzers.patching._base import Effect
-from mechdx.core.formatting import percent, rounded
+from mechdx.core.formatting import listed, percent, rounded
 from mechdx.views.spec import View
 
 _NOTABLE = 0.05
@@ -44,22 +44,21 @@ def ranked_sites(arrays: xr.Dataset, value: str, share_key: str, effect: Effect)
 def describe_strongest(noun: str, ranked: list[Entry], share_key: str, where: str = "") -> str:
     """Return a sentence that names the sites that carry the most, and those that work against the effect."""
 
-    def listed(sites: list[Entry]) -> str:
-        names = [f"{site_name(site)} ({percent(site[share_key])})" for site in sites]
-        return _and(names)
+    def with_shares(sites: list[Entry]) -> str:
+        return listed([f"{site_name(site)} ({percent(site[share_key])})" for site in sites])
 
     helping = [site for site in ranked[:4] if site[share_key] >= _NOTABLE]
     opposing = [site for site in ranked[::-1][:2] if site[share_key] <= -_NOTABLE]
     sentence = f"No single {noun} carries {percent(_NOTABLE)} of it{where}"
     if largest := [site for site in ranked[:3] if site[share_key] >= _VISIBLE]:
-        sentence += f"; the most is in {listed(largest)}"
+        sentence += f"; the most is in {with_shares(largest)}"
     if helping:
         if len(helping) > 1:
-            sentence = f"The {noun}s that carry the most{where} are {listed(helping)}"
+            sentence = f"The {noun}s that carry the most{where} are {with_shares(helping)}"
         else:
-            sentence = f"The {noun} that carries the most{where} is {listed(helping)}"
+            sentence = f"The {noun} that carries the most{where} is {with_shares(helping)}"
     if opposing:
-        sentence += f"; {listed(opposing)} {'work' if len(opposing) > 1 else 'works'} against it"
+        sentence += f"; {with_shares(opposing)} {'work' if len(opposing) > 1 else 'works'} against it"
     return sentence + "."
 
 
@@ -74,7 +73,7 @@ def describe_drops(ablating: str, ranked: list[Entry]) -> str:
     for (verb, sign, sites), most in zip(ways, (4, 2), strict=True):
         notable = [site for site in sites[:most] if sign * site["drop"] >= _NOTABLE * largest]
         if names := [f"{site_name(site)} (by {rounded(abs(site['drop']))})" for site in notable]:
-            clauses.append(f"{verb} it most at {_and(names)}")
+            clauses.append(f"{verb} it most at {listed(names)}")
     return f"{ablating} {'; it '.join(clauses)}."
 
 
@@ -110,10 +109,6 @@ def _entry(arrays: xr.Dataset, values: xr.DataArray, index: int) -> Entry:
         if axis in indices:
             site[label] = str(arrays[label].values[indices[axis]])
     return site
-
-
-def _and(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def site_name(site: Entry) -> str:

@@ -136,7 +136,7 @@ class Patched(Names):
         if x is None and "input_ids" not in kwargs:
             raise MechdxError("There is nothing to trace: the input is empty.")
         parsed = [parse_site(site, self.loaded.layout) for site in sites]
-        parsed = [module_site(self.loaded, site) if site.is_module else site for site in parsed]
+        parsed = [module_site(self.loaded, site) for site in parsed]
         return run_with_cache(self, self.trace(x, chat=chat, **kwargs), parsed)
 
     def folded(self, center: bool = True) -> Folded:
