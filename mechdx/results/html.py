@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
-import jinja2
 from markupsafe import Markup
 
 from mechdx.core.files import plain
 from mechdx.core.journal import Check
 from mechdx.views.local_paths import LocalPaths
+from mechdx.views.pages import Page, template
 from mechdx.views.spec import View
 
 if TYPE_CHECKING:
@@ -36,13 +35,14 @@ class ResultContent(Protocol):
     @property
     def spent(self) -> str: ...
 
-    def plot(self, name: str | None = None) -> Figure: ...
+    def plot(self, name: str | None = None) -> Figure | Page: ...
 
 
 def page(*results: ResultContent) -> str:
     """Return a whole HTML page with a section for each result."""
-    parts = [Markup(fragment(result, script=index == 0)) for index, result in enumerate(results)]
-    return _template("page.html").render(title=results[0].analyzer, parts=parts)
+    first_with_plotly = next(filter(_needs_plotly, results), None)
+    parts = [Markup(fragment(result, script=result is first_with_plotly)) for result in results]
+    return template("page.html").render(title=results[0].analyzer, parts=parts)
 
 
 def fragment(result: ResultContent, script: bool = True) -> str:
@@ -55,7 +55,7 @@ def fragment(result: ResultContent, script: bool = True) -> str:
     )
     texts = (text for name in _CASE_TEXT_COLUMNS if name in result.table for text in result.table[name])
     paths = LocalPaths(notes_of(result), texts)
-    library = f'<script charset="utf-8">{get_plotlyjs()}</script>' if script and plots else ""
+    library = f'<script charset="utf-8">{get_plotlyjs()}</script>' if script and _needs_plotly(result) else ""
     return (
         paths.hidden(_render_part("finding", result)) + library + paths.hidden(plots + _render_part("evidence", result))
     )
@@ -77,10 +77,14 @@ def show_in_notebook(result: ResultContent) -> None:
     display({"text/html": _render_part("evidence", result)}, raw=True)
 
 
+def _needs_plotly(result: ResultContent) -> bool:
+    return not all(view.is_page for view in result.views)
+
+
 def _render_part(name: str, result: ResultContent) -> str:
     table = result.table.head(MOST_ROWS).dropna(axis="columns", how="all")
     rows = [[_cell(value) for value in row] for row in plain(table.to_dict("split")["data"])]
-    return _template(f"{name}.html").render(result=result, columns=list(table.columns), rows=rows)
+    return template(f"{name}.html").render(result=result, columns=list(table.columns), rows=rows)
 
 
 def _cell(value: object) -> str:
@@ -89,9 +93,3 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3f}"
     return str(value)[:2000]
-
-
-@cache
-def _template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("mechdx.views")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(name)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from plotly.graph_objects import Figure
 
+    from mechdx.views.pages import Page
     from mechdx.views.spec import View
 
 
@@ -44,8 +45,10 @@ class Result:
     def __post_init__(self) -> None:
         self.summary, self.about = plain(self.summary), plain(self.about)
 
-    def plot(self, name: str | None = None) -> Figure:
-        """Return one of the result's views as a Plotly figure.
+    def plot(self, name: str | None = None) -> Figure | Page:
+        """Return one of the result's views as a Plotly figure, or as a `Page` if it is one to explore.
+
+        Both display in a notebook, and both have `show`, `to_html` and `write_html`.
 
         Args:
             name: The name of one of `views`. By default the first, which is the main one.

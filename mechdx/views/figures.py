@@ -1,4 +1,4 @@
-"""A result's `View`, drawn with Plotly."""
+"""A result's `View`, drawn with Plotly or as a `Page`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ import xarray as xr
 from mechdx.views.axes import MARGIN, read
 from mechdx.views.charts import bars, curve, scatter
 from mechdx.views.colours import INK
+from mechdx.views.explorer import explorer
 from mechdx.views.graphs import graph, titled
 from mechdx.views.heatmaps import heatmap
 from mechdx.views.overlays import overlay
+from mechdx.views.pages import Page
 from mechdx.views.passages import passages
 from mechdx.views.spec import PlotlyJson, View
 from mechdx.views.text_layout import stacked, wrapped
@@ -27,10 +29,13 @@ _KINDS = {
     "text": passages,
     "overlay": overlay,
 }
+_PAGES = {"explorer": explorer}
 
 
-def figure(view: View, arrays: xr.Dataset) -> go.Figure:
+def figure(view: View, arrays: xr.Dataset) -> go.Figure | Page:
     """Draw one view of a result's arrays."""
+    if view.is_page:
+        return Page(view, _PAGES[view.kind](view, arrays))
     view = titled(view, arrays)
     spec = _KINDS[view.kind](view, _without_padding(view, arrays))
     spec["layout"] |= _heading(view, spec["layout"]) | {

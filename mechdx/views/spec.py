@@ -19,11 +19,16 @@ class View:
                    over height), `picture_caption`, `picture_group` (a number that those of one case and medium share)
                    and `picture_seconds` (the length of a sound whose waveform it is, else NaN). `picture_box`, if
                    it is there, has four such fractions for each picture, to be framed
+    explorer       the nodes and the edges of a graph, whose weights are the `value`. On the nodes are `node_label`,
+                   `node_kind` ("token", "neuron", "feature", "error" or "answer"), `node_layer` (−1 for a token),
+                   `node_position` (−1 for all), `node_token`, `node_effect`, `node_exact` (or NaN) and perhaps
+                   `node_promotes`. `edge_from` and `edge_to` index them. `example_token` ("" for padding) and
+                   `example_activation`, if they are there, are over nodes, examples and tokens
     """
 
     name: str
     """What `Result.plot` knows it by."""
-    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay"]
+    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay", "explorer"]
     title: str
     subtitle: str = ""
     value: str
@@ -53,6 +58,11 @@ class View:
     band: list[str] = field(default_factory=list)
     """The arrays between which a curve's background is shaded."""
     band_label: str = ""
+
+    @property
+    def is_page(self) -> bool:
+        """Whether it is drawn as a `Page`, with a script of its own, and not by Plotly."""
+        return self.kind == "explorer"
 
 
 PlotlyJson = dict[str, Any]

@@ -6,10 +6,8 @@ All the wording is in the HTML. The cases and the figures are packed beside it, 
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -21,15 +19,15 @@ from mechdx.core.errors import first_line
 from mechdx.core.files import plain
 from mechdx.diagnosis.page import wording
 from mechdx.diagnosis.page.content import ReportContent
-from mechdx.diagnosis.page.packing import packed, packed_json, packed_plotly, script_hash
 from mechdx.results.html import notes_of
 from mechdx.results.result import Result
 from mechdx.views.local_paths import LocalPaths
+from mechdx.views.packing import packed, packed_json, packed_plotly, script_hash
+from mechdx.views.pages import asset, framed, writable
 
 MOST_INLINE = 2_000_000
 """Bytes of packed cases in a notebook, past which long texts are cut there."""
 _TEXT_LIMITS = (None, 4000, 1000, 300)
-_UNWRITABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def page(report: ReportContent) -> str:
@@ -39,8 +37,7 @@ def page(report: ReportContent) -> str:
 
 def inline(report: ReportContent) -> str:
     """Return the page in a sandboxed frame, so that neither it nor the notebook can touch the other."""
-    source = _page(report, MOST_INLINE).replace("&", "&amp;").replace("'", "&#39;").replace("<", "&lt;")
-    return _render("report_frame.html", report=report, source=Markup(source))
+    return framed(_page(report, MOST_INLINE), "mechdx report", report.verdict)
 
 
 @dataclass
@@ -93,12 +90,12 @@ def _page(report: ReportContent, max_bytes: int | None) -> str:
         if max_bytes is None or len(cases) <= max_bytes:
             break
     plotly, plotly_hash = packed_plotly() if attached.figures else ("", "")
-    script = _asset("report_cases.js") + _asset("report.js")
+    script = asset("page.js") + asset("report_cases.js") + asset("report.js")
     return _render(
         "report.html",
         title=title,
         body=Markup(body),
-        style=Markup(_asset("report.css")),
+        style=Markup(asset("report.css")),
         script=Markup(script),
         hashes=Markup(f"{script_hash(script)} {plotly_hash}".strip()),
         packs={"cases": cases, **figures, "plotly": plotly},
@@ -125,12 +122,7 @@ def _cut(text: str, limit: int | None) -> str:
 
 
 def _render(name: str, **values: Any) -> str:
-    return _UNWRITABLE.sub("\ufffd", _environment().get_template(name).render(**values))
-
-
-@cache
-def _asset(name: str) -> str:
-    return (files("mechdx.views") / "templates" / name).read_text(encoding="utf-8")
+    return writable(_environment().get_template(name).render(**values))
 
 
 @cache

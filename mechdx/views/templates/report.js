@@ -1,12 +1,6 @@
 
 // Plots and lists of cases are unpacked and drawn when they are first opened.
 
-async function unpack(name) {
-  const binary = atob(document.getElementById(`pack-${name}`).textContent), bytes = new Uint8Array(binary.length);
-  for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
-  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).text();
-}
-
 let cases, plotly;
 
 async function showPlot(place) {
@@ -51,8 +45,4 @@ document.addEventListener("click", event => {
   target.scrollIntoView();
 });
 
-if (parent !== window) {
-  const tell = () => parent.postMessage({ height: Math.ceil(document.documentElement.getBoundingClientRect().height) }, "*");
-  new ResizeObserver(tell).observe(document.documentElement);
-  addEventListener("message", tell);
-}
+reportHeight();

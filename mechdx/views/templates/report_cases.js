@@ -1,16 +1,9 @@
-"use strict";
 // A list of cases with filters and pages. Text only ever goes into text nodes.
 
 const PAGE_SIZE = 10, MOST_CHARACTERS = 420, MOST_LINES = 6, MOST_CHOICES = 60;
 const HEADING = ["id", "label", "half"], TEXTS = ["set_apart", "explanation", "prompt", "expected", "reply", "foil", "media"];
 const number = value => value.toLocaleString("en-US");
 const nameOf = column => column.replace(/^meta\./, "").replace(/^set_apart$/, "set apart");
-
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
 
 function marked(text, pattern) {
   if (!pattern) return [text];
