@@ -10,6 +10,7 @@ from .api import estimate as estimate
 from .api import grade as grade
 from .api import list_analyzers as list_analyzers
 from .api import load as load
+from .api import load_dictionary as load_dictionary
 from .api import patch as patch
 from .api import run as run
 from .core.case import Case as Case
@@ -20,6 +21,7 @@ from .core.edits import Apply as Apply
 from .core.edits import Attend as Attend
 from .core.edits import Project as Project
 from .core.edits import Scale as Scale
+from .core.edits import Splice as Splice
 from .core.edits import read_edits as read_edits
 from .core.edits import save_edits as save_edits
 from .core.errors import CaseError as CaseError

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from mechdx.analyzers.base import registry
 from mechdx.core.case import Case, Label
-from mechdx.core.errors import MechdxError
+from mechdx.core.errors import MechdxError, require_extra
 from mechdx.core.sites import Site
 from mechdx.grading import labels
 from mechdx.models.base import Capability
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.base.analyzer import Analyzer
     from mechdx.analyzers.base.judges import GraderOption
     from mechdx.analyzers.base.types import RunEstimate
+    from mechdx.engine.dictionaries.dictionary import Dictionary
     from mechdx.engine.model import WhiteBoxModel
     from mechdx.engine.tracing.model import Patched
     from mechdx.results.result import Result
@@ -50,6 +51,32 @@ def estimate(key: str, model: Any, cases: Any, **options: Any) -> RunEstimate:
         **options: The analyzer's options, as they would be given to `run`.
     """
     return registry.analyzers.get(key)(**options).estimate(model, cases)
+
+
+def load_dictionary(
+    source: Any,
+    sae_id: str | None = None,
+    *,
+    site: Any = None,
+    output_site: Any = None,
+    centre: bool | None = None,
+    k: int | None = None,
+) -> Dictionary:
+    """Load a sparse autoencoder or a transcoder through SAELens, in float32, for `mechdx.Splice`.
+
+    Args:
+        source: A folder or a file, the name of a release that SAELens lists, or one of its `SAE` objects.
+        sae_id: The dictionary within a release, or within a folder that has several.
+        site: What it reads, such as "resid_post.8". By default, what its configuration or its path says.
+        output_site: What a transcoder writes.
+        centre: Whether it was trained with each token's mean over d_model taken out, as TransformerLens's
+            `center_writing_weights` does. By default, what its configuration says.
+        k: The number of active features, for a Qwen-Scope file whose path does not give it.
+    """
+    require_extra("sae", "`load_dictionary`", "torch", "sae_lens")
+    from mechdx.engine.dictionaries import loading
+
+    return loading.load_dictionary(source, sae_id, site=site, output_site=output_site, centre=centre, k=k)
 
 
 def grade(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
@@ -270,6 +270,61 @@ class Attend(Edit):
         return f"Attend({self.source!r}, {shown})"
 
 
+@dataclass(frozen=True)
+class StoredDictionary:
+    """What a file of edits holds of a dictionary: where to load it from, and how to know it again."""
+
+    arguments: dict[str, Any] | None
+    """Those of `load_dictionary`; None for a dictionary that came from no file."""
+    layer: int
+    digest: str
+    """Of the weights, the configuration and the site."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Splice(Edit):
+    """Give a model a dictionary's `features`, as a site like any other.
+
+    The error term is kept, so the logits stay as they are until a feature is changed. A dictionary that does not fit
+    the model is refused, unless `check` is False.
+    """
+
+    site: Any = field(default=None, init=False)
+    on: On = field(default="both", init=False)
+    at: Any = field(default=None, init=False)
+    dictionary: Any
+    """From `mechdx.load_dictionary`. In a file's edits it is a `StoredDictionary`, which `model.edited` loads."""
+    _: KW_ONLY
+    check: bool = True
+
+    def __post_init__(self) -> None:
+        check_option("check", self.check, bool)
+        if not isinstance(self.stored, StoredDictionary):
+            raise MechdxError(f"`Splice` takes what `mechdx.load_dictionary` returns; got {self.dictionary!r:.80}.")
+        object.__setattr__(self, "site", Site("features", self.stored.layer))
+
+    @property
+    def stored(self) -> StoredDictionary:
+        """Where the dictionary came from, and its digest."""
+        stored: StoredDictionary = getattr(self.dictionary, "stored", self.dictionary)
+        return stored
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.stored.arguments is None:
+            raise MechdxError(
+                f"The `Splice` in layer {self.stored.layer} cannot be stored: a file of edits holds only where a "
+                "dictionary lies, and this one was given as an object. Write it to a folder with SAELens's "
+                "`save_model`, and load it from there."
+            )
+        return {"kind": "Splice", "dictionary": asdict(self.stored), "check": self.check}
+
+    def __repr__(self) -> str:
+        return f"Splice(<dictionary {self.stored.digest[:16]} in layer {self.stored.layer}>)"
+
+    def _content(self) -> Any:
+        return self.stored.digest
+
+
 def save_edits(edits: Iterable[Edit], path: str | PathLike[str]) -> Path:
     """Write edits to one JSON file, and return its path.
 
@@ -306,9 +361,15 @@ def read_edits(path: str | PathLike[str]) -> list[Edit]:
 
 def edits_from(stored: Iterable[dict[str, Any]]) -> list[Edit]:
     """Return the edits whose `Edit.to_dict` forms are given."""
+    return [_edit_from(dict(entry)) for entry in stored]
+
+
+def _edit_from(entry: dict[str, Any]) -> Edit:
     kinds: dict[str, Callable[..., Edit]] = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project, Attend)}
-    entries = ({**entry, "at": restored_at(entry.get("at"))} for entry in stored)
-    return [kinds[entry.pop("kind")](**entry) for entry in entries]
+    kind = entry.pop("kind")
+    if kind == "Splice":
+        return Splice(StoredDictionary(**entry.pop("dictionary")), **entry)
+    return kinds[kind](**{**entry, "at": restored_at(entry.get("at"))})
 
 
 def as_edits(given: Any) -> list[Edit]:
@@ -316,5 +377,7 @@ def as_edits(given: Any) -> list[Edit]:
     if isinstance(given, Edit):
         return [given]
     if not isinstance(given, list | tuple):
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply or Attend; got {given!r:.80}.")
+        raise MechdxError(
+            f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply, Attend or Splice; got {given!r:.80}."
+        )
     return [edit for item in given for edit in as_edits(item)]

@@ -24,14 +24,17 @@ NAMES = (
     "neurons",
     "mlp_out",
     "resid_post",
+    "features",
 )
-"""The standard names, in the order in which a layer computes them."""
+"""The standard names, in the order in which a layer computes them. A spliced dictionary's `features` come right after
+the site that it writes."""
 
 AXES = {
     **dict.fromkeys(("q", "k", "v", "heads"), ("head", "d_head")),
     **dict.fromkeys(("router", "experts"), ("expert",)),
     "pattern": ("head", "key"),
     "neurons": ("neuron",),
+    "features": ("feature",),
 }
 """A name's axes after the position, where they are not (d_model,). A `pattern`'s position is its query's."""
 
@@ -42,12 +45,16 @@ _FORMS = (
     'Write a site as "resid_post", "resid_post.8", "9.6" (a head), "9.6.q" or "neurons.3.1520"; '
     'or a module by its path, as "transformer.h.3.mlp.c_fc" or, in every layer, "mlp.c_fc.input".'
 )
+NO_FEATURES = (
+    "Features come from a dictionary, and none is spliced in there. "
+    "Use `model.edited(mechdx.Splice(mechdx.load_dictionary(...)))`."
+)
 _NUMBER = re.compile(r"-?[0-9]+")
 
 
 @dataclass(frozen=True)
 class Site:
-    """A standard name; in one `layer`, or all; and at one `index` (a head, neuron or expert), or all.
+    """A standard name; in one `layer`, or all; and at one `index` (a head, neuron, feature or expert), or all.
 
     The name may also be a module's path followed by "input" or "output".
     """
@@ -128,6 +135,10 @@ class Site:
         layers = [index for index in candidates if self.name in layout["layers"][index]["sites"]]
         if layers:
             return layers
+        if self.name == "features":
+            spliced = list(layout.get("dictionaries", ()))
+            others = f" The layers that have one are {spliced}." if spliced else ""
+            raise MechdxError(f"There is no `{self}`. {NO_FEATURES}{others}")
         if self.layer is None:
             raise MechdxError(f"No layer has `{self.name}`. Choose another site.")
         kind = layout["layers"][self.layer]["kind"]

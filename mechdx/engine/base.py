@@ -13,6 +13,7 @@ import torch
 
 from mechdx.core.edits import Edit
 from mechdx.core.errors import CaseError, MechdxError
+from mechdx.engine.added_sites import with_features
 from mechdx.engine.devices import full_float32
 from mechdx.engine.inputs.attended_spans import source_ranges
 from mechdx.engine.inputs.collation import collate
@@ -106,13 +107,16 @@ class EngineModel(Model):
         opened = self.live.opened.layout
         if not self._edit_layout:
             return opened
-        for layer, name in self._edit_layout.get("edits", ()):
+        spliced = self._edit_layout.get("dictionaries", {})
+        needed = [(layer, name) for layer, name in self._edit_layout.get("edits", ()) if name != "features"]
+        needed += [(layer, dictionary[end]) for layer, dictionary in spliced.items() for end in ("reads", "writes")]
+        for layer, name in needed:
             if layer >= len(opened["layers"]) or name not in opened["layers"][layer]["sites"]:
                 raise MechdxError(
                     f"{self.name} edits `{name}` in layer {layer}, which the model no longer has since it was "
                     "changed. Undo that change, or call `edited` again."
                 )
-        return cast(Layout, {**opened, **self._edit_layout})
+        return with_features(cast(Layout, {**opened, **self._edit_layout}))
 
     @layout.setter
     def layout(self, layout: Layout) -> None:
@@ -343,6 +347,7 @@ class EngineModel(Model):
         keys = 2 * vector * min(self._config_number("num_key_value_heads") or heads, heads) // heads
         tokens = 2**15 if on_gpu else CPU_BATCH_TOKENS
         kinds = {layer["kind"] for layer in self.layout["layers"]}
+        features = 4 * max((one["n_features"] for one in self.layout.get("dictionaries", {}).values()), default=0)
         return {
             "half": self.half,
             "tolerance": 1e-2 if self.half else 1e-4,
@@ -356,7 +361,8 @@ class EngineModel(Model):
                 "vector": vector,
                 "keys": keys,  # and values, of one layer
                 "stored": 4 * self.n_layers * vector,  # residual, site, keys and values
-                "token": 24 * vector,  # the widest moment of a layer, inside its MLP
+                "token": 24 * vector + 5 * features,  # the widest moment of a layer, inside its MLP or dictionary
+                "features": features,
                 "cached": 6 * vector,  # one layer's keys and values: gathered, extended, repeated over heads
                 "row": 0 if kinds <= {"softmax", "mlp"} else 64 * 48 * 4 * self.layout["width"],  # a padded chunk
                 "pair": 8 * heads,  # attention scores and probabilities

@@ -22,7 +22,7 @@ from mechdx.core.files import write_atomically
 from mechdx.core.journal import Journal
 from mechdx.core.versions import versions
 from mechdx.engine import worker
-from mechdx.engine.added_sites import without_module_sites
+from mechdx.engine.added_sites import without_added_sites
 from mechdx.engine.base import EngineModel
 from mechdx.engine.worker.checks.run import logit_fingerprint
 from mechdx.engine.worker.sweep.run import difference
@@ -125,4 +125,4 @@ def _identity(model: EngineModel) -> list[Any]:
     code = [path.read_bytes() for path in sorted(Path(worker.__file__).parent.rglob("*.py"))]
     libraries = {name: number for name, number in versions().items() if name != "transformer_lens"}
     described = {**model.describe(), "device": model.setup[1].type}
-    return [described, module.config.to_json_string(), without_module_sites(model.layout), hooks, code, libraries]
+    return [described, module.config.to_json_string(), without_added_sites(model.layout), hooks, code, libraries]

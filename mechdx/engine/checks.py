@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import wraps
 from itertools import chain
@@ -57,11 +57,12 @@ class Checks:
     def __init__(self, model: EngineModel) -> None:
         self._model = model
         self._needed: list[str] = []
+        self._dictionaries: tuple[str, ...] = ()
 
     @property
     def _facts(self) -> dict[tuple[str, ...], Any]:
         """What checks have found out on the way, by the check's name and the input's media."""
-        return self._model.live.opened.proofs.setdefault("facts", {})
+        return self._own_table("facts")
 
     @property
     def _forward_verdicts(self) -> dict[tuple[Any, ...], dict[str, Verdict]]:
@@ -71,7 +72,7 @@ class Checks:
     @property
     def _verdicts(self) -> dict[tuple[Any, ...], dict[str, Check]]:
         """For each setup and kind of input, the checks by name."""
-        return self._model.live.opened.proofs.setdefault("verdicts", {})
+        return self._own_table("verdicts")
 
     @property
     def _probe_logits(self) -> dict[tuple[Any, ...], tuple[ModelInputs, Tensor]]:
@@ -83,6 +84,26 @@ class Checks:
         view = copy(self)
         view._needed = list(dict.fromkeys(names))
         return view
+
+    @property
+    def model(self) -> EngineModel:
+        """The model that is checked, which has no edits."""
+        return self._model
+
+    def spliced(self, model: EngineModel, digests: Sequence[str]) -> Checks:
+        """Return a view that checks `model`, which has the dictionaries of these digests and no edits."""
+        view = copy(self)
+        view._model = model
+        view._dictionaries = tuple(digests)
+        return view
+
+    def _own_table(self, name: str) -> dict[Any, Any]:
+        """Return a table of proofs. A spliced model's starts as a copy of the plain one's, and gains its `features`."""
+        proofs = self._model.live.opened.proofs
+        key = " ".join((name, *self._dictionaries))
+        if key not in proofs:
+            proofs[key] = deepcopy(proofs.get(name, {}))
+        return proofs[key]
 
     def known(self) -> list[Check]:
         """Return the checks made so far, for the model as it is now."""

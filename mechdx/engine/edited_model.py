@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from mechdx.core.case import MEDIA
-from mechdx.core.edits import Ablate, Apply, Attend, Edit
+from mechdx.core.edits import Ablate, Apply, Attend, Edit, Splice
 from mechdx.core.errors import MechdxError
 from mechdx.engine.applied_functions import try_functions
+from mechdx.engine.dictionaries.splicing import with_dictionaries
 from mechdx.engine.inputs.attended_spans import Source, edited_tokens
 from mechdx.engine.interventions import worker_edit
 from mechdx.engine.model_sites import site_shape, sites_in
@@ -24,7 +25,12 @@ M = TypeVar("M", bound="CheckedModel")
 
 
 def with_edits(model: M, edits: list[Edit]) -> M:
-    """Return a twin of the model that shares its weights, and makes `edits` after any that the model makes already."""
+    """Return a twin of the model that shares its weights, and makes `edits` after any that the model makes already.
+
+    Dictionaries are spliced in first, so that the other edits can name their features.
+    """
+    model = with_dictionaries(model, [edit for edit in edits if isinstance(edit, Splice)])
+    edits = [edit for edit in edits if not isinstance(edit, Splice)]
     standing = {site: list(site_edits) for site, site_edits in model.layout.get("edits", {}).items()}
     template_keys = {(op, template): key for key, (op, template) in model.layout.get("templates", {}).items()}
     resolved = _with_reference_values(model, edits)
@@ -45,6 +51,9 @@ def with_edits(model: M, edits: list[Edit]) -> M:
                     (edit.to, edit.template), f"template {len(template_keys)}"
                 )
             standing.setdefault(site.key, []).append(compiled)
+            layer, name = site.key
+            if name == "features":  # the site that they are written to counts as edited too
+                standing.setdefault((layer, model.layout["dictionaries"][layer]["writes"]), [])
 
     try_functions(model, [edit for edit in resolved if isinstance(edit, Apply)])
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from mechdx.core.errors import first_line
-from mechdx.engine.added_sites import without_module_sites
+from mechdx.engine.added_sites import without_added_sites
 from mechdx.engine.levels import levels
 from mechdx.engine.probe_inputs import stock_case
 from mechdx.models.base import INSPECTORS
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def inspection(model: CheckedModel) -> dict[str, Any]:
     """Return what `mechdx check` prints, after checking every level on each kind of input."""
-    layout = without_module_sites(model.layout)
+    layout = without_added_sites(model.layout)
     groups: dict[str, dict[str, Any]] = {}
     for index, layer in enumerate(layout["layers"]):
         names = {name: _where(layer["path"], site) for name, site in layer["sites"].items() if not name.startswith("_")}

@@ -44,7 +44,7 @@ def _add(model: EngineModel, name: str) -> None:
 
     path, _, side = name.rpartition(".")
     modules = dict(model.module.named_modules(remove_duplicate=False))
-    layers = [layer for layer in model.layout["layers"] if f"{layer['path']}.{path}" in modules]
+    layers = [layer for layer in model.live.opened.layout["layers"] if f"{layer['path']}.{path}" in modules]
     if not layers:
         raise _not_in_a_layer(model, path, list(modules))
     candidates: list[dict[str, ResolvedSite]] = [

@@ -28,6 +28,7 @@ _NOUNS = {
     "v": "value head",
     "pattern": "attention pattern",
     "neurons": "neuron",
+    "features": "feature",
     "router": "router logit",
     "experts": "expert weight",
 }

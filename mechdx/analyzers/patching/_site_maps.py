@@ -44,7 +44,7 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
     """The base of analyzers that patch each site of a `grid`, from a corrupted run, an ablation or a second model."""
 
     component: str = "resid_pre"
-    """Any standard name, such as "mlp_out", "head", "q" or "neurons"; or a module's path in a layer, as "mlp.c_fc"."""
+    """Any standard name, such as "mlp_out", "head", "neurons" or "features"; or a module's path, as "mlp.c_fc"."""
     sites: str | Sequence[Any] | None = None
     """In place of `component`, these sites, each as a whole: ["9.6", "mlp_out.0", "neurons.10.2326"]."""
     layers: int | float | Sequence[int | float] | None = None
@@ -107,6 +107,9 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
             options |= {"component": named[0].name, "layers": self.layers if named[0].layer is None else named[0].layer}
         if self.sites is None:
             options["layers"] = pick_layers(options.get("layers", self.layers), model.n_layers)
+        if self.sites is None and self.names == ["features"]:  # a layer without a dictionary gets no row
+            wanted = [None] if self.layers is None else options["layers"]
+            options["layers"] = [own for layer in wanted for own in Site("features", layer).layers_in(model.layout)]
         if self.over is not None:
             options["over"] = list(read_cases(self.over))
         if self.source_model is not None:

@@ -15,7 +15,7 @@ from mechdx.views.spec import View
 _NOTABLE = 0.05
 """The smallest share of the effect that a finding mentions as carrying it."""
 _VISIBLE = 0.005
-_UNIT_AXES = ("head", "neuron", "expert")
+_UNIT_AXES = ("head", "neuron", "feature", "expert")
 _BARS = 20
 
 Entry = dict[str, Any]

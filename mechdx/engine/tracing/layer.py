@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError, MissingName, suggest
-from mechdx.core.sites import NAMES
+from mechdx.core.sites import NAMES, NO_FEATURES
 from mechdx.engine.tracing.attention import edit_attention
 from mechdx.engine.tracing.order import in_order
 from mechdx.engine.tracing.sizes import SIZES, Sizes, layer_size
@@ -58,6 +58,8 @@ class Layer(LayerWeights, Sizes):
     """What the MLP or the experts add to the residual."""
     resid_post: Float[Tensor, "batch position d_model"]
     """The residual that leaves the layer."""
+    features: Float[Tensor, "batch position feature"]
+    """A spliced dictionary's activations, in float32. A change to them is added to the site that it writes."""
 
     _state: TraceState
     index: int
@@ -144,6 +146,8 @@ class Layer(LayerWeights, Sizes):
 
     def _site(self, name: str) -> ResolvedSite:
         """Return the site of a name for the present trace, or raise if it may not be used."""
+        if name == "features" and name not in self._sites:
+            raise MissingName(f"Layer {self.index} has no `features`. {NO_FEATURES}")
         if name in NAMES and name not in self._sites:
             raise MissingName(f"Layer {self.index} ({self.kind}) has no `{name}`. It has {', '.join(self.names)}.")
         if name not in self._sites:

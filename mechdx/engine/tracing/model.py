@@ -281,6 +281,7 @@ class Patched(Names):
             if self._local.opened is not self.loaded.live.opened:
                 Names.__init__(self, with_edits(self.loaded.root, self.loaded.layout, None), self.loaded.layout)
                 self._local.opened = self.loaded.live.opened
+            self.layout = self.loaded.layout  # a module may have been named since
 
     def check_names(self) -> None:
         with self.loaded.live.in_use():

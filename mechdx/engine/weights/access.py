@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from mechdx.core.edits import Splice
 from mechdx.core.errors import CheckFailed, MechdxError, MissingName, first_line
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.weights.reader import WeightReader
@@ -72,7 +73,7 @@ def _recording(model: CheckedModel, renew: bool) -> Recording | str:
     """Return the recording of the model as it is now, or why there is none."""
     if model.remote:
         return "the model is on a server, and its weights are not sent here. Load it without `remote`"
-    if model.edits:
+    if not all(isinstance(edit, Splice) for edit in model.edits):
         return "an edit is in no matrix. Read the weights of the model that `edited` was called on"
     if reason := model.layout.get("whole_inputs"):
         return f"{reason}, so no one matrix holds for every input"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.formatting import abridged_list
 from mechdx.core.sites import NAMES
+from mechdx.engine.added_sites import without_added_sites
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.user_code import is_users, user_code
@@ -119,12 +120,12 @@ class Recording:
 
 def record(model: CheckedModel) -> Recording:
     """Run the model on a few tokens. Call it outside a trace, with the model in use."""
-    names = [name for name in NAMES if any(name in layer["sites"] for layer in model.layout["layers"])] + ["unembed"]
+    root, layout = model.root, without_added_sites(model.layout)
+    names = [name for name in NAMES if any(name in layer["sites"] for layer in layout["layers"])] + ["unembed"]
     checks = model.checks.of(model.example, names)
     refusals = {name: model.checks.refusal(checks[name]) for name in names}
     ids = model.example.ids
     batch = [model.example] if model.example.media else [Encoded(ids[:_N_POSITIONS]), Encoded(ids[-_N_POSITIONS:])]
-    root, layout = model.root, model.layout
     inputs = model_inputs(layout, model.inputs(batch), len(batch[0]))
     tolerance = max(1e-4, 4 * torch.finfo(model.setup[0]).eps)
     recording = Recording(root, layout, inputs["input_ids"].cpu(), refusals, tolerance)

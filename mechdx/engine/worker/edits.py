@@ -16,7 +16,7 @@ from mechdx.engine.worker.attention_edits import weigh
 from mechdx.engine.worker.edited_tokens import for_rows, touched
 from mechdx.engine.worker.kv_cache import caches_in
 from mechdx.engine.worker.nnsight_compat import OutOfOrderError, set_step
-from mechdx.engine.worker.sites import handle
+from mechdx.engine.worker.sites import handle, settle_features
 from mechdx.engine.worker.templates import value_rows
 from mechdx.engine.worker.user_edits import applied
 
@@ -24,7 +24,16 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
     from torch import Tensor
 
-    from mechdx.engine.worker.types import AttentionWeight, Edit, Envoy, Frame, Layout, ModelInputs, SiteKey
+    from mechdx.engine.worker.types import (
+        AttentionWeight,
+        Edit,
+        Envoy,
+        Frame,
+        Layout,
+        ModelInputs,
+        ResolvedSite,
+        SiteKey,
+    )
 
 FRAME = "mechdx_frame"
 """The key under which a frame goes along with a model's inputs. The model itself never gets it."""
@@ -74,13 +83,32 @@ def apply_edits(
         part.copy_(changed)
 
 
+def edit_features(
+    root: Envoy, site: ResolvedSite, edits: Sequence[Edit], frame: Frame | None, end: int, n_spared: int = 0
+) -> Tensor:
+    """Make the standing edits of `features` in all rows but the last `n_spared`, and return what later readers get."""
+    features = handle(root, site)
+    apply_edits(features[: len(features) - n_spared], edits, frame, end)
+    settle_features(root, site, features)
+    return features
+
+
+def edits_features_at(layout: Layout, site: SiteKey) -> bool:
+    """Return whether standing edits of a dictionary's features change this site."""
+    layer, name = site
+    return bool(edits_at(layout, (layer, "features"))) and layout["dictionaries"][layer]["writes"] == name
+
+
 def carry(
     layout: Layout, differences: Float[Tensor, "n row position d"], site: SiteKey, frame: Frame | None, end: int
 ) -> bool:
     """Take differences between two runs through a site's standing edits, in place. Return whether it has any.
 
-    A difference passes through an affine edit's linear part. A user's function has none, so it is refused.
+    A difference passes through an affine edit's linear part. A user's function and a dictionary have none, so they are
+    refused.
     """
+    if edits_features_at(layout, site):
+        raise ValueError(f"the features of `{site[1]}` in layer {site[0]} are edited, so it is no sum of parts")
     edits = edits_at(layout, site)
     linear_parts: list[Edit] = []
     for edit in edits:
@@ -162,6 +190,8 @@ def _edit_every_step(root: Envoy, layout: Layout, frame: Frame | None) -> None:
                     continue
                 if name == "pattern":
                     weigh(root, site, weights_at(layout, index), frame, end)
+                elif name == "features":
+                    edit_features(root, {**site, "rows": len(tokens)}, edits_at(layout, (index, name)), frame, end)
                 else:
                     target = handle(root, {**site, "rows": len(tokens)})
                     apply_edits(target, edits_at(layout, (index, name)), frame, end)

@@ -10,7 +10,16 @@ import torch
 
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.attention_edits import EDITED_AT, attend, attend_unformed, weigh
-from mechdx.engine.worker.edits import FRAME, apply_edits, edits_at, weights_at, with_edits, without_frame
+from mechdx.engine.worker.edits import (
+    FRAME,
+    apply_edits,
+    edit_features,
+    edits_at,
+    edits_features_at,
+    weights_at,
+    with_edits,
+    without_frame,
+)
 from mechdx.engine.worker.kv_cache import CACHE_NAMES, caches_in, for_layer, is_cache, without_updates
 from mechdx.engine.worker.nnsight_compat import release, stop
 from mechdx.engine.worker.shortcuts import (
@@ -279,11 +288,8 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
         for action in site_actions:
             if action.get("early"):
                 _act(root, site, key, action, plan, reads)
-        if key in edits and name != "pattern":
-            target = handle(root, site)
-            # The rows that join here were stored with the edit made.
-            n_joining = len(plan.get("joins", {}).get(index, ())) if name == "resid_pre" else 0
-            apply_edits(target[: len(target) - n_joining], edits_at(layout, key), frame, end)
+        if key in edits and name not in ("pattern", "features"):
+            _make_edits(root, layout, plan, site, key, route["n_rows"])
         if holds_rows and name == "heads":
             widen_heads(root, layer, plan, index, route["mixing"], route["n_rows"])
         for action in site_actions:
@@ -292,6 +298,24 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
         if trims and name == "heads" and site["at"] == "input" and can_hold(layer) and not layout["sandbox"]:
             projection = module_at(root, site["path"])
             untrim(projection, trim(projection, plan["scored"]))
+
+
+def _make_edits(root: Envoy, layout: Layout, plan: Pass, site: ResolvedSite, key: SiteKey, n_rows: int) -> None:
+    """Make a site's standing edits, and then those of the features that are written to it."""
+    index, name = key
+    frame = plan["inputs"].get(FRAME)
+    end = plan.get("offset", 0) + n_tokens(plan["inputs"])
+    # The rows that join here were stored with the edits made.
+    n_joining = len(plan.get("joins", {}).get(index, ())) if name == "resid_pre" else 0
+    target = handle(root, site)
+    apply_edits(target[: len(target) - n_joining], edits_at(layout, key), frame, end)
+    if not edits_features_at(layout, key):
+        return
+    site = {**layout["layers"][index]["sites"]["features"], "rows": site.get("rows")}
+    features = edit_features(root, site, edits_at(layout, (index, "features")), frame, end, n_joining)
+    if n_joining and (index, "features") in plan["stored"]:
+        stored = plan["stored"][index, "features"][:, plan.get("offset", 0) :]
+        features[-n_joining:] = stored[to_device(plan["runs"][n_rows - n_joining : n_rows], stored)]
 
 
 def _run_mlp(root: Envoy, layer: Layer, kept_positions: int, gelu: str | None) -> None:

@@ -38,8 +38,10 @@ __all__ = [
     "envoy_of",
     "forget_pending_read",
     "has_framework_forward",
+    "has_passed",
     "is_tracing",
     "keep_write_backs",
+    "noted_by_any",
     "noted_output",
     "observe_values",
     "occurrence_of",
@@ -137,6 +139,24 @@ def worker_notes() -> dict[str, Any]:
     """Return a dict that belongs to the running trace's body, or to its running invoke."""
     notes: dict[str, Any] = vars(Mediator.current("a standard name")).setdefault("notes", {})
     return notes
+
+
+def noted_by_any(key: Any) -> Any:
+    """Return the latest of the running trace's `worker_notes` under a key, whoever made it; None if there is none.
+
+    An edited model's edits are made by a worker of their own, on the whole batch. An invoke gets its own rows.
+    """
+    own = Mediator.current("a standard name")
+    for mediator in reversed(own.interleaver.mediators):
+        if mediator.batch_group is None and key in vars(mediator).get("notes", ()):
+            batcher = own.interleaver.batcher
+            return mediator.notes[key] if batcher is None else batcher.narrow(mediator.notes[key], own.batch_group)
+    return None
+
+
+def has_passed(location: str, occurrence: int) -> bool:
+    """Return whether the model has gone past this visit to a location."""
+    return bool(Mediator.current(location).occurrence(location) > occurrence)
 
 
 def stop(root: Envoy, tracer: Tracer) -> None:

@@ -71,9 +71,12 @@ def attention_edits_of(plan: Pass, index: int) -> list[AttentionEdit]:
 
 
 def touches_module(layout: Layout, plan: Pass, index: int) -> bool:
-    """Return whether the pass acts on a module of this layer by its path. That may lie inside any work left out."""
+    """Return whether the pass acts on this layer's features, or on a module by its path.
+
+    Either may lie inside any work that is left out.
+    """
     touched = (plan.get("actions", {}), layout.get("edits", {}))
-    named = [name for name in layout["layers"][index]["sites"] if "." in name]
+    named = [name for name in layout["layers"][index]["sites"] if "." in name or name == "features"]
     return any((index, name) in sites for name in named for sites in touched)
 
 

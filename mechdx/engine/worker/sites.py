@@ -1,7 +1,8 @@
 """Reading and writing a standard name inside a trace. Hand-written traces and the executor both come through here.
 
 In this module, `served` is what nnsight gave for a site: a module's output or its (args, kwargs); for the attention
-call, (its arguments, its output, the computed pattern); and for a site with an `aside`, (its output, the value).
+call, (its arguments, its output, the computed pattern); for a site with an `aside`, (its output, the value); and for
+`features`, (what was served for the written site, the value that is read, the one that is written, the features).
 """
 
 from __future__ import annotations
@@ -14,12 +15,16 @@ import torch
 
 from mechdx.engine.worker.attention import additive_mask, arguments, is_masked, masked_scores, mix, probabilities
 from mechdx.engine.worker.nnsight_compat import (
+    OutOfOrderError,
     child_envoy,
+    has_passed,
     keep_write_backs,
+    noted_by_any,
     noted_output,
     occurrence_of,
     pending_write_back,
     set_write_back,
+    worker_notes,
 )
 
 if TYPE_CHECKING:
@@ -60,6 +65,18 @@ def assign(root: Envoy, site: ResolvedSite, value: Tensor) -> None:
     location = location_of(root, site)
     pack = partial(_pack, site, _served_before(site, location), value)
     set_write_back(site["name"], location, occurrence_of(location), value, pack)
+
+
+def settle_features(root: Envoy, site: ResolvedSite, features: Tensor) -> None:
+    """Write back the `features` that were handed out, and have later readers in this pass get them as they are now.
+
+    A dictionary would not give an edited feature back from what it wrote: one that was zeroed would be nearly zero.
+    """
+    _, read, _ = _around_features(root, site)
+    step = occurrence_of(location_of(root, site))
+    notes = worker_notes()
+    notes.pop((site["path"], "settled", step - 1), None)
+    notes[site["path"], "settled", step] = (read, features)
 
 
 def by_token(name: str, value: Tensor, length: int) -> Float[Tensor, "row position ..."]:
@@ -177,6 +194,12 @@ def _served_before(site: ResolvedSite, location: str) -> Any:
 
 def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
     """Return the value in its standard shape, and what was served, which `_pack` needs to put it back."""
+    if "passes" in site:
+        _note_input(root, site)
+    if "dictionary" in site:
+        served = _around_features(root, site)
+        features = _features(root, site, served[1])
+        return features, (*served, features)
     owner = owner_of(root, site)
     if "aside" in site:
         value = _earlier_output(root, site)
@@ -193,6 +216,35 @@ def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
     if site["at"] == "qkv":
         return value.transpose(1, 2), served
     return _in_standard_shape(site, value), served
+
+
+def _note_input(root: Envoy, site: ResolvedSite) -> None:
+    """Keep the value of a transcoder's input, if the pass has not left it behind."""
+    read: ResolvedSite = {**site["passes"], "rows": site.get("rows")}
+    step = occurrence_of(location_of(root, site))
+    if not has_passed(location_of(root, read), step):
+        worker_notes()["transcoder"] = (read["path"], step, peek(root, read).clone())
+
+
+def _around_features(root: Envoy, site: ResolvedSite) -> tuple[Any, Tensor, Tensor]:
+    """Return what was served for the site that a dictionary writes, and the values that it reads and writes."""
+    written, served = _fetch(root, {**site["written"], "rows": site.get("rows")})
+    if "passes" not in site:
+        return served, written.clone(), written
+    path, step, read = worker_notes().get("transcoder", (None, None, None))
+    if (path, step) != (site["passes"]["path"], occurrence_of(location_of(root, site))):
+        raise OutOfOrderError(f"the model has run past `{site['reads']}`, which the transcoder reads")
+    return served, read, written
+
+
+def _features(root: Envoy, site: ResolvedSite, read: Tensor) -> Float[Tensor, "row position feature"]:
+    """Return the features of a value: those that standing edits have settled, at tokens that have not changed since."""
+    settled = noted_by_any((site["path"], "settled", occurrence_of(location_of(root, site))))
+    if settled is None:
+        return site["dictionary"]["encode"](read)
+    settled_read, features = settled
+    unchanged = (read == settled_read).flatten(2).all(2, keepdim=True)
+    return features if unchanged.all() else torch.where(unchanged, features, site["dictionary"]["encode"](read))
 
 
 def _earlier_output(root: Envoy, site: ResolvedSite) -> Tensor:
@@ -220,6 +272,9 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
         alias = value.detach()
         alias.data = value.new_empty(0)  # it still counts the value's edits, and holds none of its memory
         site["packed"].append((site["name"], alias, alias._version))
+    if "dictionary" in site:
+        served, read, written, features = served
+        return _pack(site["written"], served, site["dictionary"]["write"](read, written, value - features))
     if site["at"] == "attention":
         call, output, computed = served
         if site.get("read_only") and not torch.equal(value, computed):

@@ -85,6 +85,29 @@ class ResolvedSite(TypedDict, total=False):
     """The attribute of `holder` that is the inlet's matrix."""
     packed: list[tuple[str, Tensor, int]]
     """In a user's trace, gets each value that went back into the model: its name, an alias and its count of edits."""
+    reads: str
+    """Of `features`: the name of the site that the dictionary reads."""
+    writes: str
+    """Of `features`: the name of the site that it writes. For a transcoder that is a later one."""
+    written: ResolvedSite
+    """Of `features`: the site that it writes, whose place in the model it shares."""
+    dictionary: SplicedDictionary
+    """Of `features`."""
+    passes: ResolvedSite
+    """The site that a transcoder reads, if this one lies after that and no later than its `features`. A trace cannot
+    go back, so it notes that site's value on the way here."""
+
+
+class SplicedDictionary(TypedDict):
+    """A dictionary in one layer of a model. Its functions hold the weights, and cannot be sent to a server."""
+
+    reads: str
+    writes: str
+    encode: Callable[[Tensor], Tensor]
+    """From the value of `reads` to the features, as [row, position, feature] in float32."""
+    write: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """From the values of `reads` and `writes`, and a change of the features, to the new value of `writes`."""
+    n_features: int
 
 
 class Visit(TypedDict):
@@ -215,6 +238,8 @@ class Layout(TypedDict):
     """Why the model cannot step through a cache."""
     edits: NotRequired[dict[SiteKey, list[StandingEdit]]]
     """An edited model's standing edits, in the order in which they are made."""
+    dictionaries: NotRequired[dict[int, SplicedDictionary]]
+    """A spliced model's, by layer. Each of those layers has the site `features`."""
     templates: NotRequired[dict[str, tuple[str, Sequence[int | None]]]]
     """By the key that an `Edit` names: the edit's op, and a template as `worker.templates` describes it."""
 
@@ -595,6 +620,8 @@ class ByteSizes(TypedDict):
     """The attention scores and probabilities of one query and one key."""
     logits: int
     """The logits of one position."""
+    features: NotRequired[int]
+    """One token's features in the widest dictionary."""
     ledger: NotRequired[int]
     """For edge attribution: one token's terms of the residual."""
 

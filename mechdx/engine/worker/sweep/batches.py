@@ -42,6 +42,8 @@ def site_bytes(name: str, length: int, sizes: ByteSizes) -> int:
     """Return a generous estimate of what one token's value at a site takes, in a run of this length."""
     if name == "pattern":
         return length * sizes["pair"]
+    if name == "features":
+        return sizes["features"]
     return sizes["vector"] * (8 if name == "neurons" or "." in name else 1)
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     )
 
     Changes = dict[SiteKey, list[bytes]]
-    """For each head of a site, or once for all, a byte a position: 1 where the two runs differ."""
+    """For each head or feature of a site, or once for all, a byte a position: 1 where the two runs differ."""
 
 
 def stored_sites(layout: Layout, trials: list[Trial], settings: Settings) -> set[SiteKey]:
@@ -59,7 +59,7 @@ def sites_past_mixers(layout: Layout, settings: Settings) -> set[SiteKey]:
     relayed_layers = {layer for layer, _ in settings.get("relay") or ()}
     sites = set()
     for index, layer in enumerate(layout["layers"]):
-        if can_hold(layer) and index not in relayed_layers:
+        if can_hold(layer) and index not in relayed_layers and (index, "features") not in layout.get("edits", {}):
             names = list(layer["sites"])
             sites |= {(index, name) for name in names[names.index("heads") :] if "." not in name}
     return sites
@@ -190,15 +190,18 @@ def _find_changes(base: Run, donor: Run, sites: set[SiteKey], alignment: Alignme
     parts = []
     for site in sites:
         gaps = _gaps(base, donor, site, alignment)
-        allowed = base["reads"][site].abs().amax(-1).reshape(gaps.shape) * (tolerance / 10) * shared.to(gaps.device)
+        sizes = base["reads"][site].abs().amax(-1).reshape(len(gaps), -1)
+        allowed = sizes * (tolerance / 10) * shared.to(gaps.device)
         parts.append(torch.logical_not(gaps <= allowed).T.to(input_differs.device))
     by_head = iter(torch.cat(parts).tolist())  # the one wait for the device
     return {site: [bytes(next(by_head)) for _ in part] for site, part in zip(sites, parts, strict=True)}
 
 
 def _gaps(base: Run, donor: Run, site: SiteKey, alignment: Alignment) -> Tensor:
-    """Return the largest difference at each [position, head]; 0 where there is no counterpart."""
+    """Return the largest difference at each [position, head or feature]; 0 where there is no counterpart."""
     base_value, donor_value = base["reads"][site], donor["reads"][site]
+    if site[1] == "features":  # most are zero in both runs
+        base_value, donor_value = base_value[..., None], donor_value[..., None]
     gaps = base_value.new_zeros(base_value.shape[:-1])
     for base_start, donor_start, length in alignment:
         in_base, in_donor = slice(base_start, base_start + length), slice(donor_start, donor_start + length)
