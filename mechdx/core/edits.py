@@ -277,6 +277,8 @@ class StoredDictionary:
     arguments: dict[str, Any] | None
     """Those of `load_dictionary`; None for a dictionary that came from no file."""
     layer: int
+    summary: str
+    """Its size and its site, in words."""
     digest: str
     """Of the weights, the configuration and the site."""
 
@@ -319,7 +321,7 @@ class Splice(Edit):
         return {"kind": "Splice", "dictionary": asdict(self.stored), "check": self.check}
 
     def __repr__(self) -> str:
-        return f"Splice(<dictionary {self.stored.digest[:16]} in layer {self.stored.layer}>)"
+        return f"Splice(<{self.stored.summary}, digest {self.stored.digest[:16]}>)"
 
     def _content(self) -> Any:
         return self.stored.digest

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mechdx.core.edits import Apply
 from mechdx.core.errors import MechdxError, first_line
-from mechdx.core.sites import RESIDUALS
+from mechdx.core.sites import RESIDUALS, Site
 from mechdx.engine.model_sites import sites_in
 
 if TYPE_CHECKING:
@@ -39,20 +39,28 @@ def try_functions(model: CheckedModel, edits: Sequence[Apply]) -> None:
             raise MechdxError(f"At {site}, {reason}.")
 
 
-def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> Apply | None:
-    """Return the model's first `Apply` at one of these names, past which the residual is no sum of parts; or None.
+def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> str | None:
+    """Return the name of an edit at one of these names past which the residual is no sum of parts; or None.
 
-    One at a module counts too, since a module's value may be any of them.
+    That is an `Apply`, or an edit of the features that are written there. One at a module counts too, since a module's
+    value may be any of them.
     """
-    functions = (edit for edit in model.edits if isinstance(edit, Apply))
-    return next((edit for edit in functions if edit.site.name in names or edit.site.is_module), None)
+    layout = model.layout
+    for layer, dictionary in layout.get("dictionaries", {}).items():
+        written = Site(dictionary["writes"], layer)
+        if (layer, "features") in layout["edits"] and (written.name in names or written.is_module):
+            return f"the edit of the features of {written}"
+    for edit in model.edits:
+        if isinstance(edit, Apply) and (edit.site.name in names or edit.site.is_module):
+            return f"the `Apply` at {edit.site}"
+    return None
 
 
 def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
     """Refuse a model on which a user's function acts on a sum of parts, for an analysis that follows each part."""
     if edit := function_on_sums(model, names):
         raise MechdxError(
-            f"This analysis follows each head's own part of the residual, and the `Apply` at {edit.site} is a "
+            f"This analysis follows each head's own part of the residual, and {edit} is a "
             "function of a sum of such parts, which cannot be divided among them. Use `causal_trace` or "
-            "`attribution_patching`; or `Scale`, `Add`, `Project` or `Ablate` in place of `Apply`."
+            "`attribution_patching`; or `Scale`, `Add`, `Project` or `Ablate` at the site itself."
         )

@@ -210,8 +210,8 @@ class PathPatching(PatchingAnalyzer[Pair]):
         """Return the screen's estimated drops, as [case, sender]; NaN where there is no screen."""
         model = paths.model
         layers = sorted({sender.key[0] for sender in paths.senders})
-        if self._screens and function_on_sums(model):
-            journal.caveat("No head's output can be followed through an `Apply`, so all were patched.")
+        if self._screens and (edit := function_on_sums(model)):
+            journal.caveat(f"No head's output can be followed through {edit}, so all were patched.")
         elif self._screens and all(model.layout["layers"][layer]["outlet"] for layer in layers):
             rows, heads = np.array([(layers.index(sender.key[0]), sender.index) for sender in paths.senders]).T
             screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)

@@ -39,7 +39,9 @@ class Dictionary:
         self.name = name
         self.layer = reads.layer
         content = [coder.state_dict(), coder.settings, self.site, self.output_site, convention.centre]
-        self.stored = StoredDictionary(arguments, self.layer, digest(content))
+        place = f"at {reads}" if reads == writes else f"from {reads} to {writes}"
+        summary = f"{self.n_features:,} features {place}{', centred' if convention.centre else ''}"
+        self.stored = StoredDictionary(arguments, self.layer, summary, digest(content))
 
     @property
     def site(self) -> str:
@@ -73,6 +75,4 @@ class Dictionary:
         return measure_fit(unedited(load(model)), self.coder, self.convention, text)
 
     def __repr__(self) -> str:
-        place = f"at {self.site}" if self.site == self.output_site else f"from {self.site} to {self.output_site}"
-        centred = ", centred" if self.convention.centre else ""
-        return f"Dictionary({self.name!r}, {self.n_features:,} features {place}{centred})"
+        return f"Dictionary({self.name!r}, {self.stored.summary})"

@@ -155,12 +155,21 @@ class Layer(LayerWeights, Sizes):
         self._state.require_trace(name)
         self._state.require(name)
         site: ResolvedSite = {**self._sites[name], "packed": self._state.packed}
+        if self._feeds_edited_transcoder(site):
+            site["read_only"] = "the model's edits of `features` have read it already. Make those in the trace too"
         if site.get("flat"):
             batcher = batcher_of(self._state.nnsight)
             if batcher.batching:
                 raise MechdxError(f"`{name}` cannot be split among invokes in this model. Trace one batch instead.")
             site["rows"] = batcher.total
         return site
+
+    def _feeds_edited_transcoder(self, site: ResolvedSite) -> bool:
+        """Return whether the site is where a transcoder reads, whose features the model edits ahead of the trace."""
+        if (self.index, "features") not in self._state.layout.get("edits", ()):
+            return False
+        read = self._sites["features"].get("passes")
+        return read is not None and (read["path"], read["at"]) == (site["path"], site["at"])
 
 
 def replace_value(root: Envoy, site: ResolvedSite, value: Any, label: str) -> None:

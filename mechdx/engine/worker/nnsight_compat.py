@@ -147,6 +147,8 @@ def noted_by_any(key: Any) -> Any:
     An edited model's edits are made by a worker of their own, on the whole batch. An invoke gets its own rows.
     """
     own = Mediator.current("a standard name")
+    if key in worker_notes():
+        return worker_notes()[key]
     for mediator in reversed(own.interleaver.mediators):
         if mediator.batch_group is None and key in vars(mediator).get("notes", ()):
             batcher = own.interleaver.batcher

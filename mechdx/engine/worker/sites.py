@@ -289,6 +289,8 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
         return _routed(served, value)
 
     original = _tensor_in(site, served)
+    if site.get("read_only") and not torch.equal(value, _in_standard_shape(site, original)):
+        raise PermissionError(f"`{site['name']}` can be read but not edited in this layer: {site['read_only']}")
     if site["at"] == "qkv" or site.get("transposed"):
         value = value.transpose(1, 2)
     if "scale" in site:
