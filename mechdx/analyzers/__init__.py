@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.lens.layer_contrast import LayerContrast as LayerContrast
     from mechdx.analyzers.lens.logit_lens import LogitLens as LogitLens
     from mechdx.analyzers.lens.patchscope import Patchscope as Patchscope
+    from mechdx.analyzers.lens.top_examples import TopExamples as TopExamples
     from mechdx.analyzers.lens.tuned_lens import TunedLens as TunedLens
     from mechdx.analyzers.patching.attention_knockout import AttentionKnockout as AttentionKnockout
     from mechdx.analyzers.patching.attention_sensitivity import AttentionSensitivity as AttentionSensitivity

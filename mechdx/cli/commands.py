@@ -201,7 +201,8 @@ def run(
         options["grader"] = grader
     analyzer_class = registry.analyzers.get(key)
     analyzer = analyzer_class(**options)
-    case_list = read_file(cases, column, encoding).cases
+    is_streamed = analyzer.reads_corpus and cases.exists() and not column and not encoding
+    case_list = cases if is_streamed else read_file(cases, column, encoding).cases
     check_result_folder(out, cases)
     if model is None and analyzer.requires:
         raise MechdxError(f"{key} needs a model. Give --model a hub id, a folder, or an API's, such as openai:NAME.")

@@ -5,6 +5,7 @@ Where stderr is no terminal, a few plain lines are written instead. `TQDM_DISABL
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ from mechdx.core.notices import get_logger, in_notebook
 logger = get_logger(__name__)
 
 _CASES_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {whole}/{total:.0f} cases [{elapsed}<{remaining}{postfix}]"
+_COUNT_FORMAT = "{desc}: {whole} cases [{elapsed}{postfix}]"
 _TASK_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
 _FIRST_PAUSE = 10.0
 _LONGEST_PAUSE = 600.0
@@ -37,16 +39,21 @@ with warnings.catch_warnings():
 
 
 @contextmanager
-def progress_bar(title: str, cases: int, journal: Journal, enabled: bool) -> Iterator[Callable[[int], None]]:
-    """Connect a bar to `journal`, and yield a function that sets it to a number of finished cases."""
-    with _tqdm(enabled=enabled, total=cases, desc=title, bar_format=_CASES_FORMAT) as bar:
+def progress_bar(title: str, cases: int | None, journal: Journal, enabled: bool) -> Iterator[Callable[[int], None]]:
+    """Connect a bar to `journal`, and yield a function that sets it to a number of finished cases.
+
+    Where the number of `cases` is not known, it only counts.
+    """
+    bar_format = _COUNT_FORMAT if cases is None else _CASES_FORMAT
+    with _tqdm(enabled=enabled, total=cases, desc=title, bar_format=bar_format) as bar:
 
         def announce(activity: str) -> None:
             bar.set_postfix_str(activity, refresh=False)
             bar.update(0)
 
         def set_done(done: float) -> None:
-            bar.update(min(max(done, 0), cases - 1e-9) - bar.n)  # tqdm warns if rounding carries it past an end
+            end = math.inf if cases is None else cases - 1e-9
+            bar.update(min(max(done, 0), end) - bar.n)  # tqdm warns if rounding carries it past an end
 
         journal.announce = announce
         journal.task = partial(_task_bar, enabled)

@@ -1,33 +1,126 @@
-"""Unlabelled text to fit on: the user's, or the model's own samples."""
+"""Running text as the model's input: a corpus in windows, and text to fit on, the user's or the model's own."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from mechdx.core.case import Case
-from mechdx.core.errors import MechdxError
+from mechdx.core.case import Case, is_token_ids
+from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
+from mechdx.engine.capture import measure_runs
 from mechdx.engine.generation import Decoding, Request, generate
-from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.inputs.encoded import Encoded, Form
+from mechdx.engine.job_types import JobOptions, Measure
 from mechdx.readers.text import read_text
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
     from mechdx.engine.worker.types import ModelInputs
 
+Item = TypeVar("Item")
+
+WINDOW_TOKENS = 128
+_WINDOWS_AT_ONCE = 256
 _LENGTH = 64
 _HELD_OUT = 1 / 8
 """The size of each held-out part, as a share of the training tokens. One is to stop by, and one to report."""
 _FEWEST_TOKENS = 32
 _SHORTEST_PROMPT = 12
 """Characters. A shorter prompt turns up in any text by chance."""
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A stretch of a document that is run by itself, between the tokenizer's own special tokens."""
+
+    document: str
+    ids: np.ndarray
+    text_start: int
+    """The first position that holds a token of the document."""
+    start: int
+    stop: int
+    """The positions that are measured. The first position never is: it is an attention sink, with huge activations."""
+    offset: int
+    """What to add to a position for its token's index in the document."""
+    key: int
+    """A hash of the ids, by which samples are drawn and repeats are known."""
+    group: str = ""
+    held_out: bool = True
+    """Whether its document is kept from any choice that is then to be tested."""
+
+
+def windows_of(model: CheckedModel, case: Case, name: str, length: int = WINDOW_TOKENS, seed: int = 0) -> list[Window]:
+    """Return a document, with no chat template, in windows of at most `length` tokens that measure each token once.
+
+    Without a start token, a window begins with the last token of the one before, and the document's first is left out.
+    """
+    encoder = model.encoder
+    before, after = _special_tokens(model)
+    if is_token_ids(case.prompt):
+        ids = list(case.prompt)
+    else:
+        text = encoder.render(case.text_prompt, {}, (), False) + (case.response or "")
+        ids = encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text.strip() else []
+    ids = ids[len(before) :] if ids[: len(before)] == before else ids
+    overlap = 0 if before else 1
+    if len(ids) <= overlap:
+        raise CaseError("The document has no token to measure: it is empty, or has only a first one.")
+    encoder.check_ids(ids)
+    room = min(length, encoder.context or length) - len(before) - len(after)
+    windows = []
+    for first in range(0, len(ids) - overlap, room - overlap):
+        framed = np.array([*before, *ids[first : first + room], *after], np.int32)
+        key = int.from_bytes(blake2b(f"{seed} ".encode() + framed.tobytes(), digest_size=7).digest())
+        measured = len(before) + overlap, len(framed) - len(after)
+        windows.append(Window(name, framed, len(before), *measured, first - len(before), key))
+    return windows
+
+
+def _special_tokens(model: CheckedModel) -> tuple[list[int], list[int]]:
+    """Return the tokens that the encoder puts before a plain text, and after it."""
+    framed = model.encoder.encode("a", form=Form(chat=False)).ids
+    plain = model.encoder.tokenizer.encode("a", add_special_tokens=False)
+    start = next(start for start in reversed(range(len(framed))) if framed[start : start + len(plain)] == plain)
+    return framed[:start], framed[start + len(plain) :]
+
+
+def measure_windows(
+    model: CheckedModel,
+    measure: Measure,
+    windows: Iterable[Window],
+    options: JobOptions,
+    journal: Journal,
+    weight: float,
+) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+    """Yield each window with what a measure of `options["sites"]` keeps of it. Few are in hand at a time."""
+    names = list(dict.fromkeys(name for _, name in options["sites"]))
+    for chunk in in_chunks(windows, _WINDOWS_AT_ONCE):
+        work = [(Encoded(window.ids.tolist()), {"measured": [window.start, window.stop]}) for window in chunk]
+        for window, out in zip(chunk, measure_runs(model, measure, names, work, options, journal, weight), strict=True):
+            arrays = {name: value.numpy() for name, value in out.items()}
+            if not all(np.isfinite(array).all() for array in arrays.values()):
+                raise MechdxError(
+                    f"The activations on document {window.document} are not finite. In float16, load the model in "
+                    "bfloat16 or float32."
+                )
+            yield window, arrays
+
+
+def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield lists of `size` items, and then of the rest."""
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
 def paragraphs(given: Any) -> list[str]:

@@ -1,6 +1,11 @@
 """A file's bytes as text, however it was saved."""
 
+import gzip
+import io
 import re
+import warnings
+import zlib
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,6 +14,7 @@ from mechdx.core.errors import MechdxError
 from mechdx.core.files import check_file
 
 MAX_BYTES = 2**30
+_HEAD = 2**20
 
 _DETECTION: dict[str, Any] = {"prefer_superset": True, "exclude_encodings": ("utf-7", "hz")}
 """The two that are left out are written in plain ASCII, which a formula or a key can spell by chance."""
@@ -19,6 +25,38 @@ _ADVICE = f"Save it as UTF-8, or name its encoding: {_OPTION}."
 def read_text(path: Path) -> str:
     """Return a file's text, in the encoding that is detected."""
     return as_text(read_bytes(path), str(path))
+
+
+def lines_of(path: Path, longest: int = MAX_BYTES) -> Iterator[str]:
+    """Yield the lines of a file of any size, which may be gzipped. A line of over `longest` characters comes in parts.
+
+    The encoding is detected from the file's beginning.
+    """
+    import chardet
+
+    if problem := check_file(path, "a corpus"):
+        raise MechdxError(problem)
+    advice = "Save it as UTF-8, or open it yourself and pass its texts."
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            detected = chardet.detect(file.read(_HEAD + 4), max_bytes=_HEAD, **_DETECTION)["encoding"] or "utf-8"
+            file.seek(0)
+            is_plain = file.read(_HEAD).isascii() and not detected.lower().startswith(("utf", "iso-2022"))
+            encoding = "utf-8" if is_plain else detected
+            if not encoding.lower().startswith("utf"):
+                warnings.warn(
+                    f"The encoding of {path} was guessed to be {encoding}. Is that wrong? {advice}", stacklevel=2
+                )
+            file.seek(0)
+            text = io.TextIOWrapper(file, encoding)
+            while line := text.readline(longest):
+                if "\0" in line:
+                    raise MechdxError(f"{path} is not a text file: it has NUL bytes.")
+                yield line.lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        raise MechdxError(f"{path} is not {error.encoding} text throughout. {advice}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise MechdxError(f"Cannot read {path}: {error}.") from error
 
 
 def read_bytes(path: Path) -> bytes:

@@ -11,6 +11,7 @@ import xarray as xr
 from mechdx.views.axes import MARGIN, read
 from mechdx.views.charts import bars, curve, scatter
 from mechdx.views.colours import INK
+from mechdx.views.examples import examples
 from mechdx.views.explorer import explorer
 from mechdx.views.graphs import graph, titled
 from mechdx.views.heatmaps import heatmap
@@ -29,7 +30,7 @@ _KINDS = {
     "text": passages,
     "overlay": overlay,
 }
-_PAGES = {"explorer": explorer}
+_PAGES = {"explorer": explorer, "examples": examples}
 
 
 def figure(view: View, arrays: xr.Dataset) -> go.Figure | Page:

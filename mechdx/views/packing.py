@@ -6,6 +6,8 @@ import base64
 import gzip
 import hashlib
 import json
+import math
+from collections.abc import Iterable
 from functools import cache
 
 
@@ -16,6 +18,11 @@ def packed(text: str) -> str:
 
 def packed_json(data: object) -> str:
     return packed(json.dumps(data, separators=(",", ":"), allow_nan=False))
+
+
+def rounded(values: Iterable[float]) -> list[float | None]:
+    """Return the values to five digits, with None for those that JSON cannot hold."""
+    return [float(f"{value:.5g}") if math.isfinite(value) else None for value in values]
 
 
 def script_hash(source: str) -> str:

@@ -24,11 +24,12 @@ class View:
                    `node_position` (−1 for all), `node_token`, `node_effect`, `node_exact` (or NaN) and perhaps
                    `node_promotes`. `edge_from` and `edge_to` index them. `example_token` ("" for padding) and
                    `example_activation`, if they are there, are over nodes, examples and tokens
+    examples       the units, their examples and the tokens, with the arrays that `top_examples` makes
     """
 
     name: str
     """What `Result.plot` knows it by."""
-    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay", "explorer"]
+    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay", "explorer", "examples"]
     title: str
     subtitle: str = ""
     value: str
@@ -62,7 +63,7 @@ class View:
     @property
     def is_page(self) -> bool:
         """Whether it is drawn as a `Page`, with a script of its own, and not by Plotly."""
-        return self.kind == "explorer"
+        return self.kind in ("explorer", "examples")
 
 
 PlotlyJson = dict[str, Any]

@@ -47,6 +47,8 @@ class Analyzer(ABC, Generic[Prepared]):
     """For an analyzer that runs an agent again, the keyword that gives its `runner`, such as `rerun`."""
     streams: ClassVar[bool] = False
     """Whether `measure` takes all cases as one batch, and itself keeps few of them in hand."""
+    reads_corpus: ClassVar[bool] = False
+    """Whether its `cases` are a corpus, which it reads by itself and never holds whole; see `CorpusAnalyzer`."""
 
     max_cases: Count | None = None
     """Analyze a seeded sample of this size, half of it failures where there are labels."""

@@ -73,16 +73,22 @@ class Runnable(Protocol):
     def conclude(self, model: Model | None, measured: Sequence[Measurement], journal: Journal) -> Conclusion: ...
 
 
-def _select(
-    analyzer: Runnable, model: Any, cases: Any, journal: Journal
-) -> tuple[Model | None, dict[str, Case], list[float] | None]:
-    """Return the loaded model, the cases to analyze by id, and their weights if they are a sample."""
-    everything = read_cases(cases)  # first: a mistyped path should not wait for a model to load
+def load_for(analyzer: Runnable, model: Any) -> Model | None:
+    """Return the loaded model, or raise if the analyzer cannot run on it."""
     if model is None and analyzer.requires:
         raise MechdxError(f"{analyzer.key} needs a model. Pass a hub id, a folder or a loaded model.")
     loaded: Model | None = None if model is None else load(model)
     if reason := analyzer.why_not(loaded, prove=False):  # the run has its own checks, on the user's input
         raise MechdxError(f"{analyzer.key} cannot run: {reason}")
+    return loaded
+
+
+def _select(
+    analyzer: Runnable, model: Any, cases: Any, journal: Journal
+) -> tuple[Model | None, dict[str, Case], list[float] | None]:
+    """Return the loaded model, the cases to analyze by id, and their weights if they are a sample."""
+    everything = read_cases(cases)  # first: a mistyped path should not wait for a model to load
+    loaded = load_for(analyzer, model)
     weights = sample(everything, analyzer.max_cases, analyzer.seed)
     if sampled := len(weights) < len(everything):
         journal.caveat(f"A seeded sample of {len(weights)} of the {len(everything)} cases was analyzed.")
@@ -159,7 +165,7 @@ def run(analyzer: Runnable, model: Any, cases: Any, progress: bool, checkpoint: 
         checks=list(journal.checks.values()),
         caveats=journal.caveats + _case_caveats(outcomes),
         views=conclusion.views,
-        about=_about(analyzer, loaded, journal),
+        about=about_run(analyzer, loaded, journal),
     )
     return with_account(result, meter)
 
@@ -286,7 +292,7 @@ def _case_caveats(outcomes: dict[str, Outcome]) -> list[str]:
     return caveats
 
 
-def _about(analyzer: Runnable, model: Model | None, journal: Journal) -> dict[str, Any]:
+def about_run(analyzer: Runnable, model: Model | None, journal: Journal) -> dict[str, Any]:
     """Return what a result records about its run: the question, options, model, calls and versions."""
 
     def recorded(value: Any) -> Any:

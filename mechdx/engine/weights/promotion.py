@@ -1,20 +1,25 @@
-"""The tokens whose logits a neuron or a head raises on the direct path."""
+"""The tokens whose logits a head, a neuron, a feature or a direction raises on the direct path."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from math import prod
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
+import torch
 from einops import einsum, repeat
 from jaxtyping import Float
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError
-from mechdx.core.sites import Site
+from mechdx.core.sites import RESIDUALS, Site
 from mechdx.engine.checked_model import CheckedModel
+from mechdx.engine.model_sites import site_shape
+from mechdx.engine.units import Unit
 from mechdx.engine.weights.access import with_weights
 from mechdx.engine.weights.reader import WeightReader
 
@@ -39,7 +44,6 @@ def promoted_tokens(
     caveats: list[str] = []
 
     def direct_logits(weights: WeightReader) -> Float[Tensor, " vocab"]:
-        own, *later = weights.stream_factors()[layer:]
         if token is None:
             rows = weights.writer(layer, "mlp").weight
         else:
@@ -48,7 +52,7 @@ def promoted_tokens(
             rows = _head_writes(weights, layer, read_values([_start_token(model), token], layer)[-1])
         if not -len(rows) <= index < len(rows):
             raise MechdxError(f"the {site.name} of layer {layer} run from 0 to {len(rows) - 1}")
-        factor = own["mlp_out" if token is None else "attn_out"] * prod(factors["resid_pre"] for factors in later)
+        factor = _factor(weights.stream_factors(), layer, "mlp_out" if token is None else "attn_out")
         unembedding = weights.of_model("W_U")
         return factor * rows[index].to(unembedding) @ unembedding
 
@@ -58,6 +62,49 @@ def promoted_tokens(
     table = pd.DataFrame({"token": model.encoder.words(ids), "id": ids, "logit": ranked.values[:top].tolist()})
     table.attrs["caveats"] = caveats
     return table
+
+
+class Promoted(NamedTuple):
+    """Tokens, from the most promoted down."""
+
+    tokens: list[str]
+    logits: list[float]
+
+
+def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Promoted]:
+    """Return the tokens that each unit promotes as its activation grows stronger; none if it writes to no stream."""
+
+    def ranked(weights: WeightReader) -> list[Promoted]:
+        unembedding = weights.of_model("W_U")[:, : len(model.encoder.tokenizer)]  # further columns are padding
+        factors = weights.stream_factors()
+        writer = cache(lambda layer: weights.writer(layer, "mlp").weight)
+        found = []
+        for unit in units:
+            layer, name = unit.site.key
+            if unit.direction is not None:
+                written = torch.tensor(unit.direction)
+            else:
+                written = torch.zeros(site_widths[unit.site.key])
+                written[unit.site.index] = 1
+            if name == "neurons":
+                name, written = "mlp_out", written.to(writer(layer)) @ writer(layer)
+            if name not in (*RESIDUALS, "attn_out", "mlp_out"):
+                found.append(Promoted([], []))
+                continue
+            logits = unit.sign * _factor(factors, layer, name) * written.to(unembedding) @ unembedding
+            best = logits.topk(min(top, len(logits)))
+            found.append(Promoted(model.encoder.words(best.indices.tolist()), best.values.tolist()))
+        return found
+
+    site_widths = {unit.site.key: site_shape(model, replace(unit.site, index=None))[0] for unit in units}
+    return with_weights(model, "Reading the weights", ranked, fold=True, center=True)
+
+
+def _factor(factors: list[dict[str, float]], layer: int, name: str) -> float:
+    """Return the factor with which a layer's residual or branch enters the last residual."""
+    own, *later = factors[layer:]
+    first = 1.0 if name == "resid_post" else own["resid_pre" if name == "resid_mid" else name]
+    return first * prod(of_layer["resid_pre"] for of_layer in later)
 
 
 def _head_writes(

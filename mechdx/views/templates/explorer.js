@@ -94,14 +94,6 @@ function edgePath({ from, to, weight }, places, reach) {
   return path;
 }
 
-function passage({ tokens, values }, reach, colours) {
-  const spans = tokens.map((token, index) => {
-    const style = values[index] === null ? {} : shade(colours.diverging, 0.5 + (0.4 * values[index]) / (reach || 1));
-    return element("span", { style, title: figures(values[index]) }, glyphs(token));
-  });
-  return element("div", { className: "passage", dir: "auto" }, ...spans);
-}
-
 function nodeDetails(node, data, choose) {
   const facts = [
     ["Kind", isEnd(node) ? node.kind : `${node.kind} of layer ${node.layer}`],
@@ -112,26 +104,25 @@ function nodeDetails(node, data, choose) {
   ];
   const parts = [
     element("h2", { tabIndex: -1 }, nameOf(node)),
-    element("dl", {}, ...facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)])),
+    factList(facts),
   ];
   const reach = largest([...node.inputs, ...node.outputs].map(edge => edge.weight));
-  for (const [heading, edges, end] of [["Inputs", node.inputs, "from"], ["Outputs", node.outputs, "to"]]) {
+  for (const [side, edges, end] of [["Inputs", node.inputs, "from"], ["Outputs", node.outputs, "to"]]) {
     if (!edges.length) continue;
     const rows = edges.map(edge => ({ name: nameOf(edge[end]), value: edge.weight, choose: () => choose(edge[end]) }));
-    const title = element("h3", {}, `${heading} `, element("span", { className: "soft" }, data.value_label));
-    parts.push(element("section", { className: heading.toLowerCase() }, title, barList(rows, 6, { reach })));
+    parts.push(element("section", { className: side.toLowerCase() }, heading(side, data.value_label), barList(rows, 6, { reach })));
   }
   if (node.examples?.length) {
     const most = largest(node.examples.flatMap(example => example.values));
-    const title = element("h3", {}, "Examples ", element("span", { className: "soft" }, `darkest at ±${figures(most)}`));
+    const title = heading("Examples", `darkest at ±${figures(most)}`);
     parts.push(element("section", { className: "examples" }, title, ...node.examples.map(example => passage(example, most, data.colours))));
   }
   return parts;
 }
 
-function nodeList(heading, nodes, choose) {
+function nodeList(title, nodes, choose) {
   const rows = nodes.map(node => ({ name: nameOf(node), value: node.effect, choose: () => choose(node) }));
-  return [element("h2", {}, heading), element("p", { className: "soft" }, "By estimated effect"), barList(rows, 18)];
+  return [element("h2", {}, title), element("p", { className: "soft" }, "By estimated effect"), barList(rows, 18)];
 }
 
 function draw(data, main) {
@@ -156,7 +147,7 @@ function draw(data, main) {
   const help = "Blue is positive and red negative; dashed nodes are error terms. Select a node by a click, or by the arrow keys and Enter. Escape clears it.";
   main.append(
     element("div", { className: "controls" }, element("label", {}, "Find a node", search), element("label", {}, "Edges", slider), drawnCount),
-    element("div", { className: "explorer" }, stage, details),
+    element("div", { className: "beside explorer" }, stage, details),
     element("p", { className: "soft" }, help),
   );
 

@@ -32,13 +32,30 @@ function shade(colours, place) {
   return { background: `rgb(${red}, ${green}, ${blue})`, color: dark ? "white" : "var(--ink)" };
 }
 
-// Rows of { name, value, choose } as buttons with bars. Those past the first `shown` wait behind a button.
+// Running text, with each token shaded by its value. `reach` gets the darkest shade.
+function passage({ tokens, values }, reach, colours) {
+  const spans = tokens.map((token, index) => {
+    const style = values[index] === null ? {} : shade(colours.diverging, 0.5 + (0.4 * values[index]) / (reach || 1));
+    return element("span", { style, title: figures(values[index]) }, glyphs(token));
+  });
+  return element("div", { className: "passage", dir: "auto" }, ...spans);
+}
+
+function heading(title, note) {
+  return element("h3", {}, `${title} `, element("span", { className: "soft" }, note));
+}
+
+function factList(facts) {
+  return element("dl", {}, ...facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+}
+
+// Rows of { name, value } with bars, which are buttons if they have a `choose`. Those past the first `shown` wait behind a button.
 function barList(rows, shown, { reach = largest(rows.map(row => row.value)), colour, format = figures } = {}) {
   const item = ({ name, value, choose }) => {
     const background = colour ?? (value < 0 ? "var(--red)" : "var(--blue)");
     const bar = element("span", { className: "bar", style: { width: `${(100 * Math.abs(value)) / (reach || 1)}%`, background } });
     const parts = [element("span", { className: "name" }, name), bar, element("span", { className: "number" }, format(value))];
-    return element("li", {}, element("button", { onclick: choose, title: name }, ...parts));
+    return element("li", {}, element(choose ? "button" : "div", { onclick: choose, title: name }, ...parts));
   };
   const list = element("ul", { className: "bars" }, ...rows.slice(0, shown).map(item));
   const more = element("button", { className: "more", hidden: rows.length <= shown }, `${rows.length - shown} more`);
