@@ -33,6 +33,8 @@ nav:
       - sites.md
       - causal-toolbox.md
       - seeing-inside.md
+      - top-examples.md
+      - views.md
       - edits.md
       - checks.md
       - large-runs.md

@@ -62,7 +62,8 @@ class Window:
 def windows_of(model: CheckedModel, case: Case, name: str, length: int = WINDOW_TOKENS, seed: int = 0) -> list[Window]:
     """Return a document, with no chat template, in windows of at most `length` tokens that measure each token once.
 
-    Without a start token, a window begins with the last token of the one before, and the document's first is left out.
+    A later window begins with the last quarter of the one before, so that no token is measured without context. If the
+    tokenizer adds no start token, the document's first token is left out.
     """
     encoder = model.encoder
     before, after = _special_tokens(model)
@@ -72,17 +73,19 @@ def windows_of(model: CheckedModel, case: Case, name: str, length: int = WINDOW_
         text = encoder.render(case.text_prompt, {}, (), False) + (case.response or "")
         ids = encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text.strip() else []
     ids = ids[len(before) :] if ids[: len(before)] == before else ids
-    overlap = 0 if before else 1
-    if len(ids) <= overlap:
+    n_done = 0 if before else 1
+    if len(ids) <= n_done:
         raise CaseError("The document has no token to measure: it is empty, or has only a first one.")
     encoder.check_ids(ids)
     room = min(length, encoder.context or length) - len(before) - len(after)
     windows = []
-    for first in range(0, len(ids) - overlap, room - overlap):
+    while n_done < len(ids):
+        first = max(n_done - max(room // 4, 1), 0)
         framed = np.array([*before, *ids[first : first + room], *after], np.int32)
         key = int.from_bytes(blake2b(f"{seed} ".encode() + framed.tobytes(), digest_size=7).digest())
-        measured = len(before) + overlap, len(framed) - len(after)
+        measured = len(before) + n_done - first, len(framed) - len(after)
         windows.append(Window(name, framed, len(before), *measured, first - len(before), key))
+        n_done = first + room
     return windows
 
 

@@ -44,9 +44,8 @@ def lines_of(path: Path, longest: int = MAX_BYTES) -> Iterator[str]:
             is_plain = file.read(_HEAD).isascii() and not detected.lower().startswith(("utf", "iso-2022"))
             encoding = "utf-8" if is_plain else detected
             if not encoding.lower().startswith("utf"):
-                warnings.warn(
-                    f"The encoding of {path} was guessed to be {encoding}. Is that wrong? {advice}", stacklevel=2
-                )
+                doubt = f"The encoding of {path} was guessed to be {encoding}. Is that wrong? {advice}"
+                warnings.warn(doubt, stacklevel=2)
             file.seek(0)
             text = io.TextIOWrapper(file, encoding)
             while line := text.readline(longest):

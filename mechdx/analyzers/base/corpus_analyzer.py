@@ -39,6 +39,8 @@ class CorpusAnalyzer(Analyzer[Prepared]):
     """
 
     reads_corpus: ClassVar[bool] = True
+    rows: ClassVar[str]
+    """What the rows of its table are, as a heading."""
 
     @abstractmethod
     def table(self, model: Any, journal: Journal) -> pd.DataFrame:
@@ -75,7 +77,7 @@ class CorpusAnalyzer(Analyzer[Prepared]):
             checks=list(journal.checks.values()),
             caveats=journal.caveats + [f"{count(n, 'document')} skipped: {reason}" for reason, n in skipped.items()],
             views=conclusion.views,
-            about=about_run(analyzer, loaded, journal),
+            about=about_run(analyzer, loaded, journal) | {"rows": self.rows},
         )
         return with_account(result, meter)
 

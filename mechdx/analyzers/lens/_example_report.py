@@ -69,10 +69,8 @@ def conclusion(evidence: Evidence, journal: Journal) -> Conclusion:
     views = _views(evidence, arrays)
     journal.caveat(_CAVEAT)
     scalars = [str(name) for name, array in arrays.items() if array.dims == ("site",)]
-    summary = {
-        "n_tokens": evidence.overall.count,
-        "sites": arrays[scalars].to_dataframe().reset_index().to_dict("records"),
-    }
+    sites = arrays[scalars].to_dataframe().reset_index().to_dict("records")
+    summary = {"n_tokens": evidence.overall.count, "sites": sites}
     return Conclusion(_finding(evidence, arrays), summary, arrays.assign(_passages(arrays)), views)
 
 

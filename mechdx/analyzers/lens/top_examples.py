@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -52,6 +53,7 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
     question: ClassVar[str] = "On which passages of a corpus is a neuron, a feature or a direction most active?"
     paper: ClassVar[str] = "Gurnee et al. 2023"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
+    rows: ClassVar[str] = "Passages"
     signals: ClassVar[tuple[Signal, ...]] = (Signal("activation", "The unit's strongest activation in the passage."),)
 
     sites: str | Sequence[Any] | None = None
@@ -172,9 +174,7 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
         if present == [_OTHERS]:
             raise MechdxError(f"No document has {self.target_group!r} as its `{self.by}`.")
         if len(present) < 2:
-            raise MechdxError(
-                f"All documents have {present[0]!r} as their `{self.by}`, so there is no rest to compare."
-            )
+            raise MechdxError(f"All documents have {present[0]!r} as their `{self.by}`: there is no other group.")
         return [group for group in present if group != _OTHERS]
 
     def _choose(self, screen: UnitScreen, groups: list[str], journal: Journal) -> dict[int, str]:
@@ -193,10 +193,9 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
             )
         elif missing := [group for group in groups if group not in scores]:
             journal.caveat(f"No unit was looked for where `{self.by}` has too few documents: {abridged_list(missing)}.")
-        rankings = {group: np.argsort(-scores[group], kind="stable") for group in scores}
+        rankings = {group: iter(np.argsort(-scores[group], kind="stable").tolist()) for group in scores}
         in_turn = sorted(scores, key=lambda group: -scores[group].max())
         chosen: dict[int, str] = {}
-        for rank in range(min(self.n_sites, sum(screen.sizes))):
-            for group in in_turn:
-                chosen.setdefault(int(rankings[group][rank]), group)
-        return dict(list(chosen.items())[: self.n_sites])
+        for group in islice(cycle(in_turn), min(self.n_sites, sum(screen.sizes))):
+            chosen[next(column for column in rankings[group] if column not in chosen)] = group
+        return chosen

@@ -18,6 +18,7 @@ from torch import Tensor
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import RESIDUALS, Site
 from mechdx.engine.checked_model import CheckedModel
+from mechdx.engine.dictionaries.splicing import dictionaries_of
 from mechdx.engine.model_sites import site_shape
 from mechdx.engine.units import Unit
 from mechdx.engine.weights.access import with_weights
@@ -86,6 +87,9 @@ def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Pr
             else:
                 written = torch.zeros(site_widths[unit.site.key])
                 written[unit.site.index] = 1
+            if name == "features":
+                dictionary = dictionaries_of(model)[layer]
+                name, written = dictionary.convention.writes.name, written.to(dictionary.decoder) @ dictionary.decoder
             if name == "neurons":
                 name, written = "mlp_out", written.to(writer(layer)) @ writer(layer)
             if name not in (*RESIDUALS, "attn_out", "mlp_out"):

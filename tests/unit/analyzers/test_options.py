@@ -43,6 +43,7 @@ SHARED = {
     "queries": "the tokens whose attention is meant",
     "scale": "words for confidence, with their probabilities",
     "shortcuts": "whether the engine may skip work",
+    "sites": "places in the model, as a user lists them",
     "target": "the answer that is explained",
     "temperature": "of sampling",
     "template": "what new prompts are made from",
