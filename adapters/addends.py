@@ -1,7 +1,7 @@
 """Finds what a layer adds to its residual.
 
 `attn_out` and `mlp_out` are whichever outputs turn out to be added, so norms after a block and residual multipliers
-need no table of architectures.
+need no table of architectures. Where a norm follows the sum, as in BERT, `resid_mid` is the sum before that norm.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from itertools import product
 from typing import TYPE_CHECKING
 
+from .probe import is_attention_call
 from .residual_sums import adds_up, coefficients
 
 if TYPE_CHECKING:
@@ -18,35 +19,56 @@ if TYPE_CHECKING:
     from .probe import Event
 
 
-class _Sum:
-    """`total` is a base plus the `addends`. `factors` multiply the base and then each addend."""
+_TOTALS = {"attn_out": "resid_mid", "cross_attn_out": "resid_cross", "mlp_out": "_summed"}
+"""What the residual is called once each has been added, unless it is the layer's output."""
 
-    def __init__(self, addends: tuple[Event, ...], total: Event, factors: list[float]) -> None:
+
+class _Sum:
+    """`total` is `base` plus the `addends`. `factors` multiply the base and then each addend."""
+
+    def __init__(self, base: Event, addends: tuple[Event, ...], total: Event, factors: list[float]) -> None:
+        self.base = base
         self.addends = addends
         self.total = total
         self.factors = factors
 
 
-def find_addends(layer: LayerRecording, mixer: str | None, projection: Event | None) -> dict[str, ResidualSum]:
-    """Add `attn_out`, `resid_mid` and `mlp_out` to the layer, and return the sum that each is checked against.
+def find_addends(layer: LayerRecording, mixer: str | None, sublayers: dict[str, Event]) -> dict[str, ResidualSum]:
+    """Add what the layer's sublayers write, and the residuals between. Return the sum that checks each.
 
-    `projection` is the output of the projection of the mixer's heads, if that was found.
+    `sublayers` has, in order, the name of each attention's addend and the earliest output that may be it.
     """
     sums: dict[str, ResidualSum] = {}
-    base = layer.entry
-    if mixer is not None:
-        mixer_end = projection or layer.probes.plain[mixer, None, "output"]
-        candidates = layer.residual_shaped("output", mixer_end.order - 1)
-        after_mixer = _find_sum(layer, base, [(event,) for event in candidates], earliest=True)
-        if after_mixer is None:
-            return _find_parallel_addends(layer, mixer, candidates)
-        sums |= _add_sum(layer, ("attn_out",), "resid_pre", after_mixer)
-        base = after_mixer.total
-    if base is not layer.exit:
-        choices: list[tuple[Event, ...]] = [(event,) for event in layer.residual_shaped("output", base.order)]
-        if after_mlp := _find_sum(layer, base, choices, earliest=True):
-            sums |= _add_sum(layer, ("mlp_out",), "resid_pre" if mixer is None else "resid_mid", after_mlp)
+    base_name = "resid_pre"
+    for name in (*sublayers, "mlp_out"):
+        base = layer.events[base_name]
+        if base is layer.exit:
+            break
+        candidates = layer.residual_shaped("output", sublayers[name].order - 1 if name in sublayers else base.order)
+        choices: list[tuple[Event, ...]] = [(event,) for event in candidates]
+        match = _find_sum(layer, base, choices, earliest=True) or _find_sum_after_norm(layer, base, choices)
+        if match is None:
+            return _find_parallel_addends(layer, mixer, candidates) if mixer and name == "attn_out" else sums
+        calls = (event for event in layer.inside if is_attention_call(event.op))
+        if name == "mlp_out" and any(base.order < call.order < match.total.order for call in calls):
+            break  # what is added here comes from a further attention
+        if match.base is not base:
+            base_name = f"_normed_{base_name}"
+            layer.add(base_name, match.base)
+        sums |= _add_sum(layer, (name,), base_name, match)
+        base_name = sums[name]["total"]
     return sums
+
+
+def _find_sum_after_norm(layer: LayerRecording, before: Event, choices: list[tuple[Event, ...]]) -> _Sum | None:
+    """Return a sum whose base is the output of the norm that the last sum, `before`, went into."""
+    normed = layer.probes.plain.get((before.path, None, "output"))
+    if before is layer.entry or normed is None or layer.probes.rows(normed) is None:
+        return None
+    later = [
+        addends for addends in choices if addends[0].order > normed.order and not layer.same_rows(addends[0], normed)
+    ]
+    return _find_sum(layer, normed, later, earliest=True)
 
 
 def output_factor(layer: LayerRecording) -> float | None:
@@ -85,10 +107,10 @@ def _find_sum(layer: LayerRecording, base: Event, choices: list[tuple[Event, ...
         terms = [[layer.rows(event) for event in (base, *addends)] for addends in possible]
         for addends, parts in zip(possible, terms, strict=True):
             if adds_up(layer.rows(total), parts, layer.probes.eps):
-                return _Sum(addends, total, [1.0] * len(parts))
+                return _Sum(base, addends, total, [1.0] * len(parts))
         for addends, parts in zip(possible, terms, strict=True):
             if factors := coefficients(layer.rows(total), parts, layer.probes.eps):
-                return _Sum(addends, total, factors)
+                return _Sum(base, addends, total, factors)
     return None
 
 
@@ -102,11 +124,11 @@ def _add_sum(layer: LayerRecording, names: tuple[str, ...], base: str, match: _S
     if match.total is layer.exit:
         total = "resid_post"
     else:
-        total = "_summed" if "mlp_out" in names else "resid_mid"
+        total = _TOTALS[names[-1]]
         # The skip connection holds this very tensor, so only a write in place reaches it.
         layer.add(total, match.total)["in_place"] = True
     identity: ResidualSum = {"parts": [base, *names], "gain": gain, "total": total}
     sums = dict.fromkeys(names, identity)
-    if base == "resid_mid":
-        sums["resid_mid"] = identity
+    if base in ("resid_mid", "resid_cross"):
+        sums[base] = identity
     return sums

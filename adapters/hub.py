@@ -19,7 +19,14 @@ from mechdx.core.errors import MechdxError, first_line, suggest
 from mechdx.models.catalog import TESTED_MODELS, ModelSpec, list_specs
 from mechdx.models.loading import LoadOptions
 
+from .tasks import Medium, auto_class
+
 _TOWER_CONFIGS = ("vision_config", "audio_config", "sound_config")
+_MEDIA_PREPROCESSORS = (
+    transformers.ProcessorMixin,
+    transformers.ImageProcessingMixin,
+    transformers.FeatureExtractionMixin,
+)
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 if not torch.cuda.is_available():  # transformers advises installing GPU kernels for linear attention even then
@@ -52,7 +59,7 @@ def load_weights(name: str, options: LoadOptions, spec: ModelSpec | None) -> tup
     on_cpu = device == torch.device("cpu") or (device == "auto" and not torch.cuda.is_available())
     dtype = parse_dtype(options.dtype) or (torch.float32 if on_cpu else "auto")
     config = load_config(name, options)
-    auto = _auto_class(name, config, text_only=spec is not None and spec.modalities == ("text",))
+    auto = auto_class(name, config, text_only=spec is not None and spec.modalities == ("text",))
     try:
         model, report = auto.from_pretrained(
             name,
@@ -66,7 +73,7 @@ def load_weights(name: str, options: LoadOptions, spec: ModelSpec | None) -> tup
     if missing := sorted(report["missing_keys"]):
         raise MechdxError(
             f"The checkpoint {name!r} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
-            f"{missing[0]}, which would be left random. Use a checkpoint of a whole language model."
+            f"{missing[0]}, which would be left random. Use a checkpoint that has its output head."
         )
     if adapter is None:
         return model, name
@@ -95,6 +102,23 @@ def own_preprocessor(given: Any, name: str, config: Any, options: LoadOptions) -
     if not isinstance(getattr(given, "tokenizer", given), transformers.PreTrainedTokenizerBase):
         raise MechdxError(f"`tokenizer` takes a transformers tokenizer or processor; got a {type(given).__name__}.")
     return copy.deepcopy(given)  # nnsight sets its padding side and token
+
+
+def media_preprocessor(given: Any, name: str, medium: Medium, writes: bool, options: LoadOptions) -> Any:
+    """Return the preprocessor of a model that takes a picture or a sound alone. One that `writes` has a tokenizer."""
+    if given is not None and not isinstance(given, str | os.PathLike):
+        if not isinstance(given, transformers.ProcessorMixin if writes else _MEDIA_PREPROCESSORS):
+            wanted = "processor" if writes else "image processor or feature extractor"
+            raise MechdxError(f"`tokenizer` takes this model's {wanted}; got a {type(given).__name__}.")
+        return copy.deepcopy(given)
+    auto = transformers.AutoImageProcessor if medium == "image" else transformers.AutoFeatureExtractor
+    source = os.fspath(given or name)
+    try:
+        return (transformers.AutoProcessor if writes else auto).from_pretrained(source, **_hub_arguments(options))
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise MechdxError(
+            f"Cannot load a processor for {source!r} ({first_line(error)}). Pass it as `tokenizer`."
+        ) from error
 
 
 def _load_preprocessor(name: str, config: Any, options: LoadOptions) -> Any:
@@ -141,15 +165,6 @@ def parse_dtype(dtype: Any) -> Any:
     return _DTYPES[name]
 
 
-def refuse_out_of_scope(name: str, config: Any) -> None:
-    """Raise if the model is an encoder-decoder or a masked language model."""
-    if getattr(config, "is_encoder_decoder", False) or getattr(config.get_text_config(), "is_encoder_decoder", False):
-        raise MechdxError(f"{name} is an encoder-decoder model; mechdx takes decoder-only language models.")
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if masked or any(kind.endswith("ForMaskedLM") for kind in getattr(config, "architectures", None) or ()):
-        raise MechdxError(f"{name} is a masked language model; mechdx takes decoder-only language models.")
-
-
 def _hub_arguments(options: LoadOptions) -> dict[str, Any]:
     return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
 
@@ -186,21 +201,3 @@ def _suggest_model(name: str) -> str:
     }
     close = get_close_matches(name.rpartition("/")[2].lower(), known, n=1)
     return f" Did you mean {known[close[0]]!r}?" if close else " `mechdx list models` shows some that work."
-
-
-def _auto_class(name: str, config: Any, text_only: bool) -> Any:
-    """Return the transformers `AutoModel` class that loads this configuration with its output head."""
-    refuse_out_of_scope(name, config)
-    autos = [
-        transformers.AutoModelForMultimodalLM,
-        transformers.AutoModelForImageTextToText,
-        transformers.AutoModelForCausalLM,
-    ]
-    if text_only:
-        autos.reverse()
-    for auto in autos:
-        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
-            return auto
-    raise MechdxError(
-        f"{name} ({config.model_type}) does not generate text; mechdx takes decoder-only language models."
-    )

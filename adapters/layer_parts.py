@@ -35,21 +35,25 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     layer.add("resid_post", layer.exit)
     _add_side_inputs(layer)
 
-    mixers = _find_mixers(layer)
-    call = _attention_call(layer)
+    cross = _find_cross_attention(layer)
+    mixers = [path for path in _find_mixers(layer) if path != cross]
+    call = _attention_call([event for event in layer.inside if cross is None or not event.within(cross)])
     mixer = _main_mixer(mixers, call)
     kind = "mlp"
     projection = None
     if mixer is not None:
         kind = "softmax" if call else _mixer_kind(layer.module(mixer))
-        projection = _add_heads(layer, mixer, call, override.get("n_heads"))
+        projection = _add_heads(layer, "heads", mixer, call, override.get("n_heads"))
     if call:
         _add_attention_sites(layer, call, latent=mixer is not None and hasattr(layer.module(call.path), "kv_lora_rank"))
 
-    sums = find_addends(layer, mixer, projection)
+    sublayers = {"attn_out": projection or probes.plain[mixer, None, "output"]} if mixer else {}
+    if cross is not None:
+        sublayers["cross_attn_out"] = _add_cross_attention(layer, cross, override.get("n_heads"))
+    sums = find_addends(layer, mixer, sublayers)
     mlp = _add_feed_forward(layer, mixers)
     _add_overrides(layer, placed_by_hand, sums)
-    branches = find_branches(layer, mixers, projection)
+    branches = find_branches(layer, mixers, projection) if cross is None else {}
     return {
         "path": path,
         "kind": kind,
@@ -60,6 +64,7 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
         "gelu": _stepwise_gelu(layer, mlp),
         "sites": layer.ordered_sites(),
         "sums": sums,
+        "hands_on": layer.exit.hands_on,
         "carry": output_factor(layer),
         "delta_rule": _delta_rule(layer, mixer),
         "branches": branches,
@@ -96,14 +101,32 @@ def _find_mixers(layer: LayerRecording) -> list[str]:
     return mixers
 
 
-def _attention_call(layer: LayerRecording) -> Event | None:
-    """Return the layer's call of transformers' attention implementation, if it makes exactly one."""
+def _attention_call(events: list[Event]) -> Event | None:
+    """Return the call of transformers' attention implementation among these events, if there is exactly one."""
     calls = [
-        event
-        for event in layer.inside
-        if is_attention_call(event.op) and event.value is not None and event.value.ndim == 4
+        event for event in events if is_attention_call(event.op) and event.value is not None and event.value.ndim == 4
     ]
     return calls[0] if len(calls) == 1 else None
+
+
+def _find_cross_attention(layer: LayerRecording) -> str | None:
+    """Return the path of the outermost module that is handed the encoder's output, after the tokens have mixed."""
+    if not layer.probes.has_source:
+        return None
+    sequences = [value for value in layer.entry.others.values() if value.ndim == 3]
+    for entry in layer.inside:
+        is_handed = any(torch.equal(value, sequence) for value in entry.others.values() for sequence in sequences)
+        if is_handed and layer.probes.nudge_has_spread(entry):
+            return entry.path
+    return None
+
+
+def _add_cross_attention(layer: LayerRecording, cross: str, n_heads: int | None) -> Event:
+    """Add `cross_pattern` and `cross_heads`, and return the earliest output that may join the residual."""
+    call = _attention_call([event for event in layer.inside if event.within(cross)])
+    if call:
+        layer.add("cross_pattern", call)["at"] = "attention"
+    return _add_heads(layer, "cross_heads", cross, call, n_heads) or layer.probes.plain[cross, None, "output"]
 
 
 def _main_mixer(mixers: list[str], call: Event | None) -> str | None:
@@ -128,8 +151,8 @@ def _mixer_kind(mixer: nn.Module) -> str:
     return "conv" if "conv" in names else "other"
 
 
-def _add_heads(layer: LayerRecording, mixer: str, call: Event | None, n_heads: int | None) -> Event | None:
-    """Add `heads`, the input of the mixer's last projection, and return that projection's output."""
+def _add_heads(layer: LayerRecording, name: str, mixer: str, call: Event | None, n_heads: int | None) -> Event | None:
+    """Add the input of the mixer's last projection under `name`, and return that projection's output."""
     outputs = layer.residual_shaped("output", call.order if call else 0)
     projections = layer.projections([event for event in outputs if event.within(mixer) and event.path != mixer])
     if not projections:
@@ -137,7 +160,7 @@ def _add_heads(layer: LayerRecording, mixer: str, call: Event | None, n_heads: i
     heads, projected = projections[-1]
     count = n_heads or _count_heads(layer, heads, call)
     if isinstance(count, int) and count and layer.rows(heads).shape[1] % count == 0:
-        layer.add("heads", heads)["heads"] = count
+        layer.add(name, heads)["heads"] = count
     return projected
 
 
@@ -172,7 +195,7 @@ def _add_feed_forward(layer: LayerRecording, mixers: list[str]) -> str | None:
         _add_router(layer, routers[0])
     if "mlp_out" not in layer.events:
         return None
-    start = layer.events["resid_mid"].order if "resid_mid" in layer.events else 0
+    start = max((layer.events[name].order for name in ("resid_mid", "resid_cross") if name in layer.events), default=0)
     outputs = [
         event
         for event in layer.residual_shaped("output", start)

@@ -19,7 +19,7 @@ from .probe import NUDGED, Event, Probes, Recording, is_attention_call, record
 from .residual_sums import coefficients
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import Envoy, Layout, ModelInputs, ResolvedSite
+    from mechdx.engine.worker.types import Envoy, Layout, ModelInputs, OutputHead, ResolvedSite
 
     from .overrides import LayoutOverride
 
@@ -28,9 +28,10 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
     """Return the layout of the nnsight model `root`, found by running it on a few tokens of `inputs`."""
     model = torch_module(root)
     length = inputs["input_ids"].shape[1]
+    inputs = {**inputs, "use_cache": False}
     plain = record(root, inputs)
     stack, paths = _find_stack(model, plain, length, override.get("layers"))
-    nudged = record(root, inputs, {path: _nudged(plain[path, None, "input"]) for path in paths})
+    nudged = record(root, inputs, {path: nudged_input(plain[path, None, "input"]) for path in paths})
     retokenized = record(root, {**inputs, "input_ids": _retokenized(inputs["input_ids"])})
 
     path_of = {module: path for path, module in model.named_modules()}
@@ -42,14 +43,6 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
     decoder = stack.rpartition(".")[0]
     model_args = inspect.signature(type(model).forward).parameters
     decoder_args = list(inspect.signature(type(model.get_submodule(decoder)).forward).parameters)[1:]
-    head = _find_head(plain, override.get("head") or path_of.get(model.get_output_embeddings()))
-    if head is None:  # `unembed` and the shortcuts will fail their checks; the plain path does without
-        final: list[str] = []
-        scale, softcap = 1.0, None
-    else:
-        final, input_scale = _final_modules(probes, paths[-1], head)
-        output_scale, softcap = _logit_transform(probes, head)
-        scale = output_scale * input_scale
     return {
         "decoder": decoder,
         "decoder_args": decoder_args,
@@ -65,19 +58,37 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
         "towers": _towers(model, decoder, plain),
         "connector": _connector(plain, decoder),
         "attention_layer": override.get("attention_layer"),
-        "head": head,
-        "final": final,
-        "after_decoder": [path for path in final if not path.startswith(f"{decoder}.")],
-        "scale": scale,
-        "softcap": softcap,
+        **find_output_head(probes, override, decoder, paths[-1]),
         "layers": [describe_layer(probes, path, override) for path in paths],
     }
 
 
-def _nudged(entry: Event) -> torch.Tensor:
+def find_output_head(probes: Probes, override: LayoutOverride, decoder: str, last_layer: str) -> OutputHead:
+    """Return the way from the last layer to the logits. Without a head, only the plain path passes its checks."""
+    path_of = {module: path for path, module in probes.model.named_modules()}
+    head = _find_head(probes.plain, override.get("head") or path_of.get(probes.model.get_output_embeddings()))
+    if head is None:
+        return no_output_head()
+    final, input_scale = _final_modules(probes, last_layer, head)
+    output_scale, softcap = _logit_transform(probes, head)
+    return {
+        "head": head,
+        "final": final,
+        "after_decoder": [path for path in final if not path.startswith(f"{decoder}.")],
+        "scale": output_scale * input_scale,
+        "softcap": softcap,
+    }
+
+
+def no_output_head() -> OutputHead:
+    return {"head": None, "final": [], "after_decoder": [], "scale": 1.0, "softcap": None}
+
+
+def nudged_input(entry: Event) -> torch.Tensor:
     """Return a layer's input, with another vector of the same size at the position `NUDGED`."""
-    value = _value(entry).clone()
-    value[:, NUDGED] = -value[:, NUDGED].roll(1, -1)
+    value = _value(entry).clone(memory_format=torch.contiguous_format)
+    rows = value.view(-1, value.shape[-1])
+    rows[NUDGED] = -rows[NUDGED].roll(1, -1)
     return value
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import ceil, isqrt
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -160,6 +161,26 @@ class ProcessorMedia:
             limit = n_tokens * getattr(self._processor, "audio_ms_per_token", 0) / 1000
         if limit and seconds > limit:
             raise CaseError(f"The audio lasts {seconds:.1f} s, and the model hears at most {limit:g} s. Cut it.")
+
+
+class SoleMedium(ProcessorMedia):
+    """The `MediaRules` of a model that takes one picture or one sound in place of text."""
+
+    def __init__(self, preprocessor: Any, medium: str) -> None:
+        part = _first_attribute(preprocessor, _COMPONENTS[medium]) or preprocessor
+        super().__init__(SimpleNamespace(**{_COMPONENTS[medium][0]: part}), None, {})
+        self._part = part
+        self.tokens = {medium: -1}
+
+    def process(self, text: str, media: Media) -> dict[str, Any]:
+        if "image" in media:
+            return dict(self._part(images=media["image"], return_tensors="pt"))
+        (clip,) = media["audio"]
+        self._refuse_long_audio(clip.seconds)
+        return dict(self._part([clip.samples], sampling_rate=self.audio_rate, return_tensors="pt"))
+
+    def grids(self, medium: str, items: list[Any], positions: list[int], tensors: dict[str, Any]) -> list[Grid]:
+        return []
 
 
 def _positions_of(token: int | None, ids: list[int]) -> list[int]:

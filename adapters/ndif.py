@@ -11,6 +11,7 @@ import torch
 from nnsight import TransformersModel
 
 from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.stacks import StackKind
 from mechdx.engine.inputs.collation import collate
 from mechdx.engine.live import Live, Opened
 from mechdx.engine.model import WhiteBoxModel
@@ -22,6 +23,7 @@ from . import hub
 from .ndif_jobs import Server, Simulation, run_job
 from .overrides import override_for
 from .remote_layout import probe_remote_model
+from .tasks import require_decoder_only
 from .transformers_model import load_transformers, make_encoder, probing_example
 
 _OPTIONS = ("tokenizer", "chat", "thinking", "revision", "trust_remote_code", "adapter", "layout", "remote", "base_url")
@@ -62,6 +64,8 @@ def load_remote(model: Any, options: LoadOptions, spec: ModelSpec | None) -> Rem
     """Return a remote model. Its layout is found by a first job on the server."""
     if options.remote == "local":
         local = load_transformers(model, replace(options, remote=False), spec)
+        if local.stack_kind != StackKind.DECODER:
+            raise MechdxError(f"{local.name} is no decoder-only language model, and mechdx runs only those on NDIF.")
         parts = {name: getattr(local, name) for name in ("name", "live", "encoder", "revision", "example")}
         return RemoteModel(server=Simulation(), backend="ndif (simulated)", **parts)
     options.refuse_others("a remote model, whose server chooses the device and the dtype", *_OPTIONS)
@@ -71,7 +75,7 @@ def load_remote(model: Any, options: LoadOptions, spec: ModelSpec | None) -> Rem
     server = Server(options.base_url or (options.remote if isinstance(options.remote, str) else None))
     with hub.quiet():
         config = hub.load_config(name, options)
-        hub.refuse_out_of_scope(name, config)
+        require_decoder_only(name, config, "NDIF")
         preprocessor = hub.own_preprocessor(options.tokenizer, name, config, options)
         root = _weightless_model(name, preprocessor, options)
         override = override_for(torch_module(root), options.layout)

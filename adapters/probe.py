@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Callable
+from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from mechdx.engine.worker.executor import apply
-from mechdx.engine.worker.nnsight_compat import forget_pending_read, observe_values, torch_module
+from mechdx.engine.worker.nnsight_compat import forget_pending_read, observe_values, stop, torch_module
 from mechdx.engine.worker.sites import main_input
 
 if TYPE_CHECKING:
@@ -23,13 +25,19 @@ EventKey = tuple[str, str | None, Side]
 NUDGED = -3
 """The position that the nudged run changes at the entry of every layer."""
 
+WINDOW = 7
+"""The positions that a probe looks at. Of a longer input, they are the last."""
+
 _ROUTER = re.compile(r"gate|router|gating|router_gate")
 
 
 class Event:
-    """The first time that a module, or an operation in its source, was entered or left."""
+    """The first time that a module, or an operation in its source, was entered or left.
 
-    def __init__(self, key: EventKey, order: int, served: Any) -> None:
+    A tensor that has `n_positions` positions is cut down to the last `WINDOW` of them.
+    """
+
+    def __init__(self, key: EventKey, order: int, served: Any, n_positions: int = 0) -> None:
         self.path, self.op, self.at = key
         self.order = order
         self.times = 1
@@ -40,20 +48,23 @@ class Event:
         """The length of an output that is a tuple."""
         self.n_arguments = 0
         """How many arguments an input has by position."""
+        self.hands_on = False
+        """Whether an output has further floating tensors."""
         if self.at == "input":
             args, kwargs = served
             self.n_arguments = len(args)
             main = main_input(args, kwargs)
             named = [*enumerate(args), *kwargs.items()]
-            self.others = {name: _cpu_copy(value) for name, value in named[1:] if _is_floating(value)}
+            self.others = {name: _cpu_copy(value, n_positions) for name, value in named[1:] if _is_floating(value)}
         elif isinstance(served, tuple | list):
             self.arity = len(served)
+            self.hands_on = any(map(_is_floating, served[1:]))
             main = next(iter(served), None)
         elif isinstance(served, dict):
             main = served.get("logits", next(iter(served.values()), None))
         else:
             main = served
-        self.value = _cpu_copy(main) if _is_floating(main) else None
+        self.value = _cpu_copy(main, n_positions) if _is_floating(main) else None
         """The main tensor, in float32 on the CPU, if it is a floating one."""
         self.dtype: Any = getattr(main, "dtype", None)
         self.device: Any = getattr(main, "device", None)
@@ -80,6 +91,9 @@ class Probes:
     `retokenized`, the token at that position is another. `length` counts the tokens, and `eps` is the rounding of
     the model's dtype.
     """
+
+    has_source = False
+    """Whether the layers are a decoder's that reads an encoder."""
 
     def __init__(
         self, model: nn.Module, plain: Recording, nudged: Recording, retokenized: Recording, length: int, eps: float
@@ -109,10 +123,26 @@ class Probes:
         return bool((plain - nudged)[NUDGED + 1 :].abs().max() > 1e-6 * plain[NUDGED + 1 :].abs().max())
 
 
-def record(root: Envoy, inputs: ModelInputs, replace: dict[str, Tensor] | None = None) -> Recording:
-    """Run the model once and return its events. `replace` gives modules, in the order of execution, another input."""
+def record(
+    root: Envoy,
+    inputs: ModelInputs,
+    replace: dict[str, Tensor] | None = None,
+    only: Callable[[str], bool] | None = None,
+    n_positions: int = 0,
+    until: str | None = None,
+) -> Recording:
+    """Run the model once and return its events.
+
+    Args:
+        root: The nnsight model.
+        inputs: Its arguments.
+        replace: Gives modules, in the order of execution, another input.
+        only: Says by a module's path whether to record it. By default all are.
+        n_positions: As `Event` takes it.
+        until: The path of a module after which the run stops.
+    """
     events: Recording = {}
-    modules, ops = apply(root, _what_to_record, root)
+    modules, ops = apply(root, _what_to_record, root, only)
 
     def observe(source: str, at: str, served: Any) -> None:
         path, _, op = source.removeprefix(root.path).lstrip(".").partition(".source.")
@@ -120,16 +150,19 @@ def record(root: Envoy, inputs: ModelInputs, replace: dict[str, Tensor] | None =
         if key in events:
             events[key].times += 1
         else:
-            events[key] = Event(key, len(events), served)
+            events[key] = Event(key, len(events), served, n_positions)
 
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
-        with root.trace(**inputs, use_cache=False) as tracer:
+        with root.trace(**inputs) as tracer:
             observe_values(tracer, observe, modules + ops)
             forget_pending_read()
             observe_values(tracer, observe, modules, include_output=False, include_inputs=True)
             for path, value in (replace or {}).items():
                 module = root.get(path)
                 module.input = value.to(module.input)
+            if until is not None:
+                root.get(until).output  # noqa: B018 - asking for it waits for it
+                stop(root, tracer)
     return events
 
 
@@ -147,13 +180,15 @@ def is_router(path: str, model: nn.Module) -> bool:
     return any("expert" in type(sibling).__name__.lower() + sibling_name for sibling_name, sibling in siblings)
 
 
-def _what_to_record(root: Envoy) -> tuple[list[str], list[str]]:
+def _what_to_record(root: Envoy, only: Callable[[str], bool] | None) -> tuple[list[str], list[str]]:
     """Return the nnsight paths of every module; and of the attention calls and the operations inside routers."""
     modules, ops = [], []
     for envoy in root.modules():
         path = envoy.path.removeprefix(root.path).lstrip(".")
         module = torch_module(envoy)
         if path == "generator" or path.startswith("generator."):  # nnsight's own
+            continue
+        if only is not None and not only(path):
             continue
         modules.append(envoy.path)
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
@@ -168,5 +203,9 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
 
 
-def _cpu_copy(value: Tensor) -> Tensor:
+def _cpu_copy(value: Tensor, n_positions: int) -> Tensor:
+    if n_positions and value.ndim > 2 and prod(value.shape[:2]) == n_positions:
+        value = value.flatten(0, 1)[None, -WINDOW:]
+    elif n_positions and value.ndim > 1 and len(value) == n_positions:
+        value = value[-WINDOW:]
     return value.detach().to("cpu", torch.float32, copy=True)

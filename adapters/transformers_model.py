@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 import torch
 from nnsight import Envoy, TransformersModel
 
-from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.errors import MechdxError
+from mechdx.core.stacks import StackKind
 from mechdx.engine.base import evaluating
 from mechdx.engine.inputs.collation import collate
 from mechdx.engine.inputs.encoded import Encoded
@@ -15,10 +16,9 @@ from mechdx.engine.inputs.encoding import Encoder
 from mechdx.engine.live import Live, Opened
 from mechdx.engine.model import WhiteBoxModel
 from mechdx.engine.probe_inputs import TEXT, stock_case
-from mechdx.engine.user_code import add_stand_ins, follow_classes, seen_by_traces, user_code
+from mechdx.engine.user_code import follow_classes
 from mechdx.engine.worker.nnsight_compat import torch_module
 from mechdx.engine.worker.types import Layout
-from mechdx.engine.worker.verdicts import out_of_memory
 from mechdx.models.catalog import ModelSpec, find_spec
 from mechdx.models.loading import LoadOptions
 
@@ -26,6 +26,9 @@ from . import hub
 from .layout import find_layout
 from .media import ProcessorMedia
 from .overrides import LayoutOverride, override_for
+from .probing import probed
+from .stack_models import add_towers, load_stacks
+from .tasks import kind_of, medium_of
 from .wrappers import restrict_to_whole_calls, unwrap, whole_call_reason
 
 _LOCAL_OPTIONS = (
@@ -54,9 +57,13 @@ def load_transformers(model: Any, options: LoadOptions, spec: ModelSpec | None =
     """Return a white-box model that runs here, and follows any later change of its modules."""
     held, name, preprocessor = obtain_model(model, options, spec)
     whole, _ = unwrap(held)
+    if kind_of(whole) != StackKind.DECODER:
+        return load_stacks(held, name, preprocessor, options)
     parts = describe_module(whole, name, preprocessor, options, spec)
     live = Live(lambda root: open_module(*unwrap(held), root, parts, options), [held])
-    return WhiteBoxModel(backend="transformers", live=live, **parts)
+    loaded = WhiteBoxModel(backend="transformers", live=live, **parts)
+    add_towers(loaded, held)
+    return loaded
 
 
 def obtain_model(model: Any, options: LoadOptions, spec: ModelSpec | None) -> tuple[Any, str, Any]:
@@ -72,7 +79,11 @@ def obtain_model(model: Any, options: LoadOptions, spec: ModelSpec | None) -> tu
             if given is None and isinstance(model, Envoy):
                 given = vars(model).get("processor") or vars(model).get("tokenizer")
             name = whole.name_or_path or type(whole).__name__
-            check_live(name, whole, options)
+            check_live(whole, options)
+        kind = kind_of(whole)
+        if kind != StackKind.DECODER and (medium := medium_of(whole)) != "text":
+            writes = kind == StackKind.CROSS_DECODER
+            return model, name, hub.media_preprocessor(given, whole.name_or_path, medium, writes, options)
         config = whole.get_submodule(override_for(whole, options.layout).get("root", "")).config
         return model, name, hub.own_preprocessor(given, whole.name_or_path, config, options)
 
@@ -116,10 +127,9 @@ def open_module(
         follow_classes(module)
         if root is None or torch_module(root) is not module:
             root = _as_nnsight(module, parts["encoder"].tokenizer)
-        if layout is None:
-            add_stand_ins(root)
-            with seen_by_traces(root, wrapper):
-                layout = _probe_layout(root, parts["example"], override)
+    if layout is None:
+        inputs = collate([parts["example"]], 0, module.dtype, False)
+        layout = probed(root, wrapper, lambda: find_layout(root, inputs, override))
     return Opened(root, restrict_to_whole_calls(layout, module, wrapper), wrapper)
 
 
@@ -150,33 +160,13 @@ def _context_length(config: Any) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def _probe_layout(root: Any, example: Encoded, override: LayoutOverride) -> Layout:
-    """Return the model's layout, or explain that the model fails on the probing input."""
-    module = torch_module(root)
-    try:
-        return find_layout(root, collate([example], 0, module.dtype, False), override)
-    except MechdxError:
-        raise
-    except Exception as error:
-        if out_of_memory(error):
-            raise
-        hooked = any(map(user_code, module.modules()))
-        advice = " Your hooks have to take inputs of any length and batch size." if hooked else ""
-        raise MechdxError(
-            f"{type(module).__name__} fails on a short test input, so it cannot be traced ({first_line(error)})."
-            + advice
-        ) from error
-
-
-def check_live(name: str, module: Any, options: LoadOptions) -> None:
-    """Raise if a model object is no causal language model, or if the options would have to change it."""
-    hub.refuse_out_of_scope(name, module.config)
+def check_live(module: Any, options: LoadOptions) -> None:
+    """Raise if a model object has no head that can be scored, or if the options would have to change it."""
+    kind_of(module)
     if options.adapter is not None:
         raise MechdxError(
             "mechdx leaves a live model as it is. Load the adapter into it first, or pass the model's name."
         )
-    if not module.can_generate():
-        raise MechdxError(f"{type(module).__name__} has no output head for text. Pass a causal language model.")
     moved = (
         options.device not in (None, "auto")
         and torch.empty(0, device=hub.parse_device(options.device)).device != module.device

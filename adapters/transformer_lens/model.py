@@ -25,6 +25,7 @@ from mechdx.models.loading import LoadOptions
 
 from .. import hub
 from ..backend import is_lens
+from ..tasks import require_decoder_only
 from ..transformers_model import ModelParts, check_live, describe_module, obtain_model, open_module
 from ..wrappers import has_activated_lora, unwrap, without_envoy
 from .convert import to_lens
@@ -90,7 +91,7 @@ def load_lens(model: Any, options: LoadOptions, spec: ModelSpec | None) -> LensM
     if options.tokenizer is None:
         _drop_added_start_token(preprocessor, options)
     end_tokens = getattr(preprocessor, "tokenizer", preprocessor).eos_token_id
-    check_live(name, _module_of(lens, end_tokens), options)
+    check_live(_module_of(lens, end_tokens), options)
     parts = _describe(lens, end_tokens, name, preprocessor, options, spec)
     return LensModel(
         live=Live(lambda root: _open(without_envoy(model), root, end_tokens, parts, options), [model]), **parts
@@ -100,6 +101,7 @@ def load_lens(model: Any, options: LoadOptions, spec: ModelSpec | None) -> LensM
 def _load_converted(model: Any, options: LoadOptions, spec: ModelSpec | None) -> LensModel:
     """Load a transformers model through TransformerLens. One that the user holds is converted again when it changes."""
     held, name, preprocessor = obtain_model(model, options, spec)
+    require_decoder_only(name, unwrap(held)[0].config, "TransformerLens")
     ours = isinstance(model, str | os.PathLike)
     tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
     end_tokens = unwrap(held)[0].generation_config.eos_token_id

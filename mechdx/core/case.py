@@ -82,8 +82,11 @@ class Case:
     one costs that case alone.
     """
 
-    prompt: Prompt
-    """Text; chat messages with `role` and `content`; or token ids, which go to the model exactly as they are."""
+    prompt: Prompt = ""
+    """Text; chat messages with `role` and `content`; or token ids, which go to the model exactly as they are.
+
+    It is left out for a model that takes a picture or a sound alone.
+    """
     expected: Answer | None = None
     """The right answer, or a list of right answers. A number, a boolean or a rubric's dict is kept as its text.
 

@@ -19,6 +19,10 @@ NAMES = (
     "heads",
     "attn_out",
     "resid_mid",
+    "cross_pattern",
+    "cross_heads",
+    "cross_attn_out",
+    "resid_cross",
     "router",
     "experts",
     "neurons",
@@ -30,15 +34,15 @@ NAMES = (
 the site that it writes."""
 
 AXES = {
-    **dict.fromkeys(("q", "k", "v", "heads"), ("head", "d_head")),
+    **dict.fromkeys(("q", "k", "v", "heads", "cross_heads"), ("head", "d_head")),
     **dict.fromkeys(("router", "experts"), ("expert",)),
-    "pattern": ("head", "key"),
+    **dict.fromkeys(("pattern", "cross_pattern"), ("head", "key")),
     "neurons": ("neuron",),
     "features": ("feature",),
 }
 """A name's axes after the position, where they are not (d_model,). A `pattern`'s position is its query's."""
 
-RESIDUALS = ("resid_pre", "resid_mid", "resid_post")
+RESIDUALS = ("resid_pre", "resid_mid", "resid_cross", "resid_post")
 SIDES = ("input", "output")
 
 _FORMS = (
@@ -79,7 +83,7 @@ class Site:
         words = [word for word in re.split(r"[\s.:,\[\]]+", " ".join(map(str, parts))) if word]
         numbers = [int(word) for word in words if _NUMBER.fullmatch(word)]
         names = [word for word in words if word != "layers" and not _NUMBER.fullmatch(word)]
-        names = ["heads" if name == "head" else name for name in names]
+        names = [f"{name}s" if name in ("head", "cross_head") else name for name in names]
         is_path = len(names) > 1 or (names and words[0] == names[0] and "layers" in words)
         if is_path and not set(names) <= set(NAMES) and all(name.isidentifier() for name in names):
             return cls._of_module(words)
@@ -87,10 +91,10 @@ class Site:
             names = ["heads"]
         if len(names) != 1 or len(numbers) > 2:
             raise MechdxError(f"{given!r:.80} is not a site. {_FORMS}")
-        usable = [name for name in NAMES if patterns or name != "pattern"]
-        if names[0] == "pattern" and not patterns:
+        usable = [name for name in NAMES if patterns or not name.endswith("pattern")]
+        if names[0] in NAMES and names[0] not in usable:
             raise MechdxError(
-                "`pattern` has two axes of positions, so it is read and edited in a trace only, or with `Attend`. "
+                f"`{names[0]}` has two axes of positions, so it is read and edited in a trace only, or with `Attend`. "
                 "`causal_trace` patches it."
             )
         if names[0] not in usable:

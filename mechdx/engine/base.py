@@ -13,10 +13,11 @@ import torch
 
 from mechdx.core.edits import Edit
 from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.stacks import StackKind
 from mechdx.engine.added_sites import with_features
 from mechdx.engine.devices import full_float32
 from mechdx.engine.inputs.attended_spans import source_ranges
-from mechdx.engine.inputs.collation import collate
+from mechdx.engine.inputs.collation import collate, row_starts, stack_inputs
 from mechdx.engine.inputs.encoded import Encoded, Question
 from mechdx.engine.inputs.encoding import Encoder
 from mechdx.engine.inputs.tool_calls import ToolUse, tool_use
@@ -94,7 +95,8 @@ class EngineModel(Model):
         """Tells this model's choices from its edited twins'."""
         self._deferred_spellings: dict[Any, tuple[Any, ...]] = {}
         self._deferring = False
-        _fit_pad_token(encoder.tokenizer, self.layout["vocabulary"])
+        if self.layout["embed"]:
+            _fit_pad_token(encoder.tokenizer, self.layout["vocabulary"])
 
     @property
     def root(self) -> Envoy:
@@ -136,6 +138,15 @@ class EngineModel(Model):
     def module(self) -> Any:
         """The torch model underneath."""
         return self.live.module
+
+    @property
+    def stack_kind(self) -> StackKind:
+        return StackKind(self.layout["stack"]["kind"] if "stack" in self.layout else "decoder")
+
+    @property
+    def stack_name(self) -> str:
+        """The name of the stack whose layers this model's sites lie in."""
+        return self.layout["stack"]["name"] if "stack" in self.layout else "decoder"
 
     @property
     def n_layers(self) -> int:
@@ -208,6 +219,8 @@ class EngineModel(Model):
             "chat": self.encoder.chat,
             "thinking": self.encoder.thinking,
         }
+        if "stack" in self.layout:
+            description["stack"] = self.stack_name
         if self.edits:
             description["edits"] = [repr(edit) for edit in self.edits]
         return description
@@ -249,20 +262,23 @@ class EngineModel(Model):
             return [function(self.root, self.layout, *args, **progress) for function, args in calls]
 
     def inputs(self, batch: Sequence[Encoded]) -> ModelInputs:
-        """Return the model's keyword arguments for a batch, padded on the left."""
+        """Return the inputs of a pass over a batch, padded as `row_starts` says."""
         layout = self.layout
         for encoded in batch:
             if not encoded.media and (token := max(encoded.ids)) >= layout["vocabulary"]:
                 raise CaseError(
-                    f"The token {self.encoder.words([token])[0]!r} has the id {token}, and the model has only "
+                    f"The token {self.encoder.text.words([token])[0]!r} has the id {token}, and the model has only "
                     f"{layout['vocabulary']} embeddings. Use the model's own tokenizer, or `resize_token_embeddings`."
                 )
-        inputs = collate(batch, self.encoder.tokenizer.pad_token_id or 0, self.dtype, layout["takes_positions"])
+        pad = self.encoder.tokenizer.pad_token_id or 0
+        if "stack" in layout:
+            inputs = stack_inputs(batch, pad, self.dtype, masked=self.stack_kind == StackKind.MASKED)
+        else:
+            inputs = collate(batch, pad, self.dtype, layout["takes_positions"])
         if not self.edits:
             return inputs
-        width = max(map(len, batch))
         prompts = [encoded.ids[: len(encoded) - encoded.reply] for encoded in batch]
-        frame = frame_of(self.layout, prompts, [width - len(encoded) for encoded in batch])
+        frame = frame_of(self.layout, prompts, row_starts(batch))
         return {**inputs, FRAME: frame | source_ranges(self.encoder.attended, batch)}
 
     @property
@@ -313,6 +329,8 @@ class EngineModel(Model):
 
     def media_sites(self, batch: Sequence[Encoded]) -> dict[str, ResolvedSite]:
         """Return the site of each medium's tokens in a batch, as the decoder receives them from the projector."""
+        if "stack" in self.layout:
+            return {}
         width = max(map(len, batch))
         sites: dict[str, ResolvedSite] = {}
         for medium in batch[0].media:

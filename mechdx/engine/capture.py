@@ -68,7 +68,7 @@ def with_margin(model: CheckedModel, case_input: EncodedCase, target: Target | N
     scored = scoring(model.encoder, case_input.case, case_input.encoded, "margin", target, choose)
     encoded = model.encoder.fitting(case_input.encoded.followed_by(scored.lead))
     caveats = [caveat.removesuffix(" metric='logprob' scores all of it.") for caveat in scored.caveats]
-    spans = {**case_input.spans, "last": [len(encoded) - 1]}
+    spans = {**case_input.spans, "last": encoded.last}
     return replace(
         case_input,
         encoded=encoded,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from dataclasses import replace
 from functools import wraps
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -22,15 +21,13 @@ from mechdx.engine.jobs import OutOfMemory
 from mechdx.engine.probe_inputs import TEXT
 from mechdx.engine.worker.checks.generation import verify_steps
 from mechdx.engine.worker.checks.run import logit_fingerprint, verify, verify_padding
-from mechdx.engine.worker.sweep.run import SHORTCUTS, difference
+from mechdx.engine.worker.sweep.run import SHORTCUTS, difference, offered_shortcuts
 from mechdx.engine.worker.types import CheckSettings, ModelInputs, Verdict
 from mechdx.engine.worker.verdicts import out_of_memory, refused
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PROBE_LENGTHS = (9, 96)
-"""A text probe is the user's own prompt, repeated or cut to between these many tokens."""
 _UNCHANGED = 1e-6
 _REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
 _REMEDIES["attend"] = ("`Attend` needs sdpa or eager attention",)
@@ -217,7 +214,7 @@ class Checks:
             journal.caveat(caveat)
         tried = {
             name: [checks.get(name) or checks.get(f"{name}:{site}") for site in swept]
-            for name in SHORTCUTS
+            for name in offered_shortcuts(self._model.layout)
             if shortcuts
         }
         relied_on = [checks.get(name) for name in (*self._forward_verdicts[self._model.setup], *names)]
@@ -308,16 +305,9 @@ class Checks:
         return reasons
 
     def _probe_inputs(self, example: Encoded) -> tuple[Encoded, Encoded]:
-        """Return the user's input, at a length that suits a probe, and the same with another final token."""
-        if not example.media:
-            shortest, longest = _PROBE_LENGTHS
-            filler = self._model.encoder.continuation("", TEXT)
-            ids = (example.ids + filler * shortest)[: max(shortest, len(example))][-longest:]
-            example = Encoded(ids[: self._model.encoder.context])
-        media = {example.ids[positions[0]] for positions in example.media.values()}
-        last = example.ids[-1]
-        other = next((token for token in reversed(example.ids) if token != last and token not in media), last ^ 1)
-        return example, replace(example, ids=[*example.ids[:-1], other])
+        """Return the user's input, at a length that suits a probe, and one that differs from it."""
+        encoder = self._model.encoder
+        return encoder.probes(example, encoder.continuation("", TEXT))
 
 
 def _has_to_run(name: str, checks: dict[str, Check]) -> bool:
@@ -325,7 +315,7 @@ def _has_to_run(name: str, checks: dict[str, Check]) -> bool:
 
     "sweep:SITE" asks for all the shortcuts at a site, whose verdicts are kept under their own names.
     """
-    if name in checks or name.replace("sweep", SHORTCUTS[-1]) in checks:
+    if name in checks or name.replace("sweep", SHORTCUTS[1]) in checks:
         return False
     if not name.startswith("sweep:"):
         return True

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mechdx.core.journal import Check
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.worker.sweep.run import SHORTCUTS
+from mechdx.engine.worker.sweep.run import OF_ANY_STACK, SHORTCUTS
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -21,12 +21,20 @@ LEVELS = {
     "queries, keys and values": ("q", "k", "v"),
     **{name: (name,) for name in ("resid_mid", "neurons", "router", "experts", "unembed", "gradients", "edges")},
 }
+_CROSS_LEVELS = {
+    "cross-attention outputs": ("cross_attn_out", "resid_cross"),
+    "cross-attention heads": ("cross_heads",),
+    "cross-attention patterns": ("cross_pattern",),
+}
 
 
 def levels(model: CheckedModel, example: Encoded) -> list[Check]:
     """Return a check for every level and shortcut on this kind of input: the worst of those that it rests on."""
-    names_by_level = LEVELS | {f"{medium}_tokens": (f"{medium}_tokens",) for medium in example.media}
-    sums = [layer["sums"] for layer in model.layout["layers"]]
+    layout = model.layout
+    names_by_level = LEVELS | {name: (name,) for name in model.media_sites([example])}
+    if "stack" in layout and "source" in layout["stack"]:
+        names_by_level |= _CROSS_LEVELS
+    sums = [layer["sums"] for layer in layout["layers"]]
     if all("attn_out" in layer and layer["attn_out"]["total"] == "resid_post" for layer in sums):
         # A stack of mixers alone has no MLP to find.
         names_by_level["attention and MLP outputs"] = tuple(sums[0]["attn_out"]["parts"][1:])
@@ -39,7 +47,7 @@ def levels(model: CheckedModel, example: Encoded) -> list[Check]:
         if not worst.passed and len(names) > 1:
             worst = replace(worst, detail=f"{worst.name}: {worst.detail}")
         verdicts[level] = worst
-    for name in SHORTCUTS:
+    for name in OF_ANY_STACK if "stack" in layout else SHORTCUTS:
         blocker = "resid_pre" if checks[SHORTCUTS[0]].passed else SHORTCUTS[0]
         needs = "weights that can be read" if checks[blocker].passed else blocker
         untried = replace(checks[blocker], passed=False, difference=None, detail=f"it needs {needs}")

@@ -6,12 +6,14 @@ It is built in three layers, so that each part of the engine can name the one it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from mechdx.core.case import Case
 from mechdx.core.edits import as_edits
+from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
 from mechdx.engine.checked_model import CheckedModel
@@ -29,6 +31,21 @@ class WhiteBoxModel(CheckedModel):
     """A model with open weights. Adapters make one; see `EngineModel` for what they give it."""
 
     batches = prefills = scores = True
+    stacks: Mapping[str, Callable[[], WhiteBoxModel]] = MappingProxyType({})
+    """If the model has several stacks, a way to each, by every name that it has. One is opened when first asked for."""
+
+    def stack(self, name: str | None) -> WhiteBoxModel:
+        if name in (None, self.stack_name):
+            return self
+        if name not in self.stacks:
+            known = list(dict.fromkeys([self.stack_name, *self.stacks]))
+            raise MechdxError(f"{self.name} has no stack {name!r}.{suggest(str(name), known)}")
+        other = self.stacks[str(name)]()
+        if other.stack_name == self.stack_name:
+            return self
+        if self.edits:
+            raise MechdxError(f"{self.name} has edits in its {self.stack_name}, so its {name} cannot be studied.")
+        return other
 
     def inspect(self) -> dict[str, Any]:
         return inspection(self)

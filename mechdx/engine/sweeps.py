@@ -231,9 +231,11 @@ def pair_job(model: CheckedModel, pair: Pair, noise_scale: float) -> JobCase:
         runs.append({"input": 1})
     for seed in pair.noise_seeds:
         noise: Noise = {"positions": pair.spans["source"], "seed": seed, "scale": noise_scale, "std": None}
-        if any(pair.spans["source"][0] in positions for positions in pair.clean.media.values()):
-            noise["reinjected"] = model.checks.reinjected(pair.clean)
-        else:
+        if pair.in_source:
+            noise |= {"positions": pair.in_source, "in_source": True}
+        elif any(pair.spans["source"][0] in positions for positions in pair.clean.media.values()):
+            noise["reinjected"] = [] if "stack" in model.layout else model.checks.reinjected(pair.clean)
+        elif "stack" not in model.layout:  # other stacks may norm their embeddings before the first layer
             noise["std"] = "vocabulary"
         runs.append({"input": 0, "noise": noise})
     draws = len(runs) - 1

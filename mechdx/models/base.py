@@ -10,6 +10,7 @@ from typing import Any
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, NonNegative, check_option
 from mechdx.models.protocol import Call
 
@@ -68,6 +69,21 @@ class Model:
     def is_base_model(self) -> bool:
         """Whether it is a base model, which does not stop after its answer."""
         return False
+
+    @property
+    def stack_kind(self) -> StackKind:
+        """How the stack that is studied leads to the model's answer."""
+        return StackKind.DECODER
+
+    def stack(self, name: str | None) -> Model:
+        """Return the same model, with its layers and sites those of another stack.
+
+        Args:
+            name: "decoder", "encoder", "vision" or "audio". None returns the model as it is.
+        """
+        if name is not None:
+            raise MechdxError(f"{self.name} is a black box, so it has no stacks. Pass a model with open weights.")
+        return self
 
     def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
         """Return a reply to each call, or the error that is about that call alone. Every backend overrides this.

@@ -271,10 +271,10 @@ def test_multimodal_checkpoints_load_from_a_folder(tmp_path, name):
 
 def test_out_of_scope_models_are_refused_by_name(words, tmp_path):
     sizes = {"vocab_size": 512, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    with pytest.raises(MechdxError, match="BertForMaskedLM is a masked language model"):
-        mechdx.load(tf.BertForMaskedLM(tf.BertConfig(**sizes)), tokenizer=words)
-    tf.WhisperConfig().save_pretrained(tmp_path)
-    with pytest.raises(MechdxError, match="is an encoder-decoder model"):
+    with pytest.raises(MechdxError, match="BertForTokenClassification has no output head that mechdx can score"):
+        mechdx.load(tf.BertForTokenClassification(tf.BertConfig(**sizes)), tokenizer=words)
+    tf.BertConfig(architectures=["BertForQuestionAnswering"]).save_pretrained(tmp_path)
+    with pytest.raises(MechdxError, match="has no head that mechdx can score"):
         mechdx.load(tmp_path)
 
 

@@ -122,7 +122,7 @@ def test_bad_analyzer_or_cases(model):
 
 def test_bad_model(folder, tmp_path, words, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    tf.T5Config().save_pretrained(tmp_path / "t5")
+    tf.DetrConfig(backbone_config=tf.ResNetConfig()).save_pretrained(tmp_path / "detector")
     tiny.llama().save_pretrained(tmp_path / "wordless")
     tiny.llama().model.save_pretrained(tmp_path / "headless")
     for model, options, message in [
@@ -130,7 +130,7 @@ def test_bad_model(folder, tmp_path, words, monkeypatch):
         ("smollm2-135m-instrct", {}, "Did you mean 'HuggingFaceTB/SmolLM2-135M-Instruct'"),
         ("./no/such/folder", {}, "Cannot find the model"),
         (tmp_path, {}, "no config.json"),
-        (tmp_path / "t5", {}, "encoder-decoder"),
+        (tmp_path / "detector", {}, "no head that mechdx can score"),
         (tmp_path / "wordless", {}, "as `tokenizer`"),
         (tmp_path / "headless", {"tokenizer": words}, "left random"),
         (tiny.llama(), {}, "as `tokenizer`"),

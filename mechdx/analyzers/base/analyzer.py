@@ -14,6 +14,7 @@ from mechdx.analyzers.base.types import Arm, Conclusion, Measurement, RunEstimat
 from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import DESCRIPTIONS, StackKind
 from mechdx.core.validation import Count, Natural, check_fields
 from mechdx.models.base import Capability, Model
 from mechdx.models.loading import LOAD_OPTIONS
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from mechdx.results.result import Result
 
 Prepared = TypeVar("Prepared")
+
+_LOOKS_INSIDE = {Capability.LOGITS, Capability.HIDDEN_STATES, Capability.ATTENTION, Capability.GRADIENTS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,8 @@ class Analyzer(ABC, Generic[Prepared]):
     """Empty for an analyzer of stored outputs, which runs with `model=None`."""
     requires_checks: ClassVar[tuple[str, ...]] = ()
     """Interventions that must pass the native-logit check, beside those that the capabilities rest on."""
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset({StackKind.DECODER})
+    """For an analyzer that looks inside a model, the kinds of stack of which its question can be asked."""
     requires_trajectories: ClassVar[bool] = False
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text"})
     requires_modalities: ClassVar[frozenset[str]] = frozenset()
@@ -106,6 +111,9 @@ class Analyzer(ABC, Generic[Prepared]):
         """
         media = " or ".join(sorted(cls.requires_modalities))
         if model is not None:
+            if cls.requires & _LOOKS_INSIDE and model.stack_kind not in cls.applies_to_stacks:
+                kinds = " or ".join(DESCRIPTIONS[kind] for kind in StackKind if kind in cls.applies_to_stacks)
+                return f"it is for {kinds}, and this is {DESCRIPTIONS[model.stack_kind]}."
             lacking = {need: reason for need in sorted(cls.requires) if (reason := model.lacks(need, prove))}
             if lacking:
                 return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."
@@ -176,6 +184,10 @@ class Analyzer(ABC, Generic[Prepared]):
         for signal in self.signals:
             if signal.cause and signal.bad and not signal.from_correctness:
                 yield from signal_leads(result, signal, self.finds())
+
+    def studied(self, model: Model) -> Model:
+        """Return the model as the analyzer studies it. An analyzer with a `stack` option chooses its stack here."""
+        return model
 
     def resolve_options(self, model: Any, cases: Sequence[Case]) -> Self:
         """Return the analyzer with the options filled in whose defaults depend on the model or on all the cases."""

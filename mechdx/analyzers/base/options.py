@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from mechdx.analyzers.base.analyzer import Analyzer
 from mechdx.analyzers.base.judges import GraderOption, load_grader
@@ -15,6 +15,18 @@ from mechdx.core.sampling import sample
 from mechdx.core.validation import Natural
 from mechdx.grading.gold_answers import is_blank
 from mechdx.grading.graded_reply import GradingRules
+from mechdx.models.base import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfAStack(Analyzer[Any]):
+    """The option of the analyzers that look inside one of a model's stacks."""
+
+    stack: Literal["decoder", "encoder", "vision", "audio"] | None = None
+    """The layers to study. By default, those that feed the output head."""
+
+    def studied(self, model: Model) -> Model:
+        return model.stack(self.stack)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 from annotated_types import Ge
 
 from mechdx.analyzers.base.analyzer import Analyzer
-from mechdx.analyzers.base.options import Illustrated
+from mechdx.analyzers.base.options import Illustrated, OfAStack
 from mechdx.analyzers.base.types import CaseData, Measurement
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import MechdxError
@@ -33,7 +33,7 @@ MarginTokens = TypedDict("MarginTokens", {"top": int, "for": int, "against": int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Observer(Illustrated, Analyzer[EncodedCase]):
+class Observer(OfAStack, Illustrated, Analyzer[EncodedCase]):
     """The base of analyzers that read activations from plain forward passes.
 
     A subclass implements `measure`, usually with `run_measure` and `measurement`, and `conclude`, with a `Report`.

@@ -12,6 +12,7 @@ import numpy as np
 from annotated_types import Ge
 
 from mechdx.analyzers.base.analyzer import Analyzer, Prepared
+from mechdx.analyzers.base.options import OfAStack
 from mechdx.analyzers.base.types import Measurement, Signal
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, RemoteFailure
@@ -113,11 +114,13 @@ def source_phrase(cases: Sequence[PairedScores]) -> str:
 
 def last_phrase(case: PairedScores) -> str:
     """Return how a finding names the span `last`, without an article."""
+    if case.pair.clean.answer_at is not None:
+        return "answer position"
     return "scored stretch" if case.pair.scoring.positions else "last token"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchingAnalyzer(Analyzer[Prepared]):
+class PatchingAnalyzer(OfAStack, Analyzer[Prepared]):
     """The base of analyzers that compare a clean run with a corrupted one, and patch between the two.
 
     A subclass builds each case's `pair` in `prepare`, and runs a `sweep` or a `contrast` in `measure`, where it wraps
@@ -281,7 +284,7 @@ class PatchingAnalyzer(Analyzer[Prepared]):
         if pair.scoring.lead:
             texts["forced"] = "".join(model.encoder.labels(pair.scoring.lead))
         if pair.corrupted is not None:
-            texts["corrupted_text"] = pair.corrupted.text
+            texts["corrupted_text"] = form_texts(model.encoder, pair.corrupted)["text"]
             if pair.shifted:
                 texts["alignment"] = (
                     f"{len(pair.clean)} clean and {len(pair.corrupted)} corrupted tokens, aligned on the first "

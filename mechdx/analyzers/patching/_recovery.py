@@ -120,7 +120,7 @@ def _columns(cases: list[TracedCase], by: str) -> list[Any]:
     names = list(dict.fromkeys(name for case in cases for name in case.columns))
     if by == "position":
         return sorted(name for name in names if name not in ENDS)
-    return sorted(names, key=lambda name: {"source": 0, "between": 2, "earlier": 2, "last": 3}.get(name, 1))
+    return sorted(names, key=lambda name: {"source": 0, "between": 2, "earlier": 2, "other": 2, "last": 3}.get(name, 1))
 
 
 def _stack(cases: list[TracedCase], columns: list[Any], part: Literal["grid", "gain"]) -> Floats:
@@ -138,6 +138,7 @@ def _span_labels(cases: list[TracedCase], spans: list[str]) -> list[str]:
     sources = {case.paired.pair.source_name for case in cases}
     source_name = sources.pop() if len(sources) == 1 else None
     labels = {"last": last_phrase(cases[0].paired), "between": "tokens between", "earlier": "earlier tokens"}
+    labels["other"] = "other positions"
     for name in spans:
         if len(own := {case.labels[name] for case in cases if name in case.labels}) == 1:
             labels[name] = own.pop()

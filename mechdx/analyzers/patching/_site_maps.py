@@ -71,7 +71,7 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
             raise MechdxError(f"`{donors[0]}` and `{donors[1]}` both say what is patched in. Give one of them.")
         if self.over is not None and self.ablation != "mean":
             raise MechdxError("`over` gives the cases of a mean ablation, so it needs ablation='mean'.")
-        if self.ablation == "mean" and "pattern" in self.names:
+        if self.ablation == "mean" and {"pattern", "cross_pattern"} & set(self.names):
             raise MechdxError("A `pattern` has no mean over prompts, whose keys differ. Use a `corrupted` prompt.")
 
     @property
@@ -113,7 +113,7 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
         if self.over is not None:
             options["over"] = list(read_cases(self.over))
         if self.source_model is not None:
-            options["source_model"] = source = load(self.source_model)
+            options["source_model"] = source = load(self.source_model).stack(self.stack)
             if reason := source.lacks(Capability.HIDDEN_STATES, prove=False):
                 raise MechdxError(f"`source_model` needs open weights. {source.name} has none to read: {reason}.")
         resolved = super(SiteMapAnalyzer, replace(self, **options)).resolve_options(model, cases)
@@ -150,6 +150,11 @@ class SiteMapAnalyzer(PatchingAnalyzer[Prepared]):
         pair = super().pair(model, case)
         if pair.shifted and "pattern" in self.names:
             raise CaseError("A `pattern` is patched between prompts of equal length only, as its keys must correspond.")
+        sources = {len(encoded.source or ()) for encoded in pair.inputs}
+        if len(sources) > 1 and "cross_pattern" in self.names:
+            raise CaseError(
+                "A `cross_pattern` is patched between prompts of equal length only, as its keys are theirs."
+            )
         if self.source_model is not None and (edits := self.source_model.encoder.attended):  # it gets the same tokens
             return replace(pair, clean=with_sources(model.encoder, edits, case, pair.clean))
         return pair

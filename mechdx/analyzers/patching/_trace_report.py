@@ -23,6 +23,12 @@ def locate(
     """Return where the effect is carried, as a sentence and as entries for the summary."""
     ranked = ranked_sites(arrays, "recovery", "recovery", effect)
     summary: dict[str, Any] = {"top_sites": sorted(ranked, key=lambda site: -abs(site["recovery"]))[:10]}
+    if grid.is_residual and "source_recovery" in arrays and "last_recovery" not in arrays:
+        source_name = source_phrase([case.paired for case in cases])
+        source, layers = arrays["source_recovery"].values, arrays["layer"].values.tolist()
+        handoff = crossings(source, source, layers, 0)["handoff"]
+        summary |= {"handoff_layer": handoff, "handoff_depth": None if handoff is None else handoff / depth}
+        return f"{_describe_source(f'T{source_name[1:]}', source, layers, handoff)}.", summary
     if grid.is_residual and "source_recovery" in arrays:
         source, last = (arrays[f"{name}_recovery"].values for name in ENDS)
         layers = arrays["layer"].values.tolist()
@@ -37,11 +43,13 @@ def locate(
         if 0 < aligned < len(cases):
             sentence += f" The source could be patched in only {aligned} of the {len(cases)} cases."
         return sentence, summary
-    if grid.is_residual and cases[0].paired.pair.corruption == "given":
+    pair = cases[0].paired.pair
+    if grid.is_residual and (pair.corruption == "given" or pair.clean.source):
         if by == "all":
             return _describe_growth("The residual stream", arrays["recovery"]), summary
-        last_name = f"The {last_phrase(cases[0].paired)}'s residual"
-        return _describe_growth(last_name, arrays["last_recovery"]), summary
+        if "last_recovery" in arrays:
+            last_name = f"The {last_phrase(cases[0].paired)}'s residual"
+            return _describe_growth(last_name, arrays["last_recovery"]), summary
     if grid.is_residual and by == "all":
         return "Patching the residual at all positions cannot locate it; use by='position' or 'span'.", summary
     return describe_strongest(grid.noun, ranked, "recovery"), summary
@@ -70,12 +78,24 @@ def trace_views(
 
 
 def _describe_growth(subject: str, recovery: xr.DataArray) -> str:
-    """Return a sentence on the layer by which two models' residuals hold half of their difference."""
+    """Return a sentence on the layer by which a residual holds half of a difference that arises inside the stack."""
     reached = recovery["layer"].values[recovery.values >= 0.5]
     if not len(reached):
         return f"{subject} never carries half of it ({percent(float(recovery.max()))} at most)."
     share = percent(float(recovery.sel(layer=reached[0])))
     return f"{subject} first carries half of it at layer {reached[0]} ({share})."
+
+
+def _describe_source(source_name: str, source: np.ndarray, layers: list[int], handoff: int | None) -> str:
+    """Return a clause on how long the source's own positions carry the effect."""
+    if np.isnan(source).all():
+        return f"{source_name} has no aligned tokens to patch"
+    if handoff is not None:
+        held = layers.index(handoff) - 1
+        return f"{source_name} carries most of it up to layer {layers[held]} ({percent(source[held])})"
+    if source[-1] >= 0.5:
+        return f"{source_name} still carries most of it at layer {layers[-1]} ({percent(source[-1])})"
+    return f"{source_name} never carries half of it ({percent(np.nanmax(source))} at most)"
 
 
 def _describe_route(
@@ -87,17 +107,8 @@ def _describe_route(
     crossed: dict[str, int | None],
 ) -> str:
     """Return a sentence on how long the source carries the effect, and from where the last token does."""
-    handoff = crossed["handoff"]
+    opening = _describe_source(source_name, source, layers, crossed["handoff"])
     readout = crossed["readout"]
-    if np.isnan(source).all():
-        opening = f"{source_name} has no aligned tokens to patch"
-    elif handoff is not None:
-        held = layers.index(handoff) - 1
-        opening = f"{source_name} carries most of it up to layer {layers[held]} ({percent(source[held])})"
-    elif source[-1] >= 0.5:
-        opening = f"{source_name} still carries most of it at layer {layers[-1]} ({percent(source[-1])})"
-    else:
-        opening = f"{source_name} never carries half of it ({percent(np.nanmax(source))} at most)"
     if readout is None:
         return f"{opening}; the {last_name} never carries half ({percent(np.nanmax(last))} at most)."
     return f"{opening}; the {last_name} carries most from layer {readout} ({percent(last[layers.index(readout)])})."

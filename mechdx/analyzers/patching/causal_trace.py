@@ -26,6 +26,7 @@ from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.sites import RESIDUALS, Site
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.pairs import Pair
@@ -57,6 +58,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
     key: ClassVar[str] = "causal_trace"
     question: ClassVar[str] = "Where does the source's information travel?"
     paper: ClassVar[str] = "Meng et al. 2022; Basu et al. 2024"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,
         Signal("peak_recovery", "The largest share of the effect that one site carries.", from_correctness=True),
@@ -231,7 +233,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
                 pair = self.pair(model, case)
             except Exception:  # `prepare` will meet it again, and report it
                 continue
-            lengths.add(pair.spans["last"][-1])
+            lengths.add(pair.n_positions)
             if pair.clean.media or pair.shifted or len(lengths) > 1:
                 return False
         return True
@@ -240,22 +242,27 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         """Return the positions that are patched together, by position or by name."""
         if self.by == "all":
             return {"all": tuple(range(len(pair.clean)))}
-        last = pair.spans["last"][-1]
-        spans = {name: tuple(positions) for name, positions in pair.spans.items()}
-        if pair.corruption == "given" and pair.source_name is None:
+        end = pair.n_positions
+        is_causal = pair.clean.answer_at is None
+        spans = {name: tuple(positions) for name, positions in pair.spans.items() if positions or name != "last"}
+        if (pair.corruption == "given" and pair.source_name is None) or (pair.clean.source and not spans["source"]):
             del spans["source"]
         if self.by == "position":
             follows_ends = self.component in RESIDUALS and self.sites is None and not self.ablation
             ends = {name: spans[name] for name in ENDS if follows_ends and name in spans}
-            return {position: (position,) for position in range(last + 1)} | ends
+            return {position: (position,) for position in range(end)} | ends
         if self.by == "sentence":
-            return sentence_spans(pair.clean, last, self.sentences_per_span or 1) | spans
+            return sentence_spans(pair.clean, end - is_causal, self.sentences_per_span or 1) | spans
+        if not is_causal:
+            rest = sorted(set(range(end)).difference(*spans.values()))
+            return spans | {"other": tuple(rest)} if rest else spans
         if spans.keys() == {"last"}:
-            return {"earlier": tuple(position for position in range(last) if position not in spans["last"]), **spans}
+            earlier = tuple(position for position in range(end) if position not in spans["last"])
+            return {"earlier": earlier, **spans} if earlier else spans
         # Where no other span is named, show what lies between the two.
         if "source" in spans and spans.keys() <= {*ENDS, pair.source_name}:
             start = min(spans["source"], default=pair.alignment[0][2])
-            if rest := sorted(set(range(start, last)) - {*spans["source"], *spans["last"]}):
+            if rest := sorted(set(range(start, end)) - {*spans["source"], *spans["last"]}):
                 spans["between"] = tuple(rest)
         return spans
 
@@ -268,7 +275,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         shares = traced.gain / traced.paired.effect
         plotted = [index for index, name in enumerate(traced.columns) if self.by != "position" or name not in ENDS]
         signals: dict[str, float | None] = {"peak_recovery": float(np.nanmax(shares[:, plotted]))}
-        if grid.is_residual and "source" in traced.columns:
+        if grid.is_residual and set(ENDS) <= set(traced.columns):
             source, last = (shares[:, traced.columns.index(name), 0] for name in ENDS)
             for name, layer in crossings(source, last, grid.layers, traced.last_injection).items():
                 signals[f"{name}_depth"] = None if layer is None else layer / depth

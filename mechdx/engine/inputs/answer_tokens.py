@@ -53,6 +53,8 @@ def scoring(
     encoder: Encoder, case: Case, clean: Encoded, metric: Metric, target: Target | None, choose: Chooser
 ) -> Scoring:
     """Return how to score `case`, whose clean input is `clean`."""
+    clean = clean.final or clean
+    encoder.check_scorable(clean, metric)
     if callable(metric):
         return Scoring({"metric": "function", "scored": 1, "function": with_case(metric, case)})
     score: Score = {"metric": metric, "scored": 1}
@@ -60,6 +62,8 @@ def scoring(
         return Scoring(score)
     if target == "gold" and case.expected is None:
         raise CaseError("`target='gold'` needs an `expected` answer.")
+    if encoder.has_one_output:
+        return Scoring({**score, "spellings": [{"for": [0], "against": [1], "natural": True}]})
     if target == "prediction" or (case.expected is None and case.foil is None):
         return Scoring({**score, "spellings": [], "variants": encoder.variants})
     if case.expected is None:
@@ -70,6 +74,8 @@ def scoring(
     wrong = [] if metric in _OF_WHOLE_ANSWER else _answer_list(case.foil, metric, caveats)
     if metric in _OF_WHOLE_ANSWER and len(right) > 1:
         raise CaseError(f"The {metric!r} metric scores one answer. For a list of answers use 'prob_diff'.")
+    if clean.answer_at is not None:
+        return Scoring({**score, "spellings": [_one_output_each(encoder, clean, right, wrong)]}, caveats=caveats)
     if clean.from_ids and any(re.fullmatch(r"[0-9]+", answer) for answer in right + wrong):
         caveats.append('An answer in digits was read as that text. For a token, write {"token_ids": 123}.')
     spellings = _spellings(encoder, clean, right, wrong, metric)
@@ -166,6 +172,14 @@ def _answer_list(answer: Answer | None, metric: Metric, caveats: list[str]) -> l
     if "" in answers:
         raise CaseError("An answer is empty. Fill it in, or leave it out.")
     return answers
+
+
+def _one_output_each(encoder: Encoder, clean: Encoded, right: list[str], wrong: list[str]) -> Spelling:
+    """Return the answers of a masked model or a classifier, where each is one token or one label."""
+    sides = [list(dict.fromkeys(encoder.one_answer(clean, answer) for answer in side)) for side in (right, wrong)]
+    if set(sides[0]) & set(sides[1]):
+        raise CaseError("`expected` and `foil` are the same answer to this model. Change one of them.")
+    return {"for": sides[0], "against": sides[1], "natural": True}
 
 
 def _labels(encoder: Encoder, spellings: list[_SpelledAnswers]) -> dict[int, str]:

@@ -9,14 +9,19 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.inputs.encoded import Encoded, is_per_token
+from mechdx.engine.worker.stacks import ARGUMENT, MASK_AT
 from mechdx.engine.worker.types import ModelInputs
 
 
 def collate(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, takes_positions: bool) -> ModelInputs:
-    """Return a batch as the model's keyword arguments, padded on the left so that -1 is every prompt's last token."""
+    """Return a batch as the model's keyword arguments."""
+    starts = row_starts(batch)
     width = max(map(len, batch))
-    mask = _left_padded([[1] * len(encoded) for encoded in batch], width, 0)
-    inputs = {"input_ids": _left_padded([encoded.ids for encoded in batch], width, pad), "attention_mask": mask}
+    mask = _padded([[1] * len(encoded) for encoded in batch], starts, width, 0)
+    inputs = {}
+    if argument := batch[0].argument:
+        ids = _padded([encoded.ids for encoded in batch], starts, width, pad)
+        inputs = {argument: ids, argument.replace("input_ids", "attention_mask"): mask}
     if any(encoded.tensors.keys() != batch[0].tensors.keys() for encoded in batch):
         raise MechdxError("Prompts with different kinds of media cannot share a batch. Trace them apart.")
     for name in batch[0].tensors:
@@ -26,7 +31,7 @@ def collate(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, takes_positi
                 (part[0].tolist() + [0] * len(encoded))[: len(encoded)]
                 for part, encoded in zip(parts, batch, strict=True)
             ]
-            inputs[name] = _left_padded(rows, width, 0)
+            inputs[name] = _padded(rows, starts, width, 0)
         elif len(parts) == 1 and not isinstance(parts[0], Tensor):
             inputs[name] = parts[0]
         else:
@@ -38,8 +43,32 @@ def collate(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, takes_positi
     return inputs
 
 
-def _left_padded(rows: list[list[int]], width: int, fill: int) -> Int[Tensor, "batch position"]:
-    return torch.tensor([[fill] * (width - len(row)) + row for row in rows])
+def stack_inputs(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, masked: bool = False) -> ModelInputs:
+    """Return a batch as `worker.stacks` takes it. With `masked`, the logits are read at each row's first mask."""
+    finals = [encoded.final or encoded for encoded in batch]
+    arguments = collate(finals, pad, dtype, False)
+    if sources := [final.source for final in finals if final.source is not None]:
+        arguments |= collate(sources, pad, dtype, False)
+    ids = _padded([encoded.ids for encoded in batch], row_starts(batch), max(map(len, batch)), pad)
+    inputs = {"input_ids": ids, **{ARGUMENT + name: value for name, value in arguments.items()}}
+    if masked:
+        inputs[MASK_AT] = torch.tensor([min(encoded.last, default=0) for encoded in batch])
+    return inputs
+
+
+def row_starts(batch: Sequence[Encoded]) -> list[int]:
+    """Return where each input begins in its padded row.
+
+    A stack that predicts the next token is padded on the left, so that -1 is every prompt's last token. Any other is
+    padded on the right, as it was trained.
+    """
+    width = max(map(len, batch))
+    return [width - len(encoded) if encoded.answer_at is None else 0 for encoded in batch]
+
+
+def _padded(rows: list[list[int]], starts: list[int], width: int, fill: int) -> Int[Tensor, "batch position"]:
+    padded = [([fill] * start + row + [fill] * width)[:width] for row, start in zip(rows, starts, strict=True)]
+    return torch.tensor(padded)
 
 
 def _concatenated(parts: list[Tensor]) -> Tensor:

@@ -24,12 +24,14 @@ from mechdx.engine.inputs.chat_template import (
     to_messages,
     with_parts,
 )
-from mechdx.engine.inputs.encoded import Encoded, Form, Prediction, Question, is_per_token
+from mechdx.engine.inputs.encoded import Encoded, Form, Prediction, Question, is_per_token, with_other_media
 from mechdx.engine.inputs.reply_format import ReplyFormat, learn_format
 from mechdx.engine.inputs.token_text import TokenText
 from mechdx.media.grids import Grid, MediaRules
 from mechdx.media.items import Media, read_media
 
+PROBE_LENGTHS = (9, 96)
+"""A decoder's text probe is the user's own prompt, repeated or cut to between these many tokens."""
 _DEFAULT_FORM = Form()
 _LONGEST_TOKEN = 128
 """Characters. A text that is over the context even in tokens this long is refused without tokenizing it."""
@@ -54,6 +56,12 @@ class Encoder:
     """Runs the unedited model, once there is one, so that an edit never changes what a model is shown."""
     vocabulary: Callable[[], int] | None = None
     """Gives the number of tokens that the model has embeddings for, once there is a model."""
+    prompt_leads_on = True
+    """Whether the answer continues the prompt's own sequence of tokens, as in a decoder-only model."""
+    has_one_output = False
+    """Whether the model gives a single number, as a reward model does."""
+    inner: Callable[[Encoded], Encoded] | None = None
+    """For an encoder or a tower: gives that stack's input, from the input of the decoder that it feeds."""
 
     def __init__(
         self,
@@ -128,7 +136,7 @@ class Encoder:
 
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:
         """Return what the model expects after each input. All that it has not been asked before are one job."""
-        keys = [hash((tuple(encoded.ids), tuple(tokens))) for encoded, tokens in questions]
+        keys = [hash((*map(tuple, encoded.all_ids), tuple(tokens))) for encoded, tokens in questions]
         new = {key: question for key, question in zip(keys, questions, strict=True) if key not in self._predictions}
         if new:
             assert self.predict_next is not None
@@ -171,7 +179,7 @@ class Encoder:
         form: Form = _DEFAULT_FORM,
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> Encoded:
-        """Return a prompt as the model receives it.
+        """Return a prompt as the stack receives it.
 
         Args:
             prompt: A text; a list of messages; or token ids, which are taken as they are, whatever the `form`.
@@ -183,13 +191,19 @@ class Encoder:
         Raises:
             CaseError: If the prompt is empty or too long, or the template or the processor refuses it.
         """
+        encoded = self._encode(prompt, media or {}, response or "", form, tools)
+        return encoded if self.inner is None else replace(self.inner(encoded), final=encoded, form=encoded.form)
+
+    def _encode(
+        self, prompt: Prompt, media: Media, response: str, form: Form, tools: Sequence[Mapping[str, Any]]
+    ) -> Encoded:
+        """Return the input of the stack that feeds the output head."""
         if is_token_ids(prompt):
             return self._from_ids(prompt)
         form = replace(form, chat=form.chat and self.chat)
-        before, forced, in_thought = self._turn(prompt, media or {}, response or "", form, tools)
+        before, forced, in_thought = self._turn(prompt, media, response, form, tools)
         text = (before + forced).removesuffix(" ") if form.trimmed else before + forced
-        if self.context and len(text) > self.context * _LONGEST_TOKEN:
-            raise CaseError(self._too_long(f"{len(text):,} characters"))
+        self.refuse_long_text(text)
         ids, offsets = self._tokenize(text)
         prompt_ids = commonprefix([ids, self._tokenize(before)[0]]) if response else ids
         encoded = Encoded(
@@ -206,6 +220,32 @@ class Encoder:
         if not encoded.ids or not (prompt or response or media):
             raise CaseError("The prompt is empty.")
         return self.fitting(encoded)
+
+    def one_answer(self, encoded: Encoded, answer: str) -> int:
+        """Return the one output that stands for an answer, on a model that predicts no next token."""
+        raise CaseError("This model spells its answers out.")
+
+    def check_scorable(self, encoded: Encoded, metric: object) -> None:
+        """Raise a `CaseError` if the metric cannot be taken on this input."""
+
+    def probes(self, example: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
+        """Return two inputs for the checks: the user's, at a length that suits them, and one that differs from it."""
+        if example.final is not None and self.inner is not None:
+            final, other = self._probes(example.final, filler)
+            if final.source is None:  # a tower has to see another picture
+                other = with_other_media(final)
+            return replace(example, final=final), replace(self.inner(other), final=other)
+        return self._probes(example, filler)
+
+    def _probes(self, example: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
+        if not example.media:
+            shortest, longest = PROBE_LENGTHS
+            ids = (example.ids + filler * shortest)[: max(shortest, len(example))][-longest:]
+            example = Encoded(ids[: self.context])
+        media = {example.ids[positions[0]] for positions in example.media.values()}
+        last = example.ids[-1]
+        other = next((token for token in reversed(example.ids) if token != last and token not in media), last ^ 1)
+        return example, replace(example, ids=[*example.ids[:-1], other])
 
     def check_ids(self, ids: Sequence[int]) -> None:
         """Raise a `CaseError` if a user's token ids are not all in the model's vocabulary."""
@@ -240,10 +280,16 @@ class Encoder:
         assert self.rules is not None
         return self.rules.grids(medium, encoded.items[medium], encoded.media[medium], encoded.tensors)
 
+    def refuse_long_text(self, text: str) -> None:
+        """Raise a `CaseError` for a text that cannot fit the context, without tokenizing it."""
+        if self.context and len(text) > self.context * _LONGEST_TOKEN:
+            raise CaseError(self._too_long(f"{len(text):,} characters"))
+
     def fitting(self, encoded: Encoded) -> Encoded:
         """Return `encoded`, or raise a `CaseError` if the context cannot hold it. Nothing is ever cut off."""
-        if self.context and len(encoded) > self.context:
-            raise CaseError(self._too_long(f"{len(encoded):,} tokens"))
+        final = encoded.final or encoded
+        if self.context and final.argument and len(final) > self.context:
+            raise CaseError(self._too_long(f"{len(final):,} tokens"))
         return encoded
 
     def continuation(self, text: str, more: str) -> list[int]:
@@ -289,6 +335,8 @@ class Encoder:
 
     def labels(self, ids: Sequence[int]) -> list[str]:
         """Return each token of a sequence as text. Tokens that share a character each show it."""
+        if ids and ids[0] < 0:
+            return [f"#{-1 - token}" for token in ids]
         return self.text.labels(ids)
 
     def locate(self, prompt: Prompt, encoded: Encoded) -> list[tuple[int, str]]:

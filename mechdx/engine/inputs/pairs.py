@@ -78,6 +78,13 @@ class Pair:
     entered: list[ModelInputs] = field(default_factory=list)
     """The two inputs as the decoder receives them, once a job here has run their towers."""
     given: Given | None = None
+    in_source: list[int] = field(default_factory=list)
+    """The positions of the source in the encoder's input, if the stack is an encoder-decoder's decoder."""
+
+    @property
+    def n_positions(self) -> int:
+        """How many positions can bear on the answer: all, or in a decoder those up to the last that is scored."""
+        return self.spans["last"][-1] + 1 if self.clean.answer_at is None else len(self.clean)
 
     @property
     def score(self) -> Score:
@@ -97,7 +104,7 @@ class Pair:
     @property
     def first_difference(self) -> int:
         """The first position at which the two runs can differ."""
-        if self.corruption == "given":
+        if self.corruption == "given" or self.clean.answer_at is not None or self.clean.source is not None:
             return 0
         if self.corrupted is None:
             return min(self.spans["source"], default=0)
@@ -140,11 +147,16 @@ def make_pair(
     caveats = form_caveats(encoder, clean)
     spans = _named_spans(case, source)
     named = {**clean.media, **find_spans(encoder, case, clean, spans, caveats)}
-    if source is not None and source not in named:
-        hint = suggest(source, named) if named else " Name it in the case's `spans`."
+    prompted = clean.source or clean
+    in_source = {**prompted.media, **find_spans(encoder, case, prompted, spans, caveats)} if clean.source else {}
+    sources = in_source | named
+    if source is not None and source not in sources:
+        if source in spans:
+            raise CaseError(f"The span {source!r} lies in a later stack, so it changes nothing in this one.")
+        hint = suggest(source, sources) if sources else " Name it in the case's `spans`."
         raise CaseError(f"The case has no span or medium {source!r}.{hint}")
     if corruption != "given":
-        corruption, source = _corruption_and_source(case, source, corruption, named, spans)
+        corruption, source = _corruption_and_source(case, source, corruption, sources, spans)
 
     corrupted = None
     changed = []
@@ -153,29 +165,31 @@ def make_pair(
         media = (
             _corrupted_media(encoder, case, clean, caveats)
             if corruption == "pair"
-            else _blanked_media(clean, str(source), spans)
+            else _blanked_media(prompted, str(source), spans)
         )
         corrupted = carried_over(clean, encoder.encode(prompt, media, response, form=clean.form))
         changed = [medium for medium, items in media.items() if not all(map(same, items, clean.items[medium]))]
-        if corrupted.ids == clean.ids and not changed:
+        if corrupted.all_ids == clean.all_ids and not changed:
             what = "prompts" if case.corrupted_response is None else "prompts and responses"
             what += " and media" if clean.media else ""
             raise CaseError(f"The clean and corrupted {what} are identical, so there is no difference to trace.")
+        if clean.final and corrupted.ids == clean.ids and not set(changed) & set(clean.media):
+            raise CaseError("The clean and corrupted inputs differ only outside this stack. Leave `stack` out.")
         if not source:
-            only_one_medium = corrupted.ids == clean.ids and len(changed) == 1
+            only_one_medium = corrupted.all_ids == clean.all_ids and len(changed) == 1
             source = changed[0] if only_one_medium else None
 
     length = len(clean)
     alignment = [(0, 0, length)] if corrupted is None else _align(clean.ids, corrupted.ids, caveats)
     if source is not None:
-        positions = named[source]
+        positions = named.get(source, [])
     elif corrupted is None:
         positions = []
     else:
         positions = sorted(
             {
                 *differing(clean.ids, corrupted.ids),
-                *(position for medium in changed for position in clean.media[medium]),
+                *(position for medium in changed for position in clean.media.get(medium, ())),
             }
         )
 
@@ -185,29 +199,40 @@ def make_pair(
     else:
         how = scoring_over(case, clean, corrupted, placed, metric, scored)
     forced = how.lead + how.tail
-    alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
+    last = clean.last
+    if clean.answer_at is None:
+        alignment[-1] = (*alignment[-1][:2], alignment[-1][2] + len(forced))
+        last = how.positions or [length + len(how.lead) - 1]
+    elif corrupted is not None and corrupted.final is None:
+        encoder.check_scorable(corrupted, metric)
     return Pair(
         clean=encoder.fitting(clean.followed_by(forced)),
         corrupted=corrupted and encoder.fitting(corrupted.followed_by(forced)),
         corruption=corruption,
         source_name=source,
-        spans={**placed, "last": how.positions or [length + len(how.lead) - 1]},
+        spans={**placed, "last": last},
         alignment=alignment,
         scoring=how,
         noise_seeds=noise_seeds if corruption == "noise" else [],
         caveats=caveats + how.caveats,
+        in_source=[] if source is None else in_source.get(source, []),
     )
 
 
 def alone(encoded: Encoded, scored: Scoring) -> Pair:
     """Return an input as a pair with no corruption, for edits that copy nothing."""
-    return Pair(encoded, None, "pair", None, {"source": [], "last": [len(encoded) - 1]}, [], scored)
+    return Pair(encoded, None, "pair", None, {"source": [], "last": encoded.last}, [], scored)
 
 
 def without_media(pair: Pair) -> Pair:
     """Return the pair without its pixels and sound: light enough to keep once it has been measured."""
-    corrupted = None if pair.corrupted is None else replace(pair.corrupted, tensors={}, items={})
-    return replace(pair, clean=replace(pair.clean, tensors={}, items={}), corrupted=corrupted, entered=[], given=None)
+    corrupted = None if pair.corrupted is None else _tokens_alone(pair.corrupted)
+    return replace(pair, clean=_tokens_alone(pair.clean), corrupted=corrupted, entered=[], given=None)
+
+
+def _tokens_alone(encoded: Encoded) -> Encoded:
+    source, final = (other and _tokens_alone(other) for other in (encoded.source, encoded.final))
+    return replace(encoded, tensors={}, items={}, source=source, final=final)
 
 
 def _named_spans(case: Case, source: str | None) -> dict[str, Span]:

@@ -98,6 +98,10 @@ def chat_for_all(encoder: Encoder, cases: Sequence[Case], chat: bool | None = No
 
 def form_texts(encoder: Encoder, encoded: Encoded) -> dict[str, str]:
     """Return the columns of a result's table that say what a model was shown."""
+    encoded = encoded.final or encoded
+    if encoded.source is not None:
+        shown = form_texts(encoder, encoded.source)
+        return shown | {"reply_start": encoder.text.verbatim(encoded.ids)} if encoded.argument else shown
     if encoded.from_ids:
         return {"text": encoded.text, "token_ids": str(encoded.ids[: len(encoded) - encoded.reply])}
     if not encoder.chat:
@@ -107,6 +111,8 @@ def form_texts(encoder: Encoder, encoded: Encoded) -> dict[str, str]:
 
 def form_caveats(encoder: Encoder, encoded: Encoded) -> list[str]:
     """Return a caveat if `pose` put a text to a chat model without its template, or if token ids look padded."""
+    if encoded.caveats:
+        return list(encoded.caveats)
     if encoded.from_ids:
         pad = encoder.tokenizer.pad_token_id
         return [_PADDED] if encoded.ids[-1] == pad or encoded.ids[:2] == [pad, pad] else []
@@ -130,7 +136,7 @@ def _answers(case: Case) -> list[str]:
 
 def _space_opens_answer(encoder: Encoder, case: Case, chat: bool) -> bool:
     """Return whether the input ends with a space that the tokenizer would join to the answer."""
-    ending = case.response or ("" if chat and encoder.chat else case.prompt)
+    ending = case.response or ("" if (chat and encoder.chat) or not encoder.prompt_leads_on else case.prompt)
     if not isinstance(ending, str) or not ending.endswith(" ") or not ending.strip():
         return False
     if answers := _answers(case):

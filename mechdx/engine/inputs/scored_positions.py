@@ -50,6 +50,10 @@ def scoring_over(
     case: Case, clean: Encoded, corrupted: Encoded | None, spans: dict[str, list[int]], metric: Metric, scored: Scored
 ) -> Scoring:
     """Return how to score a pair at the `scored` positions. Every run is scored on the clean run's tokens."""
+    if clean.final is not None:  # the positions are the decoder's
+        clean, corrupted, spans = clean.final, corrupted and corrupted.final, {}
+    if clean.answer_at is not None:
+        raise CaseError("`scored` is for a model that predicts the next token at each position. Leave it out.")
     arguments = _token_arguments(metric, inspect.Parameter.empty, None) if callable(metric) else []
     reads_next = metric in ("logprob", "prob") or "next_tokens" in arguments
     positions = _positions(scored, clean, spans, reads_next)

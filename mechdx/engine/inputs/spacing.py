@@ -12,7 +12,9 @@ def usual_gaps(text: str, answer: str) -> list[str]:
     After a word comes a space, and after white space none. After anything else either may be meant.
     """
     last, opening = text[-1:], answer.lstrip(" ")[:1]
-    if last.isspace() or not last:
+    if not last:
+        return ["", " "]
+    if last.isspace():
         return [""]
     if (last.isascii() and last.isalpha() and opening.isalnum()) or (last in ".,:;!?" and opening.isalpha()):
         return [" "]

@@ -26,7 +26,7 @@ class SpanEncoder(Protocol):
 
 def case_spans(encoder: SpanEncoder, case: Case, encoded: Encoded, caveats: list[str]) -> dict[str, list[int]]:
     """Return the positions of each medium, each named span and the `last` token; and of a text pair's `source`."""
-    positions = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, caveats), "last": [len(encoded) - 1]}
+    positions = {**encoded.media, **find_spans(encoder, case, encoded, case.spans, caveats), "last": encoded.last}
     if case.corrupted is None and case.corrupted_response is None:
         return positions
     prompt, response = case.corrupted_side
@@ -51,12 +51,13 @@ def find_spans(
     encoder: SpanEncoder, case: Case, encoded: Encoded, spans: Mapping[str, Span], caveats: list[str]
 ) -> dict[str, list[int]]:
     """Return the tokens that overlap each span. Only the user's own text is searched, never the template's."""
+    spans = {name: span for name, span in spans.items() if _lies_in(encoded, span, case)}
     if not spans:
         return {}
     if reserved := spans.keys() & {"last", "between", *encoded.media}:
         raise CaseError(f"The span name {min(reserved)!r} has a meaning of its own. Rename it.")
-    texts = encoder.locate(case.prompt, encoded)
-    if case.response:
+    texts = [] if encoded.source else encoder.locate(case.prompt, encoded)
+    if case.response and encoded.answer_at is None:
         texts.append((encoded.response_start, encoded.text[encoded.response_start :]))
     positions = {}
     for name, span in spans.items():
@@ -117,6 +118,16 @@ def medium_of(name: str, region: Region, encoded: Encoded) -> str:
     if region.index >= len(encoded.items[medium]):
         raise CaseError(f"The span {name!r} is in {medium} {region.index}, and the case has fewer.")
     return medium
+
+
+def _lies_in(encoded: Encoded, span: Span, case: Case) -> bool:
+    """Return whether a span is to be sought in this stack, and not in the one before it or after it."""
+    if encoded.source is None and encoded.final is None:
+        return True
+    in_response = isinstance(span, str) and span.strip() in (case.response or "") and span not in str(case.prompt)
+    if encoded.source is not None:
+        return in_response
+    return isinstance(span, Region) if encoded.media else not in_response
 
 
 def _overlaps(token: tuple[int, int], characters: tuple[int, int]) -> bool:

@@ -36,7 +36,7 @@ def to_device(values: Any, like: Tensor) -> Tensor:
 def one_row(source: PatternSource, row: int) -> PatternSource:
     """Return the source for one row of its batch. A tensor of one row stands for all rows, and is kept."""
     narrowed = dict(source)
-    for name in ("query", "key", "value", "attention_mask", "pattern", "scores"):
+    for name in ("query", "key", "value", "attention_mask", "position_bias", "pattern", "scores"):
         if isinstance(source.get(name), torch.Tensor) and len(source[name]) > 1:
             narrowed[name] = source[name][row : row + 1]
     return narrowed
@@ -60,8 +60,10 @@ def masked_scores(call: AttentionCall, queries: Tensor | slice = _ALL) -> Float[
     scores: Tensor = query.float() @ key.float().transpose(-1, -2) * (call.get("scaling") or query.shape[-1] ** -0.5)
     if call.get("softcap"):
         scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
+    if call.get("position_bias") is not None:
+        scores = scores + call["position_bias"][..., queries, :]
     if _has_additive_mask(call):
-        added = call["attention_mask"][..., queries, : key.shape[2]]
+        added = _mask_rows(call, queries)
         scores = scores + added.masked_fill(is_masked(added), 0)
     scores = scores.masked_fill(~_visible(call, queries), float("-inf"))
     if call.get("s_aux") is not None:  # a learned sink takes its share, so the rows sum to less than one
@@ -115,18 +117,27 @@ def _has_additive_mask(call: AttentionCall) -> bool:
     return mask is not None and mask.ndim == 4 and mask.is_floating_point()
 
 
+def _mask_rows(call: AttentionCall, queries: Tensor | slice) -> Tensor:
+    """Return these queries' rows of a mask with four axes. It may have one row for all."""
+    mask: Tensor = call["attention_mask"][..., : call["key"].shape[2]]
+    return mask.expand(-1, -1, call["query"].shape[2], -1)[..., queries, :]
+
+
 def _visible(call: AttentionCall, queries: Tensor | slice) -> Bool[Tensor, "... query key"]:
     """Return which keys each of these queries can see."""
     n_query, n_key = call["query"].shape[2], call["key"].shape[2]
     mask = call.get("attention_mask")
-    keys = torch.arange(n_key, device=call["query"].device)
-    distance = keys[n_key - n_query :][queries, None] - keys
+    device = call["query"].device
+    distance = torch.arange(n_key - n_query, n_key, device=device)[queries, None] - torch.arange(n_key, device=device)
     visible: Tensor
     if mask is not None and mask.ndim == 4:
-        mask = mask[..., queries, :n_key]
+        mask = _mask_rows(call, queries)
         visible = ~is_masked(mask) if mask.is_floating_point() else mask.bool()
     else:
-        visible = (distance >= 0) & (distance < (call.get("sliding_window") or n_key))
+        visible = distance.abs() < (call.get("sliding_window") or n_key + n_query)
+        is_causal = call.get("is_causal")
+        if getattr(call.get("module"), "is_causal", True) if is_causal is None else is_causal:
+            visible = visible & (distance >= 0)
         if mask is not None:
             visible = visible & mask[:, None, None, -n_key:].bool()
     # A padding token sees nothing. It attends to itself, so that its row too sums to one.

@@ -37,15 +37,18 @@ from mechdx.engine.worker.shortcuts import (
     widen_heads,
 )
 from mechdx.engine.worker.sites import by_token, first, handle, main_input, module_at, peek, unembed, unformed
+from mechdx.engine.worker.stacks import ENCODER_OUTPUT, narrow_head, own_arguments, scored_logits
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
+        Actions,
         Envoy,
         Layer,
         LayerRoute,
         Layout,
         ModelInputs,
         Pass,
+        PassInput,
         PassOutput,
         ProbeAction,
         Reads,
@@ -58,9 +61,11 @@ if TYPE_CHECKING:
 
 def forward(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     """Run a pass, and return what it read and those of its logits, final state and cache that it has."""
-    if plan["entry"] == "model":
+    if plan["entry"] != "decoder":
         module = root
-        inputs = model_inputs(layout, plan["inputs"], plan["scored"]) | {"use_cache": plan.get("stepping", False)}
+        inputs = model_inputs(layout, plan["inputs"], plan["scored"])
+        if plan.get("stepping"):
+            inputs["use_cache"] = True
     elif layout["sandbox"]:  # only the whole model can be traced there, so the decoder's arguments are swapped in
         module = root
         inputs = model_inputs(layout, _one_token(), 1)
@@ -76,8 +81,31 @@ def forward(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     return result
 
 
+def entry_of(layout: Layout, entered: ModelInputs) -> PassInput:
+    """Return the start of a pass from what `decoder_inputs` gave."""
+    return {"entry": "stack" if "stack" in layout else "decoder", "inputs": entered}
+
+
+def with_encoder_output(root: Envoy, layout: Layout, inputs: ModelInputs, actions: Actions) -> ModelInputs:
+    """Run the encoder of an encoder-decoder with these actions, and return the inputs with its output among them."""
+    stack = layout["stack"]
+    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "actions": actions}
+    with torch.no_grad():  # noqa: SIM117
+        with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
+            _run_layers(root, stack["source"], plan)
+            output = nnsight.save(first(module_at(root, stack["encoder"]).output))
+            stop(root, tracer)
+    release(tracer)
+    return {**inputs, ENCODER_OUTPUT: output}
+
+
 def decoder_inputs(root: Envoy, layout: Layout, inputs: ModelInputs) -> ModelInputs:
-    """Run the model, towers and all, up to its decoder, and return what the decoder was called with."""
+    """Run the model, towers and all, up to its decoder, and return what the decoder was called with.
+
+    For any other stack, return the inputs of a pass with the entry "stack".
+    """
+    if "stack" in layout:
+        return with_encoder_output(root, layout, inputs, {}) if "source" in layout["stack"] else inputs
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
@@ -89,6 +117,14 @@ def decoder_inputs(root: Envoy, layout: Layout, inputs: ModelInputs) -> ModelInp
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.all():
         del named["attention_mask"]  # it hides nothing, and without it the rest serve any batch and any suffix
     return {name: value for name, value in named.items() if value is not None}
+
+
+def count_positions(root: Envoy, layout: Layout, inputs: ModelInputs) -> int:
+    """Return how many patches or frames a stack makes of one input; for an encoder-decoder, its encoder."""
+    first_stack: Layout = {**layout["stack"].get("source", layout), "edits": {}}
+    actions: Actions = {(0, "resid_pre"): [{"op": "read"}]}
+    reads = forward(root, first_stack, {"entry": "model", "inputs": inputs, "scored": 0, "actions": actions})["reads"]
+    return int(reads[0, "resid_pre"].shape[1])
 
 
 def generate(root: Envoy, layout: Layout, inputs: ModelInputs) -> Any:
@@ -126,7 +162,7 @@ def apply(root: Envoy, function: Callable[..., Any], *args: Any) -> Any:
 
 def model_inputs(layout: Layout, inputs: ModelInputs, scored: int) -> ModelInputs:
     """Return the whole model's arguments for a pass without a cache that needs the last `scored` logits."""
-    arguments = {**without_frame(inputs), "use_cache": False}
+    arguments = own_arguments(layout, inputs) if "stack" in layout else {**without_frame(inputs), "use_cache": False}
     if layout["keeps_logits"]:
         arguments["logits_to_keep"] = max(scored, 1)
     return arguments
@@ -172,9 +208,11 @@ def _run_pass(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     scored = plan["scored"]
     if not scored:
         return out
-    if plan["entry"] == "model":
+    if plan["entry"] == "stack":
+        narrow_head(root, layout, plan["inputs"], scored)
+    if plan["entry"] != "decoder":
         output = root.output
-        out["logits"] = output["logits"][:, -scored:].clone()
+        out["logits"] = scored_logits(output["logits"], plan["inputs"], scored).clone()
         if plan.get("stepping"):
             out["cache"] = caches_in(output)
             out["positions"] = positions
@@ -199,9 +237,14 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
     for index, layer in enumerate(layout["layers"][: last_layer + 1]):
         module = module_at(root, layer["path"])
         if index < first_layer:
+            if (
+                placeholder is None and plan["entry"] == "stack" and layer.get("hands_on")
+            ):  # the first layer makes what the others pass along
+                placeholder = module.output
+                continue
             if placeholder is None:
-                placeholder = module.input
-            module.skip((placeholder, *[None] * (layer["arity"] - 1)) if layer["arity"] else placeholder)
+                placeholder = (module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input
+            module.skip(placeholder)
             continue
         n_rows += len(joins.get(index, ()))
         route: LayerRoute = {
@@ -220,7 +263,10 @@ def _enter_layer(module: Envoy, index: int, plan: Pass, has_rows: bool, route: L
     args, kwargs = module.inputs
     hidden = main_input(args, kwargs)
     if joining := plan.get("joins", {}).get(index):
-        hidden = torch.cat([hidden, torch.stack(joining)]) if has_rows else torch.stack(joining)
+        joined = torch.stack(joining)
+        if plan["entry"] == "stack":  # the inputs have every row already, and a tower may hold them as tiles
+            joined = joined.reshape(hidden.shape)
+        hidden = torch.cat([hidden, joined]) if has_rows else joined
         if args:
             args = (hidden, *args[1:])
         else:
@@ -254,7 +300,9 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
         return
 
     has_flat_site = any(layer["sites"][name].get("flat") for name in touched)
-    batch_size = module_at(root, layer["path"]).input.shape[0] if has_flat_site else None
+    batch_size = None
+    if has_flat_site:
+        batch_size = len(plan["inputs"]["input_ids"] if "stack" in layout else module_at(root, layer["path"]).input)
     end = plan.get("offset", 0) + n_tokens(plan["inputs"])
     frame = plan["inputs"].get(FRAME)
     # These three are each done once, ahead of the first site that calls for them.

@@ -84,7 +84,7 @@ def by_token(name: str, value: Tensor, length: int) -> Float[Tensor, "row positi
 
     A pattern's tokens are its queries. Keys and values also hold those of a cached prefix, which are left out.
     """
-    if name == "pattern":
+    if name.endswith("pattern"):
         return value.transpose(1, 2)
     return value[:, -length:] if name in ("k", "v") else value
 
@@ -209,12 +209,15 @@ def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
         _earlier_output(root, site)  # it cannot be had once the model has moved on
     if site["at"] == "attention":
         call = arguments(*owner.inputs)
+        if site.get("flat") and len(call["query"]) != site["rows"]:
+            raise ValueError("the picture is cut into tiles, each with an attention pattern of its own")
         pattern = probabilities(call)
         return pattern, (call, owner.output, pattern)
     served = owner.output if site["at"] == "output" else owner.inputs
     value = _routing_weights(site, served) if "n_experts" in site else _tensor_in(site, served)
     if site["at"] == "qkv":
-        return value.transpose(1, 2), served
+        value = value.transpose(1, 2)
+        return value.reshape(site["rows"], -1, *value.shape[2:]) if site.get("flat") else value, served
     return _in_standard_shape(site, value), served
 
 
@@ -257,8 +260,8 @@ def _earlier_output(root: Envoy, site: ResolvedSite) -> Tensor:
 def _in_standard_shape(site: ResolvedSite, value: Tensor) -> Tensor:
     if site.get("transposed"):
         return value.transpose(1, 2)
-    if site.get("flat"):  # the module works on (batch position) as one axis
-        value = value.unflatten(0, (site["rows"], -1))
+    if site.get("flat"):
+        value = value.flatten(0, min(value.ndim - 2, 1)).unflatten(0, (site["rows"], -1))
     if "mask" in site:
         value = value[site["mask"].to(value.device)]
     if "heads" in site:
@@ -292,7 +295,7 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
     if site.get("read_only") and not torch.equal(value, _in_standard_shape(site, original)):
         raise PermissionError(f"`{site['name']}` can be read but not edited in this layer: {site['read_only']}")
     if site["at"] == "qkv" or site.get("transposed"):
-        value = value.transpose(1, 2)
+        value = value.reshape(original.transpose(1, 2).shape).transpose(1, 2)
     if "scale" in site:
         value = value / site["scale"]
     if "mask" in site:

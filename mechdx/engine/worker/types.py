@@ -60,7 +60,7 @@ class ResolvedSite(TypedDict, total=False):
     scale: float
     """The factor that the model applies to the value before it adds it to the residual."""
     flat: bool
-    """Whether batch and position are on one axis. Reading such a site needs `rows`."""
+    """Whether the first axis is not the batch, but all its positions or tiles. Reading such a site needs `rows`."""
     rows: int | None
     """The size of the batch."""
     transposed: bool
@@ -177,6 +177,8 @@ class Layer(TypedDict):
     branches: dict[str, Branch]
     """Of "mixer" and "mlp", as far as they were found."""
     outlet: Outlet | None
+    hands_on: NotRequired[bool]
+    """Whether it returns further tensors that the next layer takes, as T5's do with their position bias."""
     carry: NotRequired[float | None]
     """The factor on the layer's output; None if it is unknown."""
     delta_rule: NotRequired[DeltaRule | None]
@@ -192,18 +194,28 @@ class HeadWeights(TypedDict):
     transposed: bool
 
 
-class Layout(TypedDict):
-    """An adapter's account of where things are in a model. Worker functions start from it and from `root`."""
+class Stack(TypedDict):
+    """What sets a list of layers apart from the decoder of a decoder-only model. See `worker.stacks`."""
 
-    decoder: str
-    """The path of the module that holds the layers."""
-    decoder_args: list[str]
-    """The names of the decoder's positional parameters."""
-    embed: str
-    """The path of the token embedding."""
+    name: str
+    """One of "decoder", "encoder", "vision" or "audio"."""
+    kind: str
+    """A `core.stacks.StackKind`."""
+    options: dict[str, Any]
+    """The arguments that every call of the model gets."""
+    pooled: NotRequired[int | None]
+    """Of a classifier, the one position that its head reads, 0 or -1; None if it reads several."""
+    source: NotRequired[Layout]
+    """Of an encoder-decoder's decoder, the layout of its encoder."""
+    encoder: NotRequired[str]
+    """With `source`, the path of the module whose output the model can be given as `encoder_outputs`."""
+
+
+class OutputHead(TypedDict):
+    """The way from a stack's last layer to the logits."""
+
     head: str | None
-    """The path of the output head; None if it was not found."""
-    head_weights: NotRequired[HeadWeights]
+    """The path of the output head; None if it was not found, or does not read this stack position by position."""
     final: list[str]
     """The paths of the modules between the last layer and the head."""
     after_decoder: list[str]
@@ -212,6 +224,20 @@ class Layout(TypedDict):
     """The factor on the head's output."""
     softcap: float | None
     """The soft cap on the logits."""
+
+
+class Layout(OutputHead):
+    """An adapter's account of one stack of a model. Worker functions start from it and from `root`."""
+
+    stack: NotRequired[Stack]
+    """Absent for the decoder of a decoder-only model."""
+    decoder: str
+    """The path of the module that holds the layers."""
+    decoder_args: list[str]
+    """The names of the decoder's positional parameters."""
+    embed: str
+    """The path of the token embedding; "" in a stack of patches or frames."""
+    head_weights: NotRequired[HeadWeights]
     vocabulary: int
     width: int
     """The width of the residual."""
@@ -393,8 +419,8 @@ Reads: TypeAlias = dict[Any, Any]
 class PassInput(TypedDict):
     """Where a pass enters the model, and with what."""
 
-    entry: Literal["model", "decoder"]
-    """With "decoder" it enters past the embeddings and the media towers."""
+    entry: Literal["model", "decoder", "stack"]
+    """With "decoder" it enters past the embeddings and the media towers. For "stack", see `worker.stacks`."""
     inputs: ModelInputs
     """A decoder's cache goes under "cache", whatever the decoder calls it."""
 
@@ -423,6 +449,7 @@ class Pass(PassInput, total=False):
     """By layer, the residuals of the rows that join the batch there.
 
     The layers before the first are skipped, and `inputs` only supply one row's masks and positions, which all share.
+    With the entry "stack", all rows join at one layer, and `inputs` has them all.
     """
     runs: list[int]
     """For each row, which of the runs in `stored` and `calls` it continues."""
@@ -537,6 +564,8 @@ class Noise(TypedDict, total=False):
     """The word "vocabulary" stands for that of all token embeddings, and None for that of the noised ones."""
     reinjected: Sequence[int]
     """The layers before which the model adds these tokens' features again."""
+    in_source: bool
+    """Whether the positions are those of the encoder that the stack reads."""
 
 
 class RunRequest(TypedDict):

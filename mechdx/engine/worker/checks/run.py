@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import nnsight
 import torch
 
 from mechdx.engine.worker.checks.attention import check_attention_edits, check_standing_weights
 from mechdx.engine.worker.checks.edges import check_edges
 from mechdx.engine.worker.checks.shortcuts import check_shortcuts, probe_cases
 from mechdx.engine.worker.checks.sites import check_name
-from mechdx.engine.worker.executor import apply, decoder_inputs, forward, model_inputs, placed
-from mechdx.engine.worker.sites import final_norm, handle, module_at, unembed
+from mechdx.engine.worker.executor import apply, decoder_inputs, entry_of, forward, model_inputs, placed
+from mechdx.engine.worker.sites import final_norm, unembed
+from mechdx.engine.worker.stacks import at_answer, scored_logits
 from mechdx.engine.worker.sweep.batches import noised
 from mechdx.engine.worker.sweep.run import difference
 from mechdx.engine.worker.verdicts import SMALLEST_EFFECT, attempt, compare, refused
@@ -72,6 +72,8 @@ def verify(
         "attend": check_standing_weights,
         "edges": check_edges,
     }
+    if "stack" in layout:
+        special_checks |= dict.fromkeys(("attention", "attend", "edges"), _refuse_off_a_decoder)
     verdicts = {"decoder_entry": entry}
     entered = None
     for name in wanted:
@@ -123,8 +125,11 @@ def unembed_outside_trace(root: Envoy, layout: Layout, residual: Tensor) -> Tens
 def _native_logits(root: Envoy, layout: Layout, inputs: ModelInputs) -> Tensor:
     """Return the plain transformers forward's: called from inside a trace, a module runs with nnsight switched off."""
     moved = {name: placed(value, root) for name, value in inputs.items()}
-    logits: Tensor = root(**model_inputs(layout, moved, _COMPARED))["logits"][:, -_COMPARED:]
-    return logits
+    return scored_logits(root(**model_inputs(layout, moved, _COMPARED))["logits"], inputs, _COMPARED)
+
+
+def _refuse_off_a_decoder(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
+    return refused("it has been verified only in the decoder of a decoder-only model")
 
 
 def _half_precision_tolerance(root: Envoy, layout: Layout, plan: Pass, floor: float) -> float:
@@ -151,15 +156,17 @@ def _check_entry(root: Envoy, layout: Layout, inputs: ModelInputs, native: Tenso
     """Check a pass that enters at the decoder. If it passes, the pass is what the verdict has `found`."""
     if layout.get("whole_calls"):
         return refused(layout["whole_calls"])
-    plan: Pass = {"entry": "decoder", "inputs": decoder_inputs(root, layout, inputs), "scored": _COMPARED}
+    plan: Pass = {**entry_of(layout, decoder_inputs(root, layout, inputs)), "scored": _COMPARED}
     gap = difference(forward(root, layout, plan)["logits"], native)
-    verdict = compare(gap, tolerance, "entering at the decoder")
+    verdict = compare(gap, tolerance, f"entering at the {plan['entry']}")
     return {**verdict, "found": plan} if verdict["passed"] else verdict
 
 
 def _check_unembed(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
+    if "stack" in layout and layout["stack"]["kind"] in ("classifier", "inner"):
+        return refused("no output head reads this stack position by position")
     last = (len(layout["layers"]) - 1, "resid_post")
-    residual = _read(root, layout, plan, [last])[last][:, -_COMPARED:]
+    residual = at_answer(_read(root, layout, plan, [last])[last], plan["inputs"], _COMPARED)
     gap = difference(apply(root, unembed_residual, root, layout, residual), native)
     return compare(gap, tolerance, "unembedding the last residual")
 
@@ -201,12 +208,13 @@ def _check_media(
 def _check_gradients(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
     if not layout["gradients"]:
         return refused("the server does not allow them")
-    module = root if plan["entry"] == "model" else module_at(root, layout["decoder"])
-    with torch.enable_grad():  # noqa: SIM117 - a trace needs its `with` to itself
-        with module.trace(**{**plan["inputs"], "use_cache": False}):
-            start = handle(root, layout["layers"][0]["sites"]["resid_pre"]).requires_grad_(True)
-            end = handle(root, layout["layers"][-1]["sites"]["resid_post"])
-            gradients = nnsight.save(list(torch.autograd.grad(end[0, -1].float().square().sum(), start)))
+    ends = [(0, "resid_pre"), (len(layout["layers"]) - 1, "resid_post")]
+    actions: Actions = {site: [{"op": "keep"}] for site in ends}
+    uncached = {**plan["inputs"], "use_cache": False}
+    reads = forward(root, layout, {**plan, "inputs": uncached, "actions": actions, "scored": 0, "gradients": True})
+    start, end = (reads["reads"][site] for site in ends)
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(end[0, -1, ::2].float().square().sum(), start)  # a norm fixes the whole length
     if not (gradients[0].isfinite().all() and gradients[0][:, :-1].any()):
         return refused("the gradient at the first layer is zero or not finite")
     return {"passed": True, "difference": None, "detail": "a finite gradient reaches the first layer's earlier tokens"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from mechdx.engine.worker.attention_edits import EDITED_AT
-from mechdx.engine.worker.sweep.run import NEED_THE_MODEL, SHORTCUTS, difference, sweep
+from mechdx.engine.worker.sweep.run import difference, offered_shortcuts, sweep
 from mechdx.engine.worker.verdicts import attempt, compare
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def check_shortcuts(root: Envoy, layout: Layout, cases: list[JobCase], settings:
     """Return a verdict on each shortcut. All are tried at once, and if that fails, they are added one at a time."""
     settings = {**settings, "pass_tokens": 0}  # so that every cut and every shared prefix is tried, however short
     whole = _all_scores(sweep(root, layout, cases, {**settings, "shortcuts": ["decoder_entry"]}))
-    offered = [name for name in SHORTCUTS if name not in NEED_THE_MODEL or not layout["sandbox"]]
+    offered = offered_shortcuts(layout)
     together = attempt(_check_sweep, root, layout, cases, {**settings, "shortcuts": offered}, whole)
     to_check = [name for name in offered if name != "decoder_entry"]
     if together["passed"]:
@@ -94,7 +94,7 @@ def check_shortcuts(root: Envoy, layout: Layout, cases: list[JobCase], settings:
 def _probe_patch(layout: Layout, name: str, layer: int, start: int, stop: int) -> SitePatch:
     """Return a copy of the positions from `start` to `stop`; for "attention", a cut of a source before `start`."""
     if name != "attention":
-        return {"layer": layer, "site": name, "ranges": [(start, stop)], "index": 0 if name == "heads" else None}
+        return {"layer": layer, "site": name, "ranges": [(start, stop)], "index": 0 if name.endswith("heads") else None}
     cut: AttentionEdit = {"source": [(start // 2, max(start - 1, 1))], "queries": [(start, 2**31)], "weight": 0}
     whole = layout["layers"][layer]["kind"] == "linear"
     return {"layer": layer, "site": name, "first": start, "whole": whole, "action": cut}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from mechdx.engine.worker.executor import forward
+from mechdx.engine.worker.executor import forward, n_tokens
 from mechdx.engine.worker.sites import by_token
 from mechdx.engine.worker.sweep.run import difference
 from mechdx.engine.worker.verdicts import SMALLEST_EFFECT, compare, refused
@@ -35,6 +35,8 @@ def check_name(root: Envoy, layout: Layout, plan: Pass, native: Tensor, name: st
     verdict = compare(difference(neutral["logits"], native), tolerance, "an edit that changes nothing")
     if not verdict["passed"]:
         return verdict
+    if "stack" in layout and any(neutral["reads"][index, "_length"] != n_tokens(plan["inputs"]) for index in layers):
+        return refused("it has other positions than the stack's own")
     disturbed = forward(root, watched, {**plan, "actions": _actions(watched, name, layers, neutral["reads"])})
     for index in layers:
         if not _has_effect(neutral, disturbed, index):
@@ -59,9 +61,9 @@ def _with_witnesses(layout: Layout, name: str) -> Layout:
             if other == name and name in ("resid_pre", "resid_post"):
                 edge = "input" if name == "resid_pre" else "output"
                 sites["_edited"] = {**site, "name": "_edited"}
-                sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge}
+                sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge, "flat": site.get("flat", False)}
             if other == "pattern" and name == "heads" and site["at"] == "attention":
-                sites["_attended"] = {**site, "name": "_attended", "at": "output"}
+                sites["_attended"] = {**site, "name": "_attended", "at": "output", "flat": False}
             if other == "heads" and name in ("q", "k", "v", "pattern", "heads") and site["at"] == "input":
                 sites["_projected"] = {"name": "_projected", "path": site["path"], "at": "output"}
                 sites["_mixed"] = {"name": "_mixed", "path": cast("str", layer["mixer"]), "at": "output"}
@@ -83,6 +85,7 @@ def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads 
         layer = layout["layers"][index]
         actions.setdefault((index, name), []).append({"op": "disturb"} if neutral_reads else {"op": "touch"})
         actions[index, name].append({"op": "read", "as": (index, "_shape"), "keep": partial(_token_shape, name)})
+        actions[index, name].append({"op": "read", "as": (index, "_length"), "keep": partial(_n_positions, name)})
         witnesses = set(_WITNESSES)
         if identity := layer["sums"].get(name):
             witnesses |= {*identity["parts"], identity["total"]}
@@ -91,7 +94,15 @@ def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads 
         witnesses.discard("resid_pre")  # it is read already
         for witness in witnesses & layer["sites"].keys():
             actions.setdefault((index, witness), []).append({"op": "read"})
+    if "stack" in layout and layout["stack"]["kind"] == "inner":  # the decoder may take an earlier layer's output
+        depth = len(layout["layers"])
+        actions.setdefault((depth - 1, "resid_post"), []).append({"op": "read", "as": (depth, "resid_pre")})
     return actions
+
+
+def _n_positions(name: str, value: Tensor) -> int:
+    """Return a value's number of positions: a `pattern`'s keys, and a `cross_pattern`'s queries."""
+    return value.shape[{"pattern": 3, "cross_pattern": 2}.get(name, 1)]
 
 
 def _token_shape(name: str, value: Tensor) -> list[int]:

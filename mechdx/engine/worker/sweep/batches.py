@@ -9,8 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from mechdx.engine.worker.edits import FRAME
-from mechdx.engine.worker.executor import apply, decoder_inputs, edits_layer_input, forward, placed
+from mechdx.engine.worker.executor import (
+    apply,
+    decoder_inputs,
+    edits_layer_input,
+    entry_of,
+    forward,
+    placed,
+    with_encoder_output,
+)
 from mechdx.engine.worker.sites import module_at
+from mechdx.engine.worker.stacks import ENCODER_OUTPUT, is_per_row
 from mechdx.engine.worker.verdicts import out_of_memory
 
 if TYPE_CHECKING:
@@ -35,13 +44,15 @@ if TYPE_CHECKING:
     Item = TypeVar("Item")
     Result = TypeVar("Result")
 
-_TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+
+_SOURCE_LENGTH = 1500
+"""The positions that an encoder is taken to have, in estimates of memory. These are Whisper's."""
 
 
 def site_bytes(name: str, length: int, sizes: ByteSizes) -> int:
     """Return a generous estimate of what one token's value at a site takes, in a run of this length."""
-    if name == "pattern":
-        return length * sizes["pair"]
+    if name.endswith("pattern"):
+        return (length if name == "pattern" else _SOURCE_LENGTH) * sizes["pair"]
     if name == "features":
         return sizes["features"]
     return sizes["vector"] * (8 if name == "neurons" or "." in name else 1)
@@ -96,14 +107,18 @@ def start_runs(root: Envoy, layout: Layout, case: JobCase, shortcuts: Sequence[s
     if "decoder_entry" in shortcuts:
         entered = case.get("entered", [])  # the caller's own list is filled, for its next job with this case
         entered += [decoder_inputs(root, layout, inputs) for inputs in case["inputs"][len(entered) :]]
-        starts = [{"entry": "decoder", "inputs": inputs} for inputs in entered]
+        starts = [entry_of(layout, inputs) for inputs in entered]
     else:
         starts = [{"entry": "model", "inputs": inputs} for inputs in case["inputs"]]
     runs: list[Run] = []
     for request in case["runs"]:
         start = starts[request["input"]]
         length = case["inputs"][request["input"]]["input_ids"].shape[1]
-        noise = draw_noise(root, layout, start, request["noise"]) if request.get("noise") else {}
+        noise = {}
+        if "noise" in request and request["noise"].get("in_source"):
+            start = _with_noisy_source(root, layout, start, request["noise"])
+        elif request.get("noise"):
+            noise = draw_noise(root, layout, start, request["noise"])
         # In a sandbox, a layer whose input is touched fills a copy of the cache, so such a run leaves none.
         loses_cache = layout["sandbox"] and (noise or edits_layer_input(layout))
         runs.append(
@@ -137,8 +152,8 @@ def group_runs(runs: Sequence[Run], share: bool) -> list[list[Run]]:
 def stacked(group: Sequence[Run]) -> ModelInputs:
     """Return the inputs of a group of runs as one batch."""
     inputs = dict(group[0]["inputs"])
-    for name in _TOKEN_INPUTS:
-        if name in inputs:
+    for name in inputs:
+        if is_per_row(name, inputs):
             inputs[name] = torch.cat([run["inputs"][name] for run in group])
     return inputs
 
@@ -259,6 +274,13 @@ def draw_noise(root: Envoy, layout: Layout, start: PassInput, noise: Noise) -> d
     return actions
 
 
+def _with_noisy_source(root: Envoy, layout: Layout, start: PassInput, noise: Noise) -> PassInput:
+    """Return the start of a decoder's pass, after its encoder has run with noise on its embeddings."""
+    inputs = {name: value for name, value in start["inputs"].items() if name != ENCODER_OUTPUT}
+    actions = noised(root, layout["stack"]["source"], {"entry": "model", "inputs": inputs}, noise)
+    return {"entry": start["entry"], "inputs": with_encoder_output(root, layout, inputs, actions)}
+
+
 def _embedding_std(embed: Envoy, vocabulary: int) -> float:
     total = squares = count = 0.0
     for ids in placed(torch.arange(vocabulary), embed).split(4096):
@@ -288,7 +310,12 @@ def _differ_in_tokens_alone(run: Run, other: Run) -> bool:
     return (
         (run["length"], run["scored"], run["reusable"]) == (other["length"], other["scored"], other["reusable"])
         and run["inputs"].keys() == other["inputs"].keys()
-        and all(name in _TOKEN_INPUTS or _equal(value, other["inputs"][name]) for name, value in run["inputs"].items())
+        and all(
+            value.shape == other["inputs"][name].shape
+            if is_per_row(name, run["inputs"])
+            else _equal(value, other["inputs"][name])
+            for name, value in run["inputs"].items()
+        )
     )
 
 

@@ -31,12 +31,15 @@ the axis after the positions, such as heads or neurons. They go into an otherwis
     fit_kernels      a GELU that is spelled out in many steps takes one, and a delta rule does not pad a short row
     answer_rows      a margin needs two rows of the output head
     last_mlp         the last layer, past its keys and values, runs on scored positions alone
+
+Any other stack than a decoder-only model's has the shortcuts `OF_ANY_STACK`, and a batch holds rows of one start.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -52,6 +55,7 @@ from mechdx.engine.worker.sweep.batches import (
     in_batches,
     noise_actions,
     site_bytes,
+    stacked,
     start_runs,
     stored_bytes,
     with_embedding_std,
@@ -99,8 +103,17 @@ SHORTCUTS = (
 )
 NEED_THE_MODEL = ("share_runs", "share_prefix", "skip_mixers", "fit_kernels", "answer_rows")
 """Not offered in a sandbox, which has no weights, and where every value that is touched is a copy sent both ways."""
+OF_ANY_STACK = ("decoder_entry", "skip_unchanged", "skip_layers", "share_batches")
+"""The others rest on a causal decoder that can be called by itself."""
 _KEEP_PASSES_WHOLE = ("decoder_entry", "skip_unchanged", "answer_rows")
 """With these alone, a row takes a whole pass of the decoder, so no unpatched row is sent along to test it."""
+
+
+def offered_shortcuts(layout: Layout) -> list[str]:
+    """Return the shortcuts that are tried on a stack. Each is used only once it has passed its check."""
+    if "stack" in layout:
+        return list(OF_ANY_STACK)
+    return [name for name in SHORTCUTS if name not in NEED_THE_MODEL or not layout["sandbox"]]
 
 
 def sweep(
@@ -245,20 +258,23 @@ def _run_store(root: Envoy, layout: Layout, store: Store, settings: Settings, ta
         if shortens_passes:
             unpatched: Row = {**rows[0], "actions": [], "held": rows[0]["held"] & {rows[0]["start"]}}
             rows = [unpatched, *rows]
-        batches = in_batches(rows, *_row_size(rows, settings), settings)
-        for batch, hidden in halving(batches, partial(_run_batch, root, layout, store, prefix, settings), settings):
+        groups = [rows]
+        if "stack" in layout:  # its rows cannot join a pass midway
+            groups = [list(group) for _, group in groupby(rows, key=lambda row: row["start"])]
+        batches = (batch for group in groups for batch in in_batches(group, *_row_size(group, settings), settings))
+        for batch, final in halving(batches, partial(_run_batch, root, layout, store, prefix, settings), settings):
             tally["passes"] += 1
-            if not batch[0]["actions"] and hidden is not None:
+            if not batch[0]["actions"]:
                 base = batch[0]["base"]
-                tally["drift"].append(difference(hidden[:1], base["out"]["hidden"]))
+                tally["drift"].append(difference(final, _final_state(base["out"])))
                 tally["noise"].append((batch[0]["score"] - base["score"]).abs().flatten()[0])
             yield batch
 
 
 def _run_batch(
     root: Envoy, layout: Layout, store: Store, prefix: KVCache, settings: Settings, batch: list[Row]
-) -> Tensor | None:
-    """Run a batch and give each row its score. Return the final states, which a pass of the whole model lacks."""
+) -> Tensor:
+    """Run a batch and give each row its score. Return the first row's final state."""
     plan = _plan_pass(batch, store, prefix, settings)
     if relay := settings.get("relay"):
         # Before the relay's first layer, the unpatched run is its base run.
@@ -269,7 +285,12 @@ def _run_batch(
         plan = _relayed(root, layout, plan, _plan_pass(unpatched, store, prefix, settings), relay)
     out = forward(root, layout, plan)
     _score_batch(root, layout, batch, out)
-    return out.get("hidden")
+    return _final_state(out)
+
+
+def _final_state(out: PassOutput) -> Tensor:
+    """Return the first row of the decoder's output; or of the logits, which are all that a pass of the model gives."""
+    return (out["hidden"] if "hidden" in out else out["logits"])[:1]
 
 
 def _relayed(root: Envoy, layout: Layout, patched: Pass, unpatched: Pass, relay: dict[SiteKey, list[int]]) -> Pass:
@@ -315,7 +336,7 @@ def _plan_pass(batch: list[Row], store: Store, prefix: KVCache, settings: Settin
     shortcuts = settings["shortcuts"]
     plan: Pass = {
         "entry": base["entry"],
-        "inputs": base["inputs"],
+        "inputs": stacked([row["base"] for row in batch]) if base["entry"] == "stack" else base["inputs"],
         "scored": base["scored"],
         "unembed": _need_logits(batch),
         "trim": "last_mlp" in shortcuts and base["length"] - cut > base["scored"],

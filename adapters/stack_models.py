@@ -1,0 +1,224 @@
+"""Opens masked models, classifiers and encoder-decoders; and each further stack of any model, when it is asked for.
+
+Every stack is a `WhiteBoxModel` of its own on the same weights, with its own layout, encoder and checks.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import transformers
+from nnsight import NNsight
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError, MechdxError
+from mechdx.core.stacks import StackKind
+from mechdx.engine.inputs.class_labels import ClassifierEncoder
+from mechdx.engine.inputs.collation import stack_inputs
+from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.inputs.encoder_decoder import EncoderDecoderEncoder
+from mechdx.engine.inputs.whole_inputs import MaskedEncoder, WholeEncoder, as_patches
+from mechdx.engine.live import Live, Opened
+from mechdx.engine.model import WhiteBoxModel
+from mechdx.engine.probe_inputs import TEXT, stock_case
+from mechdx.engine.worker.executor import count_positions
+from mechdx.engine.worker.nnsight_compat import torch_module
+from mechdx.engine.worker.types import Envoy, Layout
+from mechdx.models.loading import LoadOptions
+
+from . import hub
+from .media import SoleMedium
+from .overrides import LayoutOverride, override_for
+from .probing import probed
+from .reply_start import ReplyStart
+from .stack_layout import Survey, inside, stack_layout
+from .tasks import is_encoder_decoder, kind_of, medium_of
+from .wrappers import unwrap
+
+_STACK_OF = {"text": "encoder", "image": "vision", "video": "vision", "audio": "audio"}
+_REPLY_LENGTH = 7
+"""The tokens of a probe's reply."""
+
+
+def load_stacks(held: Any, name: str, preprocessor: Any, options: LoadOptions) -> WhiteBoxModel:
+    """Return a masked model, a classifier or an encoder-decoder, at the stack that feeds its output head."""
+    module, _ = unwrap(held)
+    if options.chat or options.thinking:
+        raise MechdxError(f"{name} takes no chat template. Leave out `chat` and `thinking`.")
+    with hub.quiet():
+        encoder = _make_encoder(module, preprocessor)
+        example = _probing_example(module, encoder)
+    model = WhiteBoxModel(
+        name=name,
+        backend="transformers",
+        live=Live(partial(_open, held, encoder, example, options), [held]),
+        encoder=encoder,
+        revision=options.revision or getattr(module.config, "_commit_hash", None),
+        example=example,
+    )
+    encoder.count_positions = lambda encoded: _count_positions(model, encoded)
+    if isinstance(encoder, ClassifierEncoder):
+        encoder.pooled = lambda: model.layout["stack"]["pooled"]
+    model.example = _probing_example(module, encoder)
+    first = _STACK_OF[medium_of(module)]
+    stacks: dict[str, Callable[[], WhiteBoxModel]] = {model.stack_name: lambda: model}
+    if is_encoder_decoder(module.config):
+        stacks |= dict.fromkeys((first, "encoder"), cache(partial(_encoder_of, model, held)))
+    elif model.stack_name != "decoder":
+        stacks["encoder"] = lambda: model
+    model.stacks = stacks
+    return model
+
+
+def add_towers(model: WhiteBoxModel, held: Any) -> None:
+    """Give a decoder-only model a stack for the tower of each medium that it takes."""
+    media = {_STACK_OF[medium]: medium for medium in ("video", "image", "audio") if medium in model.modalities}
+    towers = {name: cache(partial(_tower_of, model, held, medium)) for name, medium in media.items()}
+    model.stacks = {"decoder": lambda: model, **towers}
+
+
+def _make_encoder(module: Any, preprocessor: Any) -> WholeEncoder:
+    """Return the encoder that turns cases into the model's inputs."""
+    kind, medium = kind_of(module), medium_of(module)
+    rules = None if medium == "text" else SoleMedium(preprocessor, medium)
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):  # a classifier of pictures has no text at all
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"?": 0}, "?")))
+    context = _context_length(module, tokenizer)
+    if kind == StackKind.CLASSIFIER:
+        return ClassifierEncoder(tokenizer, context, rules, module.config)
+    if kind == StackKind.MASKED:
+        if tokenizer.mask_token_id is None:
+            raise MechdxError("The tokenizer has no mask token, so a masked model cannot be scored with it.")
+        return MaskedEncoder(tokenizer, context, rules)
+    return EncoderDecoderEncoder(tokenizer, context, rules, ReplyStart(module), opens_with_space=medium == "audio")
+
+
+def _context_length(module: Any, tokenizer: Any) -> int | None:
+    """Return the most tokens that the model has positions for. Some keep the first few for padding."""
+    config = module.config.get_text_config(decoder=True)
+    sizes = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+    size = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+    return tokenizer.model_max_length if size and 0 < size - tokenizer.model_max_length <= 2 else size
+
+
+def _probing_example(module: Any, encoder: WholeEncoder) -> Encoded:
+    """Return the stock input of the model's medium, with a mask or a few tokens of a reply where it needs them."""
+    medium = medium_of(module)
+    case = Case(TEXT) if medium == "text" else replace(stock_case(medium), prompt="")
+    if isinstance(encoder, MaskedEncoder):
+        case = Case(TEXT.replace("count", encoder.tokenizer.mask_token))
+    example = encoder.encode_case(case)
+    if isinstance(encoder, EncoderDecoderEncoder):
+        example = example.followed_by((encoder.continuation("", TEXT) * _REPLY_LENGTH)[: _REPLY_LENGTH - len(example)])
+    return example
+
+
+def _open(held: Any, encoder: WholeEncoder, example: Encoded, options: LoadOptions, root: Envoy | None) -> Opened:
+    """Return the model as it is now, ready for traces of the stack that feeds its output head."""
+    module, wrapper = unwrap(held)
+    if root is None or torch_module(root) is not module:
+        with warnings.catch_warnings(action="ignore"):  # of modules named `output`, which `module_at` finds
+            root = NNsight(module)
+    find = partial(_final_layout, root, example, encoder, override_for(module, options.layout))
+    return Opened(root, probed(root, wrapper, find), wrapper)
+
+
+def _final_layout(root: Envoy, example: Encoded, encoder: WholeEncoder, override: LayoutOverride) -> Layout:
+    module = torch_module(root)
+    kind, name = kind_of(module), _STACK_OF[medium_of(module)]
+    survey = Survey(root, stack_inputs([example], encoder.tokenizer.pad_token_id or 0, module.dtype))
+    if not is_encoder_decoder(module.config):
+        layout = stack_layout(survey, inside(""), name, kind, override)
+        if name == "encoder" and layout["stack"].get("pooled") == -1:  # a decoder with a classifier's head
+            layout["stack"]["name"] = "decoder"
+        return _with_length_checked(layout, survey, example)
+    path = next(path for path, part in module.named_modules() if part is module.get_encoder())
+    in_encoder = inside(path)
+    source = stack_layout(survey, in_encoder, name, StackKind.INNER, {})
+    assert example.source is not None
+    _with_length_checked(source, survey, example.source)
+    layout = stack_layout(survey, lambda other: not in_encoder(other), "decoder", kind, override, source)
+    layout["stack"] |= {"source": source, "encoder": path}
+    return _with_length_checked(layout, survey, example)
+
+
+def _with_length_checked(layout: Layout, survey: Survey, example: Encoded) -> Layout:
+    """Return the layout of a stack, or raise if it takes text and its positions are not that text's tokens."""
+    n_positions = survey.n_positions(layout["layers"][0]["path"])
+    if not example.media and n_positions != len(example):
+        raise MechdxError(
+            f"{type(survey.model).__name__} cannot be traced: its {layout['stack']['name']} has {n_positions} "
+            f"positions for {len(example)} tokens."
+        )
+    return layout
+
+
+def _count_positions(model: WhiteBoxModel, encoded: Encoded) -> int:
+    """Return how many patches or frames the model's first stack makes of an input."""
+    start = Encoded([0], argument="decoder_input_ids", source=encoded)
+    inputs = stack_inputs([start if "source" in model.layout["stack"] else encoded], 0, model.dtype)
+    return int(model.execute(count_positions, inputs))
+
+
+def _encoder_of(model: WhiteBoxModel, held: Any) -> WhiteBoxModel:
+    """Return an encoder-decoder at its encoder."""
+
+    def open_encoder(_: Envoy | None) -> Opened:
+        opened = model.live.opened
+        return Opened(opened.root, opened.layout["stack"]["source"], opened.wrapper)
+
+    return _inner_stack(model, Live(open_encoder, [held]), lambda _, final: final.source or final, model.example)
+
+
+def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
+    """Return a multimodal model at the tower of one medium."""
+    name = _STACK_OF[medium]
+    example = model.encoder.encode_case(stock_case(medium))
+
+    def open_tower(_: Envoy | None) -> Opened:
+        opened = model.live.opened
+        towers = [inside(path) for path in opened.layout["towers"]]
+
+        def find() -> Layout:
+            survey = Survey(opened.root, stack_inputs([example], 0, model.dtype))
+            layout = stack_layout(survey, lambda path: any(part(path) for part in towers), name, StackKind.INNER, {})
+            return {**layout, "vocabulary": opened.layout["vocabulary"]}
+
+        return Opened(opened.root, probed(opened.root, opened.wrapper, find), opened.wrapper)
+
+    return _inner_stack(model, Live(open_tower, [held]), partial(_in_tower, name), example)
+
+
+def _in_tower(name: str, tower: WhiteBoxModel, final: Encoded) -> Encoded:
+    """Return a decoder's input as one of its towers receives it."""
+    media = [medium for medium in final.media if _STACK_OF[medium] == name]
+    if len(media) != 1:
+        has = " and ".join(media) or "none"
+        raise CaseError(f"The {name} stack is studied on one medium that it takes, and the case has {has}.")
+    n_positions = tower.execute(count_positions, stack_inputs([final], 0, tower.dtype))
+    own = Encoded([-1], tensors=final.tensors, items=final.items, argument=None)
+    return as_patches(own, media[0], n_positions)
+
+
+def _inner_stack(
+    model: WhiteBoxModel, live: Live, inner: Callable[[WhiteBoxModel, Encoded], Encoded], example: Encoded
+) -> WhiteBoxModel:
+    """Return the model at a stack that feeds its decoder. `inner` gives that stack's input from the decoder's."""
+    encoder = copy(model.encoder)
+    stack = WhiteBoxModel(
+        name=model.name, backend=model.backend, live=live, encoder=encoder, revision=model.revision, example=example
+    )
+    encoder.predict_next = model.encoder.predict_next
+    encoder.vocabulary = model.encoder.vocabulary
+    encoder.inner = partial(inner, stack)
+    stack.example = replace(encoder.inner(example), final=example)
+    stack.stacks = model.stacks
+    return stack

@@ -1,0 +1,62 @@
+"""Patching any stack with plain torch hooks, at modules that are named by hand. It shares no code with the package."""
+
+import torch
+
+Modules = dict[str, tuple[str, str]]
+"""For a standard name: its module's path, with {} for the layer, and "input" or "output"."""
+
+
+def _within(layers, **names):
+    placed = {name: (f"{layers}.{{}}.{path}", side) for name, (path, side) in names.items()}
+    return {"resid_pre": (f"{layers}.{{}}", "input"), "resid_post": (f"{layers}.{{}}", "output"), **placed}
+
+
+def _sublayers(attention, mlp, cross=None):
+    """Return the names on both sides of each sublayer's last projection."""
+    names = {"heads": (attention, "input"), "attn_out": (attention, "output")}
+    names |= {"neurons": (mlp, "input"), "mlp_out": (mlp, "output")}
+    return names | ({"cross_heads": (cross, "input"), "cross_attn_out": (cross, "output")} if cross else {})
+
+
+def bert_modules(layers):
+    inlets = {name[0]: (f"attention.self.{name}", "output") for name in ("query", "key", "value")}
+    return _within(layers, **inlets, **_sublayers("attention.output.dense", "output.dense"))
+
+
+def vit_modules(layers, projection="self_attn.out_proj"):
+    inlets = {name: (f"{projection.partition('.')[0]}.{name}_proj", "output") for name in "qkv"}
+    return _within(layers, **inlets, **_sublayers(projection, "mlp.fc2"))
+
+
+def bart_modules(layers):
+    return _within(layers, **_sublayers("self_attn.out_proj", "fc2", "decoder" in layers and "encoder_attn.out_proj"))
+
+
+def t5_modules(side):
+    cross = side == "decoder" and "layer.1.EncDecAttention.o"
+    mlp = f"layer.{2 if cross else 1}.DenseReluDense.wo"
+    return _within(f"{side}.block", **_sublayers("layer.0.SelfAttention.o", mlp, cross))
+
+
+def patched_logits(twin, place, layer, clean, corrupted, positions=slice(None), unit=slice(None), n_units=1):
+    """Return the corrupted run's logits, with one site restored from the clean run. Tiles' positions run on."""
+    path, side = place
+    module, kept = twin.get_submodule(path.format(layer)), []
+
+    def swap(value):
+        parts = value.clone().reshape(-1, n_units, value.shape[-1] // n_units)
+        if kept:
+            parts[positions, unit] = kept[0][positions, unit]
+        kept.append(parts.clone())
+        return parts.reshape(value.shape)
+
+    def before(_, args):
+        return swap(args[0]), *args[1:]
+
+    def after(_, args, out):
+        return swap(out) if isinstance(out, torch.Tensor) else (swap(out[0]), *out[1:])
+
+    hook = module.register_forward_pre_hook(before) if side == "input" else module.register_forward_hook(after)
+    with torch.no_grad(), hook:
+        twin(**clean)
+        return twin(**corrupted).logits
