@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 import plotly.io as pio
 import xarray as xr
 
+from mechdx.views.attention_browser import attention_browser
 from mechdx.views.axes import MARGIN, read
 from mechdx.views.charts import bars, curve, scatter
 from mechdx.views.colours import INK
@@ -30,7 +31,7 @@ _KINDS = {
     "text": passages,
     "overlay": overlay,
 }
-_PAGES = {"explorer": explorer, "examples": examples}
+_PAGES = {"explorer": explorer, "examples": examples, "attention": attention_browser}
 
 
 def figure(view: View, arrays: xr.Dataset) -> go.Figure | Page:

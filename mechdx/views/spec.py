@@ -25,11 +25,15 @@ class View:
                    `node_promotes`. `edge_from` and `edge_to` index them. `example_token` ("" for padding) and
                    `example_activation`, if they are there, are over nodes, examples and tokens
     examples       the units, their examples and the tokens, with the arrays that `top_examples` makes
+    attention      examples, layers, heads, queries and keys. The examples and the queries have `labels`, and
+                   QUERIES_position has each token's place in its prompt, or −1 for padding
     """
 
     name: str
     """What `Result.plot` knows it by."""
-    kind: Literal["heatmap", "curve", "bars", "scatter", "graph", "text", "overlay", "explorer", "examples"]
+    kind: Literal[
+        "heatmap", "curve", "bars", "scatter", "graph", "text", "overlay", "explorer", "examples", "attention"
+    ]
     title: str
     subtitle: str = ""
     value: str
@@ -63,7 +67,7 @@ class View:
     @property
     def is_page(self) -> bool:
         """Whether it is drawn as a `Page`, with a script of its own, and not by Plotly."""
-        return self.kind in ("explorer", "examples")
+        return self.kind in ("explorer", "examples", "attention")
 
 
 PlotlyJson = dict[str, Any]

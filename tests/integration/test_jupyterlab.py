@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import browser
+from tests.support.paths import ROOT
 
 KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
 WAIT = 90_000
@@ -60,6 +61,22 @@ log = [
     for n in range(60)
 ]
 mechdx.diagnose(None, log, progress=False)
+"""
+
+
+PAGES = """
+import sys
+
+import mechdx
+from IPython.display import display
+
+sys.path.insert(0, {root!r})
+from tests.support import pages
+
+pages.graph(20, 100).plot().show()
+model = mechdx.load({folder!r})
+display(mechdx.run("top_examples", model, ["When Mary went"], sites="neurons.1.2", progress=False))
+mechdx.run("attention", model, ["When Mary and John went to"], progress=False).plot("browser")
 """
 
 
@@ -152,3 +169,16 @@ def test_the_bar_shows_during_a_long_step_and_then_leaves(lab, tmp_path, widgets
 def test_a_report(lab):
     page = finish(start(lab, REPORT)).frame_locator("iframe[title='mechdx report']")
     expect(page.locator("#finding-1")).to_contain_text("cellar", timeout=WAIT)
+
+
+@pytest.mark.slow
+def test_the_pages(lab, folder):
+    shown = finish(start(lab, PAGES.format(root=str(ROOT), folder=str(folder))))
+    graph, examples, heads = (shown.locator("iframe").nth(index).content_frame for index in range(3))
+    graph.locator(".node.answer").click(timeout=WAIT)
+    expect(graph.locator(".details h2")).to_have_text("answer “33”")
+    expect(examples.locator(".passage")).to_have_text("When Mary went")
+    heads.get_by_label("Head 2.1").click()
+    lab.page.keyboard.press("ArrowDown")  # which the notebook would take for itself
+    expect(heads.locator("h2")).to_have_text("Head 3.1")
+    assert shown.locator("iframe").nth(1).evaluate("frame => frame.style.height") != "760px"

@@ -44,8 +44,9 @@ class HeadScores(TypedDict):
     distance: NotRequired[np.ndarray]
     mass: NotRequired[np.ndarray]
     weights: NotRequired[np.ndarray]
-    # If the case names a `window`, and if the `whole` matrices are asked for.
+    # If the case names a `window` or `browsed` positions, and if the `whole` matrices are asked for.
     window: NotRequired[np.ndarray]
+    browsed: NotRequired[np.ndarray]
     pattern: NotRequired[np.ndarray]
 
 
@@ -56,6 +57,13 @@ class HeadSelection:
     layers: list[int]
     heads: list[int] | None
     """None for all."""
+
+    def count(self, model: WhiteBoxModel) -> int:
+        """Return the number of cells in a table of the layers and heads. Heads of unknown number count as narrow."""
+        if self.heads:
+            return len(self.layers) * len(self.heads)
+        sites = [model.layout["layers"][layer]["sites"].get("heads", {}) for layer in self.layers]
+        return len(self.layers) * max(site.get("heads", model.layout["width"] // 32) for site in sites)
 
 
 def select_heads(model: WhiteBoxModel, layers: Layers, heads: int | Sequence[int] | None) -> HeadSelection:

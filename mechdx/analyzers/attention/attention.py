@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from mechdx.analyzers.attention._browser import MOST_EXAMPLES, browsed_positions, draw_browser
 from mechdx.analyzers.attention._heads import NOT_EXPLANATION, head_report, score_heads, select_heads
 from mechdx.analyzers.base import media_maps, registry, token_scores
 from mechdx.analyzers.base.layer_report import LayerReport, strongest_heads
@@ -62,16 +63,21 @@ class Attention(Observer):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
         parts = [token_scores.parts_of(model, prepared) for prepared in batch]
-        case_settings = []
+        selection = select_heads(model, self.layers, self.heads)
+        browsed = list(journal.kept["examples"].values())[:MOST_EXAMPLES]
+        case_settings: list[dict[str, Any]] = []
         for prepared, case_parts in zip(batch, parts, strict=True):
             queries = positions_of(model, prepared.case, prepared.encoded, self.queries, [])
             window = list(range(len(prepared.encoded)))[-_WINDOW:] if self.is_example(prepared, journal) else []
             case_settings.append({"queries": queries, "spans": list(case_parts.values()), "window": window})
-        selection = select_heads(model, self.layers, self.heads)
+            if any(case is prepared.case for case in browsed):
+                case_settings[-1]["browsed"] = browsed_positions(
+                    len(prepared.encoded), selection.count(model), len(browsed)
+                )
         outputs = score_heads(
             self, selection, model, batch, case_settings, journal, threshold=self.threshold, whole=self.keep_patterns
         )
-        for prepared, case_parts, output in zip(batch, parts, outputs, strict=True):
+        for prepared, case_parts, settings, output in zip(batch, parts, case_settings, outputs, strict=True):
             with warnings.catch_warnings(action="ignore"):  # no token repeats
                 signals = {
                     "entropy": np.nanmean(output["entropy"]),
@@ -102,6 +108,13 @@ class Attention(Observer):
             )
             if is_example:
                 measurement.data.drawn |= {"tokens": output["window"], "matrix_tokens": arrays["token"][-_WINDOW:]}
+            if positions := settings.get("browsed"):
+                tokens = [arrays["token"][position] for position in positions]
+                measurement.data.drawn["browser"] = {
+                    "weights": output["browsed"],
+                    "tokens": tokens,
+                    "positions": positions,
+                }
             yield measurement
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
@@ -170,7 +183,7 @@ class Attention(Observer):
 
     @staticmethod
     def _draw_examples(report: LayerReport, query_name: str) -> None:
-        """Add the examples' matrices, coloured text and overlays, and the mean maps."""
+        """Add the examples' matrices, coloured text and overlays, the mean maps, and the browser."""
         note = f"the last {_WINDOW} tokens at most; `layers` and `heads` single out a head"
         report.between_tokens("tokens", "Attention between tokens, on average over the chosen heads", note)
         report.text(
@@ -178,3 +191,4 @@ class Attention(Observer):
         )
         media_maps.draw_overlay(report, f"Where {query_name} looks, on average over heads", "attention")
         media_maps.draw_mean_maps(report, "attention")
+        draw_browser(report)

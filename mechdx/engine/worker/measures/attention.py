@@ -57,6 +57,8 @@ if TYPE_CHECKING:
         """The groups of keys whose weight from those queries is kept as `mass`."""
         window: NotRequired[list[int]]
         """The positions whose attention among themselves is kept as `sum_window`."""
+        browsed: NotRequired[list[int]]
+        """The same, kept head by head as `browsed`."""
 
     class RolloutSettings(LayersSettings):
         fuse: Literal["mean", "max", "min"]
@@ -258,6 +260,9 @@ def _layer_scores(cases: list[HeadsCase], settings: HeadsSettings, source: Patte
         if window := case.get("window"):
             pattern = _pattern(one_row(source, row), chosen, window)
             scores["sum_window"] = pattern.sum(0)[:, to_device(window, pattern)]
+        if browsed := case.get("browsed"):
+            pattern = _pattern(one_row(source, row), chosen, browsed)
+            scores["browsed"] = pattern[..., to_device(browsed, pattern)]
         if settings.get("whole"):
             scores["pattern"] = _pattern(one_row(source, row), chosen, None).cpu()  # all layers' would fill the device
         results.append(scores)

@@ -1,6 +1,7 @@
-"""The graph explorer in Chromium. Every visit ends with a check for console errors and requests."""
+"""The interactive views in Chromium. Every visit ends with a check for console errors and requests."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 
 import mechdx
 from tests.support import browser, pages
+from tests.support.helpers import analyze
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def test_200_nodes_do_not_overlap_and_the_keyboard_reaches_each(chromium, tmp_pa
         nodes = page.locator(".node")
         expect(nodes).to_have_count(214)
         expect(page.locator(".graph path")).to_have_count(120)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert fits(page, width)
         boxes = nodes.evaluate_all("nodes => nodes.map(node => node.getBoundingClientRect().toJSON())")
         for a, b in combinations(boxes, 2):
             assert (
@@ -85,6 +87,63 @@ def test_200_nodes_do_not_overlap_and_the_keyboard_reaches_each(chromium, tmp_pa
         expect(page.locator(".details h2")).to_contain_text("11.1199")
         page.get_by_label("Edges").fill("3000")
         expect(page.locator(".graph path")).to_have_count(3000)
+
+
+def fits(frame, width):
+    return frame.locator("html").evaluate("page => page.scrollWidth") <= width
+
+
+@pytest.mark.slow
+def test_the_attention_browser_gives_each_heads_weights_to_the_mouse_and_the_keys(chromium, model, tmp_path):
+    prompts = [f"Tom {pages.HOSTILE}\n\u202e", "When Mary and John went to"]
+    made = analyze("attention", model, prompts, layers=[1, 3], keep_patterns=True)
+    pattern = made.arrays["pattern"]
+    stored = mechdx.read_result(made.save(tmp_path))
+    del stored.views[:-1]
+
+    def shown(side):
+        labels = frame.locator(f".{side} .tokens button").evaluate_all("all => all.map(one => one.ariaLabel)")
+        return [float(label.rpartition(" ")[2].rstrip("%")) / 100 for label in labels]
+
+    with opened(chromium, stored.save_html(tmp_path / "page.html"), width=390) as page:
+        frame = page.frame_locator("iframe")
+        expect(frame.locator(".outgoing .tokens")).to_contain_text(f"Tom {pages.HOSTILE}↵")
+        assert frame.locator("img").count() == 0 and frame.locator(".heads canvas").count() == 8 and fits(frame, 390)
+        frame.get_by_label("Prompt").select_option(index=1)
+        frame.get_by_label("Head 1.2").click()
+        frame.locator(".outgoing .tokens button").nth(3).hover()
+        weights = pattern.sel(case="1", layer=1, head=2)[:6, :6]
+        assert shown("outgoing") == pytest.approx(weights[3].values, abs=1e-3)
+        assert shown("incoming") == pytest.approx(weights[:, 3].values, abs=1e-3)
+
+        for key in ["ArrowDown", "ArrowLeft", "Tab", "ArrowRight"]:
+            page.keyboard.press(key)
+        expect(frame.locator("h2")).to_have_text("Head 3.1")
+        assert shown("outgoing") == pytest.approx(pattern.sel(case="1", layer=3, head=1)[4, :6].values, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_top_examples_show_each_units_passages_as_text(chromium, model, tmp_path):
+    corpus = [
+        {"text": f"{word} <b>&lt;</b>", "id": pages.HOSTILE + word, "kind": pages.HOSTILE + word[0]}
+        for word in ("Tom", "Mary")
+    ]
+    made = analyze("top_examples", model, corpus, sites=["neurons.1.2", "neurons.2.3"], by="kind")
+    with opened(chromium, mechdx.read_result(made.save(tmp_path)).save_html(tmp_path / "page.html"), width=390) as page:
+        frame = page.frame_locator("iframe")
+        frame.get_by_label("Unit").press("ArrowDown")
+        rows = made.table[made.table["site"] == "neurons.2.3"]
+        expect(frame.locator(".passage")).to_have_text(rows["text"].tolist())
+        assert float(frame.locator(".passages b").first.inner_text()) == pytest.approx(rows["activation"].max(), 1e-2)
+        expect(frame.locator(".passages li").first).to_contain_text(rows["id"].iloc[0])
+        assert frame.locator(".histogram").count() == 2 and frame.locator(".bars li").count() == 10
+        assert frame.locator("img, .passage b").count() == page.locator("img").count() == 0 and fits(frame, 390)
+
+
+def test_a_page_names_a_local_model_without_its_folder():
+    made = pages.graph(3, 5)
+    made.views[0] = replace(made.views[0], subtitle="/home/ann/secret/model · 1 case")
+    assert "…/model" in made.plot().to_html() and "secret" not in made.plot().to_html(full_html=False)
 
 
 def test_an_edge_to_no_node_is_refused():
