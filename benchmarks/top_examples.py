@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--documents", type=int, nargs="*", default=[128, 1280])
+    parser.add_argument("--documents", type=int, nargs="*", default=[64, 512])
     parser.add_argument("--mode", choices=MODES, help="Measure only this, at the first length.")
     options = parser.parse_args()
     if options.mode:
