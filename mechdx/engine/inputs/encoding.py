@@ -278,6 +278,8 @@ class Encoder:
     def grids(self, encoded: Encoded, medium: str) -> list[Grid]:
         """Return where the medium's tokens lie in space and time; empty if they have no known place."""
         assert self.rules is not None
+        if encoded.final is not None:  # a tower's positions are not the decoder's tokens
+            return []
         return self.rules.grids(medium, encoded.items[medium], encoded.media[medium], encoded.tensors)
 
     def refuse_long_text(self, text: str) -> None:
