@@ -1,8 +1,10 @@
 """The sweeps that are timed, each described so that any tool can run it; and the models that they run on."""
 
+import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice, permutations
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -116,6 +118,17 @@ def ioi(clean_start: str, corrupted_start: str) -> list[Case]:
         for x, y in NAMES
         for subject, other in ((y, x), (x, y))
     ]
+
+
+def ioi_from(path: Path) -> list[Case]:
+    """The pairs of EAP-IG's ioi_llama.csv in which the other name is the giver, as in MIB, after a start token."""
+    with path.open(newline="") as file:
+        rows = [(row["clean"], row["corrupted_hard"]) for row in csv.DictReader(file)]
+    cases = []
+    for clean, corrupted in rows:
+        ((giver, other),) = (both for both in zip(clean.split(), corrupted.split(), strict=True) if len(set(both)) > 1)
+        cases.append(Case(f"<|endoftext|>{clean}", other, giver, f"<|endoftext|>{corrupted}"))
+    return cases
 
 
 def ragged(n: int) -> list[Case]:

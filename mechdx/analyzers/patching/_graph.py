@@ -53,6 +53,10 @@ class ComputationGraph:
         receiving = np.array([bool(kept & set(_nodes_of(receiver))) for receiver in self.receivers])
         return np.argwhere(self.edges & sending & receiving[:, None])
 
+    def ranked(self, scores: Floats) -> Edges:
+        """Return all edges, from the highest of these [receiver, sender] scores to the lowest."""
+        return np.argwhere(self.edges)[np.argsort(-scores[self.edges], kind="stable")]
+
     def grow(self, scores: Floats, size: int) -> Edges:
         """Return a circuit of `size` edges, in the order in which they were chosen.
 

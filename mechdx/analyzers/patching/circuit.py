@@ -11,6 +11,7 @@ import xarray as xr
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
+from mechdx.analyzers.patching._areas import PERCENTS, RANKINGS, Areas, area_rankings, area_sizes, areas_view
 from mechdx.analyzers.patching._arrays import effect_arrays, own_effects
 from mechdx.analyzers.patching._base import (
     EFFECT_SIGNALS,
@@ -50,16 +51,14 @@ class CircuitCase(CaseWithPair):
     """The pair as the case gives it."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class ScoredCase:
-    """One case's edge scores, and its scores under the circuits once those have been run."""
+    """One case's edge scores."""
 
     case: Case
     paired: PairedScores
     edge_scores: Floats | None
     """The sum over a job's cases, which the first of them holds."""
-    circuits: Floats | float = np.nan
-    """Its clean and corrupted scores in the second round's own batches, and its score at each size."""
 
 
 @registry.analyzers.register
@@ -93,6 +92,8 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
     """The numbers of edges to try. The empty circuit and the whole model are always run too."""
     faithful: NonNegative = 0.85
     """The circuit reported is the smallest whose faithfulness is at least this near to 1, or else the nearest."""
+    areas: bool = False
+    """Also report MIB's two areas, CPR and CMD. They take 20 more circuits a case."""
     nodes: str | Sequence[Any] | None = None
     """Such as ["9.9", "mlp 0"]: score the circuit of these heads and MLPs, with every edge among them."""
     keep_mlps: bool | None = None
@@ -109,6 +110,8 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
         super().__post_init__()
         if self.nodes and self.edges:
             raise MechdxError("Give a circuit by its `nodes` or by its `edges`, not both.")
+        if self.areas and (self.nodes or self.edges):
+            raise MechdxError("`areas` judge a ranking of all edges, which a given circuit is not. Leave out one.")
         if self.keep_mlps is not None and not self.nodes:
             raise MechdxError("`keep_mlps` adds to `nodes`, and none are given.")
         if not np.any(self.sizes):
@@ -135,6 +138,8 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
 
     def cost(self, model: WhiteBoxModel, prepared: CircuitCase) -> int:
         n_circuits = 1 if self.nodes or self.edges else np.size(self.sizes)
+        if self.areas:
+            n_circuits += len(RANKINGS) * (2 + len(PERCENTS))
         return (len(prepared.pair.noise_seeds) or 1) * (6 + self.ig_steps + n_circuits) + 2 * prepared.given.shifted
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[CircuitCase], journal: Journal) -> Iterator[Measurement]:
@@ -164,10 +169,9 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
         else:
             sizes = sorted({0, len(given), graph.n_edges})
             order = given[np.argsort(-np.abs(scores[given[:, 0], given[:, 1]]), kind="stable")]
-        self._run_circuits(model, scored, graph, order, sizes, journal)
+        table = self._run_circuits(model, scored, graph, order, sizes, journal)
 
         variables, coords = effect_arrays(measured, cases)
-        table = np.array([np.broadcast_to(case.circuits, 2 + len(sizes)) for case in scored])
         clean = table[:, 0]
         corrupted = table[:, 1]
         patched = table[:, 2:]
@@ -209,7 +213,34 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
             "top_edges": graph.strongest(scores, edges, 10),
         }
         finding = f"{effect.sentence} {self._finding(summary, arrays)}".strip()
-        return Conclusion(finding, summary, arrays, self._views(model, cases, effect, summary), ["case_faithfulness"])
+        views = self._views(model, cases, effect, summary)
+        if self.areas:
+            areas = self._areas(model, scored, graph, scores, effect, journal)
+            arrays = arrays.merge(areas.arrays())
+            summary |= areas.summary()
+            if np.isfinite([summary["cpr"], summary["cmd"]]).all():
+                finding += (
+                    f" The ranking of its edges has a CPR of {summary['cpr']:.2f} and a CMD of {summary['cmd']:.3f}."
+                )
+                views.append(areas_view(summary, views[0].subtitle))
+        return Conclusion(finding, summary, arrays, views, ["case_faithfulness"])
+
+    def _areas(
+        self,
+        model: WhiteBoxModel,
+        scored: list[ScoredCase],
+        graph: ComputationGraph,
+        scores: Floats,
+        effect: Effect,
+        journal: Journal,
+    ) -> Areas:
+        """Run MIB's circuits, which are the top edges of a ranking and need not be connected."""
+        orders = area_rankings(graph, scores, effect.summary["effect"])
+        tables = np.stack(
+            [self._run_circuits(model, scored, graph, order, area_sizes(graph), journal) for order in orders], 1
+        )
+        effects = np.where(effect.weak, np.nan, tables[:, 0, 0] - tables[:, 0, 1])
+        return Areas(tables[..., 2:] - tables[..., 1:2], effects, self.seed)
 
     def _check_alignments(
         self, model: WhiteBoxModel, batch: Sequence[CircuitCase], measurements: list[Measurement], journal: Journal
@@ -241,17 +272,26 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
         order: Edges,
         sizes: list[int],
         journal: Journal,
-    ) -> None:
-        """Fill in each case's `circuits`. The circuit of each size has that many of the first edges of `order`."""
+    ) -> Floats:
+        """Return a row for each case: its clean and corrupted scores in these batches, and its score at each size.
+
+        The circuit of each size has that many of the first edges of `order`.
+        """
         rank = np.full((len(graph.receivers), len(graph.senders)), graph.n_edges - 1)
         rank[order[:, 0], order[:, 1]] = range(len(order))
+        table = np.full((len(scored), 2 + len(sizes)), np.nan)
         with tolerate_server_failure(journal, "the circuits were run"):
-            for batch, pairs in self.revisit(model, scored, journal, "running the circuits"):
-                runs = self.contrast(model, journal).circuits(
+            contrast = self.contrast(model, journal)
+            runs = (
+                run
+                for _, pairs in self.revisit(model, scored, journal, "running the circuits")
+                for run in contrast.circuits(
                     pairs, {"senders": graph.senders, "receivers": graph.receivers}, rank, sizes
                 )
-                for case, circuits in zip(batch, runs, strict=True):
-                    case.circuits = circuits
+            )
+            for index, run in enumerate(runs):
+                table[index] = run
+        return table
 
     def _reported(self, faithfulness: Floats) -> int:
         """Return the index of the size to report. It is never the whole model's, nor 0 if there is another."""

@@ -207,6 +207,28 @@ def test_given_edges_are_really_run(llama, words):
     assert "3.1" in result.arrays["to"].values, "an edge into a head that sends nothing still ends at that head"
 
 
+def test_the_areas_are_mibs(llama, words):
+    """CPR ranks edges by their scores and CMD by the sizes of those; the axis is linear."""
+    case = tiny.WIDE[0]
+    result = analyze("circuit", llama[0], [case], areas=True, sizes=5, ig_steps=1)
+    scores = result.arrays["edge_score"].transpose("sender", "receiver").to_series().dropna()
+    clean, corrupted = (by_hand(llama[1], words, case, edges) for edges in (set(scores.index), ()))
+    shares = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
+    curves = []
+    for ranking in (scores / (clean - corrupted), scores.abs()):
+        tops = (set(ranking.nlargest(int(share * len(scores))).index) for share in shares)
+        curves.append([(by_hand(llama[1], words, case, top) - corrupted) / (clean - corrupted) for top in tops])
+    np.testing.assert_allclose(result.arrays["ranked_faithfulness"], curves, atol=1e-3)
+    for name, heights in (("cpr", np.array(curves[0])), ("cmd", np.abs(1 - np.array(curves[1])))):
+        assert result.summary[name] == pytest.approx(np.diff(shares) @ (heights[1:] + heights[:-1]) / 2, abs=1e-3)
+    assert np.abs(np.subtract(*curves)).max() > 0.1 and result.plot("areas").data
+
+
+def test_a_weak_effect_has_no_areas(llama):
+    result = analyze("circuit", llama[0], tiny.WIDE[:1], areas=True, sizes=5, ig_steps=1, min_effect=1000)
+    assert (result.summary["cpr"], result.summary["cmd"]) == (None, None) and "CPR" not in result.finding
+
+
 def assert_nodes_agree(model, twin, words, nodes, heads, mlps, **options):
     """A circuit of nodes is the model with every other head and MLP given its corrupted output."""
     case = tiny.WIDE[0]
@@ -258,6 +280,7 @@ def test_every_node_is_the_whole_model(llama):
         ({"edges": "3.1 -> 3.0.q"}, "does not write before"),
         ({"edges": ["3.1"]}, "is not an edge"),
         ({"edges": "3.1 -> logits", "nodes": "3.1"}, "not both"),
+        ({"nodes": "3.1", "areas": True}, "a ranking of all edges"),
         ({"keep_mlps": True}, "none are given"),
     ],
 )
