@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.reasoning.step_rollout_value import StepRolloutValue as StepRolloutValue
     from mechdx.analyzers.reasoning.termination_audit import TerminationAudit as TerminationAudit
     from mechdx.analyzers.steering.direction import Direction as Direction
+    from mechdx.analyzers.steering.subspace import Subspace as Subspace
     from mechdx.analyzers.uncertainty.calibration import Calibration as Calibration
     from mechdx.analyzers.uncertainty.coverage_verification_gap import (
         CoverageVerificationGap as CoverageVerificationGap,

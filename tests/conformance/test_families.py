@@ -135,7 +135,7 @@ def test_contract(setting, everyday, subtests, tmp_path):
 @pytest.mark.parametrize("analyzer", WHITE_BOX, ids=lambda analyzer: analyzer.key)
 def test_runs_repeat_exactly(model, vlm, analyzer):
     model, cases = (vlm[0], [PICTURED]) if analyzer.requires_modalities else (model, enough(analyzer, tiny.WIDE))
-    options = quick(analyzer) if analyzer.key == "tuned_lens" else {}
+    options = quick(analyzer) if hasattr(analyzer, "train_steps") else {}
     first, second = (mechdx.run(analyzer.key, model, cases, progress=False, **options) for _ in range(2))
     assert first.to_dict() == second.to_dict() and first.summary["n_ok"] == len(cases)
 

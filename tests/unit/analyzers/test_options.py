@@ -19,22 +19,26 @@ SHARED = {
     "alpha": "the strength of a method, by its paper's letter",
     "at": "the tokens at which a site is read or patched",
     "band": "the layers in which attention is edited",
+    "batch_size": "examples in a step of a fit",
     "by": "what the result is divided by",
     "component": "the part of a layer, by its standard name",
     "confirm": "how many of the sites with the largest estimates are patched exactly",
     "decode": "also write replies with the remedy",
     "fill": "what a hidden part of an image is painted with",
     "grid": "cells along an image's side",
+    "group": "a column that marks related cases",
     "heads": "the heads that are described",
     "ig_steps": "midpoints of integrated gradients",
     "judge": "a model that is asked for verdicts",
     "layer": "the one layer that is read",
     "layers": "the layers that are looked at",
+    "learning_rate": "of Adam, at the first step",
     "max_calls": "refuse a run that could make more calls",
     "max_new_tokens": "the longest reply",
     "memory": "gigabytes to plan for",
     "mode": "one of the analyzer's own ways to work",
     "n_masks": "random masks a case",
+    "n_random": "random directions to compare with",
     "n_samples": "how often the same thing is sampled or run",
     "nli": "a function that tells whether one text entails another",
     "permutations": "sampled orders of the players of a Shapley value",
@@ -49,11 +53,12 @@ SHARED = {
     "template": "what new prompts are made from",
     "threshold": "the mean attention above which a head parks on a token",
     "top": "alternatives at each token",
+    "train_steps": "steps of Adam",
     "vocabulary": "the classes of object, with their synonyms",
     "volatile": "fields that are ignored when calls are compared",
     "window": "neighbouring layers that are changed together",
 }
-SYNONYMS = {"n", "n_repeats", "n_replays", "n_rollouts", "n_runs", "k", "top_k", "site", "query", "beta"}
+SYNONYMS = {"n", "n_repeats", "n_replays", "n_rollouts", "n_runs", "k", "top_k", "query", "beta"}
 
 
 def test_a_name_is_declared_twice_only_with_one_meaning():
