@@ -290,7 +290,7 @@ def test_analyses_of_sums_refuse_edited_features_of_the_residual(load, ids):
     edited = spliced.edited(Ablate(f"features.3.{hooks.strongest(ids['clean'])}"))
     with pytest.raises(MechdxError, match="the edit of the features of resid_post"):
         analyze("circuit", edited, tiny.WIDE)
-    assert "edits" in analyze("head_attribution", edited, [CASE]).finding
+    assert "Edits of the residual" in analyze("head_attribution", edited, [CASE]).finding
     analyze("circuit", spliced, tiny.WIDE)
     torch.testing.assert_close(
         mechdx.patch(spliced).layers[0].W_O, mechdx.patch(load("llama", "heads")[0]).layers[0].W_O
