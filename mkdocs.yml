@@ -36,6 +36,7 @@ nav:
       - top-examples.md
       - views.md
       - edits.md
+      - features.md
       - checks.md
       - large-runs.md
   - From replies and logs:

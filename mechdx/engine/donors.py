@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mechdx.core.case import Case
+from mechdx.core.edits import Splice
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
@@ -103,6 +104,9 @@ def require_match(model: CheckedModel, source: CheckedModel, sites: Sequence[Sit
     if (token := min((n for n in ours.keys() & theirs.keys() if ours[n] != theirs[n]), default=None)) is not None:
         require(f"its tokens, such as number {token}", repr(ours[token]), repr(theirs[token]))
     for layer, name in sites:
+        if name == "features":
+            spliced = [[edit for edit in one.edits if isinstance(edit, Splice)] for one in (model, source)]
+            require("its dictionary", *([edit for edit in edits if edit.site.layer == layer] for edits in spliced))
         shapes = [site_shape(one, sites_in(one, Site(name, layer))[0]) for one in (model, source)]
         require(
             f"the shape of `{name}` in layer {layer}", *(shape[:1] if name == "pattern" else shape for shape in shapes)

@@ -104,6 +104,16 @@ class Sweep:
                     pair, own_slots = next(remaining)
                     yield self._with_patched(with_given_score(scores, pair, self.direction), case, own_slots)
 
+    def active_features(
+        self, model: CheckedModel, pairs: Sequence[Pair], sites: list[tuple[int, str]]
+    ) -> list[list[list[int]]]:
+        """Return, by pair and site of `features`, those that are not zero in one of its runs. No other patch counts."""
+        from mechdx.engine.worker.sweep.active_features import active_features
+
+        jobs = [pair_job(model, pair, self.noise_scale) for pair in pairs]
+        active: list[list[list[int]]] = model.execute(active_features, jobs, sites, model.settings(self.memory))
+        return active
+
     def seconds(self, model: CheckedModel, work: Sequence[tuple[Pair, Sequence[Variant]]]) -> float | None:
         """Return about how long `run` would take; None on a server."""
         total = 0.0

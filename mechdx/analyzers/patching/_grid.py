@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import AXES, RESIDUALS, Site
@@ -89,6 +90,11 @@ class SiteGrid:
         return self.row_axis == "layer" and self.rows[0].name in RESIDUALS
 
     @property
+    def is_features(self) -> bool:
+        """Whether the units are dictionaries' features, of which few are active in a case."""
+        return self.unit_axis == "feature"
+
+    @property
     def noun(self) -> str:
         """What findings call one of the sites."""
         name = self.rows[0].name
@@ -106,6 +112,17 @@ class SiteGrid:
     def cells(self) -> Iterator[tuple[int, int]]:
         """Yield the (row, unit) of each site that the model has."""
         return ((row, unit) for row, n_units in enumerate(self.n_units) for unit in range(n_units))
+
+    def stand_ins(self, active: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+        """Return, for each of the `cells`, the index of the one whose patch it shares.
+
+        A unit that is `active` in its row stands for itself. The others are all zero, and share the first's patch.
+        """
+        indices = np.arange(sum(self.n_units))
+        for row, units in zip(np.split(indices, np.cumsum(self.n_units)[:-1]), active, strict=True):
+            idle = np.setdiff1d(np.arange(len(row)), units)
+            row[idle] = row[idle[:1]]
+        return indices
 
     def dims(self, column: str) -> tuple[str, str, str]:
         """Return the axes of a map with this axis of tokens. Without units, the last is "unit", to be dropped."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import islice, repeat
 from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -105,19 +105,20 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         return TracePlan(pair, columns, labels)
 
     def cost(self, model: WhiteBoxModel, prepared: TracePlan) -> int:
-        n_patches = sum(self.grid(model).n_units) * len(set(prepared.columns.values()))
+        n_patches = self._n_sites(model, prepared) * len(set(prepared.columns.values()))
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + n_patches)
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[TracePlan]) -> float | None:
         grid = self.grid(model)
         first_units = replace(grid, n_units=tuple(min(n_units, 1) for n_units in grid.n_units))
         sweep = self.sweep(direction=self.direction)
-        work = [(plan.pair, self._variants(model, first_units, plan.columns.values())) for plan in batch]
+        work = [(plan.pair, self._variants(model, tuple(first_units.cells()), plan.columns.values())) for plan in batch]
         unpatched = sweep.seconds(model, [(plan.pair, []) for plan in batch])
         sampled = sweep.seconds(model, work)
         if unpatched is None or sampled is None:
             return None
-        return unpatched + (sampled - unpatched) * sum(grid.n_units) / sum(first_units.n_units)
+        n_sites = sum(self._n_sites(model, plan) for plan in batch) / len(batch)
+        return unpatched + (sampled - unpatched) * n_sites / sum(first_units.n_units)
 
     def faster_way(self, model: WhiteBoxModel) -> str | None:
         if model.lacks(Capability.GRADIENTS, prove=False) or (self.by == "all" and self.grid(model).is_residual):
@@ -126,18 +127,26 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[TracePlan], journal: Journal) -> Iterator[Measurement]:
         grid = self.grid(model)
-        rows, units = np.transpose(list(grid.cells()))
-        variants_at = lru_cache(maxsize=1)(partial(self._variants, model, grid))
+        cells = np.array(list(grid.cells()))
+        rows, units = cells.T
+        variants_at = lru_cache(maxsize=1)(partial(self._variants, model))
         sweep = self.sweep(direction=self.direction)
-        n_patches = len(rows) * max(len(plan.columns) for plan in batch)
+        n_patches = max(self._n_sites(model, plan) * len(plan.columns) for plan in batch)
         remaining = iter(batch)
         for pairs in self.with_donors(model, [plan.pair for plan in batch], n_patches, journal):
             plans = list(islice(remaining, len(pairs)))
-            work = [(pair, variants_at(tuple(plan.columns.values()))) for pair, plan in zip(pairs, plans, strict=True)]
-            for plan, scores in zip(plans, sweep.run(self.patched_model(model), work, journal), strict=True):
+            work, sources = [], []
+            for pair, plan, stand_ins in zip(pairs, plans, self._stand_ins(model, pairs), strict=True):
+                chosen, source = np.unique(stand_ins, return_inverse=True)
+                work.append(
+                    (pair, variants_at(tuple(map(tuple, cells[chosen].tolist())), tuple(plan.columns.values())))
+                )
+                sources.append(source)
+            swept = sweep.run(self.patched_model(model), work, journal)
+            for plan, source, scores in zip(plans, sources, swept, strict=True):
                 measurement = self.measurement(model, plan.pair, scores)
                 patched = np.full((grid.shape[0], len(plan.columns), grid.shape[1]), np.nan)
-                patched[rows, :, units] = scores.patched.reshape(len(rows), -1)
+                patched[rows, :, units] = scores.patched.reshape(-1, len(plan.columns))[source]
                 traced = TracedCase(measurement.data, self.direction, list(plan.columns), patched, plan.labels)
                 measurement.data = traced
                 measurement.signals |= self._signals(traced, grid, model.n_layers)
@@ -190,12 +199,32 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
     def checked_names(self) -> list[str]:
         return list(dict.fromkeys(["resid_pre", *self.names])) + self.shortcut_checks(*self.names)
 
-    def _variants(self, model: WhiteBoxModel, grid: SiteGrid, columns: Iterable[tuple[int, ...]]) -> list[Variant]:
-        """Return a patch for each of the grid's sites, and within that for each column."""
+    def _n_sites(self, model: WhiteBoxModel, plan: TracePlan) -> int:
+        """Return how many sites are patched in each column. Of features, that is a generous guess at those active."""
+        grid = self.grid(model)
+        if not (grid.is_features and self.shortcuts):
+            return sum(grid.n_units)
+        differing = len(plan.pair.clean) - plan.pair.first_difference if self.corruption_kind != "given" else 0
+        tokens = (differing or len(plan.pair.clean)) / len(plan.columns)
+        dictionaries = [model.layout["dictionaries"][layer] for layer in grid.layers]
+        return sum(min(one["n_features"], ceil(2 * one["n_active"] * tokens)) for one in dictionaries)
+
+    def _stand_ins(self, model: WhiteBoxModel, pairs: Sequence[Pair]) -> Iterator[np.ndarray]:
+        """Yield for each pair which cell's patch serves each cell of the grid: its own, but for idle features."""
+        grid = self.grid(model)
+        if grid.is_features and self.shortcuts:
+            return map(grid.stand_ins, self.sweep().active_features(self.patched_model(model), pairs, grid.keys))
+        return repeat(np.arange(sum(grid.n_units)), len(pairs))
+
+    def _variants(
+        self, model: WhiteBoxModel, cells: Iterable[tuple[int, int]], columns: Iterable[tuple[int, ...]]
+    ) -> list[Variant]:
+        """Return a patch for each of these cells of the grid, and within that for each column."""
+        grid = self.grid(model)
         columns = list(columns)
         layers = model.layout["layers"]
         variants: list[Variant] = []
-        for row, unit in grid.cells():
+        for row, unit in cells:
             together = [site := grid.site(row, unit)]
             if self.window > 1:
                 start = site.key[0] - self.window // 2

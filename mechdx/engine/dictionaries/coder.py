@@ -21,6 +21,8 @@ class Coder(torch.nn.Module):
     """What one unit of each feature adds to the output, where `gain` is 1."""
     settings: Any = None
     """What its output depends on, beside its weights."""
+    expects_scaling = False
+    """Whether it was trained on activations times a constant that is now lost."""
 
     @abstractmethod
     def encode(self, x: Float[Tensor, "token d_in"]) -> Float[Tensor, "token feature"]:

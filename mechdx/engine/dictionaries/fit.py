@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError
-from mechdx.core.formatting import percent
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.corpus import paragraphs
 from mechdx.engine.dictionaries.coder import Coder, Convention
@@ -54,7 +53,7 @@ class Fit:
 
     def __str__(self) -> str:
         return (
-            f"explained variance {percent(self.explained_variance)}; spliced loss {self.spliced_loss:.2f} (the model's "
+            f"explained variance {self.explained_variance:.1%}; spliced loss {self.spliced_loss:.2f} (the model's "
             f"own is {self.loss:.2f}, and {self.ablated_loss:.2f} with the site at its mean); "
             f"{self.active_features:.1f} active features a token"
         )
@@ -71,8 +70,16 @@ class Reconstruction:
     @property
     def unexplained(self) -> float:
         """The squared error, as a share of the target's variance."""
-        variance = (self.target - self.target.mean(0)).square().sum()
-        return float((self.output - self.target).square().sum() / variance.clamp_min(1e-30))
+        return float((self.output - self.target).square().sum(1).mean() / self._variance)
+
+    @property
+    def offset(self) -> float:
+        """The part of `unexplained` that all tokens have in common."""
+        return float((self.output - self.target).mean(0).square().sum() / self._variance)
+
+    @property
+    def _variance(self) -> Tensor:
+        return self.target.var(0, correction=0).sum().clamp_min(1e-30)
 
 
 class Sample:

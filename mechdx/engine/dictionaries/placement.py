@@ -34,16 +34,16 @@ class Placement:
     epsilon: float | None
     """If the input is divided by its root mean square, as inside a norm: what is added to the mean square."""
 
-    def spliced(self) -> SplicedDictionary:
-        """Return the dictionary as a layout holds it."""
-        names = self.reads.name, self.writes.name
+    def spliced(self, n_active: float | None) -> SplicedDictionary:
+        """Return the dictionary as a layout holds it. `n_active` is from its fit, if that was measured."""
         n_features = len(self.coder.directions)
         return {
-            "reads": names[0],
-            "writes": names[1],
+            "reads": self.reads.name,
+            "writes": self.writes.name,
             "encode": self.encode,
             "write": self.write,
             "n_features": n_features,
+            "n_active": n_features if n_active is None else n_active,
         }
 
     def input_of(self, read: Float[Tensor, "row position ..."]) -> Float[Tensor, "token d_in"]:
@@ -116,9 +116,13 @@ def place(model: CheckedModel, coder: Coder, convention: Convention) -> Placemen
             coder, reads, writes, centres_output and (reads == writes or is_residual), centres_output, None
         )
     norm = model.module.get_submodule(layer["sites"][reads.name]["path"])
-    subtracts_mean = isinstance(norm, torch.nn.LayerNorm) or type(norm).__name__ in ("LayerNorm", "LayerNormPre")
     epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
-    return Placement(coder, reads, writes, subtracts_mean, centres_output, epsilon)
+    return Placement(coder, reads, writes, subtracts_mean(norm), centres_output, epsilon)
+
+
+def subtracts_mean(norm: torch.nn.Module) -> bool:
+    """Return whether a norm is a LayerNorm, torch's or TransformerLens's, and not an RMSNorm."""
+    return isinstance(norm, torch.nn.LayerNorm) or type(norm).__name__ in ("LayerNorm", "LayerNormPre")
 
 
 def _in_model(model: CheckedModel, site: Site) -> Site:

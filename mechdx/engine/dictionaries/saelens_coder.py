@@ -29,6 +29,7 @@ class SAELensCoder(Coder):
         self.d_in = sae.cfg.d_in
         self.is_transcoder = hasattr(sae.cfg, "d_out")
         self.settings = {name: value for name, value in sae.cfg.to_dict().items() if name not in _INCIDENTAL}
+        self.expects_scaling = sae.cfg.normalize_activations == "expected_average_only_in"
         self._require_finite()
         rescaled = getattr(sae.cfg, "rescale_acts_by_decoder_norm", False)
         self.register_buffer("_rescaled", torch.nn.functional.normalize(sae.W_dec, dim=-1) if rescaled else None, False)

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mechdx.core.edits import Splice, StoredDictionary
 from mechdx.core.errors import MechdxError, require_extra
 from mechdx.core.notices import get_logger
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.dictionaries.dictionary import Dictionary
+from mechdx.engine.dictionaries.fit import Fit
 from mechdx.engine.dictionaries.loading import load_dictionary
 from mechdx.engine.dictionaries.misfit import judge
 from mechdx.engine.dictionaries.placement import Placement, place, unedited
 
 M = TypeVar("M", bound=CheckedModel)
+
+_WEAK = 0.5
 
 logger = get_logger(__name__)
 
@@ -45,11 +48,10 @@ def with_dictionaries(model: M, splices: Sequence[Splice]) -> M:
                 "the next, load a residual dictionary with that `site`."
             )
         placement = place(plain, dictionary.coder, dictionary.convention)
-        if splice.check:
-            _require_fit(plain, dictionary, placement)
-        spliced[dictionary.layer] = placement.spliced()
+        fit = _checked_fit(plain, dictionary, placement) if splice.check else None
+        spliced[dictionary.layer] = placement.spliced(fit.active_features if fit else None)
         twin.edits = (*twin.edits, replace(splice, dictionary=dictionary))
-        twin.caveats = (*twin.caveats, *_caveats(plain, dictionary, splice.check))
+        twin.caveats = (*twin.caveats, *_caveats(plain, dictionary, fit))
     spliced = dict(sorted(spliced.items()))
     twin.layout = {**model.layout, "dictionaries": spliced}
     if not model.edits:
@@ -74,9 +76,9 @@ def _loaded(given: Dictionary | StoredDictionary) -> Dictionary:
     return dictionary
 
 
-def _require_fit(model: CheckedModel, dictionary: Dictionary, placement: Placement) -> None:
-    """Raise if the dictionary does not fit. The first time for a model, measure that and report the figures."""
-    verdicts = model.live.opened.proofs.setdefault("fits", {})
+def _checked_fit(model: CheckedModel, dictionary: Dictionary, placement: Placement) -> Fit:
+    """Return the dictionary's figures, or raise if it does not fit. They are measured and reported once a model."""
+    verdicts: dict[Any, tuple[Fit, str | None]] = model.live.opened.proofs.setdefault("fits", {})
     key = (model.setup, dictionary.stored.digest)
     if key not in verdicts:
         verdicts[key] = fit, cause = judge(model, placement, dictionary.convention)
@@ -88,12 +90,18 @@ def _require_fit(model: CheckedModel, dictionary: Dictionary, placement: Placeme
             f"{dictionary!r} does not fit {model.name}: {fit}. {cause} If you know that it belongs here, as one for "
             "another kind of text may, use `Splice(dictionary, check=False)`."
         )
+    return fit
 
 
-def _caveats(model: CheckedModel, dictionary: Dictionary, checked: bool) -> list[str]:
+def _caveats(model: CheckedModel, dictionary: Dictionary, fit: Fit | None) -> list[str]:
     caveats = []
-    if not checked:
+    if fit is None:
         caveats.append(f"The fit of the dictionary at {dictionary.site} was not checked.")
+    elif fit.explained_variance < _WEAK:
+        caveats.append(
+            f"The dictionary at {dictionary.site} explains only {fit.explained_variance:.0%} of the variance. The rest "
+            "is in the error term, which no feature shows."
+        )
     if dictionary.convention.start_token and not model.chat and not model.encoder.tokenizer("").input_ids:
         caveats.append(
             f"The dictionary at {dictionary.site} was trained on texts that begin with a start token, which this "

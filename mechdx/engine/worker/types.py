@@ -108,6 +108,8 @@ class SplicedDictionary(TypedDict):
     write: Callable[[Tensor, Tensor, Tensor], Tensor]
     """From the values of `reads` and `writes`, and a change of the features, to the new value of `writes`."""
     n_features: int
+    n_active: float
+    """How many are active at a token, on average; all, if that has not been measured."""
 
 
 class Visit(TypedDict):
