@@ -1,5 +1,6 @@
 """A spliced dictionary's features as a site, against plain hooks. SAELens is not imported here."""
 
+from dataclasses import astuple, replace
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 import mechdx
 from mechdx import Ablate, Add, MechdxError, Scale, Splice
 from mechdx.core.sites import Site
-from tests.support import dictionaries, site_hooks, tiny
+from mechdx.engine.dictionaries.dictionary import Dictionary
+from tests.support import dictionaries, oracle, site_hooks, tiny
 from tests.support.helpers import analyze, token, trace
 
 CASE = tiny.WIDE[0]
@@ -330,3 +332,71 @@ def test_refusals(model, load, tmp_path):
         mechdx.save_edits(spliced.edits, tmp_path / "edits.json")
     with pytest.raises(MechdxError, match="load_dictionary"):
         Splice("a folder")
+
+
+def test_a_fit_is_reported_once_and_a_wrong_layer_is_refused(model, caplog):
+    dictionary = dictionaries.fitted_dictionary(model, "resid_post.1")
+    with caplog.at_level("INFO", "mechdx"):
+        model.edited(Splice(dictionary))
+        model.edited(Splice(dictionary))
+    assert caplog.text.count("explained variance") == caplog.text.count("12.0 active features") == 1
+    later = Site("resid_post", 2)
+    moved = Dictionary(dictionary.coder, replace(dictionary.convention, reads=later, writes=later))
+    with pytest.raises(MechdxError, match=r"wrong layer: at resid_post\.1"):
+        model.edited(Splice(moved))
+
+
+@slow
+def test_the_figures_are_those_that_hooks_give(model, words):
+    dictionary = dictionaries.fitted_dictionary(model, "resid_post.1", k=5)
+    coder, twin, text = dictionary.coder, tiny.llama(), tiny.CASES[0].prompt * 2
+    ids = words.encode(text)
+    x = site_hooks.value_at(twin, ids, (1, "resid_post"))[1:]
+    output = coder.reconstruct(x, coder.encode(x))
+
+    def loss(values):
+        change = (1, "resid_post", lambda h: torch.cat([h[:, :1], values.expand_as(x)[None, :, None]], 1))
+        logits = oracle.logits(twin, ids, [change], keep=len(ids))
+        return float(torch.nn.functional.cross_entropy(logits[1:-1], torch.tensor(ids[2:])))
+
+    explained = float(1 - (output - x).square().sum() / (x - x.mean(0)).square().sum())
+    expected = (explained, loss(output), loss(x), loss(x.mean(0)), 5, len(x))
+    assert astuple(dictionary.fit(model.edited(Ablate("mlp_out.0")), [text])) == pytest.approx(expected, abs=1e-4)
+
+
+@slow
+def test_missing_centring_and_a_stranger_are_refused(words):
+    for shift in (0, 3):  # LayerNorm hides it from the model. Without it, the figures hardly show the centring.
+        module = tiny.gpt2()
+        module.transformer.h[0].mlp.c_proj.bias.data += shift
+        model = mechdx.load(module, tokenizer=words)
+        with pytest.raises(MechdxError, match=r"missing centring.*centre=True"):
+            model.edited(Splice(dictionaries.fitted_dictionary(model, "resid_post.1", centred=True)))
+        model.edited(Splice(dictionaries.fitted_dictionary(model, "resid_post.1", centred=True, centre=True)))
+        model.edited(Splice(dictionaries.fitted_dictionary(model, "resid_post.1")))
+    with pytest.raises(MechdxError, match="needless centring"):
+        model.edited(Splice(dictionaries.fitted_dictionary(model, "resid_post.1", centre=True)))
+    with pytest.raises(MechdxError, match="belongs to another model"):
+        model.edited(Splice(dictionaries.random_dictionary(model, "resid_post.1")))
+
+
+@slow
+def test_a_second_model_needs_the_same_dictionary(model, words):
+    tuned = mechdx.load(tiny.uneven(tiny.llama()), tokenizer=words)
+    (ours, _), (same, _) = (dictionaries.spliced(one, "resid_post.1") for one in (model, tuned))
+    options = {"component": "features", "source_model": same}
+    fast, plain = (trace(ours, [CASE], **options, shortcuts=on).arrays["patched"] for on in (True, False))
+    np.testing.assert_allclose(fast, plain, atol=2e-4)
+    other, _ = dictionaries.spliced(tuned, "resid_post.1", seed=1)
+    with pytest.raises(MechdxError, match="does not match the model in its dictionary"):
+        trace(ours, [CASE], component="features", source_model=other)
+
+
+@slow
+def test_a_model_in_16_bits_keeps_its_logits_and_has_features_in_32(words):
+    model = mechdx.load(tiny.llama().to(torch.bfloat16), tokenizer=words)
+    spliced, _ = dictionaries.spliced(model, "resid_post.1")
+    cached = mechdx.patch(spliced).cache(CASE, "features.1", "logits")
+    assert cached["features.1"].dtype == torch.float32
+    assert torch.equal(cached["logits"], mechdx.patch(model).cache(CASE, "logits")["logits"])
+    assert trace(spliced, [CASE], component="features").arrays["patched"].std() > 0
