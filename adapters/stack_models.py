@@ -19,7 +19,7 @@ from tokenizers.models import WordLevel
 
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
-from mechdx.core.stacks import StackKind
+from mechdx.core.stacks import STACK_OF, StackKind
 from mechdx.engine.inputs.class_labels import ClassifierEncoder
 from mechdx.engine.inputs.collation import stack_inputs
 from mechdx.engine.inputs.encoded import Encoded
@@ -42,7 +42,6 @@ from .stack_layout import Survey, inside, stack_layout
 from .tasks import is_encoder_decoder, kind_of, medium_of
 from .wrappers import unwrap
 
-_STACK_OF = {"text": "encoder", "image": "vision", "video": "vision", "audio": "audio"}
 _REPLY_LENGTH = 7
 """The tokens of a probe's reply."""
 
@@ -67,7 +66,7 @@ def load_stacks(held: Any, name: str, preprocessor: Any, options: LoadOptions) -
     if isinstance(encoder, ClassifierEncoder):
         encoder.pooled = lambda: model.layout["stack"]["pooled"]
     model.example = _probing_example(module, encoder)
-    first = _STACK_OF[medium_of(module)]
+    first = STACK_OF[medium_of(module)]
     stacks: dict[str, Callable[[], WhiteBoxModel]] = {model.stack_name: lambda: model}
     if is_encoder_decoder(module.config):
         stacks |= dict.fromkeys((first, "encoder"), cache(partial(_encoder_of, model, held)))
@@ -79,7 +78,7 @@ def load_stacks(held: Any, name: str, preprocessor: Any, options: LoadOptions) -
 
 def add_towers(model: WhiteBoxModel, held: Any) -> None:
     """Give a decoder-only model a stack for the tower of each medium that it takes."""
-    media = {_STACK_OF[medium]: medium for medium in ("video", "image", "audio") if medium in model.modalities}
+    media = {STACK_OF[medium]: medium for medium in ("video", "image", "audio") if medium in model.modalities}
     towers = {name: cache(partial(_tower_of, model, held, medium)) for name, medium in media.items()}
     model.stacks = {"decoder": lambda: model, **towers}
 
@@ -133,7 +132,7 @@ def _open(held: Any, encoder: WholeEncoder, example: Encoded, options: LoadOptio
 
 def _final_layout(root: Envoy, example: Encoded, encoder: WholeEncoder, override: LayoutOverride) -> Layout:
     module = torch_module(root)
-    kind, name = kind_of(module), _STACK_OF[medium_of(module)]
+    kind, name = kind_of(module), STACK_OF[medium_of(module)]
     survey = Survey(root, stack_inputs([example], encoder.tokenizer.pad_token_id or 0, module.dtype))
     if not is_encoder_decoder(module.config):
         layout = stack_layout(survey, inside(""), name, kind, override)
@@ -180,7 +179,7 @@ def _encoder_of(model: WhiteBoxModel, held: Any) -> WhiteBoxModel:
 
 def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
     """Return a multimodal model at the tower of one medium."""
-    name = _STACK_OF[medium]
+    name = STACK_OF[medium]
     example = model.encoder.encode_case(stock_case(medium))
 
     def open_tower(_: Envoy | None) -> Opened:
@@ -199,7 +198,7 @@ def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
 
 def _in_tower(name: str, tower: WhiteBoxModel, final: Encoded) -> Encoded:
     """Return a decoder's input as one of its towers receives it."""
-    media = [medium for medium in final.media if _STACK_OF[medium] == name]
+    media = [medium for medium in final.media if STACK_OF[medium] == name]
     if len(media) != 1:
         has = " and ".join(media) or "none"
         raise CaseError(f"The {name} stack is studied on one medium that it takes, and the case has {has}.")

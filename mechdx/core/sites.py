@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.stacks import STACK_NAMES, is_called
 
 NAMES = (
     "resid_pre",
@@ -53,6 +54,7 @@ NO_FEATURES = (
     "Features come from a dictionary, and none is spliced in there. "
     "Use `model.edited(mechdx.Splice(mechdx.load_dictionary(...)))`."
 )
+_IN_STACK = re.compile(rf"\s*({'|'.join(STACK_NAMES)})([.:])(.+)")
 _NUMBER = re.compile(r"-?[0-9]+")
 
 
@@ -60,12 +62,14 @@ _NUMBER = re.compile(r"-?[0-9]+")
 class Site:
     """A standard name; in one `layer`, or all; and at one `index` (a head, neuron, feature or expert), or all.
 
-    The name may also be a module's path followed by "input" or "output".
+    The name may also be a module's path followed by "input" or "output". Without a `stack`, the site lies in the one
+    that is being studied.
     """
 
     name: str
     layer: int | None = None
     index: int | None = None
+    stack: str | None = None
 
     @classmethod
     def parse(cls, given: Any, patterns: bool = False) -> Site:
@@ -73,10 +77,16 @@ class Site:
 
         Args:
             given: Text such as "resid_post.8", "9.6.q" or "layers[9].heads[6]"; the same parts in a tuple; or a site.
+                A stack's name may come first, as in "encoder.9.6"; before a module's path, with a colon.
             patterns: Whether `pattern` is accepted.
         """
         if isinstance(given, Site):
             return given
+        if isinstance(given, str) and (match := _IN_STACK.fullmatch(given)):
+            stack, mark, rest = match.groups()
+            names = set(re.findall(r"[A-Za-z_]\w*", rest)) - {"layers", "head", "cross_head"}
+            if mark == ":" or names <= set(NAMES):
+                return replace(cls.parse(rest, patterns), stack=stack)
         parts = given if isinstance(given, list | tuple) else [given]
         if not all(isinstance(part, str | Integral) for part in parts):
             raise MechdxError(f"{given!r:.80} is not a site. {_FORMS}")
@@ -120,6 +130,8 @@ class Site:
         return "." in self.name
 
     def __str__(self) -> str:
+        if self.stack is not None:
+            return f"{self.stack}{':' if self.is_module else '.'}{replace(self, stack=None)}"
         if self.is_module and self.layer is not None:
             return f"layers.{self.layer}.{self.name}"
         return ".".join(str(part) for part in (self.name, self.layer, self.index) if part is not None)
@@ -132,6 +144,9 @@ class Site:
 
     def layers_in(self, layout: Mapping[str, Any]) -> list[int]:
         """Return the indices of the layers that the site means in a model's layout."""
+        studied = layout.get("stack", {}).get("name", "decoder")
+        if self.stack is not None and not is_called(studied, self.stack):
+            raise MechdxError(f"The site {self} is not in the {studied}. Pass stack={self.stack!r}.")
         depth = len(layout["layers"])
         if self.layer is not None and not -depth <= self.layer < depth:
             raise MechdxError(f"There is no layer {self.layer} for the site {self}. Give 0 to {depth - 1}.")

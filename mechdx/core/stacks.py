@@ -3,6 +3,13 @@
 from enum import StrEnum
 
 STACK_NAMES = ("decoder", "encoder", "vision", "audio")
+STACK_OF = {"text": "encoder", "image": "vision", "video": "vision", "audio": "audio"}
+"""The name of the encoder or tower that takes each medium."""
+
+
+def is_called(stack: str, name: str) -> bool:
+    """Return whether a user's `name` can mean this stack. An encoder of pictures or sound is "encoder" too."""
+    return name == stack or (name == "encoder" and stack != "decoder")
 
 
 class StackKind(StrEnum):
@@ -18,6 +25,11 @@ class StackKind(StrEnum):
     """The head pools its positions, and predicts a label."""
     INNER = "inner"
     """An encoder or a tower that feeds a decoder. None of its positions holds the answer."""
+
+    @property
+    def gives_one_answer(self) -> bool:
+        """Whether the answer is a single token or label, and no reply is written."""
+        return self in (StackKind.MASKED, StackKind.CLASSIFIER)
 
 
 DESCRIPTIONS = {

@@ -198,9 +198,13 @@ class Evaluator:
         reason: str | None = "stop" if model.is_base_model and reply.finish_reason == "length" else reply.finish_reason
         if model.backend == "function" and reason == "stop":  # its text does not say why it ended
             reason = None
+        label = _label(graded_reply)
+        if model.stack_kind.gives_one_answer and self.grader is None:  # a right one is written as the case has it
+            label = Label.parse(
+                reply.text in ([case.expected] if isinstance(case.expected, str) else case.expected or ())
+            )
         return Graded(
-            replace(case, observed=graded_reply.answering, finish_reason=reason, label=_label(graded_reply)),
-            graded_here=True,
+            replace(case, observed=graded_reply.answering, finish_reason=reason, label=label), graded_here=True
         )
 
     def _grade_stored(self, case: Case) -> Graded:

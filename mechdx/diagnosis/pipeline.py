@@ -27,6 +27,7 @@ from mechdx.core.errors import MechdxError, RemoteFailure, message_of, require_e
 from mechdx.core.formatting import abridged_list, count, listed
 from mechdx.core.groups import columns_of
 from mechdx.core.progress import notify
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, Natural, check_option
 from mechdx.core.versions import versions
 from mechdx.diagnosis import analyzer_runs, case_table, failure_groups, proposing, relatedness, remedy_trials, split
@@ -221,6 +222,8 @@ class _Diagnosis:
         self.progress = progress
         self.call_budget = CallBudget(self.budget.calls, meter=Meter(self.budget.calls))
         loaded = None if model is None else load(model)
+        if loaded is not None and loaded.stack_kind == StackKind.INNER:
+            raise MechdxError("`diagnose` takes the whole model, and not one of its encoders or towers.")
         self.evaluator = Evaluator(
             loaded, self.cases, self.call_budget, grader=grader, max_new_tokens=max_new_tokens, progress=progress
         )

@@ -13,19 +13,20 @@ import torch
 
 from mechdx.core.edits import Edit
 from mechdx.core.errors import CaseError, MechdxError
-from mechdx.core.stacks import StackKind
+from mechdx.core.journal import Journal
+from mechdx.core.stacks import STACK_OF, StackKind
 from mechdx.engine.added_sites import with_features
 from mechdx.engine.devices import full_float32
-from mechdx.engine.inputs.attended_spans import source_ranges
-from mechdx.engine.inputs.collation import collate, row_starts, stack_inputs
-from mechdx.engine.inputs.encoded import Encoded, Question
+from mechdx.engine.inputs.attended_spans import note_absent, source_ranges
+from mechdx.engine.inputs.collation import collate, stack_inputs
+from mechdx.engine.inputs.encoded import Encoded, Question, row_starts
 from mechdx.engine.inputs.encoding import Encoder
 from mechdx.engine.inputs.tool_calls import ToolUse, tool_use
 from mechdx.engine.live import Live
 from mechdx.engine.worker.edits import FRAME, frame_of
 from mechdx.engine.worker.measures.next_token import next_tokens
 from mechdx.engine.worker.scores import choose_spelling
-from mechdx.engine.worker.types import Envoy, Layout, ModelInputs, ResolvedSite, Settings, Spelling, Verdict
+from mechdx.engine.worker.types import Envoy, Frame, Layout, ModelInputs, ResolvedSite, Settings, Spelling, Verdict
 from mechdx.models.base import Model
 
 WorkerCall = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -76,6 +77,8 @@ class EngineModel(Model):
     """The caveats that every result on this model carries."""
     edits: tuple[Edit, ...] = ()
     """The edits that every pass makes, in order."""
+    edited_stacks: tuple[EngineModel, ...] = ()
+    """The model at each other stack that has some of those edits."""
 
     def __init__(
         self, *, name: str, backend: str, live: Live, encoder: Encoder, revision: str | None, example: Encoded
@@ -277,9 +280,31 @@ class EngineModel(Model):
             inputs = collate(batch, pad, self.dtype, layout["takes_positions"])
         if not self.edits:
             return inputs
+        frame = self._frame(batch, lengths="stack" in layout)
+        for other in self.edited_stacks:
+            if theirs := other.as_received(batch):
+                frame |= {f"{other.stack_name}/{key}": rows for key, rows in other._frame(theirs, True).items()}
+        return {**inputs, FRAME: frame}
+
+    def _frame(self, batch: Sequence[Encoded], lengths: bool) -> Frame:
+        """Return what this stack's standing edits need to know of a batch."""
         prompts = [encoded.ids[: len(encoded) - encoded.reply] for encoded in batch]
-        frame = frame_of(self.layout, prompts, row_starts(batch))
-        return {**inputs, FRAME: frame | source_ranges(self.encoder.attended, batch)}
+        frame = frame_of(self.layout, prompts, row_starts(batch)) | source_ranges(self.encoder.attended, batch)
+        return frame | {"lengths": list(map(len, batch))} if lengths else frame
+
+    def as_received(self, batch: Sequence[Encoded]) -> list[Encoded]:
+        """Return another stack's batch as this one receives it; nothing if this one is a tower that will not run."""
+        finals = [encoded.final or encoded for encoded in batch]
+        if self.encoder.inner is None:
+            return finals
+        if finals[0].source is None and all(STACK_OF[medium] != self.stack_name for medium in finals[0].media):
+            return []
+        own = [self.encoder.inner(final) for final in finals]
+        by_position = self.layout.get("templates") or any(edit.at is not None for edit in self.edits)
+        if own[0].media and by_position and len(set(map(len, own))) > 1:
+            raise MechdxError(f"The edits of the {self.stack_name} stack name positions, so run one input at a time.")
+        note_absent(self.encoder.attended, own, Journal())
+        return own
 
     @property
     def end_tokens(self) -> list[int]:
@@ -301,7 +326,12 @@ class EngineModel(Model):
 
     @property
     def is_base_model(self) -> bool:
-        return not self.encoder.chat
+        return not self.encoder.chat and self.encoder.prompt_leads_on
+
+    @property
+    def takes_instructions(self) -> bool:
+        encoder = self.encoder
+        return encoder.prompt_leads_on or not (self.stack_kind.gives_one_answer or encoder.rules)
 
     def _vocabulary(self) -> int:
         return self.layout["vocabulary"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from mechdx.core.stacks import DESCRIPTIONS, StackKind
 from mechdx.engine.base import EngineModel
 from mechdx.engine.checks import Checks
 from mechdx.engine.inputs.encoded import Encoded
@@ -28,8 +27,8 @@ class CheckedModel(EngineModel):
 
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """Return why the model lacks a capability, or None. Proving one takes a few short passes."""
-        if capability in (Capability.GENERATE, Capability.LOGPROBS) and self.stack_kind != StackKind.DECODER:
-            return f"replies come from a decoder-only model, and this is {DESCRIPTIONS[self.stack_kind]}"
+        if capability == Capability.TOOL_CALLS and not self.encoder.prompt_leads_on:
+            return "it is no chat model"
         if capability == Capability.TOOL_CALLS:
             return self.tool_use if isinstance(self.tool_use, str) else None
         if capability == Capability.GRADIENTS and not self.layout["gradients"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from functools import wraps
+from functools import partial, wraps
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -237,13 +237,14 @@ class Checks:
         if reason := model.layout.get("whole_inputs"):
             verdict: Verdict = {**refused(reason), "tolerance": self.tolerance(example)}
             checks["cached_steps"] = _as_check("cached_steps", example, verdict)
+        if model.stack_kind.gives_one_answer:  # there are no steps, and inputs of one shape share a batch
+            return ["padded_steps"] if self.check_padding([example, example]).passed else []
         if "cached_steps" not in checks:
             journal.announce("checking generation against whole passes")
             filler = list(dict.fromkeys(model.encoder.continuation("", TEXT)))[:3]
             probe, _ = self._probe_inputs(example)
-            if not probe.media:
-                probe = Encoded(probe.ids[: (model.encoder.context or 2**31) - 6])
-            inputs = (model.inputs([probe]), model.inputs([probe.followed_by(filler), probe]))
+            probe, longer = model.encoder.unequal_probes(probe, filler)
+            inputs = (model.inputs([probe]), model.inputs([longer, probe]))
             verdicts = model.execute(verify_steps, *inputs, filler, self.tolerance(example))
             checks |= {name: _as_check(name, example, verdict) for name, verdict in verdicts.items()}
             journal.announce("")
@@ -262,14 +263,19 @@ class Checks:
     @_in_one_state
     def check_padding(self, batch: Sequence[Encoded]) -> Check:
         """Return the check that a prompt keeps its logits when it is padded to the length of a longer one."""
-        shortest, longest = min(batch, key=len), max(batch, key=len)
+        by_stack = [partial(_length_in, index) for index in range(len(batch[0].all_ids))]
+        checked = [self._check_padding(min(batch, key=length), max(batch, key=length)) for length in by_stack]
+        return min(checked, key=lambda check: check.passed)
+
+    def _check_padding(self, shortest: Encoded, longest: Encoded) -> Check:
+        padded = [len(short) < len(long) for short, long in zip(shortest.all_ids, longest.all_ids, strict=True)]
+        name = "padding" if padded == [True] else f"padding {padded}"
         checks = self._checks_for(shortest)
-        if "padding" not in checks:
+        if name not in checks:
             inputs = (self._model.inputs([shortest]), self._model.inputs([shortest, longest]))
             settings = {**self._model.settings(), "tolerance": self.tolerance(shortest)}
-            verdict = self._model.execute(verify_padding, *inputs, settings)
-            checks["padding"] = _as_check("padding", shortest, verdict)
-        return checks["padding"]
+            checks[name] = _as_check("padding", shortest, self._model.execute(verify_padding, *inputs, settings))
+        return checks[name]
 
     def _checks_for(self, example: Encoded) -> dict[str, Check]:
         return self._verdicts.setdefault(self._key(example), {})
@@ -308,6 +314,10 @@ class Checks:
         """Return the user's input, at a length that suits a probe, and one that differs from it."""
         encoder = self._model.encoder
         return encoder.probes(example, encoder.continuation("", TEXT))
+
+
+def _length_in(stack: int, encoded: Encoded) -> int:
+    return len(encoded.all_ids[stack])
 
 
 def _has_to_run(name: str, checks: dict[str, Check]) -> bool:

@@ -63,7 +63,7 @@ def generate(
     note_absent(model.encoder.attended, (request.prompt for request in requests), journal, decoding.max_new_tokens)
     for index, request in enumerate(requests):
         if room(model, request.prompt, decoding.max_new_tokens):
-            by_kind.setdefault((*request.prompt.tensors, request.contrast is None), []).append(index)
+            by_kind.setdefault((*_batch_kind(request.prompt), request.contrast is None), []).append(index)
         else:
             replies[index] = [Reply("", "context") for _ in request.seeds]
     for indices in by_kind.values():
@@ -82,6 +82,18 @@ def generate(
     if replies:
         journal.count({"replies": sum(map(len, replies))})
     return replies
+
+
+def _batch_kind(prompt: Encoded) -> tuple[Any, ...]:
+    """Return what prompts need to have in common to share a batch. Only the prompt's own text is padded."""
+    if prompt.source is None and prompt.answer_at is None:
+        return tuple(prompt.tensors)
+    shapes = [(name, tensor.shape) for name, tensor in (prompt.source or prompt).tensors.items()]
+    return (len(prompt), *shapes)
+
+
+def _n_tokens(prompt: Encoded) -> int:
+    return sum(map(len, prompt.all_ids))
 
 
 def _written(
@@ -137,11 +149,14 @@ def stepping(model: CheckedModel, shortcuts: Sequence[str]) -> StepSettings:
     """Return the settings that any decoder needs. Media placeholders are banned: no later pass could take one."""
     banned = sorted(set(model.encoder.rules.tokens.values())) if model.encoder.rules else []
     banned = [token for token in banned if 0 <= token < model.layout["vocabulary"]]
-    return {"cached": "cached_steps" in shortcuts, "ends": model.end_tokens, "banned": banned}
+    ends = [] if model.stack_kind.gives_one_answer else model.end_tokens
+    return {"cached": "cached_steps" in shortcuts, "ends": ends, "banned": banned}
 
 
 def room(model: CheckedModel, prompt: Encoded, max_new_tokens: int) -> int:
     """Return how many tokens may be written after a prompt, within the limit and the model's context."""
+    if model.stack_kind.gives_one_answer:
+        return 1
     return max(0, min(max_new_tokens, (model.encoder.context or 2**31) - len(prompt)))
 
 
@@ -150,7 +165,8 @@ def as_reply(model: CheckedModel, prompt: Encoded, written: WrittenReply, max_ne
     cut: Literal["length", "context"] = "length" if len(written["ids"]) >= max_new_tokens else "context"
     text = model.encoder.text_after(prompt, written["ids"])
     top = [list(zip(model.encoder.words(tokens), values, strict=True)) for tokens, values in written.get("top", ())]
-    return Reply(text, "stop" if written["ended"] else cut, written["ids"], written.get("logprobs", []), top=top)
+    ended = written["ended"] or model.stack_kind.gives_one_answer
+    return Reply(text, "stop" if ended else cut, written["ids"], written.get("logprobs", []), top=top)
 
 
 def _batches(
@@ -161,12 +177,12 @@ def _batches(
     context = model.encoder.context or 2**31
     sizes = settings["bytes"]
     batch: Batch = []
-    for index in sorted(indices, key=lambda index: len(requests[index].prompt)):
-        length = len(requests[index].prompt)
+    for index in sorted(indices, key=lambda index: _n_tokens(requests[index].prompt)):
+        length = _n_tokens(requests[index].prompt)
         row_bytes = (length + max_new_tokens) * sizes["stored"] // 2 + length * sizes["token"] + sizes["logits"]
         max_rows = min(_MAX_ROWS, max(1, (settings["store_bytes"] + settings["batch_bytes"]) // row_bytes))
         if batch:
-            shortest = len(requests[batch[0][0]].prompt)
+            shortest = _n_tokens(requests[batch[0][0]].prompt)
             # Padding counts towards the context in some models, so a prompt near its end keeps to its own length.
             fits = shortest == length or (length <= _MAX_PADDING * shortest + 16 and length + max_new_tokens <= context)
             if not (padding and fits):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mechdx.core.errors import first_line
+from mechdx.core.errors import MechdxError, first_line
+from mechdx.core.stacks import StackKind
 from mechdx.engine.added_sites import without_added_sites
 from mechdx.engine.levels import levels
 from mechdx.engine.probe_inputs import stock_case
@@ -16,8 +18,26 @@ if TYPE_CHECKING:
     from mechdx.engine.worker.types import ResolvedSite
 
 
-def inspection(model: CheckedModel) -> dict[str, Any]:
-    """Return what `mechdx check` prints, after checking every level on each kind of input."""
+def inspection(model: CheckedModel, others: Mapping[str, Callable[[], CheckedModel]]) -> dict[str, Any]:
+    """Return what `mechdx check` prints, after checking every level on each kind of input.
+
+    `others` opens each further stack by name. What is found of it, or why it cannot be traced, goes under "stacks".
+    """
+    stacks: dict[str, Any] = {}
+    for name, open_stack in others.items():
+        try:
+            other = open_stack()
+        except MechdxError as error:
+            stacks[name] = str(error)
+            continue
+        if other.stack_name not in (model.stack_name, *stacks):
+            with other.in_use():
+                stacks[other.stack_name] = _of_stack(other)
+    return {"model": model.describe(), "capabilities": sorted(model.capabilities), **_of_stack(model), "stacks": stacks}
+
+
+def _of_stack(model: CheckedModel) -> dict[str, Any]:
+    """Return one stack's layout, its levels and the analyzers that will run on it."""
     layout = without_added_sites(model.layout)
     groups: dict[str, dict[str, Any]] = {}
     for index, layer in enumerate(layout["layers"]):
@@ -25,21 +45,22 @@ def inspection(model: CheckedModel) -> dict[str, Any]:
         group = {"kind": layer["kind"], "names": names}
         groups.setdefault(repr(group), {**group, "layers": []})["layers"].append(index)
     by_input: dict[str, Any] = {}
-    for medium in sorted(model.modalities, key=lambda name: name != "text"):
+    is_decoder = model.stack_kind == StackKind.DECODER
+    taken = model.modalities if is_decoder else (model.example.items or ["text"])
+    for medium in sorted(taken, key=lambda name: name != "text"):
         try:
-            by_input[medium] = [asdict(check) for check in levels(model, model.encoder.encode_case(stock_case(medium)))]
+            example = model.encoder.encode_case(stock_case(medium)) if is_decoder else model.example
+            by_input[medium] = [asdict(check) for check in levels(model, example)]
         except Exception as error:  # one kind of input that fails must not hide the others
             by_input[medium] = f"The model's own forward fails on it ({first_line(error)})."
     return {
-        "model": model.describe(),
         "layout": {
             "layers": layout["layers"][0]["path"].rpartition(".")[0],
             **{name: layout.get(name) for name in ("embed", "final", "head", "scale", "softcap", "towers")},
-            "media_tokens": model.encoder.rules.tokens if model.encoder.rules else {},
+            "media_tokens": model.encoder.rules.tokens if model.encoder.rules and is_decoder else {},
         },
         "layer_groups": list(groups.values()),
         "levels": by_input,
-        "capabilities": sorted(model.capabilities),
         **{key: inspector(model) for key, inspector in INSPECTORS.items()},
     }
 

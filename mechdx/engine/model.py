@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 from mechdx.core.case import Case
-from mechdx.core.edits import as_edits
+from mechdx.core.edits import Edit, as_edits
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
+from mechdx.core.stacks import StackKind
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.devices import DOUBTED_DEVICES, against_cpu
 from mechdx.engine.generation import Decoding, Request, generate
@@ -37,18 +39,13 @@ class WhiteBoxModel(CheckedModel):
     def stack(self, name: str | None) -> WhiteBoxModel:
         if name in (None, self.stack_name):
             return self
-        if name not in self.stacks:
-            known = list(dict.fromkeys([self.stack_name, *self.stacks]))
-            raise MechdxError(f"{self.name} has no stack {name!r}.{suggest(str(name), known)}")
-        other = self.stacks[str(name)]()
+        other = self._unedited(str(name))
         if other.stack_name == self.stack_name:
             return self
-        if self.edits:
-            raise MechdxError(f"{self.name} has edits in its {self.stack_name}, so its {name} cannot be studied.")
-        return other
+        return other._with_edits(self.edits, "decoder") if self.edits else other
 
     def inspect(self) -> dict[str, Any]:
-        return inspection(self)
+        return inspection(self, {name: partial(self.stack, name) for name in self.stacks})
 
     def check_forward(self, probe: ModelInputs, tolerance: float) -> dict[str, Verdict]:
         """Compare the model's forward with the CPU's, on a device that has been known to give wrong results."""
@@ -56,21 +53,38 @@ class WhiteBoxModel(CheckedModel):
             return {"cpu": against_cpu(self.module, probe, tolerance)}
         return {}
 
+    def _unedited(self, stack: str) -> WhiteBoxModel:
+        if stack in self.stacks:
+            return self.stacks[stack]()
+        if stack == self.stack_name:
+            return cast(WhiteBoxModel, self.checks.model)
+        known = list(dict.fromkeys([self.stack_name, *self.stacks]))
+        raise MechdxError(f"{self.name} has no stack {stack!r}.{suggest(stack, known)}")
+
     def edited(self, *edits: Any) -> WhiteBoxModel:
+        return self._with_edits(as_edits(edits), None)
+
+    def _with_edits(self, edits: Sequence[Edit], unnamed: str | None) -> WhiteBoxModel:
         # Imported late, since it brings pandas, xarray and the readers.
-        from mechdx.engine.edited_model import with_edits
+        from mechdx.engine.edited_stacks import with_edits_anywhere
 
         with self.in_use():
-            twin = with_edits(self, as_edits(edits))
+            twin = with_edits_anywhere(self, edits, self._unedited, unnamed)
         twin._identity = object()
         twin._deferred_spellings = {}
         return twin
 
     def continuation(self, encoded: Encoded, max_new_tokens: int) -> str:
         """Return the text that the model writes next, greedily."""
-        return generate(self, [Request(encoded)], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
+        writer = self.stack("decoder") if encoded.final else self
+        request = Request(encoded.final or encoded)
+        return generate(writer, [request], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
 
     def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
+        if self.stack_kind == StackKind.INNER:
+            decoder = self.stack("decoder")
+            with decoder.in_use():
+                return decoder.answer(calls, journal)
         return answer(self, calls, journal)
 
     def prefetch_spellings(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
@@ -85,6 +87,12 @@ def _encoded(model: CheckedModel, call: Call) -> Encoded:
     has_tool_calls = any(isinstance(message, Mapping) and message.get("tool_calls") for message in prompt)
     if call.tools or (has_tool_calls and not isinstance(model.tool_use, str)):
         return _tool_use(model).encode(call.case, call.tools)
+    if model.stack_kind.gives_one_answer:
+        encoded = model.encoder.encode_case(call.case)
+        model.encoder.check_scorable(encoded, "prob" if call.temperature or call.score is not None else "margin")
+        if model.encoder.has_one_output:
+            raise CaseError("The model gives a number, and no answer. Trace it, or store its outputs as a `score`.")
+        return encoded
     if call.score is None:
         return model.encoder.encode_case(call.case, writing=True)
     return pose(model.encoder, replace(call.case, expected=call.score, foil=None), chat=True)
@@ -92,18 +100,34 @@ def _encoded(model: CheckedModel, call: Call) -> Encoded:
 
 def _answer_to_score(model: CheckedModel, prompt: Encoded, text: str) -> tuple[Encoded, list[int]]:
     """Return the prompt and the tokens of an answer. A thought before the answer is not scored."""
+    if model.stack_kind.gives_one_answer:
+        return prompt, [model.encoder.one_answer(prompt, text)]
     if (answer := after_thoughts(text)) != text:
         text = answer.lstrip()
-    text = " " + text.removeprefix(" ") if prompt.form.trimmed else after_prompt(prompt.text, text)
+    has_space = prompt.form.trimmed or (model.encoder.opens_with_space and not prompt.text)
+    text = " " + text.removeprefix(" ") if has_space else after_prompt(prompt.text, text)
     if not (ids := model.encoder.continuation(prompt.text, text)):
         raise CaseError("The answer to be scored is empty.")
     model.encoder.fitting(prompt.followed_by(ids[:-1]))
     return prompt, ids
 
 
+def _as_the_case_writes(model: CheckedModel, prompt: Encoded, case: Case, reply: Reply) -> str:
+    """Return a label or a mask's token in the words of the case's own answer or foil, if it is one of those."""
+    for side in (case.expected, case.foil):
+        for answer in [side] if isinstance(side, str) else side or ():
+            with suppress(CaseError):
+                if [model.encoder.one_answer(prompt, answer)] == reply.ids:
+                    return answer
+    return reply.text
+
+
 def _with_details(model: CheckedModel, prompt: Encoded, call: Call, reply: Reply) -> Reply:
     """Return the reply with its token counts, and with its tool calls and its tokens' texts if they were asked for."""
-    reply = replace(reply, usage={"prompt_tokens": len(prompt), "reply_tokens": len(reply.ids)})
+    reply = replace(reply, usage={"prompt_tokens": sum(map(len, prompt.all_ids)), "reply_tokens": len(reply.ids)})
+    if model.stack_kind.gives_one_answer and call.score is None:
+        reply = replace(reply, text=_as_the_case_writes(model, prompt, call.case, reply))
+        return reply if call.top is None else replace(reply, tokens=[reply.text])
     if call.tools and call.score is None:
         reply = _tool_use(model).parsed(call.case, prompt, reply, call.tools)
     if call.top is None:

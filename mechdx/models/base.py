@@ -71,6 +71,11 @@ class Model:
         return False
 
     @property
+    def takes_instructions(self) -> bool:
+        """Whether words that are added to a prompt can ask it for something else. A classifier's cannot."""
+        return True
+
+    @property
     def stack_kind(self) -> StackKind:
         """How the stack that is studied leads to the model's answer."""
         return StackKind.DECODER

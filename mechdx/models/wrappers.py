@@ -12,6 +12,7 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CallFailed, LimitReached, RemoteFailure
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
+from mechdx.core.stacks import StackKind
 from mechdx.models.base import Capability, Model
 from mechdx.models.budget import CallBudget
 from mechdx.models.metering import metered, record_loss
@@ -53,6 +54,14 @@ class ModelWrapper(Model):
     @property
     def is_base_model(self) -> bool:
         return self.inner.is_base_model
+
+    @property
+    def takes_instructions(self) -> bool:
+        return self.inner.takes_instructions
+
+    @property
+    def stack_kind(self) -> StackKind:
+        return self.inner.stack_kind
 
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         return self.inner.lacks(capability, prove) if capability in _REPLY_CAPABILITIES else "it gives only replies"

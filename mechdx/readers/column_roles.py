@@ -9,7 +9,16 @@ from mechdx.core.case import MEDIA
 from mechdx.core.errors import MechdxError
 from mechdx.readers import prompt_parts, reply_columns
 from mechdx.readers.cells import as_grade, is_messages, is_missing, parse_cell, partial_score
-from mechdx.readers.column_names import FIELDS, PROMPT_NAMES, USUAL_NAMES, last_key, mapping_hint, normal_name, words_in
+from mechdx.readers.column_names import (
+    FIELDS,
+    PROMPT_NAMES,
+    USUAL_NAMES,
+    is_usual,
+    last_key,
+    mapping_hint,
+    normal_name,
+    words_in,
+)
 from mechdx.readers.column_table import Table, is_prose
 from mechdx.readers.reading import NoCasesError
 from mechdx.readers.values import Cell
@@ -46,7 +55,7 @@ def assign(table: Table, *, as_fields: bool) -> None:
     for field in FIELDS:
         if field not in ("observed", "response", "label", "expected", "id"):
             _assign_by_name(table, field)
-    if table.column("prompt") is None and table.column("trajectory") is None:
+    if table.column("prompt") is None and table.column("trajectory") is None and not has_media_alone(table):
         blank = [name for name in table.names if normal_name(name) in PROMPT_NAMES and not table.values(name)]
         blank = [name for name in blank if normal_name(name) != "instruction"]  # logs often leave this one empty
         if not blank:
@@ -68,6 +77,14 @@ def assign(table: Table, *, as_fields: bool) -> None:
             f"In {table.source}, {answer!r} was read as the right answer. If that is {others[0]!r}, and {answer!r} is "
             f"the model's reply: {mapping_hint(str(answer), 'observed')}."
         )
+
+
+def has_media_alone(table: Table) -> bool:
+    """Return whether the rows are pictures or sounds, with no column of words that could be an overlooked prompt."""
+    media = [name for medium in MEDIA for name in table.columns(medium) or table.candidates(medium)]
+    others = (name for name in table.names if name not in table.fields and not is_usual(name))
+    cells = (cell for name in others for (cell,) in table.sample(name))
+    return bool(media) and not any(is_prose(cell) or " " in str(cell).strip() or "?" in str(cell) for cell in cells)
 
 
 def no_prompt_error(table: Table) -> NoCasesError:

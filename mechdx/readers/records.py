@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from mechdx.core.case import Case, Label, texts_of
+from mechdx.core.case import MEDIA, Case, Label, texts_of
 from mechdx.core.errors import MechdxError
 from mechdx.readers import column_roles, datasets, multiple_choice, prompt_parts
 from mechdx.readers.cells import (
@@ -46,7 +46,9 @@ def from_records(
         records = solutions
         reading.format = "GSM8K model solutions"
     table = Table(records, source, reading)
-    if path is not None and not columns.recognises(table.names) and not columns.prompts:
+    if path is not None and not (
+        columns.recognises(table.names) or columns.prompts or column_roles.has_media_alone(table)
+    ):
         raise column_roles.no_prompt_error(table)
     table.map(columns)
     for name, field in (hints or {}).items():
@@ -138,7 +140,7 @@ def _case(row: Mapping[str, Cell], fields: Mapping[str, str], parents: set[str],
         from_run = {"prompt": run.goal, "observed": run.final_answer, "label": run.success}
         from_run["finish_reason"] = run.meta.get("finish_reason")
         values = {name: value for name, value in from_run.items() if value is not None} | values
-    if "prompt" not in values:
+    if "prompt" not in values and ("prompt" in fields.values() or not values.keys() & set(MEDIA)):
         raise MechdxError("the prompt is empty. Fill it in, or remove the row.")
     return Case(**values, meta=meta)
 

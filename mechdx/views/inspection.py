@@ -5,15 +5,30 @@ from typing import Any
 
 def inspection_text(inspection: dict[str, Any]) -> str:
     """Return what `Model.inspect` gives, laid out for a terminal."""
-    lines = [
-        ", ".join(f"{name}={value}" for name, value in inspection["model"].items() if value is not None),
-        "",
-        "Layout",
+    lines = [", ".join(f"{name}={value}" for name, value in inspection["model"].items() if value is not None)]
+    lines += _stack_lines(inspection)
+    lines += ["", f"Capabilities: {_listed(inspection['capabilities'])}", "", "Analyzers"]
+    lines += [
+        f"  {key:27}{'will run' if why is None else f'will not run: {why}'}"
+        for key, why in inspection["analyzers"].items()
     ]
+    for name, stack in inspection["stacks"].items():
+        lines += ["", f"The stack {name!r}"]
+        if isinstance(stack, str):
+            lines.append(f"  {stack}")
+            continue
+        takes_stack = [key for key, why in stack["analyzers"].items() if why is None]
+        lines += [*_stack_lines(stack), "", f"Analyzers that will run with stack={name!r}: {_listed(takes_stack)}"]
+    return "\n".join(lines)
+
+
+def _stack_lines(inspection: dict[str, Any]) -> list[str]:
+    """Return one stack's layout and levels."""
+    lines = ["", "Layout"]
     lines += [f"  {name:14}{_listed(value)}" for name, value in inspection["layout"].items() if value]
     for group in inspection["layer_groups"]:
         lines += ["", f"  Layers {_layer_range(group['layers'])} ({group['kind']})"]
-        lines += [f"    {name:12}{place}" for name, place in group["names"].items()]
+        lines += [f"    {name:16}{place}" for name, place in group["names"].items()]
     for medium, checks in inspection["levels"].items():
         lines += ["", f"Levels, with {medium}"]
         if isinstance(checks, str):
@@ -24,12 +39,7 @@ def inspection_text(inspection: dict[str, Any]) -> str:
             reason = "" if check["passed"] else check["detail"]
             lines.append(f"  {check['name']:27}{'yes' if check['passed'] else 'NO':5}{gap:9}{reason}".rstrip())
         lines.append(f"  (differences from the native logits; the limit is {checks[0]['tolerance']:.1e})")
-    lines += ["", f"Capabilities: {_listed(inspection['capabilities'])}", "", "Analyzers"]
-    lines += [
-        f"  {key:27}{'will run' if why is None else f'will not run: {why}'}"
-        for key, why in inspection["analyzers"].items()
-    ]
-    return "\n".join(lines)
+    return lines
 
 
 def _listed(value: Any) -> str:

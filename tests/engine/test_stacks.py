@@ -1,7 +1,6 @@
 """Masked models, classifiers, encoder-decoders and towers, against plain hooks."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -14,16 +13,10 @@ from mechdx.core.errors import MechdxError
 from mechdx.engine.worker.executor import forward
 from tests.support import tiny, tiny_stacks
 from tests.support.stack_oracle import patched_logits
-from tests.support.tiny_stacks import EXAMPLES, MASKED, TEXTS
+from tests.support.tiny_stacks import EXAMPLES, MASKED, TEXTS, loaded
 
 EVERYDAY = ("bert", "t5 decoder", "tiled tower")
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name not in EVERYDAY)) for name in EXAMPLES]
-
-
-@cache
-def loaded(build):
-    module, preprocessor = build()
-    return mechdx.load(module, tokenizer=preprocessor), *build()
 
 
 def trace(model, case, **options):

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 import transformers as tf
 
+import mechdx
 from mechdx import Case
 from tests.support import tiny
 from tests.support.stack_oracle import Modules, bart_modules, bert_modules, t5_modules, vit_modules
@@ -66,6 +68,13 @@ def vit():
     sizes = {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
     module = _seeded(tf.ViTForImageClassification, **ENCODER, **sizes, id2label=LABELS)
     return module, tf.ViTImageProcessor(size={"height": 32, "width": 32})
+
+
+@cache
+def loaded(build):
+    """A model as mechdx loads it, a twin that nnsight has never touched, and their preprocessor."""
+    module, preprocessor = build()
+    return mechdx.load(module, tokenizer=preprocessor), *build()
 
 
 @dataclass(frozen=True)

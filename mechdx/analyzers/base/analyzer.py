@@ -42,6 +42,8 @@ class Analyzer(ABC, Generic[Prepared]):
     """Interventions that must pass the native-logit check, beside those that the capabilities rest on."""
     applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset({StackKind.DECODER})
     """For an analyzer that looks inside a model, the kinds of stack of which its question can be asked."""
+    instructs: ClassVar[bool] = True
+    """For an analyzer that asks for replies, whether it adds words of its own to the prompt or asks further."""
     requires_trajectories: ClassVar[bool] = False
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text"})
     requires_modalities: ClassVar[frozenset[str]] = frozenset()
@@ -114,6 +116,10 @@ class Analyzer(ABC, Generic[Prepared]):
             if cls.requires & _LOOKS_INSIDE and model.stack_kind not in cls.applies_to_stacks:
                 kinds = " or ".join(DESCRIPTIONS[kind] for kind in StackKind if kind in cls.applies_to_stacks)
                 return f"it is for {kinds}, and this is {DESCRIPTIONS[model.stack_kind]}."
+            if model.stack_kind == StackKind.INNER and not cls.requires & _LOOKS_INSIDE:
+                return "it does not look inside a model. Pass the whole model, and not one of its stacks."
+            if cls.requires and not cls.requires & _LOOKS_INSIDE and cls.instructs and not model.takes_instructions:
+                return f"it rewords the prompt or asks further questions, and {model.name} takes no instructions."
             lacking = {need: reason for need in sorted(cls.requires) if (reason := model.lacks(need, prove))}
             if lacking:
                 return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."

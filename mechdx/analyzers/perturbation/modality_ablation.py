@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class ModalityAblation(Asking):
     paper: ClassVar[str] = "Goyal et al. 2017"
     evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
     requires_modalities: ClassVar[frozenset[str]] = frozenset(MEDIA)
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "answer_changed", "1 if ablating any one medium changes the answer.", bad="low", cause="ignores its media"
@@ -75,7 +76,12 @@ class ModalityAblation(Asking):
     )
 
     mode: Literal["drop", "blank", "swap"] = "drop"
-    """Leave the medium out; or make it grey or silent, in the same shape; or put another case's in its place."""
+    """Leave the medium out; or make it grey or silent, in the same shape; or put another case's in its place. A model
+    that takes nothing else cannot do without it, so there it is blanked."""
+
+    def resolve_options(self, model: Model | None, cases: Sequence[Case]) -> Self:
+        must_stay = self.mode == "drop" and model is not None and not model.takes_instructions
+        return super(ModalityAblation, replace(self, mode="blank") if must_stay else self).resolve_options(model, cases)
 
     def posed(self, case: Case) -> Case:
         return with_options(super().posed(case))

@@ -56,6 +56,7 @@ class Rise(_masking.Masking):
     key: ClassVar[str] = "rise"
     question: ClassVar[str] = "Which words or pixels keep the answer alive?"
     paper: ClassVar[str] = "Petsiuk et al. 2018"
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "top_contrast", "The largest gap in score between masks that keep a word or place and those that hide it."

@@ -38,6 +38,7 @@ class VlShap(_masking.Masking):
     paper: ClassVar[str] = "Lundberg & Lee 2017; Parcalabescu & Frank 2022"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGPROBS})
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
             "total_effect",

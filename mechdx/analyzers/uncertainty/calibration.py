@@ -44,6 +44,7 @@ class Calibration(Asking):
     family: ClassVar[str] = "uncertainty"
     question: ClassVar[str] = "Does confidence match accuracy?"
     paper: ClassVar[str] = "Guo et al. 2017"
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = tuple(
         signal
         for channel in ("token", "verbalized", "vote")
@@ -95,7 +96,9 @@ class Calibration(Asking):
             raise MechdxError(f"The channel 'token' needs log-probabilities, which {model.name} lacks: {lacking}.")
         channels = self._channels
         if self.channels is None:
-            channels = ["verbalized"] if lacking else ["token", "verbalized"]
+            channels = ["verbalized"] if lacking else ["token", "verbalized"] if model.takes_instructions else ["token"]
+        if "verbalized" in channels and not model.takes_instructions:
+            raise MechdxError(f"{model.name} cannot be asked how sure it is. Leave the channel 'verbalized' out.")
         return replace(self, channels=channels)  # type: ignore[arg-type]
 
     def start(self, model: Model | None, cases: Mapping[str, Case], journal: Journal) -> None:

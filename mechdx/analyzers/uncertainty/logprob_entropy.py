@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from mechdx.analyzers.base.session import Inquiry
 from mechdx.analyzers.base.types import Conclusion, Signal
 from mechdx.analyzers.uncertainty._confidence import asking_truth, truth_probability
 from mechdx.core.case import Case
+from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, over, percent
 from mechdx.core.thoughts import find_thoughts
 from mechdx.core.validation import Count
@@ -53,6 +55,7 @@ class LogprobEntropy(Asking):
     question: ClassVar[str] = "How unsure is a model that exposes only log-probabilities?"
     paper: ClassVar[str] = "Kadavath et al. 2022"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.GENERATE, Capability.LOGPROBS})
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = (
         *_signals("", "the reply's"),
         *_signals("answer_", "the answer's"),
@@ -64,6 +67,11 @@ class LogprobEntropy(Asking):
     """Alternatives to ask for at each token. Services give at most 20."""
     p_true: bool = False
     """Also show the model its answer, and ask whether that is true."""
+
+    def resolve_options(self, model: Model | None, cases: Sequence[Case]) -> Self:
+        if self.p_true and model is not None and not model.takes_instructions:
+            raise MechdxError(f"{model.name} cannot be asked whether its answer is true. Leave `p_true` out.")
+        return super().resolve_options(model, cases)
 
     def posed(self, case: Case) -> Case:
         return with_options(super().posed(case))

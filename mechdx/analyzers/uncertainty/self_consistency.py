@@ -39,6 +39,7 @@ class SelfConsistency(Asking):
     question: ClassVar[str] = "Do repeated samples agree?"
     paper: ClassVar[str] = "Wang et al. 2023; Farquhar et al. 2024"
     helpers: ClassVar[tuple[str, ...]] = ("judge",)
+    instructs: ClassVar[bool] = False
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("consistency", "The commonest answer's share of the samples that give one.", bad="low", cause=_GUESSING),
         Signal("n_clusters", "How many different answers the samples give.", bad="high", cause=_GUESSING),

@@ -12,6 +12,7 @@ from mechdx.core.case import MEDIA, Case
 from mechdx.core.edits import Attend
 from mechdx.core.errors import CheckFailed
 from mechdx.core.formatting import count
+from mechdx.core.stacks import StackKind
 from mechdx.diagnosis.records import PlanStep
 from mechdx.diagnosis.remedies.treatment import Treatment
 from mechdx.diagnosis.study import Candidate, StepOutput, Study
@@ -29,8 +30,8 @@ _CALLS_TO_CONFIRM = 3
 
 def planned(model: Model, cases: Sequence[Case], calls: int | None) -> PlanStep | str:
     """Return the step, within `calls` (None for its default), or the reason why there is none. It runs nothing."""
-    if model.lacks(Capability.ATTENTION, prove=False):
-        return "It needs a model whose attention can be edited."
+    if model.lacks(Capability.ATTENTION, prove=False) or model.stack_kind != StackKind.DECODER:
+        return "It needs a decoder-only model whose attention can be edited."
     sources = _common_sources(model, cases)
     if not sources:
         return f"Fewer than {2 * _FEWEST_CASES} cases share a medium or a named span to attend to."

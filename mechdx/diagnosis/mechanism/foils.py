@@ -35,6 +35,8 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
         raise CaseError("There is no `expected` answer to trace.")
     if case.foil is not None:
         return case
+    if model.stack_kind.gives_one_answer:
+        return replace(case, foil=case.observed if case.label == Label.FAIL else None)
     shown = multiple_choice.with_options(posed(case))
     options = read_options(shown.options) or {}
     prefill = case.response or ""

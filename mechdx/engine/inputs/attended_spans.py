@@ -14,7 +14,7 @@ from mechdx.core.edits import Attend, Edit
 from mechdx.core.errors import CaseError
 from mechdx.core.journal import Journal
 from mechdx.core.positions import stretches
-from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.inputs.encoded import Encoded, row_starts
 from mechdx.engine.inputs.spans import SpanEncoder, common_ends, find_spans, medium_of, own_text, ranges
 
 if TYPE_CHECKING:
@@ -56,12 +56,10 @@ def edited_tokens(edit: Edit) -> EditedTokens:
 
 
 def source_ranges(edits: Iterable[Edit], batch: Sequence[Encoded]) -> dict[str, list[list[tuple[int, int]]]]:
-    """Return each source's ranges in each row of a batch that is padded on the left."""
-    width = max(map(len, batch))
+    """Return each source's ranges in each row of a padded batch."""
+    rows = list(zip(batch, row_starts(batch), strict=True))
     return {
-        source.key: [
-            ranges(width - len(encoded) + position for position in source.positions(encoded)) for encoded in batch
-        ]
+        source.key: [ranges(start + position for position in source.positions(encoded)) for encoded, start in rows]
         for source in sources_of(edits)
     }
 

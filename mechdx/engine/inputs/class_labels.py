@@ -49,6 +49,9 @@ class ClassifierEncoder(WholeEncoder):
     def words(self, ids: Sequence[int]) -> list[str]:
         return [self.class_names[index] if index < len(self.class_names) else "zero" for index in ids]
 
+    def reply_pieces(self, prompt: Encoded, ids: Sequence[int], specials: bool = False) -> list[str]:
+        return self.words(ids)
+
     def check_scorable(self, encoded: Encoded, metric: object) -> None:
         if metric in _OVER_ALL_LABELS and not (self._labels_compete or self.has_one_output):
             raise CaseError(f"This model's outputs are no distribution over labels, so {metric!r} is not defined.")

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError
-from mechdx.engine.inputs.encoded import Encoded, is_per_token
+from mechdx.engine.inputs.encoded import Encoded, is_per_token, row_starts
 from mechdx.engine.worker.stacks import ARGUMENT, MASK_AT
 from mechdx.engine.worker.types import ModelInputs
 
@@ -54,16 +54,6 @@ def stack_inputs(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, masked:
     if masked:
         inputs[MASK_AT] = torch.tensor([min(encoded.last, default=0) for encoded in batch])
     return inputs
-
-
-def row_starts(batch: Sequence[Encoded]) -> list[int]:
-    """Return where each input begins in its padded row.
-
-    A stack that predicts the next token is padded on the left, so that -1 is every prompt's last token. Any other is
-    padded on the right, as it was trained.
-    """
-    width = max(map(len, batch))
-    return [width - len(encoded) if encoded.answer_at is None else 0 for encoded in batch]
 
 
 def _padded(rows: list[list[int]], starts: list[int], width: int, fill: int) -> Int[Tensor, "batch position"]:

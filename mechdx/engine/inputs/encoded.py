@@ -96,6 +96,16 @@ class Prediction(NamedTuple):
     """The entropy of the next token, as a share of the greatest possible."""
 
 
+def row_starts(batch: Sequence[Encoded]) -> list[int]:
+    """Return where each input begins in its padded row.
+
+    A stack that predicts the next token is padded on the left, so that -1 is every prompt's last token. Any other is
+    padded on the right, as it was trained.
+    """
+    width = max(map(len, batch))
+    return [width - len(encoded) if encoded.answer_at is None else 0 for encoded in batch]
+
+
 def with_other_media(encoded: Encoded) -> Encoded:
     """Return the input with its pixels or its sound mirrored."""
     floating = [name for name, value in encoded.tensors.items() if getattr(value, "is_floating_point", bool)()]

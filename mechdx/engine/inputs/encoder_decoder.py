@@ -36,7 +36,7 @@ class EncoderDecoderEncoder(WholeEncoder):
     ) -> None:
         super().__init__(tokenizer, context, rules)
         self._start_tokens = start_tokens
-        self._opens_with_space = opens_with_space
+        self.opens_with_space = opens_with_space
         # A translation model may have another vocabulary for its replies.
         self._cached_ids = lru_cache(4096)(
             lambda text: tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -48,7 +48,7 @@ class EncoderDecoderEncoder(WholeEncoder):
         source = self.whole(prompt, media)
         start = form.start or tuple(self._start_tokens(source))
         text = response.removesuffix(" ") if form.trimmed else response
-        if self._opens_with_space and text[:1].isalnum():
+        if self.opens_with_space and text[:1].isalnum():
             text = f" {text}"
         self.refuse_long_text(text)
         forced = self._plain_ids(text) if text else []
@@ -68,6 +68,23 @@ class EncoderDecoderEncoder(WholeEncoder):
             caveats=source.caveats,
         )
         return self.fitting(encoded)
+
+    def reply_pieces(self, prompt: Encoded, ids: Sequence[int], specials: bool = False) -> list[str]:
+        pieces = super().reply_pieces(prompt, ids, specials)
+        if (
+            not prompt.reply
+            and (first := next((index for index, piece in enumerate(pieces) if piece), None)) is not None
+        ):
+            pieces[first] = pieces[first].removeprefix(" ")  # no text comes before it
+        return pieces
+
+    def unequal_probes(self, probe: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
+        source = probe.source
+        assert source is not None
+        if source.media:  # these share a batch only at one size
+            return probe, replace(probe, source=another(source, filler))
+        shorter = replace(source, ids=source.ids[: max(len(source) - 3, 1)], tensors={})
+        return replace(probe, source=shorter), replace(probe, source=replace(source, tensors={}))
 
     def _probes(self, example: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
         assert example.source is not None

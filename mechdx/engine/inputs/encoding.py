@@ -58,6 +58,8 @@ class Encoder:
     """Gives the number of tokens that the model has embeddings for, once there is a model."""
     prompt_leads_on = True
     """Whether the answer continues the prompt's own sequence of tokens, as in a decoder-only model."""
+    opens_with_space = False
+    """Whether a reply begins with a space although no text comes before it, as Whisper's do."""
     has_one_output = False
     """Whether the model gives a single number, as a reward model does."""
     inner: Callable[[Encoded], Encoded] | None = None
@@ -236,6 +238,12 @@ class Encoder:
                 other = with_other_media(final)
             return replace(example, final=final), replace(self.inner(other), final=other)
         return self._probes(example, filler)
+
+    def unequal_probes(self, probe: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
+        """Return a probe with room for a few more tokens, and a longer input that generation may batch it with."""
+        if not probe.media:
+            probe = Encoded(probe.ids[: (self.context or 2**31) - 6])
+        return probe, probe.followed_by(filler)
 
     def _probes(self, example: Encoded, filler: list[int]) -> tuple[Encoded, Encoded]:
         if not example.media:

@@ -119,6 +119,9 @@ class MaskedEncoder(WholeEncoder):
                 f"Write {self.tokenizer.mask_token} where the answer belongs."
             )
 
+    def reply_pieces(self, prompt: Encoded, ids: Sequence[int], specials: bool = False) -> list[str]:
+        return [word.strip() for word in self.words(ids)]
+
     def one_answer(self, encoded: Encoded, answer: str) -> int:
         ids = answer_ids(answer)
         if ids is None:

@@ -128,7 +128,7 @@ def _label(key: Key) -> str:
 
 def _part(value: Tensor, site: Site, index: int) -> Tensor:
     """Return one head, neuron or expert of a layer's value."""
-    axis, noun = (1, "head") if site.name == "pattern" else (2, AXES[site.name][0])
+    axis, noun = (1, "head") if site.name.endswith("pattern") else (2, AXES[site.name][0])
     size = value.shape[axis]
     if not -size <= index < size:
         raise NotCached(f"There is no {noun} {index} in layer {site.layer}'s `{site.name}`. Give 0 to {size - 1}.")

@@ -1,4 +1,4 @@
-"""One decoder layer, as a hand-written trace sees it."""
+"""One layer of a stack, as a hand-written trace sees it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Layer(LayerWeights, Sizes):
-    """A decoder layer: its activations, weights and sizes.
+    """A layer: its activations, weights and sizes.
 
     Inside a trace, each activation is a plain tensor that can be read, edited in place or assigned. `kind` is
     "softmax", "linear", "mamba", "mlp" or the like, `names` lists the activations that the layer has, and `module` is
@@ -48,6 +48,14 @@ class Layer(LayerWeights, Sizes):
     """What the mixer adds to the residual."""
     resid_mid: Float[Tensor, "batch position d_model"]
     """The residual between the mixer and the MLP."""
+    cross_pattern: Float[Tensor, "batch head query source"]
+    """In an encoder-decoder's decoder, the attention probabilities over the encoder's positions."""
+    cross_heads: Float[Tensor, "batch position head d_head"]
+    """What enters cross-attention's output projection."""
+    cross_attn_out: Float[Tensor, "batch position d_model"]
+    """What cross-attention adds to the residual."""
+    resid_cross: Float[Tensor, "batch position d_model"]
+    """The residual between cross-attention and the MLP."""
     router: Float[Tensor, "batch position expert"]
     """A mixture's logits, before experts are chosen."""
     experts: Float[Tensor, "batch position expert"]
@@ -161,7 +169,7 @@ class Layer(LayerWeights, Sizes):
             batcher = batcher_of(self._state.nnsight)
             if batcher.batching:
                 raise MechdxError(f"`{name}` cannot be split among invokes in this model. Trace one batch instead.")
-            site["rows"] = batcher.total
+            site["rows"] = self._state.shape[0] if self._state.shape else batcher.total
         return site
 
     def _feeds_edited_transcoder(self, site: ResolvedSite) -> bool:

@@ -19,10 +19,11 @@ from mechdx.core.errors import CheckFailed, MechdxError, suggest
 from mechdx.core.journal import Check, Journal
 from mechdx.core.positions import ENDLESS
 from mechdx.core.sites import NAMES, Site
+from mechdx.core.stacks import STACK_NAMES
 from mechdx.core.validation import Count, check_option
 from mechdx.engine.base import evaluating
 from mechdx.engine.inputs.attended_spans import note_absent, sources_of
-from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.inputs.encoded import Encoded, row_starts
 from mechdx.engine.inputs.spans import case_spans
 from mechdx.engine.live import Opened
 from mechdx.engine.model import WhiteBoxModel
@@ -30,6 +31,7 @@ from mechdx.engine.module_sites import module_site
 from mechdx.engine.tracing.cache import Cache, parse_site, run_with_cache
 from mechdx.engine.tracing.keywords import forward_keywords, generate_keywords, refuse_unknown
 from mechdx.engine.tracing.order import name_gradient
+from mechdx.engine.tracing.other_stacks import OtherStack, names_in
 from mechdx.engine.tracing.sites import Names
 from mechdx.engine.tracing.sizes import SIZES
 from mechdx.engine.weights.access import prepare_for_trace, read_weight, with_weights
@@ -47,6 +49,7 @@ from mechdx.engine.worker.nnsight_compat import (
     is_tracing,
     torch_module,
 )
+from mechdx.engine.worker.stacks import own_arguments
 from mechdx.engine.worker.types import Envoy, ModelInputs
 from mechdx.media.grids import Grid
 
@@ -87,7 +90,7 @@ class Patched(Names):
         return object.__new__, (Names,), {**state, "nnsight": self._local.traced or self.nnsight}
 
     def trace(self, x: Any = None, *, chat: bool | None = None, **kwargs: Any) -> Any:
-        """Open a trace of one forward pass. Ragged batches are padded on the left.
+        """Open a trace of one forward pass. Ragged batches are padded: a decoder's on the left, others' on the right.
 
         Args:
             x: Text, messages, token ids, a `Case`, a list of any of these, or a tokenizer's output. With no input, give
@@ -110,6 +113,8 @@ class Patched(Names):
             **kwargs: Go to transformers' `generate`.
         """
         with self.loaded.live.in_use(check_changes=True):
+            if self.loaded.stack_kind.gives_one_answer:
+                raise MechdxError(f"{self.loaded.name} writes no replies. Use `m.trace`, and read `m.logits`.")
             refuse_unknown("generate", kwargs, generate_keywords(self.loaded.module) | _NNSIGHT_KEYWORDS)
             layout = self.loaded.layout
             if (reason := layout.get("whole_inputs")) and kwargs.setdefault("use_cache", False):
@@ -216,14 +221,15 @@ class Patched(Names):
             raise MechdxError(f"`spans` takes a Case or a list of them; got {cases!r:.80}.")
         batch = self._encode(listed, chat)
         width = max(map(len, batch))
+        starts = row_starts(batch)
         if is_tracing(self.nnsight) and any(self._local.is_padded(encoded, width) for encoded in batch):
             raise MechdxError(f"This trace pads its prompts, so these positions would be off. {_PADDED_SPANS}")
         rows = [
             {
-                name: [position + width - len(encoded) for position in positions]
+                name: [start + position for position in positions]
                 for name, positions in case_spans(self.loaded.encoder, case, encoded, []).items()
             }
-            for case, encoded in zip(listed, batch, strict=True)
+            for case, encoded, start in zip(listed, batch, starts, strict=True)
         ]
         if isinstance(cases, Case):
             self._local.unpadded_spans.add(tuple(batch[0].ids))
@@ -242,9 +248,10 @@ class Patched(Names):
             chat: False leaves the chat template out.
         """
         refuse_unknown("mask", unknown, ())
-        lengths = torch.tensor([len(encoded) for encoded in self._encode(x, chat)])
+        batch = self._encode(x, chat)
         self._local.unpadded_spans.clear()
-        tokens = torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]
+        own_positions = torch.arange(max(map(len, batch))) - torch.tensor(row_starts(batch))[:, None]
+        tokens = (own_positions >= 0) & (own_positions < torch.tensor(list(map(len, batch)))[:, None])
         if span is None:
             return tokens
         chosen = torch.zeros_like(tokens)
@@ -272,6 +279,35 @@ class Patched(Names):
     def checks(self) -> list[Check]:
         """The verdicts so far. The first trace of each kind of input adds its own."""
         return self.loaded.checks.known()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.loaded.encoder.tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        """Return the names of another stack, as `m.encoder` or `m.vision`; or whatever else `Names` has."""
+        if name not in STACK_NAMES or len(self.loaded.stacks) < 2:
+            return Names.__getattr__(self, name)
+        if name not in self._local.stacks:
+            if is_tracing(self.nnsight):
+                raise MechdxError(f"`m.{name}` has not been checked yet. Touch it once before the trace.")
+            self._open_stack(name).wanted.update(NAMES)
+        stack = self._local.stacks[name]
+        return self if stack.loaded.stack_name == self.loaded.stack_name else stack
+
+    def _open_stack(self, name: str) -> OtherStack:
+        if name not in self._local.stacks:
+            self._local.stacks[name] = OtherStack(self.loaded.stack(name))
+        return self._local.stacks[name]
+
+    def _prepare_stacks(self, code: CodeType, batch: Sequence[Encoded]) -> None:
+        """Check the other stacks' names that a trace's body may use. No check can run once it has begun."""
+        words = names_in(code)
+        for name in words & self.loaded.stacks.keys() if len(self.loaded.stacks) > 1 else ():
+            self._open_stack(name).wanted.update(words & set(NAMES))
+        for stack in self._local.stacks.values():
+            if stack.loaded.stack_name != self.loaded.stack_name:
+                stack.start_trace(batch, self.packed)
 
     def __repr__(self) -> str:
         return f"Patched({self.loaded.name!r}, {len(self.layers)} layers)"
@@ -306,6 +342,12 @@ class Patched(Names):
         attends_media = any(source.name in MEDIA for source in sources_of(self.loaded.encoder.attended))
         _refuse_raw_media(attends_media, x, kwargs)
         n_new = (kwargs.get("max_new_tokens") or ENDLESS) if generating else 0
+        layout = self.loaded.layout
+        is_encoded_here = not (x is None or _is_tokenized(x))
+        if "stack" in layout and x is None:
+            raise MechdxError("This model's inputs cannot be split among invokes. Trace a list of them instead.")
+        if not is_encoded_here and self.loaded.edits and ("stack" in layout or "other_stacks" in layout):
+            raise MechdxError("This model's edits need to know each stack's positions. Trace text or a Case.")
         inputs, padding_refusal = self._prepare_inputs(x, chat, generating, n_new)
         prepare_for_trace(self.loaded)
         if generating:
@@ -317,6 +359,8 @@ class Patched(Names):
         frame = inputs.pop(FRAME, None)
         ids = inputs.get("input_ids")
         self.shape = None if ids is None else tuple(ids.shape)
+        if "stack" in layout and is_encoded_here:
+            inputs = {name: value for name, value in own_arguments(layout, inputs).items() if name != "use_cache"}
         self._local.traced = with_edits(self.loaded.root, self.layout, frame)
         tracer = self._local.traced.trace(
             **{**inputs, **kwargs}, backend=backend, tracer_cls=_RemoteTracer if self.loaded.remote else _Tracer
@@ -331,6 +375,7 @@ class Patched(Names):
             tracer.keywords = forward_keywords(self.loaded.module)
         else:
             tracer.patched = self
+            tracer.batch = self._local.batch
         return tracer
 
     def _prepare_inputs(
@@ -341,10 +386,10 @@ class Patched(Names):
         if x is None or _is_tokenized(x):
             # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
             # is passed on as it is. Stock prompts stand in for both.
-            batch = self._encode(_STOCK_PROMPTS, chat, generating)
+            batch = [self.loaded.example]
+            if not self.loaded.example.items:
+                batch = self._encode(_STOCK_PROMPTS, chat, generating)
             self._local.start_trace([])
-            if self.loaded.example.media:
-                batch = [self.loaded.example]
             self._check_names(batch[0])
             padding = checks.check_padding(batch) if _is_ragged(batch) else None
             self.media_sites = {}
@@ -380,7 +425,7 @@ class Patched(Names):
         """Check every name on this kind of input, and note why any of them may not be used."""
         present = [name for name in NAMES if any(name in layer.names for layer in self.layers)]
         modules = {name for layer in self.layout["layers"] for name in layer["sites"] if Site(name).is_module}
-        names = [*present, *sorted(modules), "unembed", "attention", *(f"{medium}_tokens" for medium in example.media)]
+        names = [*present, *sorted(modules), "unembed", "attention", *self.loaded.media_sites([example])]
         verdicts = self.loaded.checks.of(example, names)
         self.refusals = {name: self.loaded.checks.refusal(verdicts[name]) for name in names}
         measured = {name for name, _ in SIZES.values() if name in present and not self.refusals[name]}
@@ -403,7 +448,7 @@ class Patched(Names):
             size = self.layout["vocabulary"]
             if not all(0 <= token < size for token in item):
                 raise MechdxError(f"Token ids run from 0 to {size - 1}; got {min(item)} to {max(item)}.")
-            return encoder.fitting(Encoded([int(token) for token in item]))
+            return encoder.encode([int(token) for token in item])
         is_messages = isinstance(item, list | tuple) and not _is_batch(item)
         if not isinstance(item, Case | str) and not is_messages:
             raise MechdxError(f"A trace takes text, messages, token ids, a Case or a list of them; got {item!r:.80}.")
@@ -414,6 +459,9 @@ class Patched(Names):
 class _LocalState:
     """What a `Patched` keeps on this machine, when its traces run elsewhere."""
 
+    stacks: dict[str, OtherStack] = field(default_factory=dict)
+    batch: Sequence[Encoded] = ()
+    """The latest trace's inputs, if they were encoded here."""
     opened: Opened | None = None
     """The state of the model that the names were taken from."""
     traced: Envoy = None
@@ -427,6 +475,7 @@ class _LocalState:
 
     def start_trace(self, batch: Sequence[Encoded]) -> None:
         """Note a new trace's prompts, and warn if it pads one whose spans were asked for alone."""
+        self.batch = batch
         self.prompts = {tuple(encoded.ids) for encoded in batch}
         if any(
             tuple(encoded.ids) in self.unpadded_spans and self.is_padded(encoded, len(encoded)) for encoded in batch
@@ -438,13 +487,15 @@ class _LocalState:
 
     def is_padded(self, encoded: Encoded, width: int) -> bool:
         """Return whether the latest trace has this prompt, and pads it beyond `width`."""
-        return tuple(encoded.ids) in self.prompts and max(map(len, self.prompts)) > width
+        is_left_padded = encoded.answer_at is None
+        return is_left_padded and tuple(encoded.ids) in self.prompts and max(map(len, self.prompts)) > width
 
 
 class _Tracer(InterleavingTracer):  # type: ignore[misc]
     """nnsight's tracer, with our encoding for `invoke` and dropout off while it runs."""
 
     patched: Patched
+    batch: Sequence[Encoded]
     padding_refusal: str | None
     chat: bool
     generating: bool
@@ -482,6 +533,7 @@ class _Tracer(InterleavingTracer):  # type: ignore[misc]
         """Run the trace, and warn of any name that was edited after it had gone back into the model."""
         packed: list[tuple[str, Tensor, int]] = []
         self.patched.packed = packed
+        self.patched._prepare_stacks(code, self.batch)
         with self.patched.loaded.live.running_passes(), evaluating(torch_module(self.patched.nnsight)):
             try:
                 InterleavingTracer.execute(self, code)
@@ -539,11 +591,11 @@ def _unpadded(tokenized: Mapping[str, Any]) -> list[Encoded]:
 
 
 def _is_tokenized(x: Any) -> bool:
-    return isinstance(x, Mapping) and "input_ids" in x
+    return isinstance(x, Mapping) and bool(x.keys() & {"input_ids", "pixel_values", "input_features", "input_values"})
 
 
 def _is_ragged(batch: Sequence[Encoded]) -> bool:
-    return len({len(encoded) for encoded in batch}) > 1
+    return len({tuple(map(len, encoded.all_ids)) for encoded in batch}) > 1
 
 
 def _as_lists(x: Any) -> Any:

@@ -58,6 +58,40 @@ def frame_of(layout: Layout, prompts: list[list[int]], starts: list[int]) -> Fra
     return frame
 
 
+def other_stacks(layout: Layout, frame: Frame | None, later: bool) -> list[tuple[Layout, Frame]]:
+    """Return the edited stacks that run before this one on a batch, or with `later` after it, each with its frame."""
+    stacks = []
+    for name, stack in layout.get("other_stacks", {}).items():
+        own = {key.removeprefix(f"{name}/"): rows for key, rows in (frame or {}).items() if key.startswith(f"{name}/")}
+        if own and (name == "decoder") == later:
+            stacks.append((stack, own))
+    return stacks
+
+
+def edit_stack(root: Envoy, layout: Layout, frame: Frame | None, n_rows: int, end: int) -> None:
+    """Make all of a stack's standing edits in a running trace. `end` is one past the last position of the pass."""
+    for index, layer in enumerate(layout["layers"]):
+        for name, site in layer["sites"].items():
+            if not layout.get("edits", {}).get((index, name)):
+                continue
+            if name == "pattern":
+                weigh(root, site, weights_at(layout, index), frame, end)
+            elif name == "features":
+                edit_features(root, {**site, "rows": n_rows}, edits_at(layout, (index, name)), frame, end)
+            else:
+                apply_edits(handle(root, {**site, "rows": n_rows}), edits_at(layout, (index, name)), frame, end)
+
+
+def edit_other_stacks(
+    root: Envoy, layout: Layout, frame: Frame | None, n_rows: int, later: bool, step: int = 0
+) -> None:
+    """Make the standing edits of the stacks that run before this one, or with `later` after it."""
+    for stack, own in other_stacks(layout, frame, later):
+        lengths = own["lengths"]
+        # A tower holds pictures of unequal size end to end. Only edits of all its positions are made on those.
+        edit_stack(root, stack, own, n_rows if len(set(lengths)) == 1 or stack["embed"] else 1, max(lengths) + step)
+
+
 def without_frame(inputs: ModelInputs) -> ModelInputs:
     return {name: value for name, value in inputs.items() if name != FRAME}
 
@@ -126,10 +160,11 @@ def carry(
 
 def with_edits(root: Envoy, layout: Layout, frame: Frame | None) -> Envoy:
     """Return the nnsight model, with the edits made ahead of any trace's body, at every step of a generation."""
-    if not layout.get("edits"):
+    if not (layout.get("edits") or layout.get("other_stacks")):
         return root
+    edit_all = _edit_every_step_of_stack if "stack" in layout else _edit_every_step
     with root.edit() as (_, edited):
-        _edit_every_step(root, layout, frame)
+        edit_all(root, layout, frame)
     return edited
 
 
@@ -183,18 +218,28 @@ def _edit_every_step(root: Envoy, layout: Layout, frame: Frame | None) -> None:
         if step == 0:
             prompt_end = tokens.shape[1] + _cached_positions(kwargs)
             frame = frame or _frame_from_mask(layout, tokens, kwargs.get("attention_mask"), prompt_end)
-        end = prompt_end + step
-        for index, layer in enumerate(layout["layers"]):
-            for name, site in layer["sites"].items():
-                if not layout["edits"].get((index, name)):
-                    continue
-                if name == "pattern":
-                    weigh(root, site, weights_at(layout, index), frame, end)
-                elif name == "features":
-                    edit_features(root, {**site, "rows": len(tokens)}, edits_at(layout, (index, name)), frame, end)
-                else:
-                    target = handle(root, {**site, "rows": len(tokens)})
-                    apply_edits(target, edits_at(layout, (index, name)), frame, end)
+            edit_other_stacks(root, layout, frame, len(tokens), later=False)
+        edit_stack(root, layout, frame, len(tokens), prompt_end + step)
+
+
+def _edit_every_step_of_stack(root: Envoy, layout: Layout, frame: Frame | None) -> None:
+    """Make the edits in a trace of any stack but a decoder-only model's. Only a decoder runs after the first step."""
+    if frame is None:
+        return
+    n_rows = len(frame["starts"])
+    is_inner = layout["stack"]["kind"] == "inner"
+    for step in count():
+        set_step(step)
+        try:
+            if step == 0:
+                edit_other_stacks(root, layout, frame, n_rows, later=False)
+            else:
+                root.inputs  # noqa: B018 - it waits for the step
+            if step == 0 or not is_inner:
+                edit_stack(root, layout, frame, n_rows, max(frame["lengths"]) + step)
+            edit_other_stacks(root, layout, frame, n_rows, later=True, step=step)
+        except OutOfOrderError:  # there is no further step
+            return
 
 
 def _cached_positions(inputs: ModelInputs) -> int:

@@ -14,8 +14,10 @@ from mechdx.engine.worker.edits import (
     FRAME,
     apply_edits,
     edit_features,
+    edit_other_stacks,
     edits_at,
     edits_features_at,
+    other_stacks,
     weights_at,
     with_edits,
     without_frame,
@@ -89,10 +91,13 @@ def entry_of(layout: Layout, entered: ModelInputs) -> PassInput:
 def with_encoder_output(root: Envoy, layout: Layout, inputs: ModelInputs, actions: Actions) -> ModelInputs:
     """Run the encoder of an encoder-decoder with these actions, and return the inputs with its output among them."""
     stack = layout["stack"]
-    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "actions": actions}
+    edited = other_stacks(layout, inputs.get(FRAME), later=False)
+    source, frame = edited[0] if edited else (stack["source"], None)
+    positions = torch.zeros(len(inputs["input_ids"]), max(frame["lengths"]) if frame else 1)
+    plan: Pass = {"entry": "model", "inputs": {"input_ids": positions, FRAME: frame}, "scored": 1, "actions": actions}
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
-            _run_layers(root, stack["source"], plan)
+            _run_layers(root, source, plan)
             output = nnsight.save(first(module_at(root, stack["encoder"]).output))
             stop(root, tracer)
     release(tracer)
@@ -108,6 +113,7 @@ def decoder_inputs(root: Envoy, layout: Layout, inputs: ModelInputs) -> ModelInp
         return with_encoder_output(root, layout, inputs, {}) if "source" in layout["stack"] else inputs
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
+            edit_other_stacks(root, layout, inputs.get(FRAME), len(inputs["input_ids"]), later=False)
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
             stop(root, tracer)
     release(tracer)
@@ -198,8 +204,11 @@ def _run_pass(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     if plan.get("positions") is not None:  # nnsight would take their first axis for the batch, so they go in here
         args, kwargs = root.inputs
         root.inputs = (args, {**kwargs, "position_ids": plan["positions"]})
+    frame = plan["inputs"].get(FRAME)
+    if plan["entry"] != "decoder" and not plan.get("offset") and ENCODER_OUTPUT not in plan["inputs"]:
+        edit_other_stacks(root, layout, frame, len(plan["inputs"]["input_ids"]), later=False)
     positions = None
-    if plan.get("stepping"):
+    if plan.get("stepping") and "stack" not in layout:
         positions = module_at(root, layout["decoder"]).inputs[1].get("position_ids")
     for action in cast("list[ProbeAction]", plan.get("actions", {}).get((-1, "embeddings"), ())):
         _edit(handle(root, action["site"]), action, plan)
@@ -208,6 +217,8 @@ def _run_pass(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     scored = plan["scored"]
     if not scored:
         return out
+    if plan["entry"] != "decoder":
+        edit_other_stacks(root, layout, frame, len(plan["inputs"]["input_ids"]), later=True)
     if plan["entry"] == "stack":
         narrow_head(root, layout, plan["inputs"], scored)
     if plan["entry"] != "decoder":

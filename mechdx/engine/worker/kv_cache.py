@@ -52,6 +52,10 @@ def without_updates(cache: KVCache) -> KVCache:
 def with_rows(cache: KVCache, rows: Tensor) -> KVCache:
     """Return a copy of these rows of the cache."""
     private = _shallow_copy(cache)
+    if hasattr(cache, "cross_attention_cache"):
+        private.self_attention_cache = with_rows(cache.self_attention_cache, rows)
+        private.cross_attention_cache = with_rows(cache.cross_attention_cache, rows)
+        return private
     private.layers = [_shallow_copy(layer) for layer in cache.layers]
     private.reorder_cache(rows)
     return private

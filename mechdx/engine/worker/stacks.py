@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 ARGUMENT = "model:"
 ENCODER_OUTPUT = ARGUMENT + "encoder_outputs"
+REPLY_IDS = ARGUMENT + "decoder_input_ids"
+REPLY_MASK = ARGUMENT + "decoder_attention_mask"
 MASK_AT = "mechdx_mask_at"
 """The key of each row's masked position."""
 

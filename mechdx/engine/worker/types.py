@@ -268,6 +268,8 @@ class Layout(OutputHead):
     """An edited model's standing edits, in the order in which they are made."""
     dictionaries: NotRequired[dict[int, SplicedDictionary]]
     """A spliced model's, by layer. Each of those layers has the site `features`."""
+    other_stacks: NotRequired[dict[str, Layout]]
+    """By name, the layouts of the model's other stacks that have standing edits."""
     templates: NotRequired[dict[str, tuple[str, Sequence[int | None]]]]
     """By the key that an `Edit` names: the edit's op, and a template as `worker.templates` describes it."""
 
@@ -317,6 +319,7 @@ Frame: TypeAlias = dict[str, list[Any]]
 
 "starts" and "replies" say where the prompt and the reply start. The key of each span or medium that an edit names
 gives the stretches that it covers, and each template's key gives the rows of a value that the prompt's tokens take.
+Another stack's frame is in it under keys that begin with that stack's name and "/", with its rows' "lengths".
 """
 
 

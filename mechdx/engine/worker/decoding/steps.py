@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from mechdx.engine.worker.edits import FRAME
-from mechdx.engine.worker.executor import forward
+from mechdx.engine.worker.executor import forward, with_encoder_output
 from mechdx.engine.worker.kv_cache import with_rows
+from mechdx.engine.worker.stacks import ARGUMENT, REPLY_IDS, REPLY_MASK, is_per_row
 
 if TYPE_CHECKING:
     from typing import Required, TypedDict
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
         mask: Tensor
         positions: Tensor | None
         frame: Frame | None
+        source: ModelInputs
+        """Of an encoder-decoder, the arguments that stand for the encoder's input and output."""
         prompt: ModelInputs
         written: Int[Tensor, "row position"]
         """The tokens after the `prompt`."""
@@ -42,6 +45,9 @@ if TYPE_CHECKING:
 
 def begin(root: Envoy, layout: Layout, inputs: ModelInputs, cached: bool) -> StepState:
     """Run the prompts, and return the state before the first token."""
+    has_source = "stack" in layout and layout["stack"]["kind"] == "cross_decoder"
+    if cached and has_source:
+        inputs = with_encoder_output(root, layout, inputs, {})
     plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1}
     if cached:
         plan["stepping"] = True
@@ -51,14 +57,23 @@ def begin(root: Envoy, layout: Layout, inputs: ModelInputs, cached: bool) -> Ste
         return {"logits": logits, "prompt": inputs, "written": torch.zeros(1, 0, dtype=torch.long)}
     if not out["cache"]:
         raise ValueError("the model returns no cache")
-    mask = inputs["attention_mask"]
+    mask = inputs[REPLY_MASK if has_source else "attention_mask"]
     positions = out["positions"]
     if positions is None and layout["towers"] and layout["takes_positions"]:
         # Left to count for itself, Qwen-VL would add the offset that it kept from the last image that it saw.
         positions = torch.arange(mask.shape[1], device=mask.device)[None]
     if positions is not None:  # whatever the decoder was given, in however many dimensions, goes on from there
         positions = positions[..., -1:].expand(*positions.shape[:-2], len(mask), 1)
-    return {"logits": logits, "cache": out["cache"], "mask": mask, "positions": positions, "frame": inputs.get(FRAME)}
+    source = {name: value for name, value in inputs.items() if name.startswith(ARGUMENT)}
+    frame = inputs.get(FRAME)
+    return {
+        "logits": logits,
+        "cache": out["cache"],
+        "mask": mask,
+        "positions": positions,
+        "frame": frame,
+        "source": source,
+    }
 
 
 def step(
@@ -93,7 +108,9 @@ def _step_cached(
     root: Envoy, layout: Layout, state: StepState, tokens: Int[Tensor, "row 1"], rows: Tensor | None, actions: Actions
 ) -> StepState:
     cache, mask, positions, frame = state["cache"], state["mask"], state["positions"], state["frame"]
+    source = state["source"]
     if rows is not None:
+        source = {name: value[rows] if is_per_row(name, source) else value for name, value in source.items()}
         cache = {name: with_rows(held, rows) for name, held in cache.items()}
         mask = mask[rows]
         if positions is not None:
@@ -105,6 +122,9 @@ def _step_cached(
         positions = positions + 1
     # The mask goes along even if it hides nothing: nnsight would make up one that leaves out the cached positions.
     inputs = {"input_ids": tokens, "attention_mask": mask, **cache}
+    if source:
+        own = {ARGUMENT + name: held for name, held in cache.items()}
+        inputs = {**source, **own, "input_ids": tokens, REPLY_IDS: tokens, REPLY_MASK: mask}
     if frame:
         inputs[FRAME] = frame
     plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "stepping": True, "offset": mask.shape[1] - 1}
@@ -116,12 +136,15 @@ def _step_cached(
         "mask": mask,
         "positions": positions,
         "frame": frame,
+        "source": source,
     }
 
 
 def followed(inputs: ModelInputs, tokens: Int[Tensor, "position"]) -> ModelInputs:
     """Return the inputs of one unpadded prompt with text `tokens` after it."""
     longer = {**inputs, "input_ids": torch.cat([inputs["input_ids"], tokens[None]], 1)}
+    if REPLY_IDS in inputs:
+        return {**longer, REPLY_IDS: longer["input_ids"], REPLY_MASK: torch.ones_like(longer["input_ids"])}
     for name in inputs:
         if name == "attention_mask" or name.endswith("token_type_ids"):
             longer[name] = torch.nn.functional.pad(inputs[name], (0, len(tokens)), value=int(name == "attention_mask"))
