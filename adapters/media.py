@@ -179,9 +179,6 @@ class SoleMedium(ProcessorMedia):
         self._refuse_long_audio(clip.seconds)
         return dict(self._part([clip.samples], sampling_rate=self.audio_rate, return_tensors="pt"))
 
-    def grids(self, medium: str, items: list[Any], positions: list[int], tensors: dict[str, Any]) -> list[Grid]:
-        return []
-
 
 def _positions_of(token: int | None, ids: list[int]) -> list[int]:
     return [position for position, token_id in enumerate(ids) if token_id == token]

@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
+import torch
 import transformers
 from nnsight import NNsight
 from tokenizers import Tokenizer
@@ -30,11 +31,13 @@ from mechdx.engine.model import WhiteBoxModel
 from mechdx.engine.probe_inputs import TEXT, stock_case
 from mechdx.engine.worker.executor import count_positions
 from mechdx.engine.worker.nnsight_compat import torch_module
-from mechdx.engine.worker.types import Envoy, Layout
+from mechdx.engine.worker.types import Envoy, Layout, ModelInputs
+from mechdx.media.items import Media
 from mechdx.models.loading import LoadOptions
 
 from . import hub
 from .media import SoleMedium
+from .media_places import find_places
 from .overrides import LayoutOverride, override_for
 from .probing import probed
 from .reply_start import ReplyStart
@@ -44,6 +47,8 @@ from .wrappers import unwrap
 
 _REPLY_LENGTH = 7
 """The tokens of a probe's reply."""
+_SIZES_KEPT = 256
+"""The places of a stack's positions are remembered for this many sizes of input."""
 
 
 def load_stacks(held: Any, name: str, preprocessor: Any, options: LoadOptions) -> WhiteBoxModel:
@@ -63,6 +68,7 @@ def load_stacks(held: Any, name: str, preprocessor: Any, options: LoadOptions) -
         example=example,
     )
     encoder.count_positions = lambda encoded: _count_positions(model, encoded)
+    encoder.find_places = lru_cache(_SIZES_KEPT)(partial(find_places, model, partial(_sole_inputs, model)))
     if isinstance(encoder, ClassifierEncoder):
         encoder.pooled = lambda: model.layout["stack"]["pooled"]
     model.example = _probing_example(module, encoder)
@@ -162,9 +168,19 @@ def _with_length_checked(layout: Layout, survey: Survey, example: Encoded) -> La
 
 def _count_positions(model: WhiteBoxModel, encoded: Encoded) -> int:
     """Return how many patches or frames the model's first stack makes of an input."""
+    return int(model.execute(count_positions, _first_inputs(model, encoded, model.dtype)))
+
+
+def _first_inputs(model: WhiteBoxModel, encoded: Encoded, dtype: torch.dtype) -> ModelInputs:
+    """Return the inputs of a pass through the model's first stack."""
     start = Encoded([0], argument="decoder_input_ids", source=encoded)
-    inputs = stack_inputs([start if "source" in model.layout["stack"] else encoded], 0, model.dtype)
-    return int(model.execute(count_positions, inputs))
+    return stack_inputs([start if "source" in model.layout["stack"] else encoded], 0, dtype)
+
+
+def _sole_inputs(model: WhiteBoxModel, media: Media, dtype: torch.dtype) -> ModelInputs:
+    """Return the inputs of a pass over the one medium that the model takes."""
+    assert model.encoder.rules is not None
+    return _first_inputs(model, Encoded([-1], tensors=model.encoder.rules.process("", media), argument=None), dtype)
 
 
 def _encoder_of(model: WhiteBoxModel, held: Any) -> WhiteBoxModel:
@@ -193,7 +209,12 @@ def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
 
         return Opened(opened.root, probed(opened.root, opened.wrapper, find), opened.wrapper)
 
-    return _inner_stack(model, Live(open_tower, [held]), partial(_in_tower, name), example)
+    def inputs_of(media: Media, dtype: torch.dtype) -> ModelInputs:
+        return stack_inputs([model.encoder.encode(TEXT, media)], 0, dtype)
+
+    tower = _inner_stack(model, Live(open_tower, [held]), partial(_in_tower, name), example)
+    tower.encoder.find_places = lru_cache(_SIZES_KEPT)(partial(find_places, tower, inputs_of))
+    return tower
 
 
 def _in_tower(name: str, tower: WhiteBoxModel, final: Encoded) -> Encoded:

@@ -69,7 +69,7 @@ def record_tokens(
 
     NaN leaves a token out. In the coloured text, each run of a medium's tokens is one piece, with their mean.
     """
-    tokens = model.encoder.labels(prepared.encoded.ids)
+    tokens = model.encoder.position_labels(prepared.encoded)
     is_text = np.isfinite(values)
     is_text[media_positions(prepared.encoded)] = False
     ranked = [int(position) for position in np.argsort(-np.nan_to_num(values), kind="stable") if is_text[position]]

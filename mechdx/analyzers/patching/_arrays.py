@@ -43,7 +43,7 @@ def token_axis(
 ) -> tuple[tuple[tuple[str, str], list[list[str]]], tuple[str, list[str]]]:
     """Return all cases' tokens, and each position's label: the first case's token, starred where others differ."""
     pairs = [case.pair for case in cases]
-    rows = [model.encoder.labels(pair.clean.ids[: pair.n_positions]) for pair in pairs]
+    rows = [model.encoder.position_labels(pair.clean)[: pair.n_positions] for pair in pairs]
     if len({len(row) for row in rows}) > 1:
         journal.caveat(
             "The prompts differ in length, and positions count from the start of each, so a column mixes unlike "

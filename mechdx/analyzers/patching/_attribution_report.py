@@ -141,7 +141,7 @@ def _record_route(options: ReportOptions, model: WhiteBoxModel, measurement: Mea
     if np.isfinite(case.relays).any():
         row, position, _ = cell = case.verified_at[-1]
         measurement.signals |= {"relay_share": float(shares[cell]), "relay_depth": layers[row] / model.n_layers}
-        measurement.texts["relay_token"] = model.encoder.labels(case.paired.pair.clean.ids)[position]
+        measurement.texts["relay_token"] = model.encoder.position_labels(case.paired.pair.clean)[position]
 
 
 def _arrays(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from mechdx.media.items import Media
+from mechdx.media.places import Extent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Encoded:
     """What the processor made beside the ids: pixels, grids, token types."""
     items: Media = field(default_factory=dict)
     """The images and clips themselves."""
+    extents: tuple[Extent, ...] = ()
+    """In a stack of patches or frames, the sizes of the items that it is given."""
     reply: int = 0
     """How many of the final tokens stand for the model's own reply."""
     sources: dict[str, list[int]] = field(default_factory=dict)

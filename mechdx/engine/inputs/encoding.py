@@ -29,6 +29,7 @@ from mechdx.engine.inputs.reply_format import ReplyFormat, learn_format
 from mechdx.engine.inputs.token_text import TokenText
 from mechdx.media.grids import Grid, MediaRules
 from mechdx.media.items import Media, read_media
+from mechdx.media.places import Extent, Places
 
 PROBE_LENGTHS = (9, 96)
 """A decoder's text probe is the user's own prompt, repeated or cut to between these many tokens."""
@@ -64,6 +65,8 @@ class Encoder:
     """Whether the model gives a single number, as a reward model does."""
     inner: Callable[[Encoded], Encoded] | None = None
     """For an encoder or a tower: gives that stack's input, from the input of the decoder that it feeds."""
+    find_places: Callable[[str, tuple[Extent, ...]], Places] | None = None
+    """For a stack of patches or frames: measures their places in items of a medium, once there is a model."""
 
     def __init__(
         self,
@@ -285,10 +288,19 @@ class Encoder:
 
     def grids(self, encoded: Encoded, medium: str) -> list[Grid]:
         """Return where the medium's tokens lie in space and time; empty if they have no known place."""
+        if encoded.extents:
+            return self.places(encoded).grids
         assert self.rules is not None
-        if encoded.final is not None:  # a tower's positions are not the decoder's tokens
-            return []
         return self.rules.grids(medium, encoded.items[medium], encoded.media[medium], encoded.tensors)
+
+    def places(self, encoded: Encoded) -> Places:
+        """Return what each position of a stack of patches or frames shows. It is measured once for each size."""
+        (medium,) = encoded.media
+        return self.find_places(medium, encoded.extents) if self.find_places else Places()
+
+    def position_labels(self, encoded: Encoded) -> list[str]:
+        """Return a label for each position of an input: its token, or the place that it shows."""
+        return self.places(encoded).labels(len(encoded)) if encoded.extents else self.labels(encoded.ids)
 
     def refuse_long_text(self, text: str) -> None:
         """Raise a `CaseError` for a text that cannot fit the context, without tokenizing it."""

@@ -12,6 +12,7 @@ from mechdx.engine.inputs.encoded import Encoded, Form, is_per_token, with_other
 from mechdx.engine.inputs.encoding import Encoder
 from mechdx.media.grids import MediaRules
 from mechdx.media.items import Media
+from mechdx.media.places import Extent
 
 _MASKS = ("[MASK]", "<mask>")
 _SEPARATOR = "[SEP]"
@@ -141,7 +142,9 @@ def as_patches(encoded: Encoded, medium: str, n_positions: int) -> Encoded:
     """Return an input as a stack of patches or frames receives it."""
     positions = list(range(n_positions))
     ids = [-1 - position for position in positions]
-    return replace(encoded, ids=ids, offsets=[(0, 0)] * n_positions, media={medium: positions}, answer_at=())
+    extents = tuple(map(Extent.of, encoded.items[medium]))
+    offsets = [(0, 0)] * n_positions
+    return replace(encoded, ids=ids, offsets=offsets, media={medium: positions}, extents=extents, answer_at=())
 
 
 def another(example: Encoded, filler: list[int]) -> Encoded:

@@ -205,7 +205,7 @@ class Patched(Names):
             chat: False leaves the chat template out.
         """
         refuse_unknown("tokens", unknown, ())
-        words = [self.loaded.encoder.labels(encoded.ids) for encoded in self._encode(x, chat)]
+        words = [self.loaded.encoder.position_labels(encoded) for encoded in self._encode(x, chat)]
         return words if _is_batch(_as_lists(x)) else words[0]
 
     def spans(self, cases: Case | Sequence[Case], *, chat: bool | None = None, **unknown: Any) -> Spans | list[Spans]:
