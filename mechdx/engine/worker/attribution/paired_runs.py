@@ -112,11 +112,11 @@ def gradients(
     for step in range(batch["steps"]):
         moves = _towards_corrupted(batch, (step + 0.5) / batch["steps"])
         actions = joined(moves, {site: [{"op": "read"}] for site in also_read})
-        out, tracked = _run_tracked(root, layout, {**batch["sides"]["clean"]["plan"], "actions": actions}, sites)
-        yield _score_gradients(root, layout, batch, out, tracked), out["reads"]
+        out, tracked = run_tracked(root, layout, {**batch["sides"]["clean"]["plan"], "actions": actions}, sites)
+        yield score_gradients(root, layout, batch, out, tracked), out["reads"]
 
 
-def _run_tracked(
+def run_tracked(
     root: Envoy, layout: Layout, plan: Pass, sites: list[SiteKey]
 ) -> tuple[PassOutput, list[tuple[SiteKey, Tensor]]]:
     """Run a pass. Return its output, and the values at `sites`, by which its score can be differentiated."""
@@ -129,7 +129,7 @@ def _run_tracked(
     return {**out, "reads": {site: value.detach() for site, value in out["reads"].items()}}, tracked
 
 
-def _score_gradients(
+def score_gradients(
     root: Envoy, layout: Layout, batch: PairBatch, out: PassOutput, tracked: list[tuple[SiteKey, Tensor]]
 ) -> Gradients:
     """Return the gradient of the summed scores at each tracked value. `tracked` is emptied, to free their memory."""
@@ -228,12 +228,12 @@ def _run_both(
         plan["actions"] = noise_actions(list(enumerate(runs)))
         plan["unembed"] = side == "clean" or needs_logits(rows)
         sites = settings["sites"] if steps == 1 and side == differentiated else []
-        out, tracked = _run_tracked(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)}, sites)
+        out, tracked = run_tracked(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)}, sites)
         if side == "clean":
             _aim_rows(rows, out, "answer_rows" in settings["shortcuts"])
         _note_scores(rows, side, row_scores(root, layout, batch, out).tolist())
         if sites:
-            batch["first_step"] = (_score_gradients(root, layout, batch, out, tracked), out["reads"])
+            batch["first_step"] = (score_gradients(root, layout, batch, out, tracked), out["reads"])
         plan["unembed"] = needs_logits(rows)  # for the later passes that start from this plan
         batch["sides"][side] = {"plan": plan, "reads": out["reads"]}
     return batch

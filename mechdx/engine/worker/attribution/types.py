@@ -23,6 +23,33 @@ from mechdx.engine.worker.types import (
 
 Gradients: TypeAlias = dict[SiteKey, Tensor]
 """The gradient of a batch's summed score, by site."""
+Node: TypeAlias = tuple[int, int, int]
+"""A node of an attribution graph: the index of its `NodeSite`, its position (-1 for all), and its unit (or 0)."""
+
+
+class NodeSite(TypedDict):
+    """A site that holds nodes of an attribution graph."""
+
+    site: SiteKey
+    kind: str
+    """With "token" or "error", the whole vector is a node. With "neuron", "feature" or "expert", each unit is."""
+    units: NotRequired[SiteKey]
+    """Of an error term: the site of the units whose part is taken off it."""
+
+
+class Subgraph(TypedDict):
+    """A run in which some units have their baseline values."""
+
+    nodes: list[Node]
+    alone: bool
+    """Whether all other units have. Otherwise these do."""
+
+
+class RuledModules(TypedDict):
+    """The modules that relevance rules apply to, by their paths within a layer."""
+
+    norms: list[str]
+    activations: list[str]
 
 
 class AttributionSettings(Settings, total=False):
@@ -47,6 +74,15 @@ class AttributionSettings(Settings, total=False):
     """For circuits: each edge's rank, as [receiver, sender]."""
     sizes: list[int]
     """For circuits: how many edges each one keeps."""
+    node_sites: list[NodeSite]
+    """For attribution graphs, in the order of execution."""
+    midpoints: int
+    """For attribution graphs: the steps of integrated gradients; 0 for one gradient, in the clean run."""
+    rules: list[RuledModules] | None
+    """By layer, if that gradient follows relevance rules."""
+    subgraphs: list[Subgraph]
+    nodes: list[Node]
+    """The nodes to patch one by one, sorted by their site."""
 
 
 class CaseResult(TypedDict):
@@ -59,6 +95,10 @@ class CaseResult(TypedDict):
     """The mean over the case's corruptions."""
     circuits: NotRequired[list[list[float]]]
     """For each corruption: the clean score, the corrupted one, and then each circuit's."""
+    exact: NotRequired[Tensor]
+    """The drop in score when each node is patched. This and `direct` are means over the corruptions."""
+    direct: NotRequired[Tensor]
+    """Each node's direct effect, as [source, target]. The last target is the score."""
 
 
 class AttributionOutput(TypedDict):
@@ -69,6 +109,8 @@ class AttributionOutput(TypedDict):
     embedding_std: float | None
     scores: NotRequired[Tensor]
     """Of edges, as [receiver, sender], summed over the cases."""
+    node_scores: NotRequired[list[Tensor]]
+    """For each `NodeSite`, as [position, unit], summed over the cases."""
 
 
 class PairRow(TypedDict):
