@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from mechdx.analyzers.patching.attention_knockout import AttentionKnockout as AttentionKnockout
     from mechdx.analyzers.patching.attention_sensitivity import AttentionSensitivity as AttentionSensitivity
     from mechdx.analyzers.patching.attention_temperature import AttentionTemperature as AttentionTemperature
+    from mechdx.analyzers.patching.attribution_graph import AttributionGraph as AttributionGraph
     from mechdx.analyzers.patching.attribution_patching import AttributionPatching as AttributionPatching
     from mechdx.analyzers.patching.causal_trace import CausalTrace as CausalTrace
     from mechdx.analyzers.patching.circuit import Circuit as Circuit

@@ -106,7 +106,9 @@ def _effects(
     holds = _holds(settings, patched, sources, first, arriving)
     exact, arriving[:, -1] = (
         row["clean_score"] - score_of(root, layout, row["aim"], out, slice(None)).cpu()
-        for out in (forward(root, layout, {**plan, "actions": actions}) for actions in (patches, joined(holds, patches)))
+        for out in (
+            forward(root, layout, {**plan, "actions": actions}) for actions in (patches, joined(holds, patches))
+        )
     )
     if first:
         exact, arriving = exact[1:] - exact[0], arriving[1:] - arriving[0]
@@ -182,14 +184,21 @@ def _holds(
 
 
 def _hold(
-    patched: Patched, site: SiteKey, is_whole: bool, targets: dict[int, tuple[int, int]], arriving: Tensor, value: Tensor
+    patched: Patched,
+    site: SiteKey,
+    is_whole: bool,
+    targets: dict[int, tuple[int, int]],
+    arriving: Tensor,
+    value: Tensor,
 ) -> None:
     """Note the first rows' (clean − value) · gradient at the targets, and give those rows their clean value."""
     rows = value[: len(arriving)]
     if targets:
         positions, units = (to_device(list(part), value) for part in zip(*targets.values(), strict=True))
         columns = slice(None) if is_whole else units
-        products = (patched["clean"][site][:, columns].float() - rows[..., columns]) * patched["slopes"][site][:, columns]
+        products = (patched["clean"][site][:, columns].float() - rows[..., columns]) * patched["slopes"][site][
+            :, columns
+        ]
         if is_whole:
             products = products.sum(-1, keepdim=True).expand(-1, -1, len(targets))
         with_total = torch.cat([products, products.sum(1, keepdim=True)], 1)  # which position -1 then picks
