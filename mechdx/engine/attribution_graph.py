@@ -41,7 +41,15 @@ def node_sites(layout: Layout, layers: Sequence[int]) -> list[NodeSite]:
     found: list[NodeSite] = [{"site": (0, "resid_pre"), "kind": "token"}]
     for index in layers:
         sites = layout["layers"][index]["sites"]
-        if "neurons" in sites:
+        if "features" in sites:
+            if layout.get("edits", {}).get((index, "features")):
+                raise MechdxError(
+                    f"The features of layer {index} are edited, so they no longer follow from the nodes below them. "
+                    "Draw the graph of the model with `Splice` alone."
+                )
+            found.append({"site": (index, "features"), "kind": "feature"})
+            found.append({"site": (index, sites["features"]["writes"]), "kind": "error", "units": (index, "features")})
+        elif "neurons" in sites:
             found.append({"site": (index, "neurons"), "kind": "neuron"})
         elif "experts" in sites and "mlp_out" in sites:
             found.append({"site": (index, "experts"), "kind": "expert"})
@@ -97,12 +105,16 @@ class NodeContrast(Contrast):
     rules: list[RuledModules] | None
     """The relevance rules that this one gradient follows, if any."""
 
-    def node_scores(self, pairs: Sequence[Pair]) -> list[Floats]:
-        """Return every node's estimated effect, summed over the pairs: for each site, [position, unit]."""
+    def node_scores(self, pairs: Sequence[Pair], pool: list[Node] | None = None) -> list[Floats]:
+        """Return every node's estimated effect, summed over the pairs: for each site, [position, unit].
+
+        With a `pool`, integrated gradients are taken with all other units ablated.
+        """
         from mechdx.engine.worker.attribution.nodes import score_nodes
 
         totals: list[Floats] = [np.zeros(())] * len(self.node_sites)
-        for _, _, out in self._run(score_nodes, pairs, self._options, self._names):
+        options = self._options if pool is None else {**self._options, "pool": pool}
+        for _, _, out in self._run(score_nodes, pairs, options, self._names):
             if parts := out.pop("node_scores", None):  # a job's sum is taken with the first of its pairs
                 totals = [total + part.numpy() for total, part in zip(totals, parts, strict=True)]
         return totals

@@ -45,6 +45,10 @@ class NodeScores:
         return sum(self.scores[index].size for index in self.unit_sites)
 
     @property
+    def has_errors(self) -> bool:
+        return any(holder["kind"] == "error" for holder in self.sites)
+
+    @property
     def noun(self) -> str:
         """What the units are called together, such as "neurons and features"."""
         return listed(list(dict.fromkeys(f"{self.sites[index]['kind']}s" for index in self.unit_sites)))

@@ -91,6 +91,7 @@ class GraphReport:
     effects: NodeEffects
     """Means over the cases that were patched."""
     n_patched: int
+    error_share: float
     held_out: bool
     tokens: Sequence[str]
     """The text of each position."""
@@ -132,8 +133,7 @@ class GraphReport:
             "node_position": [*positions, position],
             "node_token": [self.tokens[at] if at >= 0 else "" for at in (*positions, position)],
         }
-        # A token is no part of what the methods fade in or linearize around, and its patch is as cheap.
-        estimates = np.where(is_token, self.effects.exact, self.effects.estimate)
+        estimates = np.where(self.is_unit, self.effects.estimate, self.effects.exact)  # the methods are for units
         variables = {
             "node_effect": ("node", [*estimates, np.nan]),
             "node_exact": ("node", [*self.effects.exact, np.nan]),
@@ -166,7 +166,7 @@ class GraphReport:
                 "without_random": runs.random.mean(),
             },
             "correlation": self.correlation,
-            "error_share": self.scores.error_share(),
+            "error_share": self.error_share,
             "top_nodes": [
                 self._entry(self.nodes[number], self.effects.estimate[number]) | {"exact": self.effects.exact[number]}
                 for number in units[:_LISTED]
@@ -187,9 +187,10 @@ class GraphReport:
         )
         effect = "the MLPs' effect" if noun == "neurons" else f"the effect of all {noun}"
         if summary["faithfulness"] >= faithful:
+            keep = "keeps" if summary["size"] == 1 else "keep"
             sentences = [
-                f"{graph} keep {percent(summary['faithfulness'])} of {effect}{where}, when all others are ablated.",
-                f"{self.ablating.capitalize()} them {removal}.",
+                f"{graph} {keep} {percent(summary['faithfulness'])} of {effect}{where}, when all others are ablated.",
+                f"{self.ablating.capitalize()} the graph {removal}.",
             ]
         else:
             sentences = [f"{self.ablating.capitalize()} {graph}{where} {removal}."]
@@ -204,7 +205,7 @@ class GraphReport:
         sentences.append(f"Patched one by one{patched}, the strongest are {listed(strongest)}.")
         if not np.isnan(self.correlation):
             sentences.append(f"The estimates correlate with those patches at {self.correlation:.2f}.")
-        if "error" in (holder["kind"] for holder in self.scores.sites):
+        if self.scores.has_errors:
             sentences.append(
                 f"Error terms carry an estimated {percent(summary['error_share'])} of the layers' effects."
             )

@@ -26,6 +26,7 @@ from mechdx.core.validation import Count, NonNegative, pick_layers
 from mechdx.engine.attribution_graph import Method, NodeContrast, NodeEffects, node_sites, ruled_modules
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.models.base import Capability
+from mechdx.models.batching import batched
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 _FEWEST_TO_SPLIT = 8
 """With this many distinct prompts, half of them choose the graph and the others test it."""
+_POOLS = (8, 2)
+"""The sizes of the pools that are ranked again, as multiples of the largest graph's."""
 _ABLATING = {None: "corrupting", "zero": "zeroing", "mean": "mean-ablating"}
 
 
@@ -65,9 +68,12 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
     )
 
     method: Method | None = None
-    """How nodes are scored: by integrated gradients, "ig"; by relevance rules, "relp"; or by the plain "gradient"."""
-    ig_steps: Count = 5
+    """How units are scored: by integrated gradients, "ig"; relevance rules, "relp"; or the plain "gradient".
+    By default "gradient" for a zero ablation, and otherwise "ig"."""
+    ig_steps: Count = 2
     """Integrated gradients are averaged over this many midpoints between the ablated units and the clean ones."""
+    refine: bool = True
+    """Whether integrated gradients rank the strongest units twice more, with the rest ablated."""
     by: Literal["position", "all"] | None = None
     """Whether a node is a unit at one token, or at all. By default at one for a single case."""
     layers: int | float | Sequence[int | float] | None = None
@@ -94,7 +100,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         resolved = replace(
             self,
             ablation=ablation,
-            method=self.method or "ig",
+            method=self.method or ("gradient" if ablation == "zero" else "ig"),
             by=self.by or ("position" if len(cases) == 1 else "all"),
             layers=pick_layers(self.layers, model.n_layers),
         )
@@ -117,7 +123,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         return CaseWithPair(case, self.pair(model, case))
 
     def cost(self, model: WhiteBoxModel, prepared: CaseWithPair) -> int:
-        n_rows = 12 + 2 * self.ig_steps + 2 * np.size(self.sizes) + 4 * (int(np.max(self.sizes)) + 56)
+        n_rows = 18 + 4 * self.ig_steps + 2 * np.size(self.sizes) + 4 * (int(np.max(self.sizes)) + 56)
         return (len(prepared.pair.noise_seeds) or 1) * n_rows
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal) -> Iterator[Measurement]:
@@ -139,7 +145,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         contrast = self._contrast(model, journal)
         scores = self._score_nodes(model, contrast, choosing)
         sign = 0 if self.opposing else self._sign(effect)
-        ranked = scores.strongest_units(int(np.max(self.sizes)), sign)
+        ranked = self._rank(model, contrast, choosing, scores, sign)
         variables, coords = effect_arrays(measured, paired)
         if not ranked:
             finding = f"None of the {scores.noun} has a part in the effect, so there is no graph. {effect.sentence}"
@@ -149,10 +155,13 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         reported = ablations.reported(self.faithful)
         for case, share in zip(testing, ablations.case_faithfulness(reported), strict=True):
             case.measurement.signals["faithfulness"] = share
-        nodes = sorted([*ranked[: ablations.sizes[reported]], *scores.whole_vectors()])
+        at_clean = scores  # integrated gradients give no estimate of an error term
+        if contrast.midpoints and scores.has_errors:
+            at_clean = self._score_nodes(model, replace(contrast, midpoints=0), choosing)
+        nodes = sorted([*ranked[: ablations.sizes[reported]], *at_clean.whole_vectors()])
         patched = testing[: self.n_patched]
-        rounds = self._rounds(model, patched, journal, "patching each node")
-        effects = [case for pairs in rounds for case in contrast.node_effects(pairs, nodes)]
+        jobs = self._pairs_again(model, patched, journal, "patching each node")
+        effects = [case for pairs in jobs for case in contrast.node_effects(pairs, nodes)]
         report = GraphReport(
             scores=scores,
             ablations=ablations,
@@ -160,6 +169,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
             nodes=nodes,
             effects=NodeEffects(*(np.mean(part, axis=0) for part in zip(*effects, strict=True))),
             n_patched=len(patched),
+            error_share=at_clean.error_share(),
             held_out=choosing is not testing,
             tokens=_token_labels(model, paired),
             answer=(
@@ -208,20 +218,40 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
             rules=journal.kept["rules"],
         )
 
-    def _rounds(
+    def _pairs_again(
         self, model: WhiteBoxModel, cases: list[ScoredCase], journal: Journal, activity: str
     ) -> Iterator[list[Pair]]:
-        """Yield the cases' pairs again, a job's worth at a time."""
-        for _, pairs in self.revisit(model, cases, journal, activity):
+        """Yield the cases' pairs, a job's worth at a time. Only those with media, which were let go, are made anew."""
+        journal.advance(-len(cases))
+        for batch in batched(cases, model):
+            journal.announce(activity)
+            pairs = [self.pair(model, one.case) if one.paired.pair.clean.media else one.paired.pair for one in batch]
             yield from self.with_donors(model, pairs, 0, journal)
 
-    def _score_nodes(self, model: WhiteBoxModel, contrast: NodeContrast, cases: list[ScoredCase]) -> NodeScores:
+    def _score_nodes(
+        self, model: WhiteBoxModel, contrast: NodeContrast, cases: list[ScoredCase], pool: list[Node] | None = None
+    ) -> NodeScores:
         totals: list[Any] = [0.0] * len(contrast.node_sites)
-        for pairs in self._rounds(model, cases, contrast.journal, "scoring the nodes"):
-            totals = [total + part for total, part in zip(totals, contrast.node_scores(pairs), strict=True)]
-        if not all(np.isfinite(total).all() for total in totals):
+        for pairs in self._pairs_again(model, cases, contrast.journal, "scoring the nodes"):
+            totals = [total + part for total, part in zip(totals, contrast.node_scores(pairs, pool), strict=True)]
+        scores = NodeScores(contrast.node_sites, [total / len(cases) for total in totals], contrast.by_position)
+        if not all(np.isfinite(totals[index]).all() for index in scores.unit_sites):
             raise MechdxError("The gradients are not finite, so no node can be ranked. Load the model in float32.")
-        return NodeScores(contrast.node_sites, [total / len(cases) for total in totals], contrast.by_position)
+        return scores
+
+    def _rank(
+        self, model: WhiteBoxModel, contrast: NodeContrast, cases: list[ScoredCase], scores: NodeScores, sign: int
+    ) -> list[Node]:
+        """Return the units of the largest graph, strongest first.
+
+        A graph has to work with all other units ablated, so integrated gradients rank ever smaller pools that way.
+        """
+        largest = int(np.max(self.sizes))
+        for factor in _POOLS if contrast.midpoints and self.refine else ():
+            pool = scores.strongest_units(factor * largest, sign)
+            if len(pool) == factor * largest:
+                scores = self._score_nodes(model, contrast, cases, pool)
+        return scores.strongest_units(largest, sign)
 
     def _ablate(
         self,
@@ -241,8 +271,8 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         ]
         for alone in (True, False):
             subgraphs += [{"nodes": ranked[:size], "alone": alone} for size in sizes]
-        rounds = self._rounds(model, cases, contrast.journal, "ablating the graphs")
-        table = np.array([case for pairs in rounds for case in contrast.subgraphs(pairs, subgraphs)])
+        jobs = self._pairs_again(model, cases, contrast.journal, "ablating the graphs")
+        table = np.array([case for pairs in jobs for case in contrast.subgraphs(pairs, subgraphs)])
         clean, empty, random = table[:, :3].T
         alone_scores, without = np.split(table[:, 3:], 2, axis=1)
         threshold = max(self.threshold, effect.noise)

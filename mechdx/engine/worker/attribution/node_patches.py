@@ -7,6 +7,7 @@ multiplied by the score's gradient at that node. What it does to the score itsel
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         CaseResult,
         Gradients,
         Node,
+        NodeSite,
         PairBatch,
     )
     from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, Layout, Pass, Reads, SiteKey
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
         clean: Reads
         baseline: Reads
         slopes: Gradients
+        explained: dict[SiteKey | None, Tensor]
+        """In the running pass, what has reached a dictionary's features, to be taken off its error term."""
 
 
 def patch_nodes(
@@ -50,11 +54,12 @@ def patch_nodes(
 ) -> AttributionOutput:
     """Give each case the `estimate`, the `exact` effect and the `direct` effects of each of the `nodes`."""
     cases, embedding_std = with_embedding_std(root, layout, cases, settings)
-    starts: Actions = {(index, "resid_pre"): [{"op": "read"}] for index in range(len(layout["layers"]))}
+    reads: Actions = {(index, "resid_pre"): [{"op": "read"}] for index in range(len(layout["layers"]))}
+    reads |= node_reads(layout, settings)
     results: list[CaseResult] = []
     passes = 0
     with torch.no_grad():
-        for batch in paired_batches(root, layout, cases, settings, starts | node_reads(settings), results, advance):
+        for batch in paired_batches(root, layout, cases, settings, reads, results, advance):
             estimates = node_estimates(root, layout, batch, settings)
             baseline = baselines(batch, settings)
             slopes = slopes_under(root, layout, batch, {}, list(baseline))
@@ -66,6 +71,7 @@ def patch_nodes(
                     "clean": _row_of(batch["sides"]["clean"]["reads"], index),
                     "baseline": _row_of(baseline, index),
                     "slopes": _row_of(slopes, index),
+                    "explained": {},
                 }
                 parts = [_effects(root, layout, settings, patched, nodes) for nodes in _node_batches(batch, settings)]
                 passes += 2 * len(parts)
@@ -86,7 +92,8 @@ def _node_batches(batch: PairBatch, settings: AttributionSettings) -> list[list[
     run = batch["rows"][0]["clean"]
     sizes = settings["bytes"]
     tokens = run["length"] - batch["cut"]
-    size = tokens * (sizes["token"] + run["length"] * sizes["pair"]) + run["length"] * sizes["cached"] + sizes["row"]
+    per_token = sizes["token"] + 3 * sizes.get("features", 0)
+    size = tokens * (per_token + run["length"] * sizes["pair"]) + run["length"] * sizes["cached"] + sizes["row"]
     return list(in_batches(settings["nodes"], size + run["scored"] * sizes["logits"], tokens, settings))
 
 
@@ -101,15 +108,20 @@ def _effects(
     row = patched["batch"]["rows"][patched["index"]]
     first = int("share_batches" in settings["shortcuts"])
     plan = _plan(settings, patched, sources, first)
-    patches = _patches(settings, patched, sources, first)
     arriving = torch.zeros(first + len(sources), len(settings["nodes"]) + 1)
-    holds = _holds(settings, patched, sources, first, arriving)
-    exact, arriving[:, -1] = (
-        row["clean_score"] - score_of(root, layout, row["aim"], out, slice(None)).cpu()
-        for out in (
-            forward(root, layout, {**plan, "actions": actions}) for actions in (patches, joined(holds, patches))
-        )
-    )
+    holders = settings["node_sites"]
+    patches: Actions = {}
+    held: Actions = {}
+    for index, holder in enumerate(holders):
+        # An error term's site is not held in the rows of its own units, which act through it.
+        n_earlier = sum(own < index and holders[own]["site"] != holder.get("units") for own, _, _ in sources)
+        holds = _holds(layout, settings, index, patched, arriving[: first + n_earlier]) if n_earlier else {}
+        rows = {number: node for number, node in enumerate(sources, first) if node[0] == index}
+        own_patches = _patches(layout, holder, patched, rows)
+        patches, held = joined(patches, own_patches), joined(held, holds, own_patches)
+    outs = (forward(root, layout, {**plan, "actions": actions}) for actions in (patches, held))
+    scores = [score_of(root, layout, row["aim"], out, slice(None)).cpu() for out in outs]
+    exact, arriving[:, -1] = (row["clean_score"] - score for score in scores)
     if first:
         exact, arriving = exact[1:] - exact[0], arriving[1:] - arriving[0]
     is_later = torch.tensor([[target[0] > source[0] for target in settings["nodes"]] + [True] for source in sources])
@@ -136,71 +148,92 @@ def _plan(settings: AttributionSettings, patched: Patched, sources: list[Node], 
     return plan
 
 
-def _patches(settings: AttributionSettings, patched: Patched, sources: list[Node], first: int) -> Actions:
-    """Return the actions that set each source to its baseline in its own row.
-
-    An error term is a site less its units' part. So the whole site is moved, and the units as far the other way.
-    """
+def _patches(layout: Layout, holder: NodeSite, patched: Patched, sources: dict[int, Node]) -> Actions:
+    """Return the actions that set each of a site's nodes to its baseline, in the row under which it is listed."""
     cut = patched["batch"]["cut"]
     actions: Actions = {}
-    for row, (index, position, unit) in enumerate(sources, first):
-        holder = settings["node_sites"][index]
-        if 0 <= position < cut:  # the two runs are the same there
-            continue
-        at = slice(None) if position < 0 else position - cut
-        part = (at, slice(None) if holder["kind"] in WHOLE_VECTORS else unit)
-        moves = [(holder["site"], -1), *([(holder["units"], 1)] if "units" in holder else [])]
-        for site, sign in moves:
-            gap = patched["clean"][site][part].float() - patched["baseline"][site][part]
-            actions.setdefault(site, []).append({"op": "call", "function": partial(_add, (row, *part), sign * gap)})
+    for site, step in _steps_to_baseline(layout, holder, patched).items() if sources else ():
+        for row, (_, position, unit) in sources.items():
+            if 0 <= position < cut:  # the two runs are the same there
+                continue
+            at = slice(None) if position < 0 else position - cut
+            part = (at, slice(None) if holder["kind"] in WHOLE_VECTORS else unit)
+            actions.setdefault(site, []).append({"op": "call", "function": partial(_add, (row, *part), step[part])})
     return actions
+
+
+def _steps_to_baseline(layout: Layout, holder: NodeSite, patched: Patched) -> Reads:
+    """Return what to add, and where, to take a site's nodes to their baselines.
+
+    An error term is a site less its units' part. So the whole site is moved, and that part is put back.
+    """
+    clean, site = patched["clean"], holder["site"]
+    step = patched["baseline"][site].float() - clean[site]
+    if "units" not in holder:
+        return {site: step}
+    units = holder["units"]
+    gap = clean[units].float() - patched["baseline"][units]
+    if units[1] != "features":
+        return {site: step, units: gap}
+    dictionary = layout["dictionaries"][site[0]]
+    decoded = dictionary["write"](clean[site[0], dictionary["reads"]][None], clean[site][None], gap[None])[0]
+    return {site: step + decoded - clean[site]}
 
 
 def _add(part: tuple[int | slice, ...], step: Tensor, target: Tensor) -> None:
     target[part] += step
 
 
-def _holds(
-    settings: AttributionSettings, patched: Patched, sources: list[Node], first: int, arriving: Tensor
-) -> Actions:
-    """Return the actions that note in `arriving` what reaches each node, and hold it, in the rows of earlier nodes."""
-    holders = settings["node_sites"]
-    cut = patched["batch"]["cut"]
-    actions: Actions = {}
-    for index, holder in enumerate(holders):
-        # A source's own units are not held against it, and neither is the site that they write.
-        n_earlier = sum(source < index and holders[source]["site"] != holder.get("units") for source, _, _ in sources)
-        if not n_earlier:
-            continue
-        targets = {
-            number: (position - cut if position >= 0 else -1, unit)
-            for number, (own, position, unit) in enumerate(settings["nodes"])
-            if own == index and not 0 <= position < cut
-        }
-        is_whole = holder["kind"] in WHOLE_VECTORS
-        hold = partial(_hold, patched, holder["site"], is_whole, targets, arriving[: first + n_earlier])
-        actions[holder["site"]] = [{"op": "call", "function": hold}]
-    return actions
+def _holds(layout: Layout, settings: AttributionSettings, index: int, patched: Patched, arriving: Tensor) -> Actions:
+    """Return the actions that note what reaches a site's nodes, and hold them, in as many rows as `arriving` has.
+
+    Features are held with their error term, at the site that they write. They are encoded where they are read.
+    """
+    holder = settings["node_sites"][index]
+    site = holder["site"]
+    targets = {number: node for number, node in enumerate(settings["nodes"]) if node[0] == index}
+    if holder["kind"] == "feature":
+        dictionary = layout["dictionaries"][site[0]]
+        note = partial(_note_features, patched, site, dictionary["encode"], targets, arriving)
+        return {(site[0], dictionary["reads"]): [{"op": "call", "function": note}]}
+    return {site: [{"op": "call", "function": partial(_hold, patched, holder, targets, arriving)}]}
 
 
-def _hold(
+def _note_features(
     patched: Patched,
     site: SiteKey,
-    is_whole: bool,
-    targets: dict[int, tuple[int, int]],
+    encode: Callable[[Tensor], Tensor],
+    targets: dict[int, Node],
     arriving: Tensor,
-    value: Tensor,
+    read: Tensor,
 ) -> None:
-    """Note the first rows' (clean − value) · gradient at the targets, and give those rows their clean value."""
+    products = (patched["clean"][site] - encode(read[: len(arriving)])) * patched["slopes"][site]
+    patched["explained"][site] = products.sum(-1, keepdim=True)
+    _note(products, patched["batch"]["cut"], targets, arriving)
+
+
+def _hold(patched: Patched, holder: NodeSite, targets: dict[int, Node], arriving: Tensor, value: Tensor) -> None:
+    site = holder["site"]
     rows = value[: len(arriving)]
     if targets:
-        positions, units = (to_device(list(part), value) for part in zip(*targets.values(), strict=True))
-        columns = slice(None) if is_whole else units
-        products = (patched["clean"][site][:, columns].float() - rows[..., columns]) * patched["slopes"][site][
-            :, columns
-        ]
-        if is_whole:
-            products = products.sum(-1, keepdim=True).expand(-1, -1, len(targets))
-        with_total = torch.cat([products, products.sum(1, keepdim=True)], 1)  # which position -1 then picks
-        arriving[:, list(targets)] = with_total[:, positions, torch.arange(len(targets), device=value.device)].cpu()
+        products = (patched["clean"][site].float() - rows).mul_(patched["slopes"][site])
+        if holder["kind"] in WHOLE_VECTORS:
+            products = products.flatten(2).sum(-1, keepdim=True) - patched["explained"].pop(holder.get("units"), 0)
+        _note(products, patched["batch"]["cut"], targets, arriving)
     rows.copy_(patched["clean"][site])
+
+
+def _note(
+    products: Float[Tensor, "row position unit"],
+    cut: int,
+    targets: dict[int, Node],
+    arriving: Float[Tensor, "row node"],
+) -> None:
+    """Write each target's (clean − value) · gradient into its column of `arriving`."""
+    reached = {number: node for number, node in targets.items() if not 0 <= node[1] < cut}
+    if not reached:
+        return
+    own = products[..., to_device([unit for _, _, unit in reached.values()], products)].cpu()
+    own = torch.cat([own, own.sum(1, keepdim=True)], 1)  # the sum is for the position -1
+    positions = [max(position - cut, -1) for _, position, _ in reached.values()]
+    arriving[:, list(reached)] = own[:, positions, list(range(len(reached)))]

@@ -15,6 +15,7 @@ import torch
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.attribution.paired_runs import (
     count_passes,
+    joined,
     paired_batches,
     row_scores,
     run_tracked,
@@ -52,7 +53,7 @@ def score_nodes(
     totals = [torch.zeros(())] * len(settings["node_sites"])
     passes = 0
     with torch.no_grad():
-        for batch in paired_batches(root, layout, cases, settings, node_reads(settings), results, advance):
+        for batch in paired_batches(root, layout, cases, settings, node_reads(layout, settings), results, advance):
             weights = torch.tensor([1 / row["case"]["draws"] for row in batch["rows"]])
             estimates = node_estimates(root, layout, batch, settings)
             totals = [total + torch.tensordot(weights, part, 1) for total, part in zip(totals, estimates, strict=True)]
@@ -68,7 +69,7 @@ def run_subgraphs(
     results: list[CaseResult] = []
     passes = 0
     with torch.no_grad():
-        for batch in paired_batches(root, layout, cases, settings, node_reads(settings), results, advance):
+        for batch in paired_batches(root, layout, cases, settings, node_reads(layout, settings), results, advance):
             plan = batch["sides"]["clean"]["plan"]
             baseline = baselines(batch, settings)
             ablations = (_ablation(batch, settings, baseline, subgraph) for subgraph in settings["subgraphs"])
@@ -80,14 +81,18 @@ def run_subgraphs(
     return {"cases": results, "passes": passes, "embedding_std": embedding_std}
 
 
-def node_reads(settings: AttributionSettings) -> Actions:
-    """Return the actions that read every site that holds nodes."""
-    return {holder["site"]: [{"op": "read"}] for holder in settings["node_sites"]}
+def node_reads(layout: Layout, settings: AttributionSettings) -> Actions:
+    """Return the actions that read every site that holds nodes, and those that dictionaries read."""
+    sites = [holder["site"] for holder in settings["node_sites"]]
+    sites += [(index, dictionary["reads"]) for index, dictionary in layout.get("dictionaries", {}).items()]
+    return {site: [{"op": "read"}] for site in sites}
 
 
 def baselines(batch: PairBatch, settings: AttributionSettings) -> Reads:
     """Return the baseline of every site that holds nodes."""
-    corrupted = {site: batch["sides"]["corrupted"]["reads"][site] for site in node_reads(settings)}
+    corrupted = {
+        holder["site"]: batch["sides"]["corrupted"]["reads"][holder["site"]] for holder in settings["node_sites"]
+    }
     if "given" not in batch["rows"][0]["case"]:
         return corrupted
     rows = [
@@ -133,6 +138,9 @@ def _slopes(
         yield {}, relevance_gradients(root, layout, batch, settings["rules"], sites)
     elif not settings["midpoints"]:
         yield {}, slopes_under(root, layout, batch, {}, sites)
+    pruning = (
+        _ablation(batch, settings, baseline, {"nodes": settings["pool"], "alone": True}) if "pool" in settings else {}
+    )
     for step in range(settings["midpoints"]):
         gaps: Reads = {}
         share = (step + 0.5) / settings["midpoints"]
@@ -140,7 +148,7 @@ def _slopes(
             site: [{"op": "call", "function": partial(_fade, gaps, site, baseline[site], share)}]
             for site in (holder["site"] for holder in settings["node_sites"] if holder["kind"] not in WHOLE_VECTORS)
         }
-        yield gaps, slopes_under(root, layout, batch, fading, sites)
+        yield gaps, slopes_under(root, layout, batch, joined(pruning, fading), sites)
 
 
 def _fade(gaps: Reads, site: SiteKey, baseline: Tensor, share: float, units: Tensor) -> None:
@@ -149,12 +157,17 @@ def _fade(gaps: Reads, site: SiteKey, baseline: Tensor, share: float, units: Ten
 
 
 def _products(holder: NodeSite, gaps: Reads, unit_gaps: Reads, slopes: Gradients) -> Float[Tensor, "row position unit"]:
-    """Return one step's estimates at a site. An error term's is that of the whole site, less that of its units."""
+    """Return one step's estimates at a site. An error term's is that of the whole site, less that of its units.
+
+    That holds in the clean run alone, so it is NaN where the units are faded.
+    """
     site = holder["site"]
     products: Tensor = unit_gaps.get(site, gaps[site]) * slopes[site]
     if holder["kind"] not in WHOLE_VECTORS:
         return products
-    total = products.sum(-1, keepdim=True)
+    total = products.flatten(2).sum(-1, keepdim=True)
+    if "units" in holder and unit_gaps:
+        return total * torch.nan
     if "units" in holder:
         total -= (gaps[holder["units"]] * slopes[holder["units"]]).sum(-1, keepdim=True).to(total.device)
     return total

@@ -199,7 +199,9 @@ def _row_bytes(layout: Layout, settings: AttributionSettings, length: int, cut: 
     """Return the memory that one row takes. A backward pass holds every layer's work at once."""
     sizes = settings["bytes"]
     layer = (length - cut) * (sizes["token"] + length * sizes["pair"]) + length * sizes["cached"] + sizes["row"]
-    return int(len(layout["layers"]) * layer + (length - cut) * sizes.get("ledger", 0) + 2 * scored * sizes["logits"])
+    features = 6 * len(layout.get("dictionaries", {})) * sizes.get("features", 0)
+    per_token = sizes.get("ledger", 0) + features
+    return int(len(layout["layers"]) * layer + (length - cut) * per_token + 2 * scored * sizes["logits"])
 
 
 def _run_both(

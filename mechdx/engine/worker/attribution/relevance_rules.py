@@ -53,7 +53,24 @@ def relevance_gradients(
             _hold_scale(norm, residual, out["hidden"])
         if needs_logits(batch["rows"]) or plan["entry"] == "model":
             out["logits"] = unembed(root, layout, out["hidden"])
-    return score_gradients(root, layout, batch, out, tracked)
+    slopes = score_gradients(root, layout, batch, out, tracked)
+    if (last[0], "features") in slopes and layout["dictionaries"][last[0]]["writes"] == last[1]:
+        slopes[last[0], "features"] = _through_decoder(layout, batch, last, slopes[last])
+    return slopes
+
+
+def _through_decoder(layout: Layout, batch: PairBatch, site: SiteKey, slope: Tensor) -> Tensor:
+    """Return the gradient at a dictionary's features from that at the site which it writes.
+
+    The score above is taken from the last residual, before any features there are written back.
+    """
+    index, _ = site
+    dictionary = layout["dictionaries"][index]
+    clean = batch["sides"]["clean"]["reads"]
+    with torch.enable_grad():
+        change = torch.zeros_like(clean[index, "features"], requires_grad=True)
+        written = dictionary["write"](clean[index, dictionary["reads"]], clean[site], change)
+        return torch.autograd.grad(written, change, slope)[0]
 
 
 def _layer_rules(root: Envoy, layer: Layer, index: int, modules: RuledModules, seen: dict[Any, Tensor]) -> Actions:

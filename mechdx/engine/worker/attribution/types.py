@@ -80,6 +80,8 @@ class AttributionSettings(Settings, total=False):
     """For attribution graphs: the steps of integrated gradients; 0 for one gradient, in the clean run."""
     rules: list[RuledModules] | None
     """By layer, if that gradient follows relevance rules."""
+    pool: list[Node]
+    """If given, integrated gradients are taken with all other units ablated."""
     subgraphs: list[Subgraph]
     nodes: list[Node]
     """The nodes to patch one by one, sorted by their site."""
