@@ -24,10 +24,12 @@ Method = Literal["ig", "relp", "gradient"]
 
 
 class NodeEffects(NamedTuple):
-    """What some nodes do to one case's score. Each is a drop: positive if the node raises the score."""
+    """What some nodes do to one case's score. Each effect is a drop: positive if the node raises the score."""
 
     estimate: Floats
     exact: Floats
+    activation: Floats
+    """Of a unit: its clean value, or at all positions the largest in size."""
     direct: Floats
     """As [source, target]. The last target is the score itself."""
 

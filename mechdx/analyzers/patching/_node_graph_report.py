@@ -13,6 +13,7 @@ from mechdx.analyzers.patching._arrays import Variables
 from mechdx.analyzers.patching._node_graph import NodeScores, drawn_edges
 from mechdx.core.formatting import count, listed, percent
 from mechdx.engine.attribution_graph import NodeEffects
+from mechdx.engine.units import Unit
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
 from mechdx.views.spec import View
 
@@ -137,12 +138,19 @@ class GraphReport:
         variables = {
             "node_effect": ("node", [*estimates, np.nan]),
             "node_exact": ("node", [*self.effects.exact, np.nan]),
+            "node_activation": ("node", [*np.where(self.is_unit, self.effects.activation, np.nan), np.nan]),
             "unit_exact": ("node", [*np.where(self.is_unit, self.effects.exact, np.nan), np.nan]),
             "direct_effect": (("node", "target"), direct),
             "edge_weight": ("edge", direct[sources, targets]),
         }
         coords = {name: ("node", values) for name, values in on_nodes.items()}
         return variables, coords | {"edge_from": ("edge", sources), "edge_to": ("edge", targets)}
+
+    def units(self) -> dict[int, Unit]:
+        """Return the nodes that are units by their numbers, each with the sign of its activation here."""
+        signs = np.where(self.effects.activation < 0, -1, 1).tolist()
+        sites = {number: self.scores.site_of(node) for number, node in enumerate(self.nodes) if self.is_unit[number]}
+        return {number: Unit(site, sign=signs[number]) for number, site in sites.items() if site}
 
     def summary(self) -> dict[str, Any]:
         runs, index = self.ablations, self.reported

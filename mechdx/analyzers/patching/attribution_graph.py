@@ -16,6 +16,7 @@ from mechdx.analyzers.patching._ablating import AblatingAnalyzer
 from mechdx.analyzers.patching._arrays import effect_arrays
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, CaseWithPair, Effect, PairedScores, PatchingAnalyzer
 from mechdx.analyzers.patching._equal_length import with_equal_lengths
+from mechdx.analyzers.patching._node_examples import describe_units
 from mechdx.analyzers.patching._node_graph import NodeScores
 from mechdx.analyzers.patching._node_graph_report import Ablations, GraphReport
 from mechdx.core.case import Case
@@ -27,6 +28,7 @@ from mechdx.engine.attribution_graph import Method, NodeContrast, NodeEffects, n
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.models.base import Capability
 from mechdx.models.batching import batched
+from mechdx.readers.corpus import documents
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -37,6 +39,7 @@ _FEWEST_TO_SPLIT = 8
 """With this many distinct prompts, half of them choose the graph and the others test it."""
 _POOLS = (8, 2)
 """The sizes of the pools that are ranked again, as multiples of the largest graph's."""
+_EXAMPLE_CASES = 32
 _ABLATING = {None: "corrupting", "zero": "zeroing", "mean": "mean-ablating"}
 
 
@@ -86,6 +89,8 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
     """Whether units that work against the effect enter the graph too. They are then ranked by size."""
     n_patched: Count = 8
     """On this many of the test cases, every kept node is patched exactly and its edges are measured."""
+    corpus: Any = None
+    """Where the nodes' examples are looked for, as `top_examples` takes it. By default in up to 32 of the cases."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +119,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         journal.kept["rules"] = ruled_modules(model) if self.method == "relp" else None
         if isinstance(reason := journal.kept["rules"], str):
             raise MechdxError(f"Relevance rules cannot be applied to {model.name}: {reason}. Use method='ig'.")
+        journal.kept["corpus"] = None if self.corpus is None else documents(self.corpus)  # a bad one is refused now
         super().start(model, cases, journal)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
@@ -180,7 +186,9 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
             ablating=_ABLATING[self.ablation],
             score_name=self.score_name,
         )
-        for more_variables, more_coords in (scores.by_layer(), ablations.arrays(), report.arrays()):
+        corpus = journal.kept["corpus"] or _text_cases(testing)
+        described = describe_units(model, report.units(), len(nodes) + 1, corpus, journal)
+        for more_variables, more_coords in (scores.by_layer(), ablations.arrays(), report.arrays(), described):
             variables |= more_variables
             coords |= more_coords
         finding = report.finding(self.faithful) + ("" if self.ablation else f" {effect.sentence}")
@@ -277,6 +285,11 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         alone_scores, without = np.split(table[:, 3:], 2, axis=1)
         threshold = max(self.threshold, effect.noise)
         return Ablations(sizes, clean, empty, alone_scores, without, random, sign, threshold, self.seed)
+
+
+def _text_cases(cases: list[ScoredCase]) -> list[Case]:
+    """Return the first cases that have no media, which a passage of text could not show."""
+    return [case.case for case in cases if not case.paired.pair.clean.media][:_EXAMPLE_CASES]
 
 
 def _token_labels(model: WhiteBoxModel, cases: list[PairedScores]) -> list[str]:

@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 def patch_nodes(
     root: Envoy, layout: Layout, cases: list[JobCase], settings: AttributionSettings, advance: Advance | None = None
 ) -> AttributionOutput:
-    """Give each case the `estimate`, the `exact` effect and the `direct` effects of each of the `nodes`."""
+    """Give each case the `estimate`, `exact` effect, `activation` and `direct` effects of each of the `nodes`."""
     cases, embedding_std = with_embedding_std(root, layout, cases, settings)
     reads: Actions = {(index, "resid_pre"): [{"op": "read"}] for index in range(len(layout["layers"]))}
     reads |= node_reads(layout, settings)
@@ -78,6 +78,7 @@ def patch_nodes(
                 own = [estimates[holder][index, max(position, 0), unit] for holder, position, unit in settings["nodes"]]
                 result, draws = row["result"], row["case"]["draws"]
                 result["estimate"] = result.get("estimate", 0) + torch.stack(own) / draws
+                result["activation"] = _activations(settings, patched)
                 result["exact"] = result.get("exact", 0) + torch.cat([exact for exact, _ in parts]) / draws
                 result["direct"] = result.get("direct", 0) + torch.cat([direct for _, direct in parts]) / draws
     return {"cases": results, "passes": passes, "embedding_std": embedding_std}
@@ -85,6 +86,15 @@ def patch_nodes(
 
 def _row_of(values: Reads, index: int) -> Reads:
     return {site: value[index] for site, value in values.items()}
+
+
+def _activations(settings: AttributionSettings, patched: Patched) -> Float[Tensor, "node"]:
+    found = []
+    for index, position, unit in settings["nodes"]:
+        values = patched["clean"][settings["node_sites"][index]["site"]].flatten(1)[:, unit]
+        at = values.abs().argmax() if position < 0 else max(position - patched["batch"]["cut"], 0)
+        found.append(values[at].float().cpu())
+    return torch.stack(found)
 
 
 def _node_batches(batch: PairBatch, settings: AttributionSettings) -> list[list[Node]]:

@@ -99,6 +99,8 @@ class CaseResult(TypedDict):
     """For each corruption: the clean score, the corrupted one, and then each circuit's."""
     exact: NotRequired[Tensor]
     """The drop in score when each node is patched. This and `direct` are means over the corruptions."""
+    activation: NotRequired[Tensor]
+    """Each unit's clean value; for a node at all positions, the largest in size that the pass has."""
     direct: NotRequired[Tensor]
     """Each node's direct effect, as [source, target]. The last target is the score."""
 
