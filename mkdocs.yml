@@ -32,6 +32,7 @@ nav:
       - causal-trace.md
       - sites.md
       - causal-toolbox.md
+      - attribution-graphs.md
       - seeing-inside.md
       - top-examples.md
       - views.md

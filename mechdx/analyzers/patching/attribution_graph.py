@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -87,7 +88,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
     """The graph reported is the smallest whose faithfulness is at least this, or else the largest."""
     opposing: bool = False
     """Whether units that work against the effect enter the graph too. They are then ranked by size."""
-    n_patched: Count = 8
+    n_patched: Count = 6
     """On this many of the test cases, every kept node is patched exactly and its edges are measured."""
     corpus: Any = None
     """Where the nodes' examples are looked for, as `top_examples` takes it. By default in up to 32 of the cases."""
@@ -108,6 +109,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
             method=self.method or ("gradient" if ablation == "zero" else "ig"),
             by=self.by or ("position" if len(cases) == 1 else "all"),
             layers=pick_layers(self.layers, model.n_layers),
+            corpus=self.corpus if isinstance(self.corpus, str | PathLike | None) else list(documents(self.corpus)),
         )
         resolved.patched_sites(model)  # a model without units is refused before any case is run
         return super(AttributionGraph, resolved).resolve_options(model, cases)
@@ -119,7 +121,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         journal.kept["rules"] = ruled_modules(model) if self.method == "relp" else None
         if isinstance(reason := journal.kept["rules"], str):
             raise MechdxError(f"Relevance rules cannot be applied to {model.name}: {reason}. Use method='ig'.")
-        journal.kept["corpus"] = None if self.corpus is None else documents(self.corpus)  # a bad one is refused now
+        journal.kept["corpus"] = None if self.corpus is None else documents(self.corpus)  # a bad file is refused now
         super().start(model, cases, journal)
 
     def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
@@ -191,13 +193,17 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         for more_variables, more_coords in (scores.by_layer(), ablations.arrays(), report.arrays(), described):
             variables |= more_variables
             coords |= more_coords
-        finding = report.finding(self.faithful) + ("" if self.ablation else f" {effect.sentence}")
+        finding = report.finding(self.faithful)
+        if not self.ablation:
+            finding += f" {effect.sentence}"
+        elif sign < 0:
+            finding = f"The model prefers another answer to the expected one, and this is the graph of that. {finding}"
         views = report.views(self.subtitle(model, paired, effect))
         return Conclusion(finding, effect.summary | report.summary(), xr.Dataset(variables, coords), views)
 
     def _split(self, cases: list[ScoredCase], journal: Journal) -> tuple[list[ScoredCase], list[ScoredCase]]:
         """Return the cases that choose the graph and those that test it, with equal prompts on one side."""
-        draws = [Case(case.paired.pair.clean.ids).seed(self.seed, "split") for case in cases]
+        draws = [_draw(case, self.seed) for case in cases]
         ordered = sorted(zip(draws, cases, strict=True), key=lambda drawn: (drawn[0], drawn[1].case.seed(self.seed)))
         distinct = sorted(set(draws))
         is_split = len(distinct) >= _FEWEST_TO_SPLIT
@@ -285,6 +291,12 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
         alone_scores, without = np.split(table[:, 3:], 2, axis=1)
         threshold = max(self.threshold, effect.noise)
         return Ablations(sizes, clean, empty, alone_scores, without, random, sign, threshold, self.seed)
+
+
+def _draw(case: ScoredCase, seed: int) -> int:
+    """Return a random number that cases with the same input share. One with media counts as an input of its own."""
+    clean = case.paired.pair.clean
+    return Case(clean.ids).seed(seed, "split", case.measurement.id if clean.media else None)
 
 
 def _text_cases(cases: list[ScoredCase]) -> list[Case]:

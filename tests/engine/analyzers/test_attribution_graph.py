@@ -304,3 +304,18 @@ def test_relevance_rules_are_refused_where_the_activation_is_no_module(words):
     module.model.layers[1].mlp.act_fn = torch.nn.functional.silu
     with pytest.raises(MechdxError, match="activation of layer 1's neurons is not one module"):
         graph(mechdx.load(module, tokenizer=words), [PAIR], method="relp")
+
+
+@pytest.mark.slow
+def test_examples_come_from_the_cases_or_from_a_corpus(model, words, tmp_path):
+    text = " Tom and Ann went to the park"
+    for passage, options in [(PAIR.prompt, {}), (text, {"corpus": iter([text])})]:
+        result = graph(model, [PAIR], **options)
+        node = result.arrays.isel(node=3)
+        _, layer, unit = node["node_site"].item().split(".")
+        expected = Hooked(tiny.llama(), words, Case(passage)).clean[int(layer), "neuron"][:, int(unit)]
+        shown = node["example_token"][0].values != ""
+        assert passage.startswith("".join(node["example_token"][0].values))
+        assert_allclose(node["example_activation"][0][shown][1:], expected[1 : shown.sum()], **CLOSE)
+    stored = mechdx.read_result(result.save(tmp_path))
+    assert stored.about["options"]["corpus"] == "1 case"

@@ -18,7 +18,7 @@ from mechdx.engine.worker.attribution.nodes import WHOLE_VECTORS, baselines, nod
 from mechdx.engine.worker.attribution.paired_runs import count_passes, joined, needs_logits, paired_batches
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.scores import score_of
-from mechdx.engine.worker.sweep.batches import after_prefix, in_batches, with_embedding_std
+from mechdx.engine.worker.sweep.batches import after_prefix, grow, in_batches, with_embedding_std
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -33,15 +33,18 @@ if TYPE_CHECKING:
         Gradients,
         Node,
         NodeSite,
-        PairBatch,
+        PairRow,
     )
-    from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, Layout, Pass, Reads, SiteKey
+    from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, KVCache, Layout, Pass, Reads, SiteKey
 
     class Patched(TypedDict):
         """One row of a batch, whose nodes are patched. Its values are by site, as [position, unit]."""
 
-        batch: PairBatch
-        index: int
+        row: PairRow
+        cut: int
+        """The position at which the values start."""
+        prefix: tuple[KVCache, int]
+        """A cache of the positions before that, and which of its rows is this one's."""
         clean: Reads
         baseline: Reads
         slopes: Gradients
@@ -66,21 +69,22 @@ def patch_nodes(
             passes += count_passes(batch) + max(settings["midpoints"], 1) + 1
             for index, row in enumerate(batch["rows"]):
                 patched: Patched = {
-                    "batch": batch,
-                    "index": index,
+                    "row": row,
+                    "cut": batch["cut"],
+                    "prefix": (batch["sides"]["clean"]["plan"].get("cache"), index),
                     "clean": _row_of(batch["sides"]["clean"]["reads"], index),
                     "baseline": _row_of(baseline, index),
                     "slopes": _row_of(slopes, index),
                     "explained": {},
                 }
-                parts = [_effects(root, layout, settings, patched, nodes) for nodes in _node_batches(batch, settings)]
-                passes += 2 * len(parts)
+                exact, direct, n_passes = _all_effects(root, layout, settings, patched)
+                passes += n_passes
                 own = [estimates[holder][index, max(position, 0), unit] for holder, position, unit in settings["nodes"]]
                 result, draws = row["result"], row["case"]["draws"]
                 result["estimate"] = result.get("estimate", 0) + torch.stack(own) / draws
                 result["activation"] = _activations(settings, patched)
-                result["exact"] = result.get("exact", 0) + torch.cat([exact for exact, _ in parts]) / draws
-                result["direct"] = result.get("direct", 0) + torch.cat([direct for _, direct in parts]) / draws
+                result["exact"] = result.get("exact", 0) + exact / draws
+                result["direct"] = result.get("direct", 0) + direct / draws
     return {"cases": results, "passes": passes, "embedding_std": embedding_std}
 
 
@@ -92,19 +96,52 @@ def _activations(settings: AttributionSettings, patched: Patched) -> Float[Tenso
     found = []
     for index, position, unit in settings["nodes"]:
         values = patched["clean"][settings["node_sites"][index]["site"]].flatten(1)[:, unit]
-        at = values.abs().argmax() if position < 0 else max(position - patched["batch"]["cut"], 0)
+        at = values.abs().argmax() if position < 0 else max(position - patched["cut"], 0)
         found.append(values[at].float().cpu())
     return torch.stack(found)
 
 
-def _node_batches(batch: PairBatch, settings: AttributionSettings) -> list[list[Node]]:
-    """Return the nodes in batches that fit the budget. Each node takes a row."""
-    run = batch["rows"][0]["clean"]
+def _all_effects(
+    root: Envoy, layout: Layout, settings: AttributionSettings, patched: Patched
+) -> tuple[Float[Tensor, "node"], Float[Tensor, "node target"], int]:
+    """Return what `_effects` does for all nodes, and the number of passes that it took."""
+    nodes = settings["nodes"]
+    run = patched["row"]["clean"]
     sizes = settings["bytes"]
-    tokens = run["length"] - batch["cut"]
-    per_token = sizes["token"] + 3 * sizes.get("features", 0)
-    size = tokens * (per_token + run["length"] * sizes["pair"]) + run["length"] * sizes["cached"] + sizes["row"]
-    return list(in_batches(settings["nodes"], size + run["scored"] * sizes["logits"], tokens, settings))
+    cuts = [_cut_for(patched, position) for _, position, _ in nodes]
+    exact, direct = torch.zeros(len(nodes)), torch.zeros(len(nodes), len(nodes) + 1)
+    passes = 0
+    for cut in sorted(set(cuts)):
+        later = _from_position(root, layout, patched, cut)
+        tokens = run["length"] - cut
+        per_token = sizes["token"] + 3 * sizes.get("features", 0) + run["length"] * sizes["pair"]
+        size = tokens * per_token + run["length"] * sizes["cached"] + sizes["row"] + run["scored"] * sizes["logits"]
+        for numbers in in_batches([number for number, own in enumerate(cuts) if own == cut], size, tokens, settings):
+            exact[numbers], direct[numbers] = _effects(root, layout, settings, later, [nodes[n] for n in numbers])
+            passes += 2
+    return exact, direct, passes
+
+
+def _cut_for(patched: Patched, position: int) -> int:
+    """Return where a node's rows start: 1, 4, 16 or more tokens from the end, so that many can share a pass."""
+    run = patched["row"]["clean"]
+    tokens = run["scored"]
+    while run["length"] - tokens > position:
+        tokens *= 4
+    return max(run["length"] - tokens, patched["cut"]) if run["reusable"] else patched["cut"]
+
+
+def _from_position(root: Envoy, layout: Layout, patched: Patched, cut: int) -> Patched:
+    """Return the row as passes take it that start at a later position."""
+    skipped = cut - patched["cut"]
+    if not skipped:
+        return patched
+    clean, baseline, slopes = (
+        {site: value[skipped:] for site, value in values.items()}
+        for values in (patched["clean"], patched["baseline"], patched["slopes"])
+    )
+    prefix = grow(root, layout, [patched["row"]["clean"]], None, 0, cut), 0
+    return {**patched, "cut": cut, "prefix": prefix, "clean": clean, "baseline": baseline, "slopes": slopes}
 
 
 def _effects(
@@ -115,7 +152,7 @@ def _effects(
     Where rows share a pass, an unpatched one goes first, and the others are measured from it. That cancels what
     batches of another shape round differently.
     """
-    row = patched["batch"]["rows"][patched["index"]]
+    row = patched["row"]
     first = int("share_batches" in settings["shortcuts"])
     plan = _plan(settings, patched, sources, first)
     arriving = torch.zeros(first + len(sources), len(settings["nodes"]) + 1)
@@ -140,15 +177,14 @@ def _effects(
 
 def _plan(settings: AttributionSettings, patched: Patched, sources: list[Node], first: int) -> Pass:
     """Return a pass with `first` unpatched rows and a row for each source. Each row starts at its own layer."""
-    batch = patched["batch"]
-    row = batch["rows"][patched["index"]]
+    row = patched["row"]
     run = row["clean"]
     plan: Pass = {"entry": run["entry"], "inputs": run["inputs"], "scored": run["scored"]}
     plan["unembed"] = needs_logits([row])
-    if batch["cut"]:
-        prefix = batch["sides"]["clean"]["plan"]["cache"]
-        cache_rows = torch.full((first + len(sources),), patched["index"])
-        plan = {**plan, **after_prefix(run["inputs"], batch["cut"], run["length"], prefix, cache_rows)}
+    if patched["cut"]:
+        cache, cache_row = patched["prefix"]
+        cache_rows = torch.full((first + len(sources),), cache_row)
+        plan = {**plan, **after_prefix(run["inputs"], patched["cut"], run["length"], cache, cache_rows)}
     if first:
         skips = "skip_layers" in settings["shortcuts"]
         layers = [settings["node_sites"][holder]["site"][0] if skips else 0 for holder, _, _ in sources]
@@ -160,7 +196,7 @@ def _plan(settings: AttributionSettings, patched: Patched, sources: list[Node], 
 
 def _patches(layout: Layout, holder: NodeSite, patched: Patched, sources: dict[int, Node]) -> Actions:
     """Return the actions that set each of a site's nodes to its baseline, in the row under which it is listed."""
-    cut = patched["batch"]["cut"]
+    cut = patched["cut"]
     actions: Actions = {}
     for site, step in _steps_to_baseline(layout, holder, patched).items() if sources else ():
         for row, (_, position, unit) in sources.items():
@@ -219,7 +255,7 @@ def _note_features(
 ) -> None:
     products = (patched["clean"][site] - encode(read[: len(arriving)])) * patched["slopes"][site]
     patched["explained"][site] = products.sum(-1, keepdim=True)
-    _note(products, patched["batch"]["cut"], targets, arriving)
+    _note(products, patched["cut"], targets, arriving)
 
 
 def _hold(patched: Patched, holder: NodeSite, targets: dict[int, Node], arriving: Tensor, value: Tensor) -> None:
@@ -229,7 +265,7 @@ def _hold(patched: Patched, holder: NodeSite, targets: dict[int, Node], arriving
         products = (patched["clean"][site].float() - rows).mul_(patched["slopes"][site])
         if holder["kind"] in WHOLE_VECTORS:
             products = products.flatten(2).sum(-1, keepdim=True) - patched["explained"].pop(holder.get("units"), 0)
-        _note(products, patched["batch"]["cut"], targets, arriving)
+        _note(products, patched["cut"], targets, arriving)
     rows.copy_(patched["clean"][site])
 
 
