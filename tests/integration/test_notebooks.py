@@ -138,6 +138,18 @@ def test_hybrid_qwen(run):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
+def test_attribution_graph(run):
+    shown = run("07_attribution_graph")
+    assert "held-out cases" in shown.text and shown.plots
+    assert set(shown.line("layers that write:").split()) <= {"8", "9", "10", "11"}  # Hanna et al. 2023
+    assert shown.line("the strongest reader is in layer") == "0"
+    whole = shown.number("unedited:")
+    assert shown.number("without the graph's late neurons:") < whole / 2
+    assert shown.number("without their neighbours:") == pytest.approx(whole, abs=0.05)
+
+
+@pytest.mark.weights
 def test_ndif(run):
     shown = run("06_ndif", after="assert where.about['calls']['jobs'] == 1")
     assert re.search(r"head \S+ gives 0\.[5-9]\d to ' France'", shown.text) and shown.plots == 2

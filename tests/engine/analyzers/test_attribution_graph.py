@@ -131,7 +131,7 @@ def assert_ablations_agree(result, hooked):
     [
         ("llama", PAIR, {}),
         ("gpt2", ALONE, {"by": "all"}),
-        slow("gpt2", ALONE, {}),
+        slow("gpt2", ALONE, {"sizes": 60}),
         slow("qwen3_5", PAIR, {"by": "all"}),
         slow("qwen3_5", ALONE, {"method": "relp"}),
         slow("mistral", PAIR, {"shortcuts": False}),
@@ -141,7 +141,7 @@ def assert_ablations_agree(result, hooked):
 def test_patches_edges_and_ablations_are_those_of_plain_hooks(words, name, case, options):
     model, twin = mechdx.load(tiny.TEXT_MODELS[name](), tokenizer=words), tiny.TEXT_MODELS[name]()
     result, hooked = graph(model, [case], **options), Hooked(twin, words, case)
-    assert result.summary["size"] == 8 and result.summary["error_share"] == 0
+    assert result.summary["size"] == options.get("sizes", 8) and result.summary["error_share"] == 0
     assert_patches_agree(result, hooked)
     assert_ablations_agree(result, hooked)
 
