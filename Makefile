@@ -7,7 +7,7 @@ LENS3 := PYTHONPATH=.venv/lens3
 # Compiling all that is installed takes minutes. Python compiles the part that is imported, and has to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-lens3 test-newest test-quick test-slow test-install test-live test-llama test-ollama lint bench census pins chromium
+.PHONY: demo docs test test-lens3 test-newest test-quick test-slow test-install test-live test-llama test-ollama test-jax lint bench census pins chromium
 
 demo: .venv/.local
 	$(BIN)/mechdx demo
@@ -41,7 +41,7 @@ test-install: .venv/.dev
 	$(BIN)/python -m tools.installs
 
 # A real NDIF server. Needs Linux, with micromamba, unshare, ip and curl.
-test-live: test-llama test-ollama .venv/.dev .venv/ndif/bin/ndif
+test-live: test-llama test-ollama test-jax .venv/.dev .venv/ndif/bin/ndif
 	tests/live/run .venv/ndif $(BIN)/pytest tests/live/test_ndif.py
 
 # A real llama.cpp server. Needs micromamba.
@@ -51,6 +51,11 @@ test-llama: .venv/.dev .venv/llama/bin/llama-server
 # A real Ollama, on loopback and without its cloud features. Needs micromamba.
 test-ollama: .venv/.dev .venv/ollama/bin/ollama
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/live/test_ollama.py
+
+# Flax models of DeepMind's gemma library, with no network: it brings Google's cloud clients. Needs micromamba and unshare.
+test-jax: .venv/jax/.installed
+	OMP_NUM_THREADS=1 unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-root-user) \
+		.venv/jax/bin/python -m pytest tests/live/test_jax.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -121,6 +126,15 @@ $(BIN)/python:
 
 .venv/llama/bin/llama-server:
 	micromamba create --quiet --yes --prefix ./.venv/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+.venv/jax/bin/python:
+	micromamba create --quiet --yes --prefix ./.venv/jax --channel conda-forge \
+		python=3.12 pip pytorch-cpu=2.13 'torchvision=*=cpu*'
+
+.venv/jax/.installed: pyproject.toml | .venv/jax/bin/python
+	.venv/jax/bin/pip install --quiet --no-compile -e ".[jax]" pytest pytest-timeout \
+		gemma==4.0.1 jax==0.12.2 flax==0.12.12 kauldron==1.4.4 $$(grep -E '^(nnsight|transformers)==' constraints.txt)
+	@touch $@
 
 .venv/ndif/bin/ndif:
 	micromamba create --quiet --yes --prefix ./.venv/ndif --channel conda-forge \

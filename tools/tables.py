@@ -132,8 +132,9 @@ def models() -> str:
         "`mechdx.load` takes these keys, and `mechdx.list_specs()` lists them. None of these checkpoints has been "
         "downloaded or run, and their ids are unconfirmed; each family that transformers has a class for is tested "
         "as a tiny random model. `api` and `endpoint` entries are [API models](api-models.md): all but Gemini's need "
-        "`base_url`. `remote code` needs `trust_remote_code=True`. The trait `jax` is only recorded: there is no JAX "
-        "backend."
+        "`base_url`. `remote code` needs `trust_remote_code=True`. Those with the trait `jax` are also published "
+        "for the `gemma` library: the key loads the hub's checkpoint, and `load` also takes the "
+        "[Flax model](runtimes.md#jax)."
     )
     header = ["Key", "Repository or API name", "Family", "Modalities", "Traits", "Runs", "Thinking"]
     return "\n\n".join(["# Model registry", NOTICE, introduction, table(header, rows)]) + "\n"

@@ -8,14 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.base import evaluating
 from mechdx.engine.live import Live, Opened, fingerprint
 from mechdx.engine.model import WhiteBoxModel
-from mechdx.engine.probe_inputs import TEXT
 from mechdx.engine.user_code import user_code
 from mechdx.engine.worker.sweep.run import difference
 from mechdx.engine.worker.types import Layer, Layout, ModelInputs, ResolvedSite, Verdict
@@ -25,20 +23,19 @@ from mechdx.models.loading import LoadOptions
 
 from .. import hub
 from ..backend import is_lens
+from ..conversion import compared_part, last_logits, reference_ids
 from ..tasks import require_decoder_only
 from ..transformers_model import ModelParts, check_live, describe_module, obtain_model, open_module
 from ..wrappers import has_activated_lora, unwrap, without_envoy
 from .convert import to_lens
 from .shell import HookedShell, attention_sites, hooked_layout
 
-_REFERENCE_TOKENS = 96
 _NO_REFERENCE_CAVEAT = (
     "This TransformerLens model was handed in without the transformers model that it came from. The checks compare "
     "with its own forward pass, so they cannot see a fault in its conversion. If its weights were centred or folded, "
     "raw logits and activations differ from the original's by constants; margins and probabilities do not."
 )
 
-Logits = Float[Tensor, "1 position vocab"]
 EndTokens = int | list[int] | None
 
 
@@ -63,10 +60,10 @@ class LensModel(WhiteBoxModel):
         subject = "the path through TransformerLens"
         ids = (probe["input_ids"] if reference is None else reference[0]).to(self.module.device)
         with torch.no_grad(), self.in_use(), evaluating(self.lens):
-            logits = _last_logits(self.module(input_ids=ids, use_cache=False).logits)
+            logits = last_logits(self.module, ids)
             if reference is None:
                 name = "own forward"
-                expected = _last_logits(self.lens(ids, attention_mask=torch.ones_like(ids)))
+                expected = compared_part(self.lens(ids, attention_mask=torch.ones_like(ids)))
                 verdict = compare(difference(logits, expected), tolerance, subject, "the model's own logits")
             else:
                 name = "transformers"
@@ -128,7 +125,8 @@ def _convert(held: Any, tokenizer: Any, ours: bool) -> tuple[Any, tuple[Tensor, 
             "The model has an Activated LoRA, or a hook or `forward` of your own, which a conversion to "
             "TransformerLens would lose. Leave `backend` out."
         )
-    reference = _reference_logits(module, tokenizer)
+    ids = reference_ids(module.config, tokenizer)
+    reference = ids, last_logits(module, ids)
     with hub.quiet():
         return to_lens(module, tokenizer, ours=ours), reference
 
@@ -168,19 +166,6 @@ def _drop_added_start_token(tokenizer: Any, options: LoadOptions) -> None:
         original = hub.own_preprocessor(None, tokenizer.name_or_path, None, options)
         if original("a")["input_ids"] == tokenizer("a")["input_ids"][1:]:
             tokenizer.add_bos_token = False
-
-
-def _reference_logits(module: Any, tokenizer: Any) -> tuple[Int[Tensor, "1 position"], Logits]:
-    """Return some token ids, and the transformers model's last logits for them."""
-    context = getattr(module.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    length = min(_REFERENCE_TOKENS, context or _REFERENCE_TOKENS)
-    ids = torch.tensor([(tokenizer.encode(TEXT, add_special_tokens=False) * length)[:length]])
-    with torch.no_grad(), evaluating(module):
-        return ids, _last_logits(module(input_ids=ids.to(module.device), use_cache=False).logits)
-
-
-def _last_logits(logits: Logits) -> Logits:
-    return logits[:, -4:].float().cpu()
 
 
 def _add_hook_points(layout: Layout, module: Any) -> None:

@@ -20,6 +20,7 @@ class LoadOptions:
 
     device: Any = None
     dtype: Any = None
+    params: Any = field(default=None, repr=False)
     tokenizer: Any = None
     chat: bool | None = None
     thinking: bool | None = None
@@ -90,6 +91,7 @@ def load(
     backend: str = "auto",
     device: Any = None,
     dtype: Any = None,
+    params: Any = None,
     tokenizer: Any = None,
     chat: bool | None = None,
     thinking: bool | None = None,
@@ -110,10 +112,12 @@ def load(
 
     Args:
         model: A registry key, hub id or folder; a live transformers, nnsight or TransformerLens model, which is left as
-            it was found; "openai:NAME", "anthropic:NAME" or "gemini:NAME"; or a function from prompt to reply.
+            it was found; a Flax model of the `gemma` library, which is copied; "openai:NAME", "anthropic:NAME" or
+            "gemini:NAME"; or a function from prompt to reply.
         backend: A backend's name. "transformer_lens" converts the model.
         device: Where the weights go. By default, to the GPU if there is one.
         dtype: The weights' type. By default the checkpoint's on a GPU, and float32 on a CPU.
+        params: A Flax model's parameters.
         tokenizer: A tokenizer or a processor.
         chat: Whether to apply the chat template. By default it is applied when there is one.
         thinking: What the chat template's `enable_thinking` is set to.
@@ -137,6 +141,7 @@ def load(
     options = LoadOptions(
         device=device,
         dtype=dtype,
+        params=params,
         tokenizer=tokenizer,
         chat=chat,
         thinking=thinking,
@@ -155,10 +160,6 @@ def load(
     if isinstance(model, Model):
         options.refuse_others("a model that is already loaded; give it to `load` along with the model's name")
         return model
-    if backend == "jax":
-        raise MechdxError(
-            "The JAX backend is not built; the registry only records which models could use one. Leave `backend` out."
-        )
     import_module("mechdx.core.progress")  # it takes in a warning of tqdm's that the hub's client would print
     installed = backends()
     if backend != "auto" and backend not in installed:

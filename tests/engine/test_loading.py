@@ -238,6 +238,15 @@ def test_doubted_device_is_compared_with_the_cpu(words, monkeypatch):
         trace(mechdx.load(module, tokenizer=words), [CASE])
 
 
+def test_the_jax_backend_names_its_extra(monkeypatch):
+    from mechdx.adapters import jax_backend
+    from mechdx.models.loading import LoadOptions
+
+    monkeypatch.setitem(sys.modules, "gemma", None)
+    with pytest.raises(MechdxError, match=r"Python 3.12 or later, needs the 'jax' extra.*missing: gemma"):
+        jax_backend.load("gemma-4-e2b-it", LoadOptions())
+
+
 def test_registry(tmp_path, monkeypatch):
     specs = {spec.key: spec for spec in mechdx.list_specs()}
     assert len(specs) == 58
@@ -248,7 +257,6 @@ def test_registry(tmp_path, monkeypatch):
         ("gemini-2.5-pro", {"backend": "transformers"}, "never loads"),
         ("nemotron-3-nano-4b-fp8", {}, "load 'nemotron-3-nano-4b'"),
         ("kimi-vl-a3b-thinking", {}, "trust_remote_code=True"),
-        ("gemma-4-e2b-it", {"backend": "jax"}, "JAX backend is not built"),
     ]:
         with pytest.raises(MechdxError, match=message):
             mechdx.load(key, **options)
