@@ -102,6 +102,7 @@ def load_flax(model: Any, options: LoadOptions) -> FlaxCopy:
         rounding = float(difference(last_logits(module, ids), expected))
 
     parts = describe_module(module, name, tokenizer, options, None)
+    options = replace(options, params=None)  # `open_copy` would keep them alive
 
     def open_copy(root: Any) -> Opened:
         return replace(open_module(module, None, root, parts, options), reference=(ids, expected))
@@ -161,17 +162,17 @@ def _jax_logits(
 
 
 def _likely_cause(module: Any, ids: Int[Tensor, "1 position"], gap: float) -> str:
-    """Return why a copy's logits are `gap` from JAX's. This spoils the copy, whose embeddings it changes."""
+    """Return why a copy's logits are `gap` from JAX's. This spoils the copy, whose weights it changes."""
     if not math.isfinite(gap):
         return "Some logits are not finite."
     before = last_logits(module, ids)
-    embeddings = module.get_input_embeddings().weight.data
-    embeddings.nextafter_(torch.tensor(math.inf))
+    for values in (*module.parameters(), *module.buffers()):
+        values.data.nextafter_(torch.tensor(math.inf))
     noise = float(difference(last_logits(module, ids), before))
     if 10 * noise < gap:
         return "The model may have code or a setting that the transformers class lacks."
     return (
-        f"The model amplifies rounding: changing the last bit of its embeddings moves the logits by {noise:.1e}. "
+        f"The model amplifies rounding: changing the last bit of its weights moves the logits by {noise:.1e}. "
         "Deep models with random parameters do that."
     )
 

@@ -1,6 +1,8 @@
 """Tiny random Flax models of DeepMind's `gemma` library, held to their own JAX forward: make test-jax"""
 
 import dataclasses
+import gc
+import weakref
 from functools import cache
 
 import dialog
@@ -259,7 +261,10 @@ def test_the_copy_keeps_the_parameters_as_they_were_and_notices_its_own_change(s
     arrays = nested({path: np.array(value) for path, value in params.items()})
     loaded = mechdx.load(model, params=arrays, tokenizer=tokenizers[4])
     arrays["final_norm"]["scale"] *= 2
-    del arrays["layer_0"]
+    scale = weakref.ref(arrays["final_norm"]["scale"])
+    del arrays
+    gc.collect()
+    assert scale() is None
     assert gap(torch_logits(loaded, ids), jax_logits(model, params, ids)) < 1e-4
     with torch.no_grad():
         loaded.module.model.norm.weight *= 2
