@@ -182,7 +182,7 @@ def _placement(options: LoadOptions, params: Mapping[str, Any]) -> tuple[torch.d
     device = hub.parse_device(options.device)
     if device == "auto":
         raise MechdxError("The copy of a Flax model lies on one device. Name it, or leave `device` out.")
-    dtype = hub.parse_dtype(options.dtype) or (torch.float32 if device.type == "cpu" else "auto")
+    dtype: Any = hub.parse_dtype(options.dtype) or (torch.float32 if device.type == "cpu" else "auto")
     if dtype == "auto":
         dtype = hub.parse_dtype(getattr(params.get("embedder/input_embedding"), "dtype", "float32"))
     return device, dtype
