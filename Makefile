@@ -69,6 +69,7 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.neurons
+	$(BIN)/python -m benchmarks.encoders
 	$(BIN)/python -m benchmarks.long_prompts
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 	$(BIN)/python -m benchmarks.throughput
