@@ -72,14 +72,22 @@ def _find_sum_after_norm(layer: LayerRecording, before: Event, choices: list[tup
 
 
 def output_factor(layer: LayerRecording) -> float | None:
-    """Return the factor that the residual gets after the MLP is added, whatever else joins it; None if unclear."""
+    """Return the factor that the residual gets after the MLP is added; None if unclear.
+
+    What else joins it before that factor, as Gemma 4's per-layer input does, becomes the site `_late_out`.
+    """
     if "_summed" not in layer.events:
         return 1.0
     summed = layer.events["_summed"]
     later = [event for event in layer.residual_shaped("output", summed.order) if event is not layer.exit]
     choices = [(), *((event,) for event in later if not layer.same_rows(event, summed))]
     final_sum = _find_sum(layer, summed, choices, earliest=False)
-    return final_sum.factors[0] if final_sum else None
+    if final_sum is None:
+        return None
+    factor, *others = final_sum.factors
+    if others and abs(others[0] / factor - 1) < 4 * layer.probes.eps:
+        layer.add("_late_out", final_sum.addends[0])
+    return factor
 
 
 def _find_parallel_addends(layer: LayerRecording, mixer: str, candidates: list[Event]) -> dict[str, ResidualSum]:

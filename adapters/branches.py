@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 
 def find_branches(layer: LayerRecording, mixers: list[str], projection: Event | None) -> dict[str, Branch]:
-    """Return the layer's "mixer" and "mlp" branches, as far as they can be found. Their inlets become sites."""
+    """Return the layer's "mixer", "mlp" and "late" branches, as far as they can be found. Their inlets become sites."""
     branches = {}
     if _has_heads(layer, projection) and (mixer := _mixer_branch(layer, mixers)):
         branches["mixer"] = mixer
-    if "mlp_out" in layer.events and (mlp := _mlp_branch(layer, mixers)):
+    mlp_reads = "resid_mid" if "resid_mid" in layer.events else "resid_pre"
+    if "mlp_out" in layer.events and (mlp := _mlp_branch(layer, mixers, mlp_reads, "mlp_out", "_feed")):
         branches["mlp"] = mlp
+    if "_late_out" in layer.events and (late := _mlp_branch(layer, mixers, "_summed", "_late_out", "_late_feed")):
+        branches["late"] = late
     return branches
 
 
@@ -59,14 +62,13 @@ def _mixer_branch(layer: LayerRecording, mixers: list[str]) -> Branch | None:
     return {"reads": "resid_pre", "norm": norm, "inlets": names}
 
 
-def _mlp_branch(layer: LayerRecording, mixers: list[str]) -> Branch | None:
-    """Return the branch whose inlets are the inputs of the modules that share the MLP's input."""
-    reads = "resid_mid" if "resid_mid" in layer.events else "resid_pre"
+def _mlp_branch(layer: LayerRecording, mixers: list[str], reads: str, writes: str, prefix: str) -> Branch | None:
+    """Return the branch between two names. Its inlets are the inputs of the modules that share its input."""
     entries = outermost(
         [
             event
             for event in layer.residual_shaped("input", layer.events[reads].order - 1)
-            if event.order < layer.events["mlp_out"].order and _has_matrix(layer, event.path)
+            if event.order < layer.events[writes].order and _has_matrix(layer, event.path)
             if not any(event.within(mixer) or mixer.startswith(f"{event.path}.") for mixer in mixers)
         ]
     )
@@ -76,7 +78,7 @@ def _mlp_branch(layer: LayerRecording, mixers: list[str]) -> Branch | None:
     connected, norm = _norm_between(layer, layer.events[reads], inlets[0])
     if not connected:
         return None
-    names = [f"_feed{number}" for number in range(len(inlets))]
+    names = [f"{prefix}{number}" for number in range(len(inlets))]
     for name, event in zip(names, inlets, strict=True):
         layer.add(name, event)
     return {"reads": reads, "norm": norm, "inlets": names}

@@ -53,6 +53,7 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     sums = find_addends(layer, mixer, sublayers)
     mlp = _add_feed_forward(layer, mixers)
     _add_overrides(layer, placed_by_hand, sums)
+    carry = output_factor(layer)
     branches = find_branches(layer, mixers, projection) if cross is None else {}
     return {
         "path": path,
@@ -65,7 +66,7 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
         "sites": layer.ordered_sites(),
         "sums": sums,
         "hands_on": layer.exit.hands_on,
-        "carry": output_factor(layer),
+        "carry": carry,
         "delta_rule": _delta_rule(layer, mixer),
         "branches": branches,
         "outlet": find_outlet(layer, projection),

@@ -31,7 +31,7 @@ def graph(view: View, arrays: xr.Dataset) -> PlotlyJson:
         line["dash"] = _DASHES.get(edge["role"], "solid")
         style = {"line": line, "opacity": 0.25 + 0.7 * edge["size"] ** 0.5, "hoverinfo": "skip", "showlegend": False}
         data.append({"x": xs, "y": ys, "mode": "lines"} | style)
-        into = edge["to"] + ("" if edge["role"] in ("mlp", "logits") else f" ({edge['role']})")
+        into = edge["to"] + ("" if edge["role"] in ("mlp", "late", "logits") else f" ({edge['role']})")
         text = f"{literal(edge['from'])} → {literal(into)}<br>{literal(view.value_label)} <b>{edge[view.value]:.3g}</b>"
         middles.append((xs[len(xs) // 2], ys[len(ys) // 2], text))
     across, up, texts = map(list, zip(*middles, strict=True))

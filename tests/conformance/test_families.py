@@ -24,7 +24,6 @@ ONE_OF_EACH_KIND = {
 }
 REFUSED = {
     **{name: {"attention edits"} for name in ("deepseek_v3", "nemotron_h", "nemotron_h_omni")},  # latent; Mamba
-    **{name: {"edges"} for name in ("gemma4", "gemma4_unified")},  # each layer rescales the whole residual
 }
 
 

@@ -37,7 +37,7 @@ class ComputationGraph:
 
     @property
     def sender_names(self) -> list[str]:
-        return [_node_name(sender["layer"], sender["head"]) for sender in self.senders]
+        return [_sender_name(sender) for sender in self.senders]
 
     @property
     def receiver_names(self) -> list[str]:
@@ -62,11 +62,10 @@ class ComputationGraph:
 
         The search of Hanna et al. is greedy: it takes the strongest edge into a node that reaches the logits.
         """
-        inputs: dict[tuple[int, int | None], list[int]] = {}
+        inputs: dict[str, list[int]] = {}
         for number, receiver in enumerate(self.receivers):
-            heads: Sequence[int | None] = receiver["heads"] or [None]
-            for head in heads:
-                inputs.setdefault((receiver["layer"], head), []).append(number)
+            for node in _nodes_of(receiver):
+                inputs.setdefault(node, []).append(number)
         frontier = [len(self.receivers) - 1]
         opened: set[int] = set()
         candidates: list[tuple[float, int, int]] = []
@@ -78,14 +77,14 @@ class ComputationGraph:
                     heapq.heappush(candidates, (-abs(score), number, sender))
             _, number, sender = heapq.heappop(candidates)
             chosen.append((number, sender))
-            frontier = inputs.get((self.senders[sender]["layer"], self.senders[sender]["head"]), [])
+            frontier = inputs.get(_sender_name(self.senders[sender]), [])
         return np.array(chosen, np.int64).reshape(-1, 2)
 
     def coords(self, edges: Edges) -> dict[str, Any]:
         """Return xarray coordinates: the names along `sender` and `receiver`, and the ends of each of these edges."""
         senders = [self.senders[index] for index in edges[:, 1]]
         receivers = [self.receivers[index] for index in edges[:, 0]]
-        starts = [_node_name(sender["layer"], sender["head"]) for sender in senders]
+        starts = [_sender_name(sender) for sender in senders]
         names = [f"{start} → {_receiver_name(receiver)}" for start, receiver in zip(starts, receivers, strict=True)]
         ends = []
         for receiver in receivers:
@@ -108,7 +107,7 @@ class ComputationGraph:
         ranked = sorted(edges.tolist(), key=lambda edge: -abs(scores[tuple(edge)]))
         return [
             {
-                "sender": _node_name(self.senders[sender]["layer"], self.senders[sender]["head"]),
+                "sender": _sender_name(self.senders[sender]),
                 "receiver": _receiver_name(self.receivers[receiver]),
                 "score": scores[receiver, sender],
             }
@@ -117,12 +116,18 @@ class ComputationGraph:
 
 
 def _node_name(layer: int, head: int | None, role: str = "") -> str:
-    """Return a node's name: "input", "logits", or one such as "mlp 3" or "9.6"."""
+    """Return a node's name: "input", "logits", or one such as "mlp 3" or "9.6". A layer's late branch is "mlp 3b"."""
     if layer < 0:
         return "input"
     if role == "logits":
         return "logits"
+    if role == "late":
+        return f"mlp {layer}b"
     return f"mlp {layer}" if head is None else f"{layer}.{head}"
+
+
+def _sender_name(sender: Sender) -> str:
+    return _node_name(sender["layer"], sender["head"], sender.get("role", ""))
 
 
 def _nodes_of(receiver: Receiver) -> list[str]:
@@ -145,5 +150,5 @@ def _receiver_name(receiver: Receiver) -> str:
 
 def _depths(nodes: Sequence[Sender | Receiver], names: Sequence[str]) -> Floats:
     """Return the depth at which each node is drawn: its layer, and half a layer more for an MLP."""
-    offsets = [0.5 if name.startswith("mlp") else 0.0 for name in names]
+    offsets = [0.75 if name.endswith("b") else 0.5 if name.startswith("mlp") else 0.0 for name in names]
     return np.array([node["layer"] + offset for node, offset in zip(nodes, offsets, strict=True)], float)

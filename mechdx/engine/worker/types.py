@@ -177,7 +177,8 @@ class Layer(TypedDict):
     sums: dict[str, ResidualSum]
     """By the standard name that each one checks."""
     branches: dict[str, Branch]
-    """Of "mixer" and "mlp", as far as they were found."""
+    """Of "mixer" and "mlp", as far as they were found; and of "late", which follows the MLP and takes in the layer's
+    side inputs, as Gemma 4's per-layer input does."""
     outlet: Outlet | None
     hands_on: NotRequired[bool]
     """Whether it returns further tensors that the next layer takes, as T5's do with their position bias."""
@@ -809,6 +810,8 @@ class Sender(TypedDict):
 
     layer: int
     head: int | None
+    role: NotRequired[str]
+    """For the branch after a layer's MLP, "late"."""
 
 
 class Receiver(TypedDict, total=False):
@@ -816,7 +819,7 @@ class Receiver(TypedDict, total=False):
 
     layer: int
     role: Required[str]
-    """One of "logits", "mlp", or what the columns are to the mixer, such as "q"."""
+    """One of "logits", "mlp", "late", or what the columns are to the mixer, such as "q"."""
     heads: Required[list[int]]
     """The heads that the columns reach."""
     columns: list[tuple[str, int, int]]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import mechdx
@@ -326,3 +327,56 @@ def test_an_unequal_pair_keeps_its_image(vlm):
     ours = analyze("circuit", vlm[0], [case], sizes=10, ig_steps=1)
     aligned = replace(case, corrupted="When Ann gave?")
     assert_same_result(ours, analyze("circuit", vlm[0], [aligned], sizes=10, ig_steps=1))
+
+
+def gemma4():
+    """With per-layer inputs, keys and values that later layers share, and a factor on each layer's output."""
+    sizes = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512, "global_head_dim": 8}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    torch.manual_seed(0)
+    module = tf.Gemma4ForCausalLM(tf.Gemma4TextConfig(**tiny.SIZES | sizes | kinds, sliding_window=5))
+    for index, layer in enumerate(module.model.layers):
+        layer.layer_scalar.fill_(0.6 + 0.2 * index)
+    return uneven(module.eval())
+
+
+@pytest.mark.slow
+def test_gemma_4s_per_layer_inputs_are_nodes_of_a_circuit(words):
+    model, twin, case = mechdx.load(gemma4(), tokenizer=words), gemma4(), tiny.WIDE[0]
+    layers = twin.model.layers
+    right, wrong = (token(words, f" {name}") for name in (case.expected, case.foil))
+
+    def margin(text):
+        logits = twin(torch.tensor([words.encode(text)])).logits[0, -1]
+        return logits[right] - logits[wrong]
+
+    left_out = {"mlp 1b": layers[1].post_per_layer_input_norm, "mlp 2": layers[2].post_feedforward_layernorm}
+    first_outputs = {}
+    hooks = [
+        part.register_forward_hook(lambda part, _, out: first_outputs.setdefault(part, out))
+        for part in left_out.values()
+    ]
+    margin(case.corrupted)
+    expected = margin(case.prompt).item()
+    for hook in hooks:
+        hook.remove()
+    arrays = analyze("circuit", model, [case], ig_steps=1, sizes=5).arrays
+    nodes = [str(name) for name in arrays["sender"].values if name not in ("input", *left_out)]
+    assert abs(expected - arrays["clean"].item()) > 0.01
+    assert analyze("circuit", model, [case], nodes=nodes).summary["circuit_score"] == pytest.approx(expected, abs=1e-4)
+
+    taken = []
+
+    def take(_, args):
+        taken.append(args[0].clone())
+        return taken[-1]
+
+    def take_side(_, args):
+        taken.append(args[1].clone())
+        return args[0], taken[-1], *args[2:]
+
+    with layers[2].register_forward_pre_hook(take_side), layers[2].per_layer_input_gate.register_forward_pre_hook(take):
+        margin(case.prompt)
+        slopes = torch.autograd.grad(margin(case.corrupted), taken[2:])
+    estimate = sum(((taken[part] - taken[2 + part]) * slopes[part]).sum().item() for part in (0, 1))
+    assert arrays["edge_score"].sel(receiver="mlp 2b").sum().item() == pytest.approx(estimate, abs=1e-4)

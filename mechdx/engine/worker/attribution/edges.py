@@ -15,7 +15,15 @@ import torch
 
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.attribution.paired_runs import count_passes, gradients, joined, paired_batches, row_scores
-from mechdx.engine.worker.attribution.residual_terms import clear_ledger, enter, ledger_reads, matrix_for, open_ledger
+from mechdx.engine.worker.attribution.residual_terms import (
+    clear_ledger,
+    enter,
+    factor_before,
+    late_inputs,
+    ledger_reads,
+    matrix_for,
+    open_ledger,
+)
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.sites import first, module_at
 from mechdx.engine.worker.sweep.batches import with_embedding_std
@@ -53,7 +61,7 @@ if TYPE_CHECKING:
         """A branch that reads a residual, with its receivers."""
 
         kind: str
-        """One of "mixer", "mlp" or "logits"."""
+        """One of "mixer", "mlp", "late" or "logits"."""
         numbers: list[int]
         """The places of its receivers in the wiring."""
         receivers: list[Receiver]
@@ -78,7 +86,8 @@ def score_edges(
     wiring = settings["wiring"]
     readers = _readers(layout, wiring)
     inlets = [(index, inlet) for (index, _), group in readers.items() for reader in group for inlet in reader["inlets"]]
-    settings = {**settings, "sites": inlets}
+    sides = [(index, name) for index, layer in enumerate(layout["layers"]) for name in late_inputs(layer)]
+    settings = {**settings, "sites": inlets + sides}
     scores = torch.zeros(len(wiring["receivers"]), len(wiring["senders"]), dtype=torch.float64)
     results: list[CaseResult] = []
     matrices: dict[str, Tensor] = {}
@@ -108,8 +117,9 @@ def _edge_scores(
     weights = to_device(weights, senders)
     sites = list(ledger_reads(layout))
     residuals = [site for site in readers if site not in settings["sites"]]
-    # A sender is the same all the way up, unless features are added or the residual is edited.
-    senders_change = bool(settings["reinjected"] or layout.get("edits"))
+    # A sender is the same all the way up, unless features are added or the residual is edited or scaled.
+    is_scaled = any(factor_before(layout["layers"][index], name) != 1 for index, name in sites)
+    senders_change = bool(settings["reinjected"] or layout.get("edits") or is_scaled)
     parts = []
     for step, (slopes, values) in enumerate(gradients(root, layout, batch, settings, residuals)):
         refill = step == 0 or senders_change
@@ -122,7 +132,11 @@ def _edge_scores(
             for reader in readers.get(site, ()):
                 slope = _gradient_at_residual(ledger, index, reader, values, slopes)
                 slope = (slope.to(senders) * weights).flatten(1)
-                parts.append((reader["numbers"], slope @ senders[: reader["upstream"]].flatten(1).T))
+                part = slope @ senders[: reader["upstream"]].flatten(1).T
+                for side in late_inputs(layout["layers"][index]) if reader["kind"] == "late" else ():
+                    moved = clean["reads"][index, side].float() - ledger["other"][index, side]
+                    part[0, 0] += ((moved * slopes[index, side]).to(senders) * weights).sum()
+                parts.append((reader["numbers"], part))
     return parts
 
 
@@ -175,6 +189,11 @@ def run_circuit(
         for inlet in reader["inlets"]
         if not kept[reader["numbers"], : reader["upstream"]].all()
     }
+    for (index, _), group in readers.items():
+        if any(reader["kind"] == "late" and not kept[reader["numbers"][0], 0] for reader in group):
+            for side in late_inputs(layout["layers"][index]):
+                changes[index, side] = [(None, corrupted[index, side])]
+                changing[index, side] = [{"op": "call", "function": partial(_apply_changes, changes, (index, side))}]
     out = forward(root, layout, {**plan, "actions": joined(entering, changing)})
     return {**out, "stray": ledger["stray"]}
 
@@ -184,7 +203,8 @@ def _readers(layout: Layout, wiring: Wiring) -> Readers:
     *inner, logits = wiring["receivers"]
     by_branch: dict[tuple[int, str], list[int]] = {}
     for number, receiver in enumerate(inner):
-        by_branch.setdefault((receiver["layer"], "mlp" if receiver["role"] == "mlp" else "mixer"), []).append(number)
+        kind = receiver["role"] if receiver["role"] in ("mlp", "late") else "mixer"
+        by_branch.setdefault((receiver["layer"], kind), []).append(number)
     readers: Readers = {}
     for (index, kind), numbers in by_branch.items():
         branch = layout["layers"][index]["branches"][kind]
@@ -213,7 +233,7 @@ def _gradient_at_residual(
     if reader["kind"] == "logits":
         return slopes[index, "resid_post"][None]
     residual = values[index, reader["reads"]]
-    if reader["kind"] == "mlp":
+    if reader["kind"] != "mixer":
         at_normed = torch.stack([slopes[index, inlet].reshape(residual.shape) for inlet in reader["inlets"]]).sum(
             0, True
         )

@@ -18,19 +18,34 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mechdx.engine.worker.attribution.types import Ledger
-    from mechdx.engine.worker.types import Actions, Envoy, Layout, Outlet, Pass, Reads, ResolvedSite
-_RESIDUALS = ("resid_pre", "resid_mid", "resid_post")
+    from mechdx.engine.worker.types import Actions, Envoy, Layer, Layout, Outlet, Pass, Reads, ResolvedSite
+_RESIDUALS = ("resid_pre", "resid_mid", "_summed", "resid_post")
+_MLP_OUTPUTS = ("mlp_out", "_late_out")
 
 
 def ledger_reads(layout: Layout) -> Actions:
     """Return the reads that a ledger has to be given, in order."""
     reads: Actions = {}
     for index, layer in enumerate(layout["layers"]):
-        wanted: Actions = {(index, name): [{"op": "read"}] for name in (*_RESIDUALS, "mlp_out")}
+        names = (*_RESIDUALS, *_MLP_OUTPUTS, *late_inputs(layer))
+        wanted: Actions = {(index, name): [{"op": "read"}] for name in names}
         if "heads" in layer["sites"]:
             wanted |= head_reads(layer, index)
         reads |= {(index, name): wanted[index, name] for name in layer["sites"] if (index, name) in wanted}
     return reads
+
+
+def late_inputs(layer: Layer) -> list[str]:
+    """Return the side inputs of a layer that its "late" branch takes in. They count as part of the input."""
+    return [name for name in layer["sites"] if name.startswith("_side")] if "late" in layer["branches"] else []
+
+
+def factor_before(layer: Layer, name: str) -> float:
+    """Return what a layer multiplies its residual by, just before one of the `ledger_reads`."""
+    if name == "resid_post" and "_summed" in layer["sites"]:
+        return layer.get("carry") or 1.0
+    identity = layer["sums"].get(name) if name == "mlp_out" else None
+    return identity["gain"] if identity and identity["parts"][1] == name else 1.0
 
 
 def open_ledger(
@@ -62,14 +77,17 @@ def clear_ledger(ledger: Ledger) -> None:
 
 def enter(ledger: Ledger, index: int, name: str, value: Tensor) -> None:
     """Enter the value of one of the `ledger_reads`."""
+    if (factor := factor_before(ledger["layout"]["layers"][index], name)) != 1:
+        ledger["senders"][: ledger["n_senders"]] *= factor
+        ledger["total"] = ledger["total"] * factor
     if name in _RESIDUALS:
         _enter_residual(ledger, index, name, value)
-    elif name == "mlp_out":
+    elif name in _MLP_OUTPUTS:
         sender = ledger["senders"][ledger["n_senders"]]
         sender[...] = value.float() - ledger["other"][index, name]
         ledger["n_senders"] += 1
         ledger["total"] = ledger["total"] + sender
-    else:
+    elif not name.startswith("_side"):
         _enter_attention(ledger, index, name, value)
 
 

@@ -70,6 +70,9 @@ def find_wiring(root: Envoy, layout: Layout, plan: Pass) -> Wiring:
             upstream = n_earlier if layer["branches"]["mlp"]["reads"] == "resid_pre" else len(senders)
             receivers.append({"layer": index, "role": "mlp", "heads": [], "upstream": upstream})
             senders.append({"layer": index, "head": None})
+        if "late" in layer["branches"]:
+            receivers.append({"layer": index, "role": "late", "heads": [], "upstream": len(senders)})
+            senders.append({"layer": index, "head": None, "role": "late"})
     receivers.append({"layer": len(layout["layers"]), "role": "logits", "heads": [], "upstream": len(senders)})
     return {"senders": senders, "receivers": receivers}
 
@@ -77,6 +80,8 @@ def find_wiring(root: Envoy, layout: Layout, plan: Pass) -> Wiring:
 def _is_wired(layer: Layer) -> bool:
     """Return whether the layout shows how the layer's heads and MLP read and write the residual."""
     if "mlp_out" in layer["sites"] and "mlp" not in layer["branches"]:
+        return False
+    if "_late_out" in layer["sites"] and "late" not in layer["branches"]:
         return False
     if not layer["mixers"]:
         return True
