@@ -23,6 +23,7 @@ nav:
       - files.md
       - grading.md
       - models.md
+      - stacks.md
       - media.md
       - api-models.md
       - runtimes.md
