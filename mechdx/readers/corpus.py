@@ -75,7 +75,7 @@ def _has_text(record: Any) -> bool:
 
 def _from_record(record: Mapping[str, Any], name: str | None = None, file: str | None = None) -> Case:
     """Return a record's `text` as a case. Its other fields, and those of a nested `meta`, are the case's `meta`."""
-    meta = {"file": file} if file else {}
+    meta: dict[str, Any] = {"file": file} if file else {}
     meta |= {key: value for key, value in record.items() if key not in ("text", "id")}
     if isinstance(meta.get("meta"), Mapping):
         meta = {**meta.pop("meta"), **meta}

@@ -62,7 +62,7 @@ class HeadSelection:
         """Return the number of cells in a table of the layers and heads. Heads of unknown number count as narrow."""
         if self.heads:
             return len(self.layers) * len(self.heads)
-        sites = [model.layout["layers"][layer]["sites"].get("heads", {}) for layer in self.layers]
+        sites: list[Any] = [model.layout["layers"][layer]["sites"].get("heads", {}) for layer in self.layers]
         return len(self.layers) * max(site.get("heads", model.layout["width"] // 32) for site in sites)
 
 

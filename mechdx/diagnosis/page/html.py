@@ -15,7 +15,7 @@ import pandas as pd
 from markupsafe import Markup
 
 from mechdx.core import formatting
-from mechdx.core.errors import first_line
+from mechdx.core.errors import MechdxError, first_line
 from mechdx.core.files import plain
 from mechdx.diagnosis.page import wording
 from mechdx.diagnosis.page.content import ReportContent
@@ -23,7 +23,7 @@ from mechdx.results.html import notes_of
 from mechdx.results.result import Result
 from mechdx.views.local_paths import LocalPaths
 from mechdx.views.packing import packed, packed_json, packed_plotly, script_hash
-from mechdx.views.pages import asset, framed, writable
+from mechdx.views.pages import Page, asset, framed, writable
 
 MOST_INLINE = 2_000_000
 """Bytes of packed cases in a notebook, past which long texts are cut there."""
@@ -65,7 +65,10 @@ class _Attachments:
         name = result.views[0].name if name is None and result.views else name
         if (key, name) not in self._drawn:
             try:
-                self.figures.append(result.plot(name).to_json(validate=False, engine="json"))
+                figure = result.plot(name)
+                if isinstance(figure, Page):
+                    raise MechdxError(f"It is a page of its own: open `report.results[{key!r}].plot({name!r})`.")
+                self.figures.append(figure.to_json(validate=False, engine="json"))
                 self._drawn[key, name] = len(self.figures) - 1
             except Exception as error:
                 self._drawn[key, name] = first_line(error)

@@ -11,7 +11,7 @@ from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.executor import forward
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import TypedDict
 
     from jaxtyping import Float
@@ -61,7 +61,7 @@ def unit_summaries(
 
 
 def _read(
-    root: Envoy, layout: Layout, plan: Pass, settings: Any, keeps: list[Callable[[Tensor], list[Tensor]]]
+    root: Envoy, layout: Layout, plan: Pass, settings: Any, keeps: Sequence[Callable[[Tensor], list[Tensor]]]
 ) -> list[Tensor]:
     """Return, for each row, what is kept of each site, joined along the last axis."""
     sites = settings["sites"]
