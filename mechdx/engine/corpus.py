@@ -106,9 +106,18 @@ def measure_windows(
     weight: float,
 ) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
     """Yield each window with what a measure of `options["sites"]` keeps of it. Few are in hand at a time."""
+    if model.encoder.attended:
+        raise MechdxError(
+            "An edit names a span or a position, and the windows that a corpus is cut into keep neither. "
+            "Use edits that act at every token."
+        )
     names = list(dict.fromkeys(name for _, name in options["sites"]))
+    answer_at = None if model.encoder.prompt_leads_on else ()
     for chunk in in_chunks(windows, _WINDOWS_AT_ONCE):
-        work = [(Encoded(window.ids.tolist()), {"measured": [window.start, window.stop]}) for window in chunk]
+        work = [
+            (Encoded(window.ids.tolist(), answer_at=answer_at), {"measured": [window.start, window.stop]})
+            for window in chunk
+        ]
         for window, out in zip(chunk, measure_runs(model, measure, names, work, options, journal, weight), strict=True):
             arrays = {name: value.numpy() for name, value in out.items()}
             if not all(np.isfinite(array).all() for array in arrays.values()):

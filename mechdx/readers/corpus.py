@@ -35,7 +35,8 @@ def documents(source: Any) -> Iterator[Case]:
     stream = _documents(source)
     first = next(stream, None)
     if first is None:
-        raise MechdxError("The corpus has no documents. A generator can be read only once; is it used up?")
+        hint = " A generator can be read only once; is it used up?" if isinstance(source, Iterator) else ""
+        raise MechdxError(f"The corpus has no documents.{hint}")
     return chain([first], stream)
 
 

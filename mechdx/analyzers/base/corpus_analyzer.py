@@ -132,4 +132,4 @@ class CorpusAnalyzer(Analyzer[Prepared]):
                 yield prepared
         if not any_used:
             reason = skipped.most_common(1)[0][0]
-            raise MechdxError(f"None of the {count(skipped.total(), 'document')} that were read can be used. {reason}")
+            raise MechdxError(f"No document can be used, of {skipped.total():,} read. {reason}")

@@ -21,6 +21,7 @@ from mechdx.core.formatting import abridged_list
 from mechdx.core.groups import column_of, columns_of
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, pick_layers
 from mechdx.engine.corpus import WINDOW_TOKENS, Window, windows_of
 from mechdx.engine.top_examples import ExampleSearch
@@ -53,6 +54,9 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
     question: ClassVar[str] = "On which passages of a corpus is a neuron, a feature or a direction most active?"
     paper: ClassVar[str] = "Gurnee et al. 2023"
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
+        {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
+    )
     rows: ClassVar[str] = "Passages"
     signals: ClassVar[tuple[Signal, ...]] = (Signal("activation", "The unit's strongest activation in the passage."),)
 

@@ -17,7 +17,7 @@ from mechdx.engine import corpus as corpus_module
 from mechdx.engine.top_examples import search_corpus
 from mechdx.engine.units import Unit
 from mechdx.testing import check_analyzer
-from tests.support import dictionaries, tiny
+from tests.support import dictionaries, tiny, tiny_stacks
 from tests.support.helpers import analyze, token
 
 VOCABULARY = ["Mary", "John", "Tom", "James", "Ann", "park", "book", "store", "cat", "dog"]
@@ -80,6 +80,22 @@ def test_a_long_document_has_each_token_measured_once_and_in_context(adds):
     assert result.table["token"].tolist() == [words.decode(ids[position]) for position in result.table["position"]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny_stacks.bert, tiny_stacks.bert_classifier])
+def test_an_encoder_reads_each_window_between_its_special_tokens(build):
+    (module, words), (twin, _) = build(), build()
+    (text,) = texts(1, 10)
+    result = analyze("top_examples", mechdx.load(module, tokenizer=words), [text], sites="neurons.1.5", context=10)
+    start, *ids, end = words.encode(text)
+    first, second = (
+        hooked(twin, twin.bert.encoder.layer[1].output.dense, [start, *part, end])[1:-1, 5]
+        for part in (ids[:8], ids[6:])
+    )
+    assert_allclose(result.table["activation"], sorted([first.max(), second[2:].max()], reverse=True), atol=1e-5)
+    assert_allclose(result.arrays["mean"], np.mean([*first, *second[2:]]), atol=1e-5)
+    assert "promoted" not in result.arrays.coords
+
+
 def test_a_direction_is_projected_on_and_promotes_what_the_output_head_says(words):
     twin = tiny.uneven(tiny.gpt2())
     model = mechdx.load(tiny.uneven(tiny.gpt2()), tokenizer=words)
@@ -110,6 +126,7 @@ def test_features_have_examples_only_where_they_are_on(model, words):
     assert_allclose(analyze("top_examples", spliced, corpus).arrays["all_peaks"][0], peaks.max(0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_search_finds_a_planted_neuron_and_gives_it_the_examples_of_a_direct_run(words):
     module = tiny.llama()
     marked = ["Paris", "Rome", "Italy", "France"]
@@ -165,10 +182,16 @@ def test_the_engine_gives_examples_in_whole_characters(model):
     assert activations[0, 0, -1] == example.activations[-3:].max()
 
 
+@pytest.mark.slow
 def test_it_keeps_the_contract(model):
     check_analyzer("top_examples", model, texts(6), layers=[1], n_sites=2)
     estimate = mechdx.estimate("top_examples", model, [*texts(2, 20), ""], context=12)
     assert (estimate.cases, estimate.calls, sum(estimate.skipped.values())) == (2, 4, 1)
+
+
+def test_an_edit_at_some_tokens_is_refused(model):
+    with pytest.raises(MechdxError, match="keep neither"):
+        analyze("top_examples", model.edited(mechdx.Ablate("neurons.1.2", at=-1)), texts(1), sites="neurons.1.2")
 
 
 @pytest.mark.parametrize(
@@ -182,7 +205,7 @@ def test_it_keeps_the_contract(model):
         ({"sites": "resid_post.1", "vector": np.zeros(32)}, "no direction"),
         ({"vector": np.ones(32)}, "needs the site"),
         ({"component": "features"}, "Splice"),
-        ({"by": "tongue"}, "None of the 2 documents.*no `tongue`"),
+        ({"by": "tongue"}, "No document can be used, of 2 read.*no `tongue`"),
         ({"by": "kind"}, "no other group"),
         ({"by": "kind", "target_group": "b"}, "No document has 'b'"),
     ],
