@@ -1,4 +1,4 @@
-"""Circuits by EAP-IG and by plain EAP: python -m benchmarks.circuits [FILE] [--ioi FILE]
+"""Circuits by EAP-IG: python -m benchmarks.circuits [FILE] [--ioi FILE]
 
 With the first file, 200-edge circuits for the greater-than task; with the second, MIB's CPR and CMD on IOI. They are
 greater_than_data.csv and ioi_llama.csv from github.com/hannamw/EAP-IG (MIT; Hanna et al. 2024), or some of their rows.
@@ -17,7 +17,6 @@ from benchmarks.workloads import ioi, ioi_from
 from mechdx import Case
 
 YEARS = [f"{year:02d}" for year in range(100)]
-METHODS = (("EAP-IG, 5 steps", 5), ("plain EAP", 1))
 
 
 def greater_than(path: Path) -> list[Case]:
@@ -30,14 +29,12 @@ def greater_than(path: Path) -> list[Case]:
 
 def mib_areas(path: Path, device: str) -> None:
     model, cases = mechdx.load("openai-community/gpt2", device=device, dtype="float32"), ioi_from(path)
-    print("| Scores | Pairs | CPR | 95% interval | CMD | Time |")
-    print("|---|---|---|---|---|---|")
-    for name, steps in METHODS:
-        start = time.perf_counter()
-        summary = mechdx.run("circuit", model, cases, areas=True, sizes=200, ig_steps=steps, progress=False).summary
-        low, high = summary["cpr_interval"]
-        figures = f"{summary['cpr']:.2f} | {low:.2f} to {high:.2f} | {summary['cmd']:.3f}"
-        print(f"| {name} | {summary['n_ok']} | {figures} | {time.perf_counter() - start:.0f} s |", flush=True)
+    summary = mechdx.run("circuit", model, cases, areas=True, sizes=200, progress=False).summary
+    low, high = summary["cpr_interval"]
+    print("\n| Scores | Pairs | CPR | 95% interval | CMD |")
+    print("|---|---|---|---|---|")
+    areas = f"{summary['cpr']:.2f} | {low:.2f} to {high:.2f} | {summary['cmd']:.3f}"
+    print(f"| EAP-IG, 5 steps | {summary['n_ok']} | {areas} |")
 
 
 def small_circuits(path: Path, device: str) -> None:
@@ -50,7 +47,7 @@ def small_circuits(path: Path, device: str) -> None:
     model, cases = mechdx.load("openai-community/gpt2", device=device, dtype="float32"), greater_than(path)
     print("| Scores | Whole model | 200 edges | Kept | Faithfulness with 0, 200 and all edges | Time |")
     print("|---|---|---|---|---|---|")
-    for name, steps in METHODS:
+    for name, steps in (("EAP-IG, 5 steps", 5), ("plain EAP", 1)):
         start = time.perf_counter()
         result = mechdx.run("circuit", model, cases, metric="prob_diff", sizes=200, ig_steps=steps, progress=False)
         whole, kept = result.summary["clean"], result.summary["circuit_score"]

@@ -37,6 +37,7 @@ from mechdx.views.spec import View
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
+    from mechdx.engine.worker.types import Wiring
 
 _SIZES = (10, 20, 50, 100, 200, 500, 1000, 2000)
 _ALIGNMENT_SLACK = 0.25
@@ -219,9 +220,7 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
             arrays = arrays.merge(areas.arrays())
             summary |= areas.summary()
             if np.isfinite([summary["cpr"], summary["cmd"]]).all():
-                finding += (
-                    f" The ranking of its edges has a CPR of {summary['cpr']:.2f} and a CMD of {summary['cmd']:.3f}."
-                )
+                finding += f" The edge scores have a CPR of {summary['cpr']:.2f} and a CMD of {summary['cmd']:.3f}."
                 views.append(areas_view(summary, views[0].subtitle))
         return Conclusion(finding, summary, arrays, views, ["case_faithfulness"])
 
@@ -282,12 +281,11 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
         table = np.full((len(scored), 2 + len(sizes)), np.nan)
         with tolerate_server_failure(journal, "the circuits were run"):
             contrast = self.contrast(model, journal)
+            wiring: Wiring = {"senders": graph.senders, "receivers": graph.receivers}
             runs = (
                 run
                 for _, pairs in self.revisit(model, scored, journal, "running the circuits")
-                for run in contrast.circuits(
-                    pairs, {"senders": graph.senders, "receivers": graph.receivers}, rank, sizes
-                )
+                for run in contrast.circuits(pairs, wiring, rank, sizes)
             )
             for index, run in enumerate(runs):
                 table[index] = run
