@@ -1,4 +1,4 @@
-"""One learned direction at several sites of GPT-2, on IOI: python -m benchmarks.subspaces FILE
+"""One learned direction at two sites of GPT-2, on IOI: python -m benchmarks.subspaces FILE
 
 FILE is ioi_llama.csv from github.com/hannamw/EAP-IG (MIT; Hanna et al. 2024), or some of its rows.
 """
@@ -20,11 +20,6 @@ def with_random_labels(cases: list[Case]) -> list[Case]:
     return [replace(case, expected=case.foil, foil=case.expected) if draws.random() < 0.5 else case for case in cases]
 
 
-def with_another_opening(cases: list[Case]) -> list[Case]:
-    """The corrupted prompt starts with a full stop in place of the start token, which leaves the answer as it is."""
-    return [replace(case, corrupted=str(case.prompt).replace("<|endoftext|>", ".")) for case in cases]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -38,9 +33,7 @@ def main() -> None:
     for site, note, pairs in (
         ("resid_post.8", "", cases),
         ("neurons.8", "", cases),
-        ("mlp_out.8", "", cases),
         ("resid_post.8", ", random labels", with_random_labels(cases)),
-        ("resid_post.8", ", an idle corruption", with_another_opening(cases)),
     ):
         start = time.perf_counter()
         summary = mechdx.run("subspace", model, pairs, site=site, progress=False).summary

@@ -218,8 +218,7 @@ def _interchange(
     if basis is not None:
         basis = basis.to(changed.device)
         flat = own.flatten(1).float()
-        with torch.autocast(target.device.type, enabled=False):
-            changed = flat + (changed - flat) @ basis.T @ basis
+        changed = flat + (changed - flat) @ basis.T @ basis
     values[rows, positions] = changed.reshape(own.shape).to(own.dtype)
 
 
