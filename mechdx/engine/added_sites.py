@@ -41,7 +41,7 @@ def _with_features(sites: dict[str, ResolvedSite], dictionary: SplicedDictionary
         "ResolvedSite", {key: value for key, value in written.items() if key in ("path", "at", "op", "passes")}
     )
     placed["features"] = {
-        **cast("ResolvedSite", place),
+        **place,
         "name": "features",
         "flat": bool(written.get("flat") or sites[reads].get("flat")),
         "reads": reads,

@@ -54,6 +54,7 @@ class Checks:
     def __init__(self, model: EngineModel) -> None:
         self._model = model
         self._needed: list[str] = []
+        self._edited_caveats: tuple[str, ...] = ()
         self._dictionaries: tuple[str, ...] = ()
 
     @property
@@ -76,10 +77,11 @@ class Checks:
         """For a model with the user's own code on it, the first probe of each kind and the logits that it gave."""
         return self._model.live.opened.proofs.setdefault("probe_logits", {})
 
-    def needing(self, names: Sequence[str]) -> Checks:
+    def needing(self, names: Sequence[str], caveats: Sequence[str]) -> Checks:
         """Return a view of the same verdicts for an edited model, whose every run also rests on the names it edits."""
         view = copy(self)
         view._needed = list(dict.fromkeys(names))
+        view._edited_caveats = tuple(caveats)
         return view
 
     @property
@@ -210,7 +212,8 @@ class Checks:
         journal.announce("")
         for name in names:
             self.require(checks[name], *_REMEDIES.get(name, ()))
-        for caveat in (*self._model.caveats, *self._hidden_by_user_code(list(dict.fromkeys([*swept, *others])))):
+        caveats = self._edited_caveats or self._model.caveats
+        for caveat in (*caveats, *self._hidden_by_user_code(list(dict.fromkeys([*swept, *others])))):
             journal.caveat(caveat)
         tried = {
             name: [checks.get(name) or checks.get(f"{name}:{site}") for site in swept]

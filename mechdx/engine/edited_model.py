@@ -63,9 +63,9 @@ def with_edits(model: M, edits: list[Edit]) -> M:
     twin.edits = (*model.edits, *resolved)
     if edits and not model.edits:
         twin.name = f"{model.name} (edited)"
-    twin.checks = model.checks.needing(["attend" if name == "pattern" else name for _, name in standing])
     if attended := tuple(edit for edit in twin.edits if isinstance(edit, Attend) or edit.at is not None):
         _set_attended(twin, attended)
+    twin.checks = model.checks.needing(["attend" if name == "pattern" else name for _, name in standing], twin.caveats)
     return twin
 
 

@@ -113,6 +113,7 @@ def test_every_feature_patch_agrees_with_hooks(load, ids, margin, family, place)
     spliced, hooks = load(family, place)
     result = trace(spliced, [CASE], component="features")
     patched = result.arrays["patched"]
+    assert any("was not checked" in caveat for caveat in result.caveats)
     assert patched.dims == ("case", "layer", "feature") and all(check.passed for check in result.checks)
     assert patched["layer"].values.tolist() == [hooks.layer] and patched["feature"].values.tolist() == [*range(48)]
     clean = hooks.features(ids["clean"])
@@ -400,3 +401,20 @@ def test_a_model_in_16_bits_keeps_its_logits_and_has_features_in_32(words):
     assert cached["features.1"].dtype == torch.float32
     assert torch.equal(cached["logits"], mechdx.patch(model).cache(CASE, "logits")["logits"])
     assert trace(spliced, [CASE], component="features").arrays["patched"].std() > 0
+
+
+@slow
+def test_a_server_is_refused(model, words):
+    remote = mechdx.load(tiny.llama(), tokenizer=words, remote="local")
+    with pytest.raises(MechdxError, match="cannot be used on NDIF"):
+        remote.edited(Splice(dictionaries.random_dictionary(model, "resid_post.1")))
+
+
+@slow
+@pytest.mark.parametrize("sites", [("heads.1", None), ("blocks.1.ln2.hook_normalized", "mlp_out.1")])
+def test_transformer_lens_gives_the_same_patches(model, words, sites):
+    on_lens = mechdx.load(tiny.llama(), tokenizer=words, backend="transformer_lens")
+    ours, theirs = (
+        trace(dictionaries.spliced(one, *sites)[0], [CASE], component="features") for one in (model, on_lens)
+    )
+    np.testing.assert_allclose(ours.arrays["patched"], theirs.arrays["patched"], atol=2e-4)

@@ -76,7 +76,8 @@ def _sparsify(file: Path) -> Converted:
     config, training = _json(file.with_name("cfg.json")), _json(file.parent.with_name("config.json"))
     is_transcoder = bool(config.get("transcode") or training.get("transcode") or config.get("skip_connection"))
     if not is_transcoder and re.fullmatch(r"embed_tokens|layers[._]\d+(\.(mlp|attn|self_attn|attention))?", module):
-        return sparsify_disk_loader(file.parent, "cpu", {"dtype": "float32", "prepend_bos": None})
+        read: Converted = sparsify_disk_loader(file.parent, "cpu", {"dtype": "float32", "prepend_bos": None})
+        return read
     if config.get("activation", "topk") != "topk" or config.get("signed"):
         raise MechdxError(f"Of sparsify's activations only plain top-k can be read, and {file.parent} has another.")
     stored = load_file(file)

@@ -108,7 +108,7 @@ class Sample:
 
     def ordinary(self, placement: Placement) -> Bool[Tensor, "token"]:
         """Return which tokens are no attention sinks."""
-        lengths = self._values[placement.reads.key[0], "resid_post"].float().norm(dim=-1).flatten()
+        lengths: Tensor = self._values[placement.reads.key[0], "resid_post"].float().norm(dim=-1).flatten()
         return (lengths <= _SINK * lengths.median()).cpu()
 
     def reconstruct(self, placement: Placement) -> Reconstruction:

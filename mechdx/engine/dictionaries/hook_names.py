@@ -38,6 +38,7 @@ _ALIASES = {
     "ln2.hook_out": "mlp.hook_in",
 }
 _EMBEDDINGS = ("hook_embed", "embed.hook_out", "embed_tokens", "embed_in")
+_OTHER_STACK = re.compile(r"vision|visual|audio|encoder")
 _IN_A_LAYER = re.compile(r"(?:.*\.)?(?:blocks?|layers?|h)[._](\d+)(?:\.(.+))?")
 
 
@@ -50,6 +51,8 @@ def hook_site(hook: Any, head: int | None = None) -> Site:
     """
     if isinstance(hook, str) and hook.removeprefix("model.") in _EMBEDDINGS:
         return Site("resid_pre", 0)
+    if isinstance(hook, str) and _OTHER_STACK.search(hook):
+        raise MechdxError(f"A dictionary can be spliced into a decoder alone, and {hook!r:.80} lies in another stack.")
     match = _IN_A_LAYER.fullmatch(hook) if isinstance(hook, str) else None
     if match is None or (match[2] or "").partition(".")[0] in NAMES:
         return Site.parse(hook)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import AXES, RESIDUALS, Site
+from mechdx.core.stacks import DESCRIPTIONS, StackKind
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.dictionaries.coder import Coder, Convention
 from mechdx.engine.dictionaries.hook_names import BEFORE_ACTIVATION, MLP_INPUT, NORM_INPUTS, NORMALIZED
@@ -89,6 +90,10 @@ def unedited(model: Any) -> CheckedModel:
         raise MechdxError(
             "A dictionary cannot be used on NDIF: it runs through SAELens, which the server lacks, and its weights "
             "would go with every job. Load the model without `remote`."
+        )
+    if model.stack_kind != StackKind.DECODER:
+        raise MechdxError(
+            f"A dictionary is for {DESCRIPTIONS[StackKind.DECODER]}, and this is {DESCRIPTIONS[model.stack_kind]}."
         )
     return cast(CheckedModel, model.checks.model)
 

@@ -22,6 +22,9 @@ class SAELensCoder(Coder):
         sae: In float32, on the CPU, and held by no one else.
     """
 
+    _rescaled: Float[Tensor, "feature d_out"] | None
+    """The decoder's rows at unit length, if SAELens decodes with those."""
+
     def __init__(self, sae: Any) -> None:
         super().__init__()
         sae.turn_off_forward_pass_hook_z_reshaping()  # heads come side by side

@@ -135,9 +135,9 @@ def noted_output(envoy: Envoy, location: str) -> Any:
     return mediator.noted[1]
 
 
-def worker_notes() -> dict[str, Any]:
+def worker_notes() -> dict[Any, Any]:
     """Return a dict that belongs to the running trace's body, or to its running invoke."""
-    notes: dict[str, Any] = vars(Mediator.current("a standard name")).setdefault("notes", {})
+    notes: dict[Any, Any] = vars(Mediator.current("a standard name")).setdefault("notes", {})
     return notes
 
 

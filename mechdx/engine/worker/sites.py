@@ -197,9 +197,9 @@ def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
     if "passes" in site:
         _note_input(root, site)
     if "dictionary" in site:
-        served = _around_features(root, site)
-        features = _features(root, site, served[1])
-        return features, (*served, features)
+        served, read, written = _around_features(root, site)
+        features = _features(root, site, read)
+        return features, (served, read, written, features)
     owner = owner_of(root, site)
     if "aside" in site:
         value = _earlier_output(root, site)
