@@ -121,7 +121,7 @@ def describe(summary: dict[str, Any]) -> str:
     opening = {
         "found": f"{subject} carries what decides the answer.",
         "partial": f"{subject} moves the answer, but is not shown to decide most pairs.",
-        "nothing found": f"{subject} is not shown to do more than a random one.",
+        "nothing found": f"{subject} is not shown to move the answer towards the foil, beyond chance.",
         "possible illusion": f"{subject} may be an illusion: it does far more than the whole site does.",
     }[summary["verdict"]]
     low, high = summary["flipped_interval"]
