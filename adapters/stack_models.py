@@ -205,6 +205,7 @@ def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
         def find() -> Layout:
             survey = Survey(opened.root, stack_inputs([example], 0, model.dtype))
             layout = stack_layout(survey, lambda path: any(part(path) for part in towers), name, StackKind.INNER, {})
+            layout["stack"]["feeds"] = opened.layout
             return {**layout, "vocabulary": opened.layout["vocabulary"]}
 
         return Opened(opened.root, probed(opened.root, opened.wrapper, find), opened.wrapper)

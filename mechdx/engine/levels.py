@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mechdx.core.journal import Check
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.worker.sweep.run import OF_ANY_STACK, SHORTCUTS
+from mechdx.engine.worker.sweep.run import SHORTCUTS, offered_shortcuts
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -47,7 +47,7 @@ def levels(model: CheckedModel, example: Encoded) -> list[Check]:
         if not worst.passed and len(names) > 1:
             worst = replace(worst, detail=f"{worst.name}: {worst.detail}")
         verdicts[level] = worst
-    for name in OF_ANY_STACK if "stack" in layout else SHORTCUTS:
+    for name in offered_shortcuts(layout) if "stack" in layout else SHORTCUTS:
         blocker = "resid_pre" if checks[SHORTCUTS[0]].passed else SHORTCUTS[0]
         needs = "weights that can be read" if checks[blocker].passed else blocker
         untried = replace(checks[blocker], passed=False, difference=None, detail=f"it needs {needs}")

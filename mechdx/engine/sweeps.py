@@ -139,16 +139,15 @@ class Sweep:
 
     def _work(self, model: CheckedModel, pair: Pair, variants: list[list[SitePatch]]) -> tuple[float, list[float]]:
         """Return the multiply-adds of the unpatched runs, and of each variant."""
-        length = len(pair.clean)
         differs = pair.first_difference
         draws = len(pair.noise_seeds) or 1
-        whole = multiply_adds(model, length)
+        whole = multiply_adds(model, pair.clean)
         trials = {"clean": 1, "both": 1 + draws}.get(self.direction, draws)
         if not self.shortcuts:
             return (1 + draws) * whole, [trials * whole] * len(variants)
         rows_per_variant = trials * (2 if self.relay else 1)
-        rows = [rows_per_variant * variant_work(model, patches, length, differs) for patches in variants]
-        return whole + draws * multiply_adds(model, length, 0, differs), rows
+        rows = [rows_per_variant * variant_work(model, patches, pair.clean, differs) for patches in variants]
+        return whole + draws * multiply_adds(model, pair.clean, 0, differs), rows
 
     def _patches(self, compiler: Compiler, pair: Pair, wanted: Sequence[Variant]) -> dict[Variant, list[SitePatch]]:
         """Return the patches of each distinct variant that can be made."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.inputs.encoded import Encoded, is_per_token, row_starts
-from mechdx.engine.worker.stacks import ARGUMENT, MASK_AT
+from mechdx.engine.worker.stacks import ARGUMENT, MASK_AT, MEDIA_AT
 from mechdx.engine.worker.types import ModelInputs
 
 
@@ -50,7 +50,9 @@ def stack_inputs(batch: Sequence[Encoded], pad: int, dtype: torch.dtype, masked:
     if sources := [final.source for final in finals if final.source is not None]:
         arguments |= collate(sources, pad, dtype, False)
     ids = _padded([encoded.ids for encoded in batch], row_starts(batch), max(map(len, batch)), pad)
-    inputs = {"input_ids": ids, **{ARGUMENT + name: value for name, value in arguments.items()}}
+    inputs: ModelInputs = {"input_ids": ids, **{ARGUMENT + name: value for name, value in arguments.items()}}
+    if batch[0].final is not None:
+        inputs[MEDIA_AT] = min((positions[0] for final in finals for positions in final.media.values()), default=0)
     if masked:
         inputs[MASK_AT] = torch.tensor([min(encoded.last, default=0) for encoded in batch])
     return inputs

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
         Actions,
         Envoy,
+        Frame,
         Layer,
         LayerRoute,
         Layout,
@@ -117,8 +118,13 @@ def decoder_inputs(root: Envoy, layout: Layout, inputs: ModelInputs) -> ModelInp
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
             stop(root, tracer)
     release(tracer)
+    return _named_arguments(layout, call, inputs.get(FRAME))
+
+
+def _named_arguments(layout: Layout, call: Any, frame: Frame | None) -> ModelInputs:
+    """Return the inputs of a decoder pass, from the (args, kwargs) that the decoder was called with."""
     args, kwargs = call
-    named = {**dict(zip(layout["decoder_args"], args, strict=False)), **kwargs, FRAME: inputs.get(FRAME)}
+    named = {**dict(zip(layout["decoder_args"], args, strict=False)), **kwargs, FRAME: frame}
     mask = named.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.all():
         del named["attention_mask"]  # it hides nothing, and without it the rest serve any batch and any suffix
@@ -217,6 +223,9 @@ def _run_pass(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
     scored = plan["scored"]
     if not scored:
         return out
+    if plan.get("until_decoder"):
+        decoder = layout["stack"]["feeds"]
+        return {**out, "entered": _named_arguments(decoder, module_at(root, decoder["decoder"]).inputs, None)}
     if plan["entry"] != "decoder":
         edit_other_stacks(root, layout, frame, len(plan["inputs"]["input_ids"]), later=True)
     if plan["entry"] == "stack":
@@ -247,6 +256,11 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
     placeholder = None  # what a skipped layer returns
     for index, layer in enumerate(layout["layers"][: last_layer + 1]):
         module = module_at(root, layer["path"])
+        if index in plan.get("skipped", {}) and not layer.get("hands_on"):
+            stored = plan["skipped"][index]
+            output = stored[to_device(plan["runs"], stored)].reshape(module.input.shape)
+            module.skip((output, *[None] * (layer["arity"] - 1)) if layer["arity"] else output)
+            continue
         if index < first_layer:
             if (
                 placeholder is None and plan["entry"] == "stack" and layer.get("hands_on")

@@ -29,6 +29,8 @@ REPLY_IDS = ARGUMENT + "decoder_input_ids"
 REPLY_MASK = ARGUMENT + "decoder_attention_mask"
 MASK_AT = "mechdx_mask_at"
 """The key of each row's masked position."""
+MEDIA_AT = "mechdx_media_at"
+"""The key of the first position at which a decoder gets a medium's token."""
 
 
 def own_arguments(layout: Layout, inputs: ModelInputs) -> ModelInputs:

@@ -212,6 +212,8 @@ class Stack(TypedDict):
     """Of an encoder-decoder's decoder, the layout of its encoder."""
     encoder: NotRequired[str]
     """With `source`, the path of the module whose output the model can be given as `encoder_outputs`."""
+    feeds: NotRequired[Layout]
+    """Of a tower, the layout of its decoder."""
 
 
 class OutputHead(TypedDict):
@@ -457,6 +459,10 @@ class Pass(PassInput, total=False):
     The layers before the first are skipped, and `inputs` only supply one row's masks and positions, which all share.
     With the entry "stack", all rows join at one layer, and `inputs` has them all.
     """
+    skipped: dict[int, Tensor]
+    """By layer, the outputs of the unpatched runs, for a skipped layer to return."""
+    until_decoder: bool
+    """Whether a tower's pass stops where the decoder is called, and returns its arguments as `entered`."""
     runs: list[int]
     """For each row, which of the runs in `stored` and `calls` it continues."""
     stored: dict[SiteKey, Tensor]
@@ -505,6 +511,8 @@ class PassOutput(TypedDict, total=False):
     """Of a decoder pass, its cache. Of a stepping pass, a dict that has it under the model's name for it."""
     positions: Tensor | None
     """Of a stepping pass, the decoder's `position_ids`."""
+    entered: ModelInputs
+    """Of a pass `until_decoder`."""
 
 
 # Scores

@@ -58,6 +58,14 @@ def probe_cases(
     top_tokens = native[0, -1].topk(min(8, vocabulary)).indices.tolist()
     spread_tokens = range(0, vocabulary, ceil(vocabulary / 56))
     score: Score = {"metric": "logits", "scored": 1, "for": [*top_tokens, *spread_tokens], "against": []}
+    if "stack" in layout and not layout["embed"]:
+        # Its input cannot be made short, and it has no cuts. Rows of two runs start in the middle, and one at the end.
+        middle, last = ([_probe_patch(layout, name, layer, early, length)] for layer in (places[1][0], layers[-1]))
+        trials: list[Trial] = [
+            {"base": 0, "donor": 1, "variants": [middle, last]},
+            {"base": 1, "donor": 0, "variants": [middle]},
+        ]
+        return [{"inputs": probe, "score": score, "runs": [{"input": 0}, {"input": 1}], "trials": trials}]
     noised: RunRequest = {
         "input": 0,
         "noise": {"positions": list(range(early, length)), "seed": 0, "scale": 1.0, "std": None},

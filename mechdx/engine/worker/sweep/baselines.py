@@ -26,6 +26,7 @@ from mechdx.engine.worker.sweep.batches import (
     noise_actions,
     stacked,
 )
+from mechdx.engine.worker.sweep.towers import run_pass
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
@@ -134,7 +135,7 @@ def _store_whole(root: Envoy, layout: Layout, sites: set[SiteKey], settings: Set
         cache = forward(root, layout, {**plan, "inputs": inputs, "actions": {}, "unembed": False}).get("cache")
         out = forward(root, layout, {**plan, "inputs": {**plan["inputs"], "use_cache": False}})
         return _as_store(runs, out, cache)
-    out = forward(root, layout, {**plan, "inputs": {**plan["inputs"], "use_cache": needs_cache}})
+    out = run_pass(root, layout, {**plan, "inputs": {**plan["inputs"], "use_cache": needs_cache}}, settings)
     return _as_store(runs, out, out.get("cache"))
 
 

@@ -129,7 +129,7 @@ def start_runs(root: Envoy, layout: Layout, case: JobCase, shortcuts: Sequence[s
                 "scored": case["score"]["scored"],
                 "noise": noise,
                 "quiet": min(request["noise"].get("positions") or [0]) if noise else length,
-                "reusable": "reuse_prefix" in shortcuts and not loses_cache,
+                "reusable": "reuse_prefix" in shortcuts and not loses_cache and "stack" not in layout,
             }
         )
     return runs

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from mechdx.engine.worker.shortcuts import can_hold
+from mechdx.engine.worker.sweep.towers import skipped_outputs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +49,7 @@ def stored_sites(layout: Layout, trials: list[Trial], settings: Settings) -> set
     sites.add((0, "resid_pre"))
     if "skip_layers" in settings["shortcuts"]:
         sites |= {(layer, "resid_pre") for layer in start_layers}
+        sites |= set(skipped_outputs(layout, max(start_layers, default=0)).values())
     past_mixers = {_site_of(patch) for patch in patches} & sites_past_mixers(layout, settings)
     return sites | {(layer, "heads") for layer, _ in past_mixers if layer in start_layers}
 

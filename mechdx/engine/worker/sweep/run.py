@@ -33,6 +33,7 @@ the axis after the positions, such as heads or neurons. They go into an otherwis
     last_mlp         the last layer, past its keys and values, runs on scored positions alone
 
 Any other stack than a decoder-only model's has the shortcuts `OF_ANY_STACK`, and a batch holds rows of one start.
+A tower has some of its decoder's too; see `towers`.
 """
 
 from __future__ import annotations
@@ -62,6 +63,13 @@ from mechdx.engine.worker.sweep.batches import (
     with_given,
 )
 from mechdx.engine.worker.sweep.rows import plan_rows, rows_by_cut, sites_past_mixers, stored_sites
+from mechdx.engine.worker.sweep.towers import (
+    OF_ITS_DECODER,
+    can_enter_decoder,
+    run_pass,
+    scoring_layout,
+    skipped_outputs,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -112,7 +120,7 @@ _KEEP_PASSES_WHOLE = ("decoder_entry", "skip_unchanged", "answer_rows")
 def offered_shortcuts(layout: Layout) -> list[str]:
     """Return the shortcuts that are tried on a stack. Each is used only once it has passed its check."""
     if "stack" in layout:
-        return list(OF_ANY_STACK)
+        return [*OF_ANY_STACK, *(OF_ITS_DECODER if can_enter_decoder(layout) else ())]
     return [name for name in SHORTCUTS if name not in NEED_THE_MODEL or not layout["sandbox"]]
 
 
@@ -128,6 +136,8 @@ def sweep(
         sum(site_bytes(name, longest, sizes) for _, name in sites) + len(layout["layers"]) * sizes["keys"]
     )
     settings = {**settings, "bytes": {**sizes, "stored": stored_per_token}, "halved": []}
+    if "stack" in layout:  # they were checked without the edits of other stacks, which rule some out
+        settings["shortcuts"] = [name for name in settings["shortcuts"] if name in offered_shortcuts(layout)]
 
     parts_by_case = [_split_case(case, settings) for case in cases]
     all_parts = [part for parts in parts_by_case for part in parts]
@@ -234,7 +244,7 @@ def _plan_case(
     )
     for run in runs:
         run["aim"] = score
-        run["score"] = score_of(root, layout, score, run["out"], slice(None))[0]
+        run["score"] = score_of(root, scoring_layout(layout), score, run["out"], slice(None))[0]
         run["rows"] = []
     past_mixers = sites_past_mixers(layout, settings)
     planned = []
@@ -275,16 +285,16 @@ def _run_batch(
     root: Envoy, layout: Layout, store: Store, prefix: KVCache, settings: Settings, batch: list[Row]
 ) -> Tensor:
     """Run a batch and give each row its score. Return the first row's final state."""
-    plan = _plan_pass(batch, store, prefix, settings)
+    plan = _plan_pass(layout, batch, store, prefix, settings)
     if relay := settings.get("relay"):
         # Before the relay's first layer, the unpatched run is its base run.
         first_layer = min(relay)[0] if "skip_layers" in settings["shortcuts"] else 0
         unpatched: list[Row] = [
             {**row, "actions": [], "held": set(), "start": max(row["start"], first_layer)} for row in batch
         ]
-        plan = _relayed(root, layout, plan, _plan_pass(unpatched, store, prefix, settings), relay)
-    out = forward(root, layout, plan)
-    _score_batch(root, layout, batch, out)
+        plan = _relayed(root, layout, plan, _plan_pass(layout, unpatched, store, prefix, settings), relay)
+    out = run_pass(root, layout, plan, settings, store["cache"])
+    _score_batch(root, scoring_layout(layout), batch, out)
     return _final_state(out)
 
 
@@ -330,7 +340,7 @@ def _need_logits(rows: list[Row]) -> bool:
     return not all(row["base"]["aim"]["by_rows"] for row in rows)
 
 
-def _plan_pass(batch: list[Row], store: Store, prefix: KVCache, settings: Settings) -> Pass:
+def _plan_pass(layout: Layout, batch: list[Row], store: Store, prefix: KVCache, settings: Settings) -> Pass:
     """Return the pass that computes a batch of rows, which have the same cut and are sorted by their start."""
     base, cut = batch[0]["base"], batch[0]["cut"]
     shortcuts = settings["shortcuts"]
@@ -353,6 +363,9 @@ def _plan_pass(batch: list[Row], store: Store, prefix: KVCache, settings: Settin
         cache_rows = to_device(plan["runs"], base["out"]["hidden"])
         plan = {**plan, **after_prefix(base["inputs"], cut, base["length"], prefix, cache_rows)}
     if "skip_layers" in shortcuts or "share_batches" in shortcuts:
+        plan["skipped"] = {
+            index: store["reads"][site] for index, site in skipped_outputs(layout, batch[0]["start"]).items()
+        }
         plan["joins"] = {}
         for row in batch:
             plan["joins"].setdefault(row["start"], []).append(row["base"]["reads"][row["start"], "resid_pre"][cut:])
