@@ -204,7 +204,12 @@ def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
 
         def find() -> Layout:
             survey = Survey(opened.root, stack_inputs([example], 0, model.dtype))
-            layout = stack_layout(survey, lambda path: any(part(path) for part in towers), name, StackKind.INNER, {})
+            projectors = [inside(path) for path in _projecting_lists(survey, opened.layout["width"])]
+
+            def in_tower(path: str) -> bool:
+                return any(part(path) for part in towers) and not any(part(path) for part in projectors)
+
+            layout = stack_layout(survey, in_tower, name, StackKind.INNER, {})
             layout["stack"]["feeds"] = opened.layout
             return {**layout, "vocabulary": opened.layout["vocabulary"]}
 
@@ -216,6 +221,19 @@ def _tower_of(model: WhiteBoxModel, held: Any, medium: str) -> WhiteBoxModel:
     tower = _inner_stack(model, Live(open_tower, [held]), partial(_in_tower, name), example)
     tower.encoder.find_places = lru_cache(_SIZES_KEPT)(partial(find_places, tower, inputs_of))
     return tower
+
+
+def _projecting_lists(survey: Survey, width: int) -> set[str]:
+    """Return the lists with a module that turns vectors into those of the decoder's `width`. They are no layers."""
+    widths = {
+        (path, side): event.value.shape[-1]
+        for (path, _, side), event in survey.events.items()
+        if event.value is not None and event.value.ndim in (2, 3)
+    }
+    ends = [
+        (path, entering, widths.get((path, "output"))) for (path, side), entering in widths.items() if side == "input"
+    ]
+    return {path.rpartition(".")[0] for path, entering, leaving in ends if entering != leaving == width}
 
 
 def _in_tower(name: str, tower: WhiteBoxModel, final: Encoded) -> Encoded:

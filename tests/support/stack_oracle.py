@@ -50,13 +50,19 @@ def patched_logits(twin, place, layer, clean, corrupted, positions=slice(None), 
         kept.append(parts.clone())
         return parts.reshape(value.shape)
 
-    def before(_, args):
-        return swap(args[0]), *args[1:]
+    def before(_, args, kwargs):
+        if args:
+            return (swap(args[0]), *args[1:]), kwargs
+        name = next(iter(kwargs))
+        return args, kwargs | {name: swap(kwargs[name])}
 
     def after(_, args, out):
         return swap(out) if isinstance(out, torch.Tensor) else (swap(out[0]), *out[1:])
 
-    hook = module.register_forward_pre_hook(before) if side == "input" else module.register_forward_hook(after)
+    if side == "input":
+        hook = module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        hook = module.register_forward_hook(after)
     with torch.no_grad(), hook:
         twin(**clean)
         return twin(**corrupted).logits

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.types import Measurement, Signal
@@ -112,23 +113,11 @@ def draw_overlay(report: Report, title: str, value_label: str, **view_options: A
         boxed_medium, box = example.data.drawn.get("box", ("", None))
         boxes.append(box if boxed_medium == medium and not sheet.item else None)
 
-    report.axis("picture_aspect", "picture", [sheet.aspect for sheet in sheets])
-    report.axis("picture_seconds", "picture", [sheet.seconds for sheet in sheets])
-    report.axis("picture_caption", "picture", captions)
-    report.axis("picture_group", "picture", [groups.index(group) for group in groups])
-    report.axis("picture_case", "picture", [example.id for example in examples])
+    numbers = [groups.index(group) for group in groups]
+    report.arrays.update(overlay_arrays(sheets, values, captions, numbers, [example.id for example in examples], boxes))
     notes = [view_options.pop("note", "")]
-    if any(box is not None for box in boxes):
-        edges = [[np.nan] * 4 if box is None else box for box in boxes]
-        report.arrays["picture_box"] = (("picture", "edge"), np.array(edges))
+    if "picture_box" in report.arrays:
         notes.append("the dashed frame is the `bbox`")
-    report.arrays["picture_jpeg"] = ("picture", np.array([sheet.jpeg for sheet in sheets]))
-
-    report.axis("patch_picture", "patch", np.repeat(range(len(sheets)), [len(sheet.boxes) for sheet in sheets]))
-    patch_boxes = np.concatenate([sheet.boxes for sheet in sheets])
-    for name, column in zip(("left", "top", "right", "bottom"), patch_boxes.T, strict=True):
-        report.axis(f"patch_{name}", "patch", column)
-    report.arrays["patch_value"] = ("patch", np.concatenate(values))
     if words[0] is not None:
         report.arrays["patch_word"] = ("patch", np.concatenate(words))
         view_options["words"] = "patch_word"
@@ -139,6 +128,40 @@ def draw_overlay(report: Report, title: str, value_label: str, **view_options: A
     view_options.setdefault("scale", "relative")
     view_options["note"] = " · ".join(filter(None, notes))
     report.view("overlay", "overlay", title, "patch_value", value_label, ["patch"], **view_options)
+
+
+def overlay_arrays(
+    sheets: Sequence[Picture],
+    values: Sequence[np.ndarray],
+    captions: Sequence[str],
+    groups: Sequence[int],
+    case_ids: Sequence[str],
+    boxes: Sequence[np.ndarray | None],
+) -> xr.Dataset:
+    """Return the arrays of an overlay, whose value is `patch_value`. Each argument has an entry for each picture."""
+    of_pictures = {
+        "aspect": [sheet.aspect for sheet in sheets],
+        "seconds": [sheet.seconds for sheet in sheets],
+        "caption": captions,
+        "group": groups,
+        "case": case_ids,
+    }
+    edges = np.concatenate([sheet.boxes for sheet in sheets]).T
+    of_patches = {
+        "picture": np.repeat(range(len(sheets)), [len(sheet.boxes) for sheet in sheets]),
+        **dict(zip(("left", "top", "right", "bottom"), edges, strict=True)),
+    }
+    arrays = xr.Dataset(
+        {
+            "picture_jpeg": ("picture", np.array([sheet.jpeg for sheet in sheets])),
+            "patch_value": ("patch", np.concatenate(values)),
+        },
+        {f"picture_{name}": ("picture", np.asarray(column)) for name, column in of_pictures.items()}
+        | {f"patch_{name}": ("patch", column) for name, column in of_patches.items()},
+    )
+    if any(box is not None for box in boxes):
+        arrays["picture_box"] = (("picture", "edge"), np.array([[np.nan] * 4 if box is None else box for box in boxes]))
+    return arrays
 
 
 def _position_warning(report: Report) -> str:

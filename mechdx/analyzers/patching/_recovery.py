@@ -15,6 +15,8 @@ from mechdx.analyzers.patching._base import PairedScores, last_phrase
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.core.journal import Journal
 from mechdx.engine.sweeps import Direction
+from mechdx.media.thumbnails import Picture
+from mechdx.media.token_maps import Map
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
 
 if TYPE_CHECKING:
@@ -22,6 +24,20 @@ if TYPE_CHECKING:
 
 ENDS = ("source", "last")
 """The two spans between which the effect travels."""
+
+
+@dataclass(frozen=True)
+class TracedMedium:
+    """How a case's columns lie on its picture or sound."""
+
+    token_map: Map | None
+    """Its grids hold the columns' indices. It is dropped, with its items, once the case has been measured."""
+    box: np.ndarray | None
+    """The case's `bbox`."""
+    regions: tuple[str, ...] = ()
+    unplaced: tuple[str, ...] = ()
+    """In a trace by region, the columns that show a part of the medium, and those that show none."""
+    pictures: list[Picture] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,8 @@ class TracedCase:
     columns: list[Any]
     grid: Floats
     labels: dict[str, str] = field(default_factory=dict)
-    """The labels of the spans that are named by their first words."""
+    """The labels of the spans that are named by their first words, or by their seconds."""
+    medium: TracedMedium | None = None
 
     @property
     def last_injection(self) -> int:

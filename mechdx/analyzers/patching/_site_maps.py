@@ -35,7 +35,7 @@ PEAK_DROP = Signal("peak_drop", "With `ablation`, the largest drop in score at o
 
 @dataclass(frozen=True, kw_only=True)
 class SiteMapAnalyzer(AblatingAnalyzer[Prepared]):
-    """The base of analyzers that patch each site of a `grid`, from a corrupted run, an ablation or a second model."""
+    """The base of analyzers that patch each site of a grid, from a corrupted run, an ablation or a second model."""
 
     component: str = "resid_pre"
     """Any standard name, such as "mlp_out", "head", "neurons" or "features"; or a module's path, as "mlp.c_fc"."""
@@ -100,12 +100,12 @@ class SiteMapAnalyzer(AblatingAnalyzer[Prepared]):
             if reason := source.lacks(Capability.HIDDEN_STATES, prove=False):
                 raise MechdxError(f"`source_model` needs open weights. {source.name} has none to read: {reason}.")
         resolved = super(SiteMapAnalyzer, replace(self, **options)).resolve_options(model, cases)
-        grid = resolved.grid(model)
+        grid = resolved.site_grid(model)
         if resolved.source_model is not None:
             require_match(model, resolved.source_model, grid.keys)
         return resolved
 
-    def grid(self, model: WhiteBoxModel) -> SiteGrid:
+    def site_grid(self, model: WhiteBoxModel) -> SiteGrid:
         """Return the sites of the map, once `resolve_options` has filled in the layers."""
         key = ("grid", repr((self.component, self.sites, self.layers)))
         if key not in model.live.remembered:
@@ -117,7 +117,7 @@ class SiteMapAnalyzer(AblatingAnalyzer[Prepared]):
         return grid
 
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         for layer, name in grid.keys:
             sites = model.layout["layers"][layer]["sites"]
             heads = sites["heads"].get("heads", 0) if "heads" in sites else 0
@@ -143,13 +143,15 @@ class SiteMapAnalyzer(AblatingAnalyzer[Prepared]):
         return self.source_model if self.source_model is not None and self.direction == "noising" else model
 
     def patched_sites(self, model: WhiteBoxModel) -> list[SiteKey]:
-        return self.grid(model).keys
+        return self.site_grid(model).keys
 
     def given_values(self, model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[Pair]:
         if self.source_model is None:
             return super().given_values(model, pairs, journal)
         options = {"shortcuts": self.shortcuts, "memory": self.memory}
-        return across_models(self.source_model, model, pairs, self.grid(model).keys, self.direction, options, journal)
+        return across_models(
+            self.source_model, model, pairs, self.site_grid(model).keys, self.direction, options, journal
+        )
 
     def contrast_phrase(self, model: WhiteBoxModel, clean: float, corrupted: float) -> str:
         if self.source_model is None:

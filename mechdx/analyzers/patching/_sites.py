@@ -12,7 +12,7 @@ from mechdx.analyzers.patching._base import Effect
 from mechdx.core.formatting import listed, percent, rounded
 from mechdx.views.spec import View
 
-_NOTABLE = 0.05
+NOTABLE = 0.05
 """The smallest share of the effect that a finding mentions as carrying it."""
 _VISIBLE = 0.005
 _UNIT_AXES = ("head", "neuron", "feature", "expert")
@@ -47,9 +47,9 @@ def describe_strongest(noun: str, ranked: list[Entry], share_key: str, where: st
     def with_shares(sites: list[Entry]) -> str:
         return listed([f"{site_name(site)} ({percent(site[share_key])})" for site in sites])
 
-    helping = [site for site in ranked[:4] if site[share_key] >= _NOTABLE]
-    opposing = [site for site in ranked[::-1][:2] if site[share_key] <= -_NOTABLE]
-    sentence = f"No single {noun} carries {percent(_NOTABLE)} of it{where}"
+    helping = [site for site in ranked[:4] if site[share_key] >= NOTABLE]
+    opposing = [site for site in ranked[::-1][:2] if site[share_key] <= -NOTABLE]
+    sentence = f"No single {noun} carries {percent(NOTABLE)} of it{where}"
     if largest := [site for site in ranked[:3] if site[share_key] >= _VISIBLE]:
         sentence += f"; the most is in {with_shares(largest)}"
     if helping:
@@ -71,7 +71,7 @@ def describe_drops(ablating: str, ranked: list[Entry]) -> str:
     ways = [lowering, raising] if ranked[0]["drop"] == largest else [raising, lowering]
     clauses = []
     for (verb, sign, sites), most in zip(ways, (4, 2), strict=True):
-        notable = [site for site in sites[:most] if sign * site["drop"] >= _NOTABLE * largest]
+        notable = [site for site in sites[:most] if sign * site["drop"] >= NOTABLE * largest]
         if names := [f"{site_name(site)} (by {rounded(abs(site['drop']))})" for site in notable]:
             clauses.append(f"{verb} it most at {listed(names)}")
     return f"{ablating} {'; it '.join(clauses)}."

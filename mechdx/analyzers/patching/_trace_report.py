@@ -10,8 +10,8 @@ import xarray as xr
 from mechdx.analyzers.patching._base import Effect, last_phrase, source_phrase
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.analyzers.patching._map_views import map_views
-from mechdx.analyzers.patching._recovery import ENDS, TracedCase, crossings
-from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
+from mechdx.analyzers.patching._recovery import ENDS, TracedCase, TracedMedium, crossings
+from mechdx.analyzers.patching._sites import NOTABLE, describe_strongest, ranked_sites
 from mechdx.core.formatting import count, percent
 from mechdx.engine.sweeps import Direction
 from mechdx.views.spec import View
@@ -21,6 +21,16 @@ def locate(
     arrays: xr.Dataset, effect: Effect, cases: list[TracedCase], *, grid: SiteGrid, by: str, depth: int
 ) -> tuple[str, dict[str, Any]]:
     """Return where the effect is carried, as a sentence and as entries for the summary."""
+    sentence, summary = _locate(arrays, effect, cases, grid, by, depth)
+    if by != "region" or not grid.is_residual:
+        return sentence, summary
+    of_regions = _describe_regions(arrays, [case.medium for case in cases if case.medium])
+    return f"{of_regions} {sentence}" if "source_recovery" in arrays else of_regions, summary
+
+
+def _locate(
+    arrays: xr.Dataset, effect: Effect, cases: list[TracedCase], grid: SiteGrid, by: str, depth: int
+) -> tuple[str, dict[str, Any]]:
     ranked = ranked_sites(arrays, "recovery", "recovery", effect)
     summary: dict[str, Any] = {"top_sites": sorted(ranked, key=lambda site: -abs(site["recovery"]))[:10]}
     if grid.is_residual and "source_recovery" in arrays and "last_recovery" not in arrays:
@@ -75,6 +85,32 @@ def trace_views(
         subtitle += " · grey: not measured"
     value_label = f"{score_name} {share} (effect too weak for shares)" if effect.weak else f"share of effect {share}"
     return map_views(arrays, grid, value, name="recovery", title=title, subtitle=subtitle, value_label=value_label)
+
+
+def _describe_regions(arrays: xr.Dataset, media: list[TracedMedium]) -> str:
+    """Return sentences on the regions whose residual carries most, first and last, and on the other positions."""
+    recovery = arrays["recovery"]
+    regions = recovery.sel(span=list(dict.fromkeys(name for medium in media for name in medium.regions))).fillna(0)
+    strongest = regions.isel(span=regions.argmax("span"))
+    names, shares, layers = (values.values.tolist() for values in (strongest["label"], strongest, strongest["layer"]))
+    notable = [index for index, share in enumerate(shares) if share >= NOTABLE]
+    sentence = f"No region alone carries {percent(NOTABLE)} of it."
+    if notable:
+        first, last = notable[0], notable[-1]
+        sentence = (
+            f"Of {regions.sizes['span']} regions patched one at a time, the {names[first]} carries the most at layer "
+            f"{layers[first]} ({percent(shares[first])})"
+        )
+        if last > first:
+            subject = "" if names[last] == names[first] else f"the {names[last]} "
+            sentence += f", and {subject}at layer {layers[last]} ({percent(shares[last])})"
+        if last + 1 < len(layers):
+            sentence += f"; from layer {layers[last + 1]}, none carries {percent(NOTABLE)}"
+        sentence += "."
+    for name in dict.fromkeys(name for medium in media for name in medium.unplaced):
+        subject = "The special tokens' residual" if name == "special tokens" else f"The {name}"
+        sentence += f" {_describe_growth(subject, recovery.sel(span=name))}"
+    return sentence
 
 
 def _describe_growth(subject: str, recovery: xr.DataArray) -> str:

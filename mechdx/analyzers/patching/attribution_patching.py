@@ -74,8 +74,8 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
         by = self.by or ("all" if resolved.is_patched_at_once else "position")
-        layers = None if self.sites is not None else [layer for layer, _ in resolved.grid(model).keys]
-        default_confirm = 16 if by == "all" or self.ablation or is_crowded(resolved.grid(model)) else 0
+        layers = None if self.sites is not None else [layer for layer, _ in resolved.site_grid(model).keys]
+        default_confirm = 16 if by == "all" or self.ablation or is_crowded(resolved.site_grid(model)) else 0
         confirm = default_confirm if self.confirm is None else self.confirm
         steps = 1 if self.corruption_kind == "given" else self.ig_steps
         return replace(resolved, by=by, layers=layers, confirm=confirm, ig_steps=steps)
@@ -112,7 +112,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal
     ) -> Iterator[tuple[Scores, np.ndarray]]:
         """Yield each case's scores, and its estimates as [row, position, unit] of the grid."""
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         contrast = self.contrast(self.patched_model(model), journal)
         by_position = self.by == "position"
         for pairs in self.with_donors(model, [prepared.pair for prepared in batch], 0, journal):
@@ -130,7 +130,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         paired = [case.paired for case in cases]
         effect = self.effect(model, paired, journal)
         options = ReportOptions(
-            grid=self.grid(model),
+            grid=self.site_grid(model),
             by=self.by,
             max_error=self.max_error,
             seed=self.seed,
@@ -147,7 +147,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     ) -> None:
         """Fill in each case's `exact`: at its verification sites, its largest estimate, and the confirmed sites."""
         sweep = self.sweep(direction=self.direction)
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         for batch, own_pairs in self.revisit(model, cases, journal, "exact patches"):
             wanted = [dict.fromkeys(case.verified_at + _largest(case.gain, 1) + confirmed) for case in batch]
             cells = [list(filter(case.has, case_cells)) for case, case_cells in zip(batch, wanted, strict=True)]

@@ -18,7 +18,8 @@ from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, PairedScores
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.analyzers.patching._map_views import conclude_ablation
-from mechdx.analyzers.patching._recovery import ENDS, TracedCase, crossings, recovery_arrays
+from mechdx.analyzers.patching._media_trace import by_position, region_columns, with_overlay, with_pictures
+from mechdx.analyzers.patching._recovery import ENDS, TracedCase, TracedMedium, crossings, recovery_arrays
 from mechdx.analyzers.patching._sentences import LONG_PROMPT, MOST_SPANS, sentence_spans, sentence_tokens, span_label
 from mechdx.analyzers.patching._site_maps import PEAK_DROP, SiteMapAnalyzer
 from mechdx.analyzers.patching._trace_report import locate, trace_views
@@ -37,6 +38,10 @@ from mechdx.models.base import Capability
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
+By = Literal["position", "span", "sentence", "region", "all"]
+
+_GRID = 3
+
 
 @dataclass(frozen=True)
 class TracePlan:
@@ -45,6 +50,7 @@ class TracePlan:
     pair: Pair
     columns: dict[Any, tuple[int, ...]]
     labels: dict[str, str] = field(default_factory=dict)
+    medium: TracedMedium | None = None
 
 
 @registry.analyzers.register
@@ -67,10 +73,12 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         PEAK_DROP,
     )
 
-    by: Literal["position", "span", "sentence", "all"] | None = None
-    """Patch each token, span or sentence, or all at once. By default all for heads, neurons, experts and `sites`;
-    position for cases that line up and have at most 256 tokens; sentence for longer ones that name no span; else
-    span."""
+    by: By | None = None
+    """Patch each token, span, sentence or region of a medium, or all at once. By default all for heads, neurons,
+    experts and `sites`; region in a vision or audio stack; position for cases that line up and have at most 256
+    tokens; sentence for longer ones that name no span; else span."""
+    grid: Count | None = None
+    """With by="region", the cells along each side of an image: 3 by default. A clip gets its square in stretches."""
     window: Count = 1
     """Patch this many neighbouring layers together, centred on each. Not for the residual."""
     sentences_per_span: Count | None = None
@@ -80,20 +88,26 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         super().__post_init__()
         if self.sentences_per_span and self.by not in (None, "sentence"):
             raise MechdxError("`sentences_per_span` is for by='sentence'. Leave one of them out.")
+        if self.grid and (self.by not in (None, "region") or self.sentences_per_span):
+            raise MechdxError("`grid` is for by='region'. Leave one of them out.")
         if self.window > 1 and self.component not in ("attn_out", "mlp_out"):
             raise MechdxError("`window` is for component='attn_out' or 'mlp_out'. Leave it out, or choose one of them.")
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
-        by = self.by or ("sentence" if self.sentences_per_span else resolved._default_by(model, cases))
+        by = self.by or resolved._default_by(model, cases)
         together = self.sentences_per_span
         if by == "sentence" and together is None:
             counts = [len(sentence_tokens(encoded, len(encoded) - 1)) for encoded in self._texts(model, cases, 0)]
             together = max(1, ceil(max(counts, default=1) / MOST_SPANS))
-        return replace(resolved, by=by, sentences_per_span=together)
+        return replace(
+            resolved, by=by, sentences_per_span=together, grid=self.grid or (_GRID if by == "region" else None)
+        )
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> TracePlan:
         pair = self.pair(model, case)
+        if self.by == "region":
+            return TracePlan(pair, *region_columns(model.encoder, case, pair, self.grid or _GRID))
         columns = self._columns(pair)
         labels = {}
         if self.by == "sentence":
@@ -102,14 +116,16 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
                 for name, positions in columns.items()
                 if name not in pair.spans
             }
-        return TracePlan(pair, columns, labels)
+        return TracePlan(
+            pair, columns, labels, by_position(model.encoder, case, pair) if self.by == "position" else None
+        )
 
     def cost(self, model: WhiteBoxModel, prepared: TracePlan) -> int:
         n_patches = self._n_sites(model, prepared) * len(set(prepared.columns.values()))
         return 1 + (len(prepared.pair.noise_seeds) or 1) * (1 + n_patches)
 
     def expected_seconds(self, model: WhiteBoxModel, batch: Sequence[TracePlan]) -> float | None:
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         first_units = replace(grid, n_units=tuple(min(n_units, 1) for n_units in grid.n_units))
         sweep = self.sweep(direction=self.direction)
         work = [(plan.pair, self._variants(model, tuple(first_units.cells()), plan.columns.values())) for plan in batch]
@@ -121,12 +137,14 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         return unpatched + (sampled - unpatched) * n_sites / sum(first_units.n_units)
 
     def faster_way(self, model: WhiteBoxModel) -> str | None:
-        if model.lacks(Capability.GRADIENTS, prove=False) or (self.by == "all" and self.grid(model).is_residual):
+        if self.by == "region":
+            return "Fewer `layers` take less, and so does a smaller `grid`."
+        if model.lacks(Capability.GRADIENTS, prove=False) or (self.by == "all" and self.site_grid(model).is_residual):
             return None
         return "`attribution_patching` screens the same sites in a few passes, and patches the strongest exactly."
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[TracePlan], journal: Journal) -> Iterator[Measurement]:
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         cells = np.array(list(grid.cells()))
         rows, units = cells.T
         variants_at = lru_cache(maxsize=1)(partial(self._variants, model))
@@ -147,7 +165,8 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
                 measurement = self.measurement(model, plan.pair, scores)
                 patched = np.full((grid.shape[0], len(plan.columns), grid.shape[1]), np.nan)
                 patched[rows, :, units] = scores.patched.reshape(-1, len(plan.columns))[source]
-                traced = TracedCase(measurement.data, self.direction, list(plan.columns), patched, plan.labels)
+                medium = with_pictures(plan.medium, measurement.data.weak, journal)
+                traced = TracedCase(measurement.data, self.direction, list(plan.columns), patched, plan.labels, medium)
                 measurement.data = traced
                 measurement.signals |= self._signals(traced, grid, model.n_layers)
                 yield measurement
@@ -156,12 +175,12 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         assert self.by is not None
         cases: list[PairedScores] = [measurement.data.paired for measurement in measured]
         effect = self.effect(model, cases, journal)
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         arrays: xr.Dataset = recovery_arrays(
             measured,
             model,
             grid=grid,
-            by="span" if self.by == "sentence" else self.by,
+            by="span" if self.by in ("sentence", "region") else self.by,
             ablated=bool(self.ablation),
             weak=effect.weak,
             seed=self.seed,
@@ -169,9 +188,11 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         )
         subtitle = self.subtitle(model, cases, effect)
         if self.ablation:
-            return conclude_ablation(
+            ablated = conclude_ablation(
                 arrays, grid, effect, ablation=self.ablation, score_name=self.score_name, subtitle=subtitle
             )
+            arrays, views = with_overlay(ablated.arrays, ablated.views, measured, grid, as_shares=False)
+            return replace(ablated, arrays=arrays, views=views)
         traced: list[TracedCase] = [measurement.data for measurement in measured]
         if last_injection := max(case.last_injection for case in traced):
             journal.caveat(
@@ -193,6 +214,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
             score_name=self.score_name,
             subtitle=subtitle,
         )
+        arrays, views = with_overlay(arrays, views, measured, grid, as_shares=not effect.weak)
         return Conclusion(finding, summary, arrays, views, ["case_recovery"])
 
     @property
@@ -201,7 +223,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
 
     def _n_sites(self, model: WhiteBoxModel, plan: TracePlan) -> int:
         """Return how many sites are patched in each column. Of features, that is a generous guess at those active."""
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         if not (grid.is_features and self.shortcuts):
             return sum(grid.n_units)
         differing = len(plan.pair.clean) - plan.pair.first_difference if self.corruption_kind != "given" else 0
@@ -211,7 +233,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
 
     def _stand_ins(self, model: WhiteBoxModel, pairs: Sequence[Pair]) -> Iterator[np.ndarray]:
         """Yield for each pair which cell's patch serves each cell of the grid: its own, but for idle features."""
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         if grid.is_features and self.shortcuts:
             return map(grid.stand_ins, self.sweep().active_features(self.patched_model(model), pairs, grid.keys))
         return repeat(np.arange(sum(grid.n_units)), len(pairs))
@@ -220,7 +242,7 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
         self, model: WhiteBoxModel, cells: Iterable[tuple[int, int]], columns: Iterable[tuple[int, ...]]
     ) -> list[Variant]:
         """Return a patch for each of these cells of the grid, and within that for each column."""
-        grid = self.grid(model)
+        grid = self.site_grid(model)
         columns = list(columns)
         layers = model.layout["layers"]
         variants: list[Variant] = []
@@ -233,16 +255,25 @@ class CausalTrace(SiteMapAnalyzer[TracePlan]):
             variants += [tuple(Copy(one, None if self.by == "all" else at) for one in together) for at in columns]
         return variants
 
-    def _default_by(
-        self, model: WhiteBoxModel, cases: Sequence[Case]
-    ) -> Literal["position", "span", "sentence", "all"]:
+    def _default_by(self, model: WhiteBoxModel, cases: Sequence[Case]) -> By:
         """Return how finely to patch when `by` is not given."""
+        if self.grid or self.sentences_per_span:
+            return "region" if self.grid else "sentence"
         if self.is_patched_at_once:
             return "all"
+        if model.stack_name in ("vision", "audio") and any(self._has_places(model, case) for case in cases):
+            return "region"
         if any(len(encoded) > LONG_PROMPT for encoded in self._texts(model, cases, LONG_PROMPT // 4)):
             named = self.source or any(case.spans or case.modalities != {"text"} for case in cases)
             return "span" if named else "sentence"
         return "position" if self._line_up(model, cases) else "span"
+
+    @staticmethod
+    def _has_places(model: WhiteBoxModel, case: Case) -> bool:
+        """Return whether it is known where a media stack's positions lie in a case's medium."""
+        with suppress(Exception):  # `prepare` will meet it again, and report it
+            return bool(model.encoder.places(pose(model.encoder, case)).grids)
+        return False
 
     @staticmethod
     def _texts(model: WhiteBoxModel, cases: Sequence[Case], shortest: int) -> Iterator[Encoded]:
