@@ -98,6 +98,10 @@ def test_a_tower_agrees_with_hooks(name, medium):
     for layer, patched in enumerate(by_region[:, 0]):
         assert patched == by_hooks(layers + ".{}", layer, positions=first)
 
+    if (name, medium) == ("gemma4", "audio"):  # its attention is in chunks, and is not transformers' call
+        with pytest.raises(MechdxError, match="has no `heads`"):
+            traced(component="heads")
+        return
     by_head = traced(component="heads")
     for layer in (0, len(by_head) - 1):
         assert by_head[layer, 1] == by_hooks(f"{layers}.{{}}.{projection}", layer, unit=1, n_units=2)

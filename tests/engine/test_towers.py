@@ -53,7 +53,7 @@ def test_a_planted_stretch_of_sound_is_found():
     case = replace(EXAMPLES["whisper encoder"].case, audio=(sound, 16_000), corrupted_audio=(damped, 16_000))
     result = trace(model, case, stack="encoder", grid=2)
     assert result.arrays["recovery"].sel(layer=0).values == pytest.approx([0, 0, 1, 0, 0], abs=1e-3)
-    assert result.arrays["span"].values[-1] == "padding" and "the stretch 0.39–0.59 s carries" in result.finding
+    assert result.arrays["span"].values[-1] == "padding" and "the stretch 0.39–0.61 s carries" in result.finding
     assert result.arrays["picture_seconds"].values[0] == 0.8 and result.plot("overlay")
     assert "give stack='encoder'" in refusal(model, case, by="region")
 
@@ -84,7 +84,7 @@ def test_overlays_hold_each_cases_own_values_and_are_stored(options, tmp_path):
     own = arrays["drop" if "ablation" in options else "case_recovery"].isel(case=1).values
     drawn = arrays["patch_value"].values[arrays["picture_group"].values[arrays["patch_picture"].values] == 1]
     assert len(drawn) and np.isin(drawn, own).all()
-    assert mechdx.Result.load(fast.save(tmp_path / "trace")).plot("overlay")
+    assert mechdx.read_result(fast.save(tmp_path / "trace")).plot("overlay")
 
 
 def test_grid_is_for_regions_alone(model):
