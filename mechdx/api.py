@@ -123,7 +123,14 @@ def patch(model: Any, **options: Any) -> Patched:
 
 
 def activations(
-    model: Any, cases: Any, site: Any, at: str | int = "last", *, chat: bool | None = None, progress: bool = True
+    model: Any,
+    cases: Any,
+    site: Any,
+    at: str | int = "last",
+    *,
+    stack: str | None = None,
+    chat: bool | None = None,
+    progress: bool = True,
 ) -> xr.DataArray:
     """Return one site's values over many cases, in float32, as (case, layer, ...).
 
@@ -132,6 +139,8 @@ def activations(
         cases: Anything that `read_cases` takes.
         site: A standard name, for every layer; or "resid_post.8", or "9.6" for a head, which drop those axes.
         at: "last", a position, "all" (NaN past a prompt's end), or what to average over: "mean", a span or a medium.
+            "last" is the answer position: in a masked model the mask, and in a classifier the token that is pooled.
+        stack: "decoder", "encoder", "vision" or "audio". By default, the layers that feed the output head.
         chat: Whether to apply the chat template, to all cases or none. By default it is not applied to unfinished
             texts. To compare two models, pass False to both, so that they see the same tokens.
         progress: Whether to show a progress bar.
@@ -141,7 +150,7 @@ def activations(
 
     parsed_site = Site.parse(site)
     case_list = read_cases(cases)
-    loaded = load(model)
+    loaded = load(model).stack(stack)
     if reason := loaded.lacks(Capability.HIDDEN_STATES, prove=False):
         raise MechdxError(f"The activations of {loaded.name} cannot be read: {reason}. Pass a model with open weights.")
     with loaded.in_use():

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import mechdx
+from mechdx.core.stacks import StackKind
 from mechdx.diagnosis import triage
 from mechdx.diagnosis.mechanism import counterfactuals, step
 
@@ -23,6 +24,12 @@ NOTICE = "<!-- Written by `python -m tools.tables`. -->"
 OPTION = ["Option", "Default", "Meaning"]
 SHARED = 6
 """An option that this many analyzers have alike is explained once."""
+STACKS = {
+    StackKind.MASKED: "Masked model",
+    StackKind.CLASSIFIER: "Classifier",
+    StackKind.CROSS_DECODER: "Encoder-decoder's decoder",
+    StackKind.INNER: "Its encoder, or a tower",
+}
 
 Kind = type[mechdx.Analyzer[Any]]
 
@@ -99,6 +106,19 @@ def entry(analyzer: Kind, notes: dict[str, str], shared: dict[str, tuple[str, st
     ]
 
 
+def by_stack() -> str:
+    """The table of the kinds of stack that each white-box analyzer is for."""
+    inside = sorted((one for one in mechdx.list_analyzers() if one.looks_inside()), key=attrgetter("key"))
+    alike: dict[tuple[frozenset[StackKind], str], list[str]] = {}
+    for one in inside:
+        alike.setdefault((one.applies_to_stacks, one.stack_limit), []).append(f"[`{one.key}`](#{one.key})")
+    rows = [
+        [", ".join(links), *("yes" if kind in kinds else "" for kind in STACKS), limit]
+        for (kinds, limit), links in sorted(alike.items(), key=lambda item: -len(item[0][0]))
+    ]
+    return table(["Analyzer", *STACKS.values(), "Why not the others"], rows)
+
+
 def analyzers() -> str:
     notes, shared = tomllib.loads(NOTES.read_text()), shared_options()
     for key in sorted({one.key for one in mechdx.list_analyzers()} - notes.keys()):
@@ -108,7 +128,12 @@ def analyzers() -> str:
         "(choosing.md). *Model* is what the model must be able to give: `generate` and `logprobs` can come from a "
         "service, and the rest need open weights. A *signal* is a column of `result.table`."
     )
-    parts = ["# Analyzers", NOTICE, introduction]
+    of_stacks = (
+        "Every analyzer that looks inside a model runs on a decoder-only model's decoder. These are the other kinds of "
+        "stack that each is for. A classifier that is an encoder-decoder needs both of those columns. A check may "
+        "still refuse a model, and says why."
+    )
+    parts = ["# Analyzers", NOTICE, introduction, "## By kind of stack", of_stacks, by_stack()]
     for family, members in groupby(sorted(mechdx.list_analyzers(), key=attrgetter("family")), attrgetter("family")):
         parts += [f"## {family.capitalize()} analyzers"]
         parts += [part for one in members for part in entry(one, notes[one.key], shared)]

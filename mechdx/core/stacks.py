@@ -31,6 +31,11 @@ class StackKind(StrEnum):
         """Whether the answer is a single token or label, and no reply is written."""
         return self in (StackKind.MASKED, StackKind.CLASSIFIER)
 
+    @property
+    def output(self) -> str:
+        """What findings call one of the model's outputs."""
+        return "label" if self == StackKind.CLASSIFIER else "token"
+
 
 DESCRIPTIONS = {
     StackKind.DECODER: "the decoder of a decoder-only model",

@@ -80,8 +80,15 @@ def positions_of(model: CheckedModel, case: Case, encoded: Encoded, at: str | in
         if not -len(encoded) <= at < len(encoded):
             raise CaseError(f"There is no position {at} among its {len(encoded)} tokens.")
         return [int(at) % len(encoded)]
-    if at in ("last", "all", "mean"):
-        return [len(encoded) - 1] if at == "last" else list(range(len(encoded)))
+    if at in ("all", "mean"):
+        return list(range(len(encoded)))
+    if at == "last":
+        if not encoded.last:
+            raise CaseError(
+                "It has no answer position ('last'), since no mask or pooled token stands in this stack. "
+                "Ask for 'mean', 'all', a position or a span."
+            )
+        return encoded.last
     spans = case_spans(model.encoder, case, encoded, caveats)
     if not spans.get(at):
         raise CaseError(f"It has no span or medium {at!r}.{suggest(at, [*spans, 'mean', 'all'])}")

@@ -27,6 +27,17 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float64]
 
 
+def has_path(pair: Pair) -> bool:
+    """Return whether moving what enters the stack in a straight line leads from the clean run to the corrupted one.
+
+    That needs as many positions in both, the answer in one place, and the same tokens in any later stack.
+    """
+    outlines = {
+        (len(run), len(run.source or ()), run.answer_at, run.final and tuple(run.final.ids)) for run in pair.inputs
+    }
+    return len(outlines) == 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contrast:
     """Runs pairs through `worker.attribution`. Each method yields pair by pair, most with the pair's scores."""
@@ -116,6 +127,7 @@ class Contrast:
     def _job(self, pair: Pair) -> JobCase:
         job = pair_job(self.model, pair, self.noise_scale)
         job["align"] = pair.alignment if pair.shifted else None
+        job["has_path"] = has_path(pair)
         job["cut"] = pair.first_difference
         if pair.given:  # the one input stands on both sides
             job |= {"runs": [{"input": 0}, *job["runs"]], "draws": 1, "cut": 0}

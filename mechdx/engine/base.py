@@ -147,6 +147,10 @@ class EngineModel(Model):
         return StackKind(self.layout["stack"]["kind"] if "stack" in self.layout else "decoder")
 
     @property
+    def has_cross_attention(self) -> bool:
+        return "stack" in self.layout and "source" in self.layout["stack"]
+
+    @property
     def stack_name(self) -> str:
         """The name of the stack whose layers this model's sites lie in."""
         return self.layout["stack"]["name"] if "stack" in self.layout else "decoder"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -13,11 +14,12 @@ import numpy as np
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.inputs.answer_tokens import Target, scoring
 from mechdx.engine.inputs.attended_spans import note_absent
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.prompt_form import form_caveats, pose
-from mechdx.engine.inputs.spans import case_spans
+from mechdx.engine.inputs.spans import case_spans, differing, find_spans
 from mechdx.engine.job_types import JobOptions, Measure, Measured, MeasureRequest
 from mechdx.engine.jobs import in_jobs
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EncodedCase:
-    """A case as the model receives it. The answer position is its last token."""
+    """A case as one stack of the model receives it."""
 
     case: Case
     encoded: Encoded
@@ -60,6 +62,30 @@ def encoded_case(model: CheckedModel, case: Case, encoded: Encoded | None = None
         encoded = pose(model.encoder, case)
         caveats += form_caveats(model.encoder, encoded)
     return EncodedCase(case, encoded, case_spans(model.encoder, case, encoded, caveats), caveats)
+
+
+def source_of(model: CheckedModel, prepared: EncodedCase) -> EncodedCase:
+    """Return a case of an encoder-decoder's decoder as the encoder receives it: the keys of cross-attention."""
+    case = prepared.case
+    assert prepared.encoded.source is not None
+    source = replace(prepared.encoded.source, final=prepared.encoded)
+    caveats: list[str] = []
+    spans = {**source.media, **find_spans(model.encoder, case, source, case.spans, caveats), "last": []}
+    if case.corrupted is not None:
+        corrupted = model.encoder.encode(case.corrupted, source.items, None, form=prepared.encoded.form)
+        spans = {"source": differing(source.ids, corrupted.all_ids[0]), **spans}
+    return EncodedCase(case, source, spans, caveats)
+
+
+def has_answer_position(model: CheckedModel, cases: Sequence[Case]) -> bool:
+    """Return whether the stack reads every case's answer at a position: its last token, a mask or a pooled token."""
+    if model.stack_kind != StackKind.MASKED:
+        return bool(model.example.last)
+    for case in cases:
+        with suppress(CaseError):  # it is reported when the case is prepared
+            if not model.encoder.encode_case(case).last:
+                return False
+    return True
 
 
 def with_margin(model: CheckedModel, case_input: EncodedCase, target: Target | None) -> EncodedCase:

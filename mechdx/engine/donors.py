@@ -13,6 +13,7 @@ from mechdx.core.edits import Splice
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
+from mechdx.core.stacks import DESCRIPTIONS
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.inputs.pairs import Given, Pair
 from mechdx.engine.job_types import JobOptions, Measured, MeasureRequest
@@ -97,6 +98,11 @@ def require_match(model: CheckedModel, source: CheckedModel, sites: Sequence[Sit
                 f"{model.name}. Use two models of one architecture and tokenizer, such as a fine-tune and its base."
             )
 
+    require("its kind", DESCRIPTIONS[model.stack_kind], DESCRIPTIONS[source.stack_kind])
+    labels = [getattr(one.encoder, "class_names", []) for one in (model, source)]
+    require("the number of its labels", *map(len, labels))
+    for number, names in enumerate(zip(*labels, strict=True)):
+        require(f"label {number}", *map(repr, names))
     require("width", model.layout["width"], source.layout["width"])
     require("the number of layers", model.n_layers, source.n_layers)
     require("the size of its vocabulary", model.layout["vocabulary"], source.layout["vocabulary"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import cycle, islice
+from math import prod
 from typing import TYPE_CHECKING
 
 from mechdx.core.errors import MechdxError, suggest
@@ -50,42 +51,59 @@ def _add(model: EngineModel, name: str) -> None:
     candidates: list[dict[str, ResolvedSite]] = [
         {**layer["sites"], name: {"name": name, "path": f"{layer['path']}.{path}", "at": side}} for layer in layers
     ]
-    probe = model.inputs([Encoded(list(islice(cycle(model.encoder.continuation("", "a b c")), _PROBE_LENGTH)))])
-    seen = iter(model.execute(visits, probe, [site for sites in candidates for site in sites.values()]))
+    probe = _probe(model)
+    all_sites = [site for sites in candidates for site in sites.values()]
+    seen = iter(model.execute(visits, model.inputs([probe]), all_sites))
     placed = []
     for layer, sites in zip(layers, candidates, strict=True):
         visited: dict[str, Visit | None] = dict(zip(sites, seen, strict=False))
         if own := visited.pop(name):
-            sites[name] = _shaped(sites[name], own)
+            sites[name] = _shaped(sites[name], own, len(probe), bool(sites["resid_pre"].get("flat")))
             place = sum(visit is None or visit["order"] <= own["order"] for visit in visited.values())
             names = list(layer["sites"])
             placed.append((layer, {other: sites[other] for other in [*names[:place], name, *names[place:]]}))
     if not placed:
-        raise MechdxError(f"{model.name} does not call `{path}` in a pass over text, so it has no {side}.")
+        raise MechdxError(f"{model.name} does not call `{path}` in a plain pass, so it has no {side}.")
     for layer, sites in placed:
         layer["sites"] = sites
 
 
-def _shaped(site: ResolvedSite, visit: Visit) -> ResolvedSite:
-    """Return the site with the way to its standard shape, or raise if it has no single value for each token."""
+def _probe(model: EngineModel) -> Encoded:
+    """Return an input of the stack, by whose length the axis of positions can be told from any other."""
+    ids = list(islice(cycle(model.encoder.continuation("", "a b c") or [0]), _PROBE_LENGTH))
+    if "stack" not in model.layout:
+        return Encoded(ids)
+    example = model.example
+    if example.media:
+        return example
+    if example.source is not None:  # a module that works on the encoder's positions must not pass for a site
+        return example.followed_by(ids[:1]) if len(example) == len(example.source) and example.argument else example
+    return model.encoder.encode([*example.ids[:-1], *ids][: _PROBE_LENGTH - 1] + example.ids[-1:])
+
+
+def _shaped(site: ResolvedSite, visit: Visit, length: int, in_tiles: bool) -> ResolvedSite:
+    """Return the site with the way to its standard shape, or raise if it has no single value for each token.
+
+    The probe had `length` positions. A tower may hold them `in_tiles`, as rows of their own.
+    """
     shape = visit["shape"]
     if visit["times"] > 1:
         reason = f"it is called {visit['times']} times in a pass"
     elif shape is None:
         reason = f"its {site['at']} is no tensor of floats"
-    elif len(shape) == 2 and shape[0] == _PROBE_LENGTH:
+    elif (len(shape) == 2 or (in_tiles and len(shape) == 3)) and prod(shape[:-1]) == length:
         return {**site, "flat": True}
-    elif len(shape) > 2 and shape[0] == 1 and shape.count(_PROBE_LENGTH) == 1 and _PROBE_LENGTH in shape[1:3]:
-        return {**site, "transposed": shape[2] == _PROBE_LENGTH}
+    elif len(shape) > 2 and shape[0] == 1 and shape.count(length) == 1 and length in shape[1:3]:
+        return {**site, "transposed": shape[2] == length}
     else:
-        reason = f"its {site['at']} for {_PROBE_LENGTH} tokens is {tuple(shape)}, with no single axis of positions"
+        reason = f"its {site['at']} for {length} tokens is {tuple(shape)}, with no single axis of positions"
     raise MechdxError(f"`{site['path']}` cannot be a site: {reason}.")
 
 
 def _not_in_a_layer(model: EngineModel, path: str, modules: list[str]) -> MechdxError:
     if path in modules:
         return MechdxError(
-            f"`{path}` lies outside the decoder's layers, so it cannot be a site. The embeddings arrive at "
+            f"`{path}` lies outside the {model.stack_name}'s layers, so it cannot be a site. The embeddings arrive at "
             "'resid_pre.0', and the final norm reads 'resid_post.-1'."
         )
     prefixes = [f"{layer['path']}." for layer in model.layout["layers"]]

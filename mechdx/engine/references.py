@@ -88,6 +88,8 @@ def mean_values(
             {"positions": row.clip(0).tolist(), "summed": sorted({*reference.words, *reference.media} - own_sinks)}
             for reference, row, own_sinks in zip(references, positions, sinks, strict=True)
         ]
+        if model.has_cross_attention and not any(request["summed"] for request in requests):
+            requests = [request | {"summed": [0]} for request in requests]  # a lone start token has read the prompt
         n_ordinary = sum(len(request["summed"]) for request in requests)
         if not n_ordinary:
             raise _only_first_tokens()

@@ -80,6 +80,11 @@ class Model:
         """How the stack that is studied leads to the model's answer."""
         return StackKind.DECODER
 
+    @property
+    def has_cross_attention(self) -> bool:
+        """Whether the stack that is studied reads an encoder's output, as a classifier's decoder may too."""
+        return False
+
     def stack(self, name: str | None) -> Model:
         """Return the same model, with its layers and sites those of another stack.
 

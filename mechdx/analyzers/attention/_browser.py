@@ -48,3 +48,30 @@ def draw_browser(report: LayerReport) -> None:
         labels={"browser_example": "browser_heading", "browser_query": "browser_token"},
         note=note,
     )
+
+
+def draw_cross_browser(report: LayerReport) -> None:
+    """Add the browser of cross-attention, from each example's `cross_weights`, `written_token` and `source_place`."""
+    if not report.examples:
+        return
+    largest = max(example.data.drawn["cross_weights"].size for example in report.examples)
+    shown = report.examples[: min(max(MOST_WEIGHTS // largest, 1), MOST_EXAMPLES)]
+    drawn = [example.data.drawn for example in shown]
+    example, query, key = "cross_example", "cross_query", "cross_key"
+    axes = [example, "layer", "head", query, key]
+    report.arrays["cross_browser_weight"] = (axes, padded([one["cross_weights"] for one in drawn], dtype=np.float16))
+    report.axis(example, example, [one.id for one in shown])
+    report.axis("cross_heading", example, [report.name_of(one, 60) for one in shown])
+    for axis, name in ((query, "written_token"), (key, "source_place")):
+        report.axis(f"{axis}_token", (example, axis), padded([one[name] for one in drawn], "", str))
+        report.axis(f"{axis}_position", (example, axis), padded([np.arange(len(one[name])) for one in drawn], -1, int))
+    report.view(
+        "cross_browser",
+        "attention",
+        "Cross-attention by head and token",
+        "cross_browser_weight",
+        "attention",
+        axes,
+        labels={example: "cross_heading", query: f"{query}_token", key: f"{key}_token"},
+        note="a token of the reply stands for the position that writes it",
+    )

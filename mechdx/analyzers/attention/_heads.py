@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 
-from mechdx.analyzers.base.layer_report import LayerReport
+from mechdx.analyzers.base.layer_report import HeadScore, LayerReport
 from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.base.white_box import Layers, Observer, media_positions, softmax_layers
 from mechdx.core.arrays import padded
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
 NOT_EXPLANATION = "Attention is not explanation: `attention_knockout` tests whether what is attended to matters."
-_FEWEST_LATER = 8
-"""A token needs this many later ones to be judged a sink, unless it is the first."""
+_FEWEST_READERS = 8
+"""This many others must be able to attend to a token for it to be judged a sink, unless no token has more."""
 _SINK_HEADS = 0.1
 """The share of the heads that must park on a token for it to be a sink."""
 
@@ -32,6 +32,7 @@ class HeadScores(TypedDict):
     # [layer, head]
     sink: np.ndarray
     previous_token: np.ndarray
+    next_token: np.ndarray
     induction: np.ndarray
     # Over positions; the first two are means over all heads.
     received: np.ndarray
@@ -48,6 +49,12 @@ class HeadScores(TypedDict):
     window: NotRequired[np.ndarray]
     browsed: NotRequired[np.ndarray]
     pattern: NotRequired[np.ndarray]
+    # Of cross-attention.
+    diagonality: NotRequired[np.ndarray]
+    cross_mass: NotRequired[np.ndarray]
+    cross_weights: NotRequired[np.ndarray]
+    alignment: NotRequired[np.ndarray]
+    cross_pattern: NotRequired[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,15 @@ class HeadSelection:
             return len(self.layers) * len(self.heads)
         sites: list[Any] = [model.layout["layers"][layer]["sites"].get("heads", {}) for layer in self.layers]
         return len(self.layers) * max(site.get("heads", model.layout["width"] // 32) for site in sites)
+
+
+def attends_both_ways(model: WhiteBoxModel) -> bool:
+    """Return whether the stack is an encoder or a tower, whose positions read later ones too."""
+    return model.stack_name != "decoder"
+
+
+def head_name(score: HeadScore) -> str:
+    return f"{score['layer']}.{score['head']}"
 
 
 def select_heads(model: WhiteBoxModel, layers: Layers, heads: int | Sequence[int] | None) -> HeadSelection:
@@ -100,15 +116,16 @@ def score_heads(
         ids = np.array(prepared.encoded.ids)
         ids[media_positions(prepared.encoded)] = -1
         work.append((prepared.encoded, {"ids": ids.tolist(), "key": 0, **settings}))
-    options |= {"layers": selection.layers, "heads": selection.heads}
+    options |= {"layers": selection.layers, "heads": selection.heads, "both_ways": attends_both_ways(model)}
     for output in analyzer.run_measure(model, attention.heads, work, journal, **options):
         layers = output.pop("layers")
         n_heads = sum(len(layer["sink"]) for layer in layers)
         sums = [name for name in output if name.startswith("sum_")]
         means = {name.removeprefix("sum_"): output.pop(name) / n_heads for name in sums}
         output |= {name: padded([layer[name] for layer in layers]) for name in layers[0]} | means
-        judged = output["above"][: max(1, len(output["above"]) - _FEWEST_LATER)]
-        output["sinks"] = np.flatnonzero(judged >= _SINK_HEADS).tolist()
+        readers = output.pop("readers")
+        judged = readers >= min(_FEWEST_READERS, readers.max())
+        output["sinks"] = np.flatnonzero(judged & (output["above"] >= _SINK_HEADS)).tolist()
         yield output
 
 

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from mechdx.analyzers.attention._browser import MOST_EXAMPLES, browsed_positions, draw_browser
-from mechdx.analyzers.attention._heads import NOT_EXPLANATION, head_report, score_heads, select_heads
+from mechdx.analyzers.attention._cross import CrossAttention, conclude_cross, measures_cross, with_replies
+from mechdx.analyzers.attention._heads import (
+    NOT_EXPLANATION,
+    attends_both_ways,
+    head_name,
+    head_report,
+    score_heads,
+    select_heads,
+)
 from mechdx.analyzers.base import media_maps, registry, token_scores
 from mechdx.analyzers.base.layer_report import LayerReport, strongest_heads
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import Layers, Observer
+from mechdx.core.case import Case
 from mechdx.core.formatting import over, percent
 from mechdx.core.journal import Journal
-from mechdx.core.validation import Proportion
+from mechdx.core.stacks import StackKind
+from mechdx.core.validation import Count, Proportion
 from mechdx.engine.activations import positions_of
-from mechdx.engine.capture import EncodedCase
+from mechdx.engine.capture import EncodedCase, has_answer_position
 from mechdx.models.base import Capability
 
 if TYPE_CHECKING:
@@ -27,25 +37,36 @@ if TYPE_CHECKING:
 
 _WINDOW = 40
 """The most tokens whose attention to each other is drawn."""
-_SCORES = {"entropy": "entropy", "previous_token": "previous-token score", "induction": "induction score"}
-_UNNAMED = (token_scores.FIRST, token_scores.TEXT, token_scores.TEMPLATE, token_scores.LAST)
+_SCORES = {
+    "entropy": "entropy",
+    "previous_token": "previous-token score",
+    "next_token": "next-token score",
+    "induction": "induction score",
+}
 
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class Attention(Observer):
-    """Each head's weight on the parts of the input, how spread out it is, and whether it is of a known kind."""
+    """Each head's weight on the parts of the input, how spread out it is, and whether it is of a known kind.
+
+    An encoder-decoder's decoder is read along the case's `response`, or else along its own reply. Its cross-attention
+    heads are scored too, by how far they go through the source in order.
+    """
 
     key: ClassVar[str] = "attention"
     family: ClassVar[str] = "attention"
     question: ClassVar[str] = "Where does each head look?"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.ATTENTION})
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
     signals: ClassVar[tuple[Signal, ...]] = (
         *token_scores.SHARE_SIGNALS,
         Signal("entropy", "How evenly a head spreads its attention over what it can see, from 0 to 1; the mean."),
-        Signal("distance", "How many tokens back a head looks; the mean."),
+        Signal("distance", "How many positions away a head looks; the mean."),
         Signal("previous_token", "The best head's mean weight on the token before, over all queries."),
+        Signal("next_token", "Where attention goes both ways, the same for the token after."),
+        Signal("diagonality", "How far the best cross-attention head goes through the source in order, up to 1."),
         Signal("induction", "The best head's mean weight on what followed a token before, over all repeated tokens."),
         *media_maps.MAP_SIGNALS,
     )
@@ -56,28 +77,45 @@ class Attention(Observer):
     """Head numbers within those layers. By default, all."""
     threshold: Proportion = 0.3
     """A head parks its attention on a token if later tokens give it more than this, on average."""
-    queries: int | str = "last"
-    """Whose attention is described: "last" (the answer position), a position, or the mean over a span or "all"."""
+    queries: int | str | None = None
+    """Whose attention is described: "last" (the answer position), a position, or the mean over a span or "all".
+    By default "last"; but "all" along an encoder-decoder's reply, and where there is no mask or pooled token."""
     keep_patterns: bool = False
     """Keep every chosen head's whole matrix, as `pattern(case, layer, head, query, key)`. It can be very large."""
 
+    max_new_tokens: Count = 128
+    """The longest reply that an encoder-decoder writes."""
+
+    def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        if self.queries is not None:
+            return self
+        at_answer = model.stack_kind != StackKind.CROSS_DECODER and has_answer_position(model, cases)
+        return replace(self, queries="last" if at_answer else "all")
+
+    def checked_names(self, model: WhiteBoxModel) -> list[str]:
+        names = super().checked_names(model)
+        return [*names, "cross_pattern"] if measures_cross(model) else names
+
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
+        measurements = [self.measurement(model, prepared) for prepared in batch]
+        batch = with_replies(model, batch, measurements, self.max_new_tokens, journal)
         parts = [token_scores.parts_of(model, prepared) for prepared in batch]
         selection = select_heads(model, self.layers, self.heads)
-        browsed = list(journal.kept["examples"].values())[:MOST_EXAMPLES]
-        case_settings: list[dict[str, Any]] = []
-        for prepared, case_parts in zip(batch, parts, strict=True):
-            queries = positions_of(model, prepared.case, prepared.encoded, self.queries, [])
-            window = list(range(len(prepared.encoded)))[-_WINDOW:] if self.is_example(prepared, journal) else []
-            case_settings.append({"queries": queries, "spans": list(case_parts.values()), "window": window})
-            if any(case is prepared.case for case in browsed):
-                case_settings[-1]["browsed"] = browsed_positions(
-                    len(prepared.encoded), selection.count(model), len(browsed)
-                )
-        outputs = score_heads(
-            self, selection, model, batch, case_settings, journal, threshold=self.threshold, whole=self.keep_patterns
-        )
-        for prepared, case_parts, settings, output in zip(batch, parts, case_settings, outputs, strict=True):
+        crosses = [
+            CrossAttention.of(model, prepared, self.is_example(prepared, journal)) if measures_cross(model) else None
+            for prepared in batch
+        ]
+        case_settings = [
+            {"queries": self._queries(model, prepared), "spans": list(case_parts.values())}
+            | self._drawn_positions(prepared, selection.count(model), journal)
+            | (cross.settings() if cross else {})
+            for prepared, case_parts, cross in zip(batch, parts, crosses, strict=True)
+        ]
+        options = {"threshold": self.threshold, "whole": self.keep_patterns, "cross": measures_cross(model)}
+        outputs = score_heads(self, selection, model, batch, case_settings, journal, **options)
+        for prepared, measurement, case_parts, cross, settings, output in zip(
+            batch, measurements, parts, crosses, case_settings, outputs, strict=True
+        ):
             with warnings.catch_warnings(action="ignore"):  # no token repeats
                 signals = {
                     "entropy": np.nanmean(output["entropy"]),
@@ -85,7 +123,9 @@ class Attention(Observer):
                     "previous_token": np.nanmax(output["previous_token"]),
                     "induction": np.nanmax(output["induction"]),
                 }
-            measurement = self.measurement(model, prepared, **signals)
+            if attends_both_ways(model):
+                signals["next_token"] = np.nanmax(output["next_token"])
+            measurement.signals |= signals
             arrays = measurement.data.arrays
             is_example = self.is_example(prepared, journal)
             arrays |= {name: output.get(name) for name in (*signals, "pattern")}
@@ -106,7 +146,9 @@ class Attention(Observer):
             media_maps.record_maps(
                 prepared.case, measurement, media_maps.maps_of(model, prepared, output["weights"]), is_example
             )
-            if is_example:
+            if cross:
+                cross.record(model, measurement, output)
+            if settings.get("window"):
                 measurement.data.drawn |= {"tokens": output["window"], "matrix_tokens": arrays["token"][-_WINDOW:]}
             if positions := settings.get("browsed"):
                 tokens = [arrays["token"][position] for position in positions]
@@ -117,10 +159,31 @@ class Attention(Observer):
                 }
             yield measurement
 
+    def _queries(self, model: WhiteBoxModel, prepared: EncodedCase) -> list[int]:
+        """Return the positions whose attention is described. The answer position stays where it was before a reply."""
+        assert self.queries is not None, "`resolve_options` comes first"
+        if self.queries == "last" and prepared.spans["last"]:
+            return prepared.spans["last"]
+        return positions_of(model, prepared.case, prepared.encoded, self.queries, [])
+
+    def _drawn_positions(self, prepared: EncodedCase, n_heads: int, journal: Journal) -> dict[str, Any]:
+        """Return the positions of an example's matrix and browser. Patches and frames are drawn all or none."""
+        length = len(prepared.encoded)
+        browsed = list(journal.kept["examples"].values())[:MOST_EXAMPLES]
+        drawn = {}
+        if self.is_example(prepared, journal):
+            drawn["window"] = list(range(length))[-_WINDOW:]
+        if any(case is prepared.case for case in browsed):
+            drawn["browsed"] = browsed_positions(length, n_heads, len(browsed))
+        has_tokens = prepared.encoded.ids[0] >= 0
+        return {name: positions for name, positions in drawn.items() if has_tokens or len(positions) == length}
+
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report = head_report(self, select_heads(model, self.layers, self.heads), model, measured, journal)
         axes = ["layer", "head"]
         query_names = {"last": "the answer position", "all": "the average token", "mean": "the average token"}
+        if model.example.ids[0] < 0:
+            query_names |= dict.fromkeys(("all", "mean"), "the average position")
         if isinstance(self.queries, str):
             query_name = query_names.get(self.queries) or token_scores.part_phrase(self.queries)
         else:
@@ -136,7 +199,9 @@ class Attention(Observer):
         report.keep("top_tokens_with_sinks", "place")
         report.keep("pattern", *axes, "query", "key")
 
-        focus = next((span for span in report.arrays["span"].values.tolist() if span not in _UNNAMED), None)
+        whole_input = model.example.media if attends_both_ways(model) else ()
+        spans = report.arrays["span"].values.tolist()
+        focus = next((span for span in spans if span not in (*token_scores.UNNAMED, *whole_input)), None)
         for measurement in measured:
             measurement.data.arrays["focus"] = (
                 measurement.data.arrays["mass"].get(focus) if focus else measurement.data.arrays["entropy"]
@@ -154,23 +219,32 @@ class Attention(Observer):
         self._draw_examples(report, query_name)
         journal.caveat(NOT_EXPLANATION)
 
-        summary: dict[str, Any] = {
-            f"top_{name}": strongest_heads(report.arrays[f"{name}_mean"], 5) for name in ("previous_token", "induction")
-        }
+        kinds = [name for name in ("previous_token", "next_token", "induction") if name in report.arrays]
+        summary: dict[str, Any] = {f"top_{name}": strongest_heads(report.arrays[f"{name}_mean"], 5) for name in kinds}
         finding = f"{over(len(measured))}, {query_name} puts, on average over heads, {shares}."
         if focus:
             summary["top_focus"] = strongest_heads(report.arrays["focus_mean"], 5)
             best = summary["top_focus"][0]
-            head = f"{best['layer']}.{best['head']}"
             share = percent(best["value"])
-            finding += f" Head {head} looks most at {token_scores.part_phrase(focus)} ({share})."
+            finding += f" Head {head_name(best)} looks most at {token_scores.part_phrase(focus)} ({share})."
         finding += token_scores.describe_top_token(report, "Sinks aside, the most attended token")
+        if summary.get("top_next_token") and "image" not in model.example.media:
+            following, previous = summary["top_next_token"][0], summary["top_previous_token"][0]
+            finding += (
+                f" Head {head_name(following)} attends most to the next position ({percent(following['value'])}), "
+                f"and head {head_name(previous)} to the previous one ({percent(previous['value'])})."
+            )
+        if model.has_cross_attention:
+            of_cross, cross_summary = conclude_cross(report, query_name)
+            finding += f" That is self-attention. {of_cross}"
+            summary |= cross_summary
         return report.conclusion(finding + media_maps.describe_map(report), focus=focus, **summary)
 
     @staticmethod
     def _draw_scores(report: LayerReport) -> None:
         """Add one view of all the layer × head tables, with a slider to choose among them."""
-        tables = {label: report.arrays[f"{name}_mean"].values for name, label in _SCORES.items()}
+        scores = {name: label for name, label in _SCORES.items() if name in report.arrays}
+        tables = {label: report.arrays[f"{name}_mean"].values for name, label in scores.items()}
         for span in report.arrays["span"].values.tolist():
             tables[f"weight on {token_scores.part_phrase(span)}"] = report.arrays["mass_mean"].sel(span=span).values
         report.axis("score", "score", list(tables))

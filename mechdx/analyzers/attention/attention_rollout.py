@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, ClassVar, Literal, TypedDict
 
 import numpy as np
 
-from mechdx.analyzers.attention._heads import NOT_EXPLANATION
+from mechdx.analyzers.attention._heads import NOT_EXPLANATION, attends_both_ways
 from mechdx.analyzers.base import media_maps, registry, token_scores
 from mechdx.analyzers.base.layer_report import LayerReport
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import Layers, MeasureInput, Observer, media_positions, softmax_layers
 from mechdx.core.formatting import listed, over, rounded
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.capture import EncodedCase
 from mechdx.models.base import Capability
 
@@ -32,12 +33,17 @@ class RolloutOutput(TypedDict):
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class AttentionRollout(Observer):
-    """Multiply the layers' attention together, skip connections included, and compare with uniform attention."""
+    """Multiply the layers' attention together, skip connections included, and compare with uniform attention.
+
+    Without a mask or a pooled token, the rollout is the mean over all positions.
+    """
 
     key: ClassVar[str] = "attention_rollout"
     family: ClassVar[str] = "attention"
     question: ClassVar[str] = "Which inputs reach the answer position through the whole stack?"
     paper: ClassVar[str] = "Abnar & Zuidema 2020"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind) - {StackKind.CROSS_DECODER}
+    stack_limit: ClassVar[str] = "The prompt reaches it by cross-attention, which a rollout does not follow."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.ATTENTION})
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -54,7 +60,10 @@ class AttentionRollout(Observer):
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
         from mechdx.engine.worker.measures import attention
 
-        work: list[MeasureInput] = [(prepared.encoded, {}) for prepared in batch]
+        work: list[MeasureInput] = [
+            (prepared.encoded, {"positions": prepared.spans["last"] or list(range(len(prepared.encoded)))})
+            for prepared in batch
+        ]
         layers = softmax_layers(model, self.layers)
         outputs: Iterator[RolloutOutput] = self.run_measure(
             model, attention.rollout, work, journal, layers=layers, fuse=self.fuse
@@ -72,13 +81,16 @@ class AttentionRollout(Observer):
                     name: weights[positions].sum() / uniform[positions].sum() for name, positions in parts.items()
                 }
                 measurement.signals["media_ratio"] = weights[media].sum() / uniform[media].sum() if media else None
+            measurement.data.arrays["from_answer"] = bool(prepared.spans["last"])
             measurement.data.arrays |= {"weight": weights, "ratio": ratio, "span_ratio": ratios}
             token_scores.record_shares(
                 prepared, measurement, {name: weights[positions].sum() for name, positions in parts.items()}
             )
-            # The first token is a sink, and the last is the answer position's own skip connection.
+            # Special tokens are sinks, and the answer position has its own skip connection.
             inner_ratio = ratio.copy()
-            inner_ratio[[0, -1]] = np.nan
+            for name in (token_scores.FIRST, token_scores.SPECIAL):
+                inner_ratio[parts.get(name, [])] = np.nan
+            inner_ratio[prepared.spans["last"]] = np.nan
             token_scores.record_tokens(model, prepared, measurement, inner_ratio, is_example)
             media_maps.record_maps(
                 prepared.case, measurement, media_maps.maps_of(model, prepared, np.nan_to_num(ratio)), is_example
@@ -88,23 +100,27 @@ class AttentionRollout(Observer):
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report = LayerReport(self, model, measured, journal, softmax_layers(model, self.layers))
         label = "× uniform attention"
-        media_maps.draw_overlay(report, "Which parts reach the answer, against uniform attention", label)
-        note = "the first and last token are left uncoloured"
-        report.text(
-            "text", "Which tokens reach the answer, against uniform attention", label, scale="relative", note=note
-        )
+        from_answer = [measurement.data.arrays["from_answer"] for measurement in measured]
+        goal = "the answer" if any(from_answer) else "the average position"
+        if any(from_answer) and not all(from_answer):
+            journal.caveat("In the cases that have no mask, the rollout is the mean over all positions.")
+        media_maps.draw_overlay(report, f"Which parts reach {goal}, against uniform attention", label)
+        uncoloured = "special tokens" if attends_both_ways(model) else "the first and last token"
+        title = f"Which tokens reach {goal}, against uniform attention"
+        report.text("text", title, label, scale="relative", note=f"{uncoloured} are left uncoloured")
         shares = token_scores.draw_shares(
-            report, "Where attention leads from the answer, through all layers", "share of the rollout"
+            report, f"Where attention leads from {goal}, through all layers", "share of the rollout"
         )
         media_maps.draw_mean_maps(report, "the rollout")
         for name in ("weight", "ratio"):
             report.keep(name, "position")
         report.add("span_ratio", "span")
-        journal.caveat(
-            "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map statistics "
-            "and the top tokens use its ratio to the rollout of uniform attention. In a deep stack, that ratio in "
-            "turn favours late tokens; a few `layers` show more."
-        )
+        if not attends_both_ways(model):
+            journal.caveat(
+                "A causal mask piles the rollout on early tokens whatever they say, so the pictures, the map "
+                "statistics and the top tokens use its ratio to the rollout of uniform attention. In a deep stack, "
+                "that ratio in turn favours late tokens; a few `layers` show more."
+            )
         journal.caveat(NOT_EXPLANATION)
         if any(layer["mixers"] and index not in report.layers for index, layer in enumerate(model.layout["layers"])):
             journal.caveat(
@@ -114,7 +130,7 @@ class AttentionRollout(Observer):
         ratios = (
             report.arrays["span_ratio_mean"]
             .to_series()
-            .drop([token_scores.LAST, token_scores.TEMPLATE], errors="ignore")
+            .drop([token_scores.LAST, token_scores.ANSWER, token_scores.TEMPLATE], errors="ignore")
             .dropna()
         )
         comparison = listed(
@@ -123,6 +139,7 @@ class AttentionRollout(Observer):
                 for name, value in ratios.iloc[:3].items()
             ]
         )
-        finding = f"{over(len(measured))}, following attention back through all layers puts {shares}."
+        start = "" if any(from_answer) else f" from {goal}"
+        finding = f"{over(len(measured))}, following attention back{start} through all layers puts {shares}."
         finding += f" Compared with uniform attention, that is {comparison}."
         return report.conclusion(finding + media_maps.describe_map(report))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from mechdx.analyzers.attention._heads import head_report, score_heads, select_heads
+from mechdx.analyzers.attention._heads import attends_both_ways, head_report, score_heads, select_heads
 from mechdx.analyzers.base import media_maps, registry, token_scores
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import Layers, Observer
@@ -17,6 +17,7 @@ from mechdx.core.case import Case
 from mechdx.core.errors import CaseError
 from mechdx.core.formatting import listed, over, percent
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Natural, Proportion
 from mechdx.engine.capture import EncodedCase
 from mechdx.models.base import Capability
@@ -28,12 +29,16 @@ if TYPE_CHECKING:
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class AttentionSink(Observer):
-    """Each head's mean attention to one token from all later ones, and a scan for other tokens that draw as much."""
+    """Each head's mean attention to one token from all later ones, and a scan for other tokens that draw as much.
+
+    Where attention goes both ways, it is from all other tokens.
+    """
 
     key: ClassVar[str] = "attention_sink"
     family: ClassVar[str] = "attention"
     question: ClassVar[str] = "How much attention is parked on uninformative tokens?"
     paper: ClassVar[str] = "Xiao et al. 2024; Gu et al. 2025"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.ATTENTION})
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -57,8 +62,13 @@ class AttentionSink(Observer):
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> EncodedCase:
         prepared = super().prepare(model, case)
-        if len(prepared.encoded) <= self.position + 1:
-            raise CaseError(f"No token follows position {self.position}, so nothing can attend to it.")
+        length = len(prepared.encoded)
+        if attends_both_ways(model):
+            if length < 2 or length <= self.position:
+                raise CaseError(f"There is no position {self.position} that others attend to among {length}.")
+        elif length <= self.position + 1:
+            advice = " Give a `response`." if model.has_cross_attention else ""
+            raise CaseError(f"No token follows position {self.position}, so nothing can attend to it.{advice}")
         return prepared
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
@@ -109,7 +119,8 @@ class AttentionSink(Observer):
         for name in ("sink_position", "sink_token", "sink_head_share", "sink_residual_norm", "sink_norm_ratio"):
             report.keep(name, "sink")
         token = f"token {self.position}" if self.position else "the first token"
-        label = "mean attention from later tokens"
+        readers, of_them = ("other", "the others") if attends_both_ways(model) else ("later", "those after it")
+        label = f"mean attention from {readers} tokens"
         report.means(
             "score",
             "heatmap",
@@ -119,7 +130,7 @@ class AttentionSink(Observer):
             called="heads",
             scale="unsigned",
         )
-        report.text("text", "How much attention each token draws from those after it", label, scale="unsigned")
+        report.text("text", f"How much attention each token draws from {of_them}", label, scale="unsigned")
         media_maps.draw_overlay(report, "How much attention each media token draws", label)
 
         journal.caveat("Sinks are normal: a head with nothing to do parks its attention on one.")
@@ -133,8 +144,8 @@ class AttentionSink(Observer):
             name + (f" ({others[name]} of {len(measured)} cases)" if len(measured) > 1 else "") for name in ranked[:3]
         ]
         finding = (
-            f"{over(len(measured))}, {token} draws {percent(report.mean('sink_mass'))} of later tokens' attention, and "
-            f"{percent(report.mean('sink_rate'))} of the heads give it more than {percent(self.threshold)}. Its "
+            f"{over(len(measured))}, {token} draws {percent(report.mean('sink_mass'))} of {readers} tokens' attention, "
+            f"and {percent(report.mean('sink_rate'))} of the heads give it more than {percent(self.threshold)}. Its "
             f"residual reaches {report.mean('sink_norm'):.1f} times the median token's size. "
             + (f"Other sinks: {listed(named)}." if named else "No other token is a sink.")
         )

@@ -56,6 +56,7 @@ class RelativeAttention(ReplyObserver):
     family: ClassVar[str] = "attention"
     question: ClassVar[str] = "Where does this question make the model look?"
     paper: ClassVar[str] = "Zhang et al. 2025"
+    stack_limit: ClassVar[str] = "It needs a question and a picture in one sequence of tokens."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.ATTENTION})
     requires_checks: ClassVar[tuple[str, ...]] = ("pattern",)
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image", "video"})

@@ -15,6 +15,7 @@ from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, margin
 from mechdx.core.errors import CaseError
 from mechdx.core.formatting import over
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.capture import EncodedCase
 from mechdx.models.base import Capability
 
@@ -42,6 +43,12 @@ class GenericAttention(MarginObserver):
     family: ClassVar[str] = "attribution"
     question: ClassVar[str] = "Which tokens matter, weighting attention by its gradient?"
     paper: ClassVar[str] = "Chefer et al. 2021"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
+        {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
+    )
+    stack_limit: ClassVar[str] = (
+        "It follows self-attention back from the answer, and does not cross from one stack to another."
+    )
     requires: ClassVar[frozenset[Capability]] = frozenset(
         {Capability.ATTENTION, Capability.GRADIENTS, Capability.LOGITS}
     )
@@ -58,14 +65,18 @@ class GenericAttention(MarginObserver):
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
         from mechdx.engine.worker.measures.relevance import generic
 
-        work = [(prepared.encoded, {"score": prepared.score}) for prepared in batch]
+        work = [(prepared.encoded, {"score": prepared.score, "positions": _read(prepared)}) for prepared in batch]
         outputs: Iterator[RelevanceOutput] = self.run_measure(model, generic, work, journal, backward=True)
         for prepared, output in zip(batch, outputs, strict=True):
-            relevance = np.append(output["relevance"][:-1].astype(float), 0)
+            last = prepared.spans["last"]
+            relevance = output["relevance"].astype(float)
+            if last:
+                relevance[last] = 0
+            else:  # every position's own term
+                relevance = (relevance - np.float32(1 / len(relevance))).clip(0)
             if not relevance.sum() > 0:
-                raise CaseError(
-                    "No attention to an earlier token raises the margin, so there is no relevance to divide."
-                )
+                other = "an earlier" if model.stack_name == "decoder" else "another"
+                raise CaseError(f"No attention to {other} token raises the margin, so there is no relevance to divide.")
             relevance /= relevance.sum()
             measurement = self.margin_measurement(model, prepared, output["aim"], margin=output["margin"])
             is_example = self.is_example(prepared, journal)
@@ -73,12 +84,14 @@ class GenericAttention(MarginObserver):
             parts = {
                 name: positions
                 for name, positions in token_scores.parts_of(model, prepared).items()
-                if name != token_scores.LAST
+                if name != token_scores.LAST and (positions != last or model.stack_kind == StackKind.DECODER)
             }
             token_scores.record_shares(
                 prepared, measurement, {name: relevance[positions].sum() for name, positions in parts.items()}
             )
-            token_scores.record_tokens(model, prepared, measurement, np.append(relevance[:-1], np.nan), is_example)
+            of_others = relevance.copy()
+            of_others[last] = np.nan
+            token_scores.record_tokens(model, prepared, measurement, of_others, is_example)
             media_maps.record_maps(
                 prepared.case, measurement, media_maps.maps_of(model, prepared, relevance), is_example
             )
@@ -89,7 +102,7 @@ class GenericAttention(MarginObserver):
         report = LayerReport(self, model, measured, journal, layers)
         margin_name = margin_phrase(measured)
         media_maps.draw_overlay(report, f"The regions whose attention raises {margin_name}", "relevance")
-        note = "the last token's own term is left out"
+        note = "the answer position's own term is left out"
         report.text(
             "text", f"The tokens whose attention raises {margin_name}", "relevance", scale="relative", note=note
         )
@@ -110,3 +123,8 @@ class GenericAttention(MarginObserver):
             + token_scores.describe_top_token(report, "The most relevant token")
             + media_maps.describe_map(report)
         )
+
+
+def _read(prepared: EncodedCase) -> list[int]:
+    """Return the positions that the head reads: the answer position, or all that a classifier pools."""
+    return prepared.spans["last"] or list(range(len(prepared.encoded)))

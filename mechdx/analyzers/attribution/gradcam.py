@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import numpy as np
@@ -11,11 +11,15 @@ import numpy as np
 from mechdx.analyzers.base import media_maps, registry
 from mechdx.analyzers.base.layer_report import LayerReport
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
-from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, margin_phrase
+from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, margin_phrase, shown_positions
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
 from mechdx.core.formatting import over, percent
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Proportion, pick_layers
 from mechdx.engine.capture import EncodedCase
+from mechdx.engine.inputs.attended_spans import carried_over
 from mechdx.media.token_maps import Map
 from mechdx.models.base import Capability
 from mechdx.stats import bootstrap
@@ -38,12 +42,16 @@ class GradcamOutput(TypedDict):
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class Gradcam(MarginObserver):
-    """Weigh the decoder's image-token states by the margin's gradient."""
+    """Weigh the states of a picture's tokens, in a decoder, a tower or a classifier, by the margin's gradient."""
 
     key: ClassVar[str] = "gradcam"
     family: ClassVar[str] = "attribution"
     question: ClassVar[str] = "Which image regions push the margin up?"
     paper: ClassVar[str] = "Selvaraju et al. 2017"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
+        {StackKind.DECODER, StackKind.CLASSIFIER, StackKind.INNER}
+    )
+    stack_limit: ClassVar[str] = "It weighs a picture's own positions, which an encoder-decoder has in stack='vision'."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.GRADIENTS, Capability.LOGITS})
     requires_checks: ClassVar[tuple[str, ...]] = ("gradients",)
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image", "video"})
@@ -62,6 +70,12 @@ class Gradcam(MarginObserver):
     mask_share: Proportion = 0.0
     """To test the map, the share of the patches to paint over: the strongest, and as many at random."""
 
+    def prepare(self, model: WhiteBoxModel, case: Case) -> EncodedCase:
+        prepared = super().prepare(model, case)
+        if not self.requires_modalities & prepared.encoded.media.keys():
+            raise CaseError(f"The {model.stack_name} stack has no positions of the picture.")
+        return prepared
+
     def cost(self, model: WhiteBoxModel, prepared: EncodedCase) -> int:
         return 4 if self.mask_share else 2
 
@@ -71,7 +85,7 @@ class Gradcam(MarginObserver):
         (layer,) = pick_layers(self.layer, model.n_layers)
         media = ["image" if "image" in prepared.encoded.media else "video" for prepared in batch]
         work = [
-            (prepared.encoded, {"score": prepared.score, "positions": prepared.encoded.media[medium]})
+            (prepared.encoded, {"score": prepared.score, "positions": shown_positions(model, prepared.encoded, medium)})
             for prepared, medium in zip(batch, media, strict=True)
         ]
         options: dict[str, Any] = {"layer": layer, "elementwise": self.elementwise, "backward": True}
@@ -81,7 +95,8 @@ class Gradcam(MarginObserver):
                 model, prepared, output["aim"], margin=output["margin"], media_grad_share=output["share"]
             )
             values = np.zeros(len(prepared.encoded))
-            values[prepared.encoded.media[medium]] = measurement.data.arrays["cam"] = output["map"]
+            values[shown_positions(model, prepared.encoded, medium)] = output["map"]
+            measurement.data.arrays["cam"] = output["map"]
             (token_map,) = media_maps.maps_of(model, prepared, values, [medium])
             media_maps.record_maps(prepared.case, measurement, [token_map], self.is_example(prepared, journal))
             if not output["map"].any():
@@ -101,7 +116,7 @@ class Gradcam(MarginObserver):
         from mechdx.engine.worker.measures import relevance
 
         case = prepared.case
-        positions = np.array(prepared.encoded.media[token_map.medium])
+        positions = np.array(shown_positions(model, prepared.encoded, token_map.medium))
         n_masked = min(max(1, round(self.mask_share * len(positions))), int((output["map"] > 0).sum()))
         random_patches = np.random.default_rng(case.seed(self.seed, "mask")).choice(positions, n_masked, replace=False)
         score = {
@@ -113,7 +128,7 @@ class Gradcam(MarginObserver):
         for chosen in (positions[np.argsort(-output["map"], kind="stable")[:n_masked]], random_patches):
             items = {**prepared.encoded.items, token_map.medium: token_map.painted_over(chosen)}
             masked = model.encoder.encode(case.prompt, items, case.response, form=prepared.encoded.form)
-            work.append((replace(prepared.encoded, tensors=masked.tensors), {"score": score}))
+            work.append((carried_over(prepared.encoded, masked.followed_by(prepared.lead)), {"score": score}))
         top, random = self.run_measure(model, relevance.margins, work, journal, weight=0)
         return {"top_drop": output["margin"] - top["margin"], "random_drop": output["margin"] - random["margin"]}
 
@@ -129,10 +144,10 @@ class Gradcam(MarginObserver):
         if not report.views:
             report.add("cam", "media_token")
             report.means("cam", "curve", title, "Grad-CAM", ["media_token"])
-        finding = (
-            f"{over(len(measured))}, {margin_name} is {report.mean('margin'):+.2f}, and the picture has "
-            f"{percent(report.mean('media_grad_share'))} of its gradient × activation at layer {layer}."
-        ) + (media_maps.describe_map(report) or " No patch pushes it up there.")
+        share = f", and the picture has {percent(report.mean('media_grad_share'))} of its gradient × activation"
+        finding = f"{over(len(measured))}, {margin_name} is {report.mean('margin'):+.2f}"
+        finding += f"{share if model.stack_name == 'decoder' else ', and its map is taken'} at layer {layer}."
+        finding += media_maps.describe_map(report) or " No patch pushes it up there."
         gains = report.signal("top_drop") - report.signal("random_drop")
         if np.isnan(gains).all():
             journal.caveat(

@@ -42,6 +42,8 @@ class Analyzer(ABC, Generic[Prepared]):
     """Interventions that must pass the native-logit check, beside those that the capabilities rest on."""
     applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset({StackKind.DECODER})
     """For an analyzer that looks inside a model, the kinds of stack of which its question can be asked."""
+    stack_limit: ClassVar[str] = ""
+    """A sentence on why it is not asked of the other kinds."""
     instructs: ClassVar[bool] = True
     """For an analyzer that asks for replies, whether it adds words of its own to the prompt or asks further."""
     requires_trajectories: ClassVar[bool] = False
@@ -113,17 +115,16 @@ class Analyzer(ABC, Generic[Prepared]):
         """
         media = " or ".join(sorted(cls.requires_modalities))
         if model is not None:
-            if cls.requires & _LOOKS_INSIDE and model.stack_kind not in cls.applies_to_stacks:
-                kinds = " or ".join(DESCRIPTIONS[kind] for kind in StackKind if kind in cls.applies_to_stacks)
-                return f"it is for {kinds}, and this is {DESCRIPTIONS[model.stack_kind]}."
-            if model.stack_kind == StackKind.INNER and not cls.requires & _LOOKS_INSIDE:
+            if reason := cls._why_not_stack(model):
+                return reason
+            if model.stack_kind == StackKind.INNER and not cls.looks_inside():
                 return "it does not look inside a model. Pass the whole model, and not one of its stacks."
-            if cls.requires and not cls.requires & _LOOKS_INSIDE and cls.instructs and not model.takes_instructions:
+            if cls.requires and not cls.looks_inside() and cls.instructs and not model.takes_instructions:
                 return f"it rewords the prompt or asks further questions, and {model.name} takes no instructions."
             lacking = {need: reason for need in sorted(cls.requires) if (reason := model.lacks(need, prove))}
             if lacking:
                 return f"it needs {' and '.join(lacking)}, which {model.name} lacks: {next(iter(lacking.values()))}."
-            for check in cls.requires_checks:
+            for check in cls.checks_on(model):
                 if failure := model.check_failure(check, prove):
                     return f"it is refused on {model.name}: {failure}."
             if media and not cls.requires_modalities & model.modalities:
@@ -132,6 +133,26 @@ class Analyzer(ABC, Generic[Prepared]):
             reasons = [cls.why_not_case(case) for case in cases]
             if reasons and all(reasons):
                 return reasons[0]
+        return None
+
+    @classmethod
+    def looks_inside(cls) -> bool:
+        """Return whether the analyzer needs open weights, and so studies one of a model's stacks."""
+        return bool(cls.requires & _LOOKS_INSIDE)
+
+    @classmethod
+    def checks_on(cls, model: Model) -> tuple[str, ...]:
+        """Return the checks that a model must pass: `requires_checks`, unless its kind of stack calls for others."""
+        return cls.requires_checks
+
+    @classmethod
+    def _why_not_stack(cls, model: Model) -> str | None:
+        if not cls.looks_inside():
+            return None
+        own_kinds = [model.stack_kind, StackKind.CROSS_DECODER] if model.has_cross_attention else [model.stack_kind]
+        if refused := [kind for kind in own_kinds if kind not in cls.applies_to_stacks]:
+            kinds = " or ".join(DESCRIPTIONS[kind] for kind in StackKind if kind in cls.applies_to_stacks)
+            return f"it is for {kinds}, and this is {DESCRIPTIONS[refused[0]]}. {cls.stack_limit}".strip()
         return None
 
     @classmethod

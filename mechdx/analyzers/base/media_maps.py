@@ -11,6 +11,7 @@ import xarray as xr
 
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.types import Measurement, Signal
+from mechdx.analyzers.base.white_box import shown_positions
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.formatting import percent
 from mechdx.core.groups import medium_name
@@ -43,7 +44,7 @@ def maps_of(model: WhiteBoxModel, prepared: EncodedCase, values: np.ndarray, med
     return [
         Map(medium, on_tokens(values[at], at), model.encoder.grids(encoded, medium), encoded.items[medium])
         for medium in media
-        if (at := encoded.media.get(medium))
+        if medium in encoded.media and (at := shown_positions(model, encoded, medium))
     ]
 
 

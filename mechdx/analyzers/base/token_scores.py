@@ -10,7 +10,7 @@ import numpy as np
 
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.types import Measurement, Signal
-from mechdx.analyzers.base.white_box import media_positions
+from mechdx.analyzers.base.white_box import media_positions, shown_positions
 from mechdx.core.case import MEDIA
 from mechdx.core.formatting import listed, percent
 from mechdx.engine.capture import EncodedCase
@@ -23,6 +23,12 @@ FIRST = "first token"
 TEXT = "other text"
 TEMPLATE = "template"
 LAST = "last token"
+ANSWER = "answer position"
+SPECIAL = "other special tokens"
+REPLY = "reply"
+UNPLACED = "positions outside the medium"
+UNNAMED = (FIRST, TEXT, TEMPLATE, LAST, ANSWER, SPECIAL, REPLY, UNPLACED)
+"""The parts that are neither a span nor a medium."""
 SHARE_SIGNALS = (
     Signal("first_share", "The share on the first token."),
     Signal("media_share", "The share on images, audio and video."),
@@ -36,6 +42,8 @@ def parts_of(model: WhiteBoxModel, prepared: EncodedCase) -> dict[str, list[int]
     The parts are the first token, each medium and span, the user's other words, the template, and the last token.
     The first token is a sink whatever it says, so a span that starts the prompt is not credited with it.
     """
+    if prepared.encoded.answer_at is not None or prepared.encoded.source is not None:
+        return _parts_in_stack(model, prepared)
     parts = {FIRST: [0]}
     for name, span in prepared.spans.items():
         positions = [position for position in span if position != 0 or name in MEDIA]
@@ -48,17 +56,36 @@ def parts_of(model: WhiteBoxModel, prepared: EncodedCase) -> dict[str, list[int]
     return {name: positions for name, positions in parts.items() if positions}
 
 
+def _parts_in_stack(model: WhiteBoxModel, prepared: EncodedCase) -> dict[str, list[int]]:
+    """Do the work of `parts_of` off a decoder-only model. The first token is set apart only if it is no word."""
+    encoded = prepared.encoded
+    tokenizer = model.encoder.tokenizer
+    special_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    special = {position for position, token in enumerate(encoded.ids) if token in special_ids}
+    answer = list(encoded.answer_at or ())
+    if encoded.source is not None:
+        special |= set(range(len(encoded.form.start)))
+    first = {0} & {*special, *answer}
+    named = {name: span for name, span in prepared.spans.items() if name != "last"}
+    named |= {medium: shown_positions(model, encoded, medium) for medium in encoded.media}
+    parts = {FIRST: sorted(first)} | {name: sorted(set(span) - first) for name, span in named.items()}
+    rest = set(range(len(encoded))).difference(answer, *parts.values())
+    ordinary = UNPLACED if encoded.media else REPLY if encoded.answer_at is None else TEXT
+    parts |= {ordinary: sorted(rest - special), SPECIAL: sorted(rest & special), ANSWER: sorted(set(answer) - first)}
+    return {name: positions for name, positions in parts.items() if positions}
+
+
 def record_shares(prepared: EncodedCase, measurement: Measurement, shares: Mapping[str, float]) -> None:
     """Record each part's share of the weight, and the signals of `SHARE_SIGNALS`."""
     for name, positions in prepared.spans.items():
-        if 0 in positions and name not in ("last", *MEDIA):
+        if FIRST in shares and 0 in positions and name not in ("last", *MEDIA):
             measurement.caveats.append(
                 f"The first token is counted by itself and not with {part_phrase(name)}, as it draws attention "
                 "whatever it says. A start token before the prompt avoids this."
             )
     media = [shares[medium] for medium in MEDIA if medium in shares]
     measurement.data.arrays["share"] = dict(shares)
-    measurement.signals |= {"first_share": shares[FIRST], "source_share": shares.get("source")}
+    measurement.signals |= {"first_share": shares.get(FIRST), "source_share": shares.get("source")}
     measurement.signals["media_share"] = sum(media) if media else None
 
 
@@ -76,7 +103,7 @@ def record_tokens(
     measurement.data.arrays["top_tokens"] = ([tokens[position] for position in ranked[:10]] + [""] * 10)[:10]
     measurement.texts["top_token"] = tokens[ranked[0]] if ranked else ""
     measurement.data.arrays["token"] = tokens
-    if not is_example:
+    if not is_example or prepared.encoded.extents:
         return
     pieces = list(zip(tokens, values, strict=True))
     runs = [(*run, medium) for medium, positions in prepared.encoded.media.items() for run in ranges(positions)]
@@ -100,7 +127,7 @@ def draw_shares(report: Report, title: str, value_label: str) -> str:
 def part_phrase(name: str) -> str:
     """Return how a finding names a part of the prompt."""
     known = {"source": "the changed text", TEXT: "the prompt's other words", TEMPLATE: "the chat template"}
-    return known.get(name) or (f"the {name}" if name in (FIRST, LAST, *MEDIA) else f"the span {name!r}")
+    return known.get(name) or (f"the {name}" if name in (*UNNAMED, *MEDIA) else f"the span {name!r}")
 
 
 def describe_top_token(report: Report, opening: str) -> str:

@@ -92,7 +92,7 @@ class Observer(OfAStack, Illustrated, Analyzer[EncodedCase]):
 
     def checked_names(self, model: WhiteBoxModel) -> list[str]:
         """Return the names of the checks that the model must pass before it is measured."""
-        return ["resid_pre", *self.requires_checks]
+        return ["resid_pre", *self.checks_on(model)]
 
     def measurement(self, model: WhiteBoxModel, prepared: EncodedCase, **signals: Any) -> Measurement:
         """Return a case's measurement, with its caveats and the prompt as the model saw it.
@@ -128,9 +128,10 @@ class MarginObserver(Observer):
         """Return a measurement that also names the predicted token, and the two that the margin is between."""
         measurement = self.measurement(model, prepared, **signals)
         words = [prepared.labels.get(aim[side]) or model.encoder.words([aim[side]])[0] for side in ("for", "against")]
-        words[:0] = model.encoder.text.words_after(prepared.encoded.ids, [aim["top"]])
+        final = prepared.encoded.final or prepared.encoded
+        words[:0] = output_words(model, final, len(final) - 1, [aim["top"]])
         measurement.texts |= dict(zip(("predicted", "scored_for", "scored_against"), words, strict=True))
-        if not prepared.has_gold:
+        if not prepared.has_gold and final.answer_at is None:
             measurement.caveats += opener_caveats(words[1])
         return measurement
 
@@ -148,6 +149,20 @@ def softmax_layers(model: WhiteBoxModel, layers: Layers = None) -> list[int]:
 def media_positions(encoded: Encoded) -> list[int]:
     """Return the positions of all image, audio and video tokens, medium by medium."""
     return [position for positions in encoded.media.values() for position in positions]
+
+
+def shown_positions(model: WhiteBoxModel, encoded: Encoded, medium: str) -> list[int]:
+    """Return the positions of a medium. In a stack of its own, class tokens and padding are left out."""
+    grids = model.encoder.grids(encoded, medium) if encoded.answer_at is not None else []
+    placed = {int(position) for grid in grids for position in grid.positions.ravel()}
+    return sorted(placed) or encoded.media[medium]
+
+
+def output_words(model: WhiteBoxModel, encoded: Encoded, position: int, outputs: Sequence[int]) -> list[str]:
+    """Return as text some outputs at a position: tokens that may come next or stand there, or labels."""
+    if encoded.answer_at is not None:
+        return model.encoder.words(outputs)
+    return model.encoder.text.words_after(encoded.ids[: position + 1], outputs)
 
 
 def words_of(model: WhiteBoxModel, tokens: np.ndarray) -> np.ndarray:

@@ -18,7 +18,8 @@ from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
-from mechdx.engine.capture import EncodedCase, encoded_case
+from mechdx.core.stacks import StackKind
+from mechdx.engine.capture import EncodedCase, encoded_case, has_answer_position
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.prompt_form import chat_for_all
 from mechdx.models.base import Capability
@@ -45,6 +46,7 @@ class Cka(Observer):
     family: ClassVar[str] = "geometry"
     question: ClassVar[str] = "Which layers represent inputs alike?"
     paper: ClassVar[str] = "Kornblith et al. 2019"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_checks: ClassVar[tuple[str, ...]] = ("resid_post",)
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -52,7 +54,8 @@ class Cka(Observer):
     )
 
     samples: Literal["last", "tokens"] | None = None
-    """Each case's answer position, or tokens from all cases. By default "last", from 20 cases on."""
+    """Each case's answer position, or tokens from all cases. By default "last", from 20 cases on, if there is
+    one."""
     against: Any = None
     """Another model, as `mechdx.load` takes it, or "corrupted". By default, layers are compared with each other."""
     unbiased: bool = True
@@ -68,17 +71,20 @@ class Cka(Observer):
         return isinstance(self.against, str) and self.against == "corrupted"
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
-        other = self.against if self.against is None or self.corrupted else load(self.against)
+        other = self.against if self.against is None or self.corrupted else load(self.against).stack(self.stack)
         if other is not None and not self.corrupted and (reason := self.why_not(other, prove=False)):
             raise MechdxError(f"cka cannot compare against that model: {reason}")
         chat = self.chat
         if chat is None and other is not None and not self.corrupted:
             encoders = [model.encoder, cast("WhiteBoxModel", other).encoder]
             plain_text = all(isinstance(case.prompt, str) and case.modalities == {"text"} for case in cases)
-            differ = len({encoder.encode("Why?").text for encoder in encoders}) > 1
-            if plain_text and differ and not any(encoder.always_chat for encoder in encoders):
+            plain_text = plain_text and any(encoder.chat for encoder in encoders)
+            differ = plain_text and len({encoder.encode("Why?").text for encoder in encoders}) > 1
+            if differ and not any(encoder.always_chat for encoder in encoders):
                 chat = False
-        samples = self.samples or ("last" if len(cases) >= _CASES_FOR_LAST else "tokens")
+        samples = self.samples or (
+            "last" if len(cases) >= _CASES_FOR_LAST and has_answer_position(model, cases) else "tokens"
+        )
         return replace(self, samples=samples, against=other, chat=chat_for_all(model.encoder, cases, chat))
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> EncodedCase:
@@ -102,15 +108,13 @@ class Cka(Observer):
         sides = [(model, [prepared.encoded for prepared in used])]
         if self.against is not None:
             sides.append((other, [self._counterpart(other, prepared) for prepared in used]))
-        places = [{"positions": self._positions(prepared, journal.kept["quota"])} for prepared in used]
-        side_outputs = [
-            list(
-                self.run_measure(
-                    side_model, lenses.states, list(zip(encoded, places, strict=True)), journal, 1 / len(sides)
-                )
-            )
-            for side_model, encoded in sides
-        ]
+        side_outputs = []
+        for side_model, inputs in sides:
+            work = [
+                (encoded, {"positions": self._positions(prepared.case, encoded, journal.kept["quota"])})
+                for prepared, encoded in zip(used, inputs, strict=True)
+            ]
+            side_outputs.append(list(self.run_measure(side_model, lenses.states, work, journal, 1 / len(sides))))
         states = {
             id(prepared): [output["states"] for output in outputs]
             for prepared, *outputs in zip(used, *side_outputs, strict=True)
@@ -139,11 +143,15 @@ class Cka(Observer):
             raise CaseError("The two runs' tokens do not correspond. samples='last' compares the answer positions.")
         return encoded
 
-    def _positions(self, prepared: EncodedCase, quota: int) -> list[int]:
+    def _positions(self, case: Case, encoded: Encoded, quota: int) -> list[int]:
         """Return the positions that a case gives as samples. The first token is left out, as it is usually a sink."""
-        if self.samples == "last" or len(prepared.encoded) == 1:
-            return [-1]
-        order = np.random.default_rng(prepared.case.seed(self.seed, "cka")).permutation(len(prepared.encoded) - 1) + 1
+        if len(encoded) == 1:
+            return [0]
+        if self.samples == "last":
+            if len(encoded.last) != 1:
+                raise CaseError("The case has no single mask or pooled token to sample. Set samples='tokens'.")
+            return encoded.last
+        order = np.random.default_rng(case.seed(self.seed, "cka")).permutation(len(encoded) - 1) + 1
         return sorted(order[:quota].tolist())
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
@@ -157,7 +165,7 @@ class Cka(Observer):
             return report.conclusion(f"CKA needs {_FEWEST} distinct samples, and there are {len(owners)}. {advice}")
         if len(owners) < 32:
             journal.caveat(f"With only {len(owners)} samples, the similarities are rough.")
-        if model.encoder.rules and any(model.encoder.rules.tokens):
+        if model.stack_kind == StackKind.DECODER and model.encoder.rules and any(model.encoder.rules.tokens):
             journal.caveat(
                 "Text and media share one stream here, so this does not measure how well the two are aligned."
             )

@@ -19,8 +19,10 @@ from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import count, listed, percent
 from mechdx.core.groups import column_of, columns_of, related
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count
-from mechdx.engine.capture import EncodedCase, encoded_case
+from mechdx.engine.activations import positions_of
+from mechdx.engine.capture import EncodedCase, encoded_case, has_answer_position
 from mechdx.engine.inputs.prompt_form import chat_for_all
 from mechdx.models.base import Capability, Model
 from mechdx.stats import probes
@@ -52,6 +54,7 @@ class LinearProbe(Observer):
     family: ClassVar[str] = "geometry"
     question: ClassVar[str] = "At what depth is failure, or another property, linearly readable?"
     paper: ClassVar[str] = "Alain & Bengio 2016"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_checks: ClassVar[tuple[str, ...]] = ("resid_post",)
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -62,6 +65,9 @@ class LinearProbe(Observer):
 
     by: str = "label"
     """What to predict: "label", "expected" or a column of the cases."""
+    at: str | int | None = None
+    """Read "last" (the answer position), a position, or the mean over a span, a medium or ("mean") all positions.
+    By default "last", or "mean" where there is no mask or pooled token."""
     group: str | None = None
     """A column whose equal values mark related cases. Those that share a prompt, a pair or a medium always are."""
     folds: Annotated[int, Ge(2)] = 5
@@ -93,7 +99,10 @@ class LinearProbe(Observer):
                 )
         if shortage := _shortage([column_of(case, self.by) for case in cases], self.by):
             raise MechdxError(f"{shortage} Add cases, or set `by` to another column.")
-        return replace(self, chat=chat_for_all(model.encoder, cases, self.chat))
+        at = self.at
+        if at is None:
+            at = "last" if has_answer_position(model, cases) else "mean"
+        return replace(self, at=at, chat=chat_for_all(model.encoder, cases, self.chat))
 
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
         """Keep the cases, whose columns `conclude` reads. No case gets pictures of its own."""
@@ -107,14 +116,19 @@ class LinearProbe(Observer):
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
         from mechdx.engine.worker.measures import lenses
 
-        work = [(prepared.encoded, {"positions": [-1]}) for prepared in batch]
+        assert self.at is not None, "`resolve_options` comes first"
+        positions = [positions_of(model, prepared.case, prepared.encoded, self.at, []) for prepared in batch]
+        work = [
+            (prepared.encoded, {"positions": own, "pooled": True})
+            for prepared, own in zip(batch, positions, strict=True)
+        ]
         for prepared, output in zip(batch, self.run_measure(model, lenses.states, work, journal), strict=True):
             if not np.isfinite(output["states"]).all():
                 raise CaseError("The hidden states are not finite.")
             measurement = self.measurement(model, prepared)
             measurement.data.arrays = {
                 "states": output["states"][:, 0],
-                "ids": np.array(prepared.encoded.ids, np.int32),
+                "ids": np.concatenate(prepared.encoded.all_ids, dtype=np.int32),
             }
             yield measurement
 
@@ -150,6 +164,7 @@ class LinearProbe(Observer):
         baselines = {
             name: float(probes.probe(features, labelings[:, :1], folds, 1.0).auroc[0])
             for name, features in surface.items()
+            if any((arrays["ids"] >= 0).any() for arrays in data)  # a classifier of pictures or sounds has no text
         }
         if len(set(groups)) < len(groups):
             journal.caveat(
@@ -157,13 +172,14 @@ class LinearProbe(Observer):
             )
         return self._conclusion(report, fitted, baselines, names, np.argsort(order), classes)
 
-    @staticmethod
-    def _draw(report: LayerReport, target: str) -> None:
+    def _draw(self, report: LayerReport, target: str) -> None:
         """Add the curve of AUROC over depth, beside the baselines and the band of shuffled labels."""
+        places: dict[Any, str] = {"last": "the answer position"} | dict.fromkeys(("mean", "all"), "the mean position")
+        place = places.get(self.at) or (repr(self.at) if isinstance(self.at, str) else f"position {self.at}")
         report.view(
             "auroc",
             "curve",
-            f"How well {target} can be read from the answer position",
+            f"How well {target} can be read from {place}",
             "curves",
             "held-out AUROC (0.5 is chance)",
             ["layer", "probe"],
@@ -214,7 +230,8 @@ class LinearProbe(Observer):
             f"AUROC {aurocs[best]:.2f}, balanced accuracy {percent(fitted[best].balanced_accuracy)}, "
             f"p = {p[best]:.3g} allowing for all layers tried"
         )
-        baselines = {**baselines, "last token's embedding": float(aurocs[0])}
+        at_last_token = self.at == "last" and report.model.example.answer_at is None
+        baselines = {**baselines, "last token's embedding" if at_last_token else "embedding": float(aurocs[0])}
         first_readable = next(iter(np.flatnonzero(p < 0.05).tolist()), None)
         rival = max(baselines, key=baselines.__getitem__)
         summary: dict[str, Any] = {
@@ -232,8 +249,9 @@ class LinearProbe(Observer):
                 f"could be chance ({figures}).",
                 **summary,
             )
+        kind = "input" if report.model.example.ids[0] < 0 else "prompt"
         doubt = (
-            ", so the probe may only be seeing the kind of prompt" if baselines[rival] >= aurocs[best] - 0.05 else ""
+            f", so the probe may only be seeing the kind of {kind}" if baselines[rival] >= aurocs[best] - 0.05 else ""
         )
         return report.conclusion(
             f"{opening} can be read from the hidden state after {first_readable} of {n_layers} layers, "

@@ -54,6 +54,7 @@ class Opera(ReplyObserver):
     family: ClassVar[str] = "hallucination"
     question: ClassVar[str] = "Does generation lean on a summary token instead of the image?"
     paper: ClassVar[str] = "Huang et al. 2024"
+    stack_limit: ClassVar[str] = "It needs a picture and a growing reply in one sequence of tokens."
     requires: ClassVar[frozenset[Capability]] = frozenset(
         {Capability.ATTENTION, Capability.LOGITS, Capability.GENERATE}
     )

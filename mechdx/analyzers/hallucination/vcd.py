@@ -56,6 +56,7 @@ class Vcd(ReplyObserver):
     question: ClassVar[str] = "Which tokens come from the language prior rather than the image?"
     paper: ClassVar[str] = "Leng et al. 2024"
     evidence: ClassVar = "interventional"
+    stack_limit: ClassVar[str] = "It weighs a picture against the prior of the language model that is prompted with it."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGITS, Capability.GENERATE})
     requires_modalities: ClassVar[frozenset[str]] = frozenset({"image"})
     signals: ClassVar[tuple[Signal, ...]] = (

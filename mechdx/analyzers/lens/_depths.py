@@ -9,10 +9,11 @@ import numpy as np
 
 from mechdx.analyzers.base.layer_report import LayerReport
 from mechdx.analyzers.base.types import Measurement, Signal
-from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, words_of
+from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, output_words, words_of
 from mechdx.core.errors import CaseError
 from mechdx.core.formatting import count, over, percent
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.activations import positions_of
 from mechdx.engine.capture import EncodedCase
 
@@ -82,15 +83,17 @@ def read_depths(
         columns = _grid_columns(model, prepared, positions)  # for every case, so that an unknown span is reported
         grids.append(columns if analyzer.is_example(prepared, journal) else [])
     work = [
-        (prepared.encoded, {"score": prepared.score, "grid": grid}) for prepared, grid in zip(batch, grids, strict=True)
+        (prepared.encoded, {"score": prepared.score, "grid": grid, "last": min(prepared.spans["last"], default=-1)})
+        for prepared, grid in zip(batch, grids, strict=True)
     ]
-    outputs: Iterator[LensOutput] = analyzer.run_measure(model, lenses.lens, work, journal, **options)
+    measure = lenses.label_lens if model.stack_kind == StackKind.CLASSIFIER else lenses.lens
+    outputs: Iterator[LensOutput] = analyzer.run_measure(model, measure, work, journal, **options)
     for prepared, grid, output in zip(batch, grids, outputs, strict=True):
         measurement = _measurement(analyzer, model, prepared, output)
         if grid:
             ids = prepared.encoded.ids
             columns_of_words = [
-                model.encoder.text.words_after(ids[: position % len(ids) + 1], tokens.tolist())
+                output_words(model, prepared.encoded, position, tokens.tolist())
                 for position, tokens in zip(grid, output["grid_tokens"].T, strict=True)
             ]
             measurement.data.drawn = {
@@ -103,9 +106,12 @@ def read_depths(
 
 def _grid_columns(model: WhiteBoxModel, prepared: EncodedCase, positions: int | str) -> list[int]:
     """Return the positions that the option `positions` chooses for a case's word grid."""
+    if model.stack_kind == StackKind.CLASSIFIER:  # its head does not read single positions
+        return []
     if isinstance(positions, str):
         return positions_of(model, prepared.case, prepared.encoded, positions, [])
-    return list(range(len(prepared.encoded)))[-positions:]
+    end = max(prepared.spans["last"][0] + 1 + positions // 2, positions)  # a mask stands in the middle
+    return list(range(len(prepared.encoded)))[:end][-positions:]
 
 
 def _measurement(
@@ -160,6 +166,8 @@ def depth_report(
     """Return a report with the word grid and the curves of probability and rank. `lens` begins each title."""
     report = LayerReport(analyzer, model, measured, journal)
     report.depth_axis()
+    output = model.stack_kind.output
+    shown = "the token at each position" if model.stack_kind == StackKind.MASKED else "the next token"
     for name in ("top_word", "top_probability"):
         report.keep(name, "layer", "place")
     report.keep("gold_leads", "layer")
@@ -172,7 +180,7 @@ def depth_report(
         report.view(
             "grid",
             "heatmap",
-            f"{lens}: the next token, as read after each layer",
+            f"{lens}: {shown}, as read after each layer",
             "grid_probability",
             "probability of the token shown",
             ["layer", "position", "example"],
@@ -185,14 +193,14 @@ def depth_report(
     report.means(
         "probability",
         "curve",
-        f"{lens}: the predicted token's probability",
+        f"{lens}: the predicted {output}'s probability",
         "probability",
         ["layer"],
         axis_titles=DEPTH_TITLE,
     )
     token = "expected" if "gold_rank" in report.arrays else "predicted"
     name = "gold_rank" if token == "expected" else "rank"
-    title = f"{lens}: the {token} token's rank"
+    title = f"{lens}: the {token} {output}'s rank"
     report.means(
         name, "curve", title, "rank (geometric mean)", ["layer"], scale="rank", called="rank", axis_titles=DEPTH_TITLE
     )
@@ -203,6 +211,7 @@ def describe_depths(report: LayerReport) -> str:
     """Return the finding: where the prediction settles, and what becomes of the expected token."""
     n_layers = report.model.n_layers
     measured = report.measured
+    output = report.model.stack_kind.output
     depths = report.signal("decision_depth") * n_layers
     token = f"the prediction, {measured[0].texts['predicted']!r}," if len(measured) == 1 else "the prediction"
     spread = f" (the median; from {depths.min():.0f} to {depths.max():.0f})" if depths.min() < depths.max() else ""
@@ -217,7 +226,7 @@ def describe_depths(report: LayerReport) -> str:
     suppressed = report.signal("gold_suppressed")[gold] == 1
     wrong = ~leads[:, -1]
     if not wrong.any():
-        return f"{text} It is the expected token{' in every case that has one' if len(measured) > 1 else ''}."
+        return f"{text} It is the expected {output}{' in every case that has one' if len(measured) > 1 else ''}."
     peak = (
         f", most often after {count(int(leads[suppressed, 1:].sum(0).argmax()) + 1, 'layer')}"
         if suppressed.any()
@@ -228,8 +237,8 @@ def describe_depths(report: LayerReport) -> str:
             f"it led after {count(int(leads[0, 1:].argmax()) + 1, 'layer')}" if suppressed[0] else "it never leads"
         )
         ranks = f"ends at rank {report.mean('gold_rank'):.0f}; {earlier}"
-        return f"{text} The expected token, {measured[0].texts['scored_for']!r}, {ranks}."
+        return f"{text} The expected {output}, {measured[0].texts['scored_for']!r}, {ranks}."
     return (
-        f"{text} The expected token is not on top in {wrong.sum()} of {gold.sum()} cases; "
+        f"{text} The expected {output} is not on top in {wrong.sum()} of {gold.sum()} cases; "
         f"in {suppressed.sum()} of those it led earlier and was overturned{peak}."
     )

@@ -77,6 +77,7 @@ class EmbedLens(Observer):
     family: ClassVar[str] = "lens"
     question: ClassVar[str] = "What do media tokens mean as they enter the language model?"
     paper: ClassVar[str] = "Fan et al. 2026"
+    stack_limit: ClassVar[str] = "It reads media tokens that stand among a language model's own token embeddings."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_modalities: ClassVar[frozenset[str]] = frozenset(MEDIA)
     signals: ClassVar[tuple[Signal, ...]] = (

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict
 
 import numpy as np
+import xarray as xr
 
 from mechdx.analyzers.base import registry
-from mechdx.analyzers.base.layer_report import LayerReport, strongest_heads
+from mechdx.analyzers.base.layer_report import HeadScore, LayerReport, strongest_heads
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import MarginObserver, MarginTokens, margin_phrase
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import abridged_list, listed, over
 from mechdx.core.journal import Check, Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.applied_functions import require_sums
 from mechdx.engine.capture import EncodedCase
 from mechdx.models.base import Capability
@@ -22,8 +24,9 @@ from mechdx.models.base import Capability
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-_PARTS: dict[Literal["heads", "mlp", "input", "mixer", "edit"], str] = {
+_PARTS: dict[Literal["heads", "cross_heads", "mlp", "input", "mixer", "edit"], str] = {
     "heads": "heads",
+    "cross_heads": "cross-attention heads",
     "mlp": "MLPs",
     "input": "embeddings",
     "mixer": "biases",
@@ -37,7 +40,8 @@ class ContributionOutput(TypedDict):
 
     aim: MarginTokens
     heads: np.ndarray
-    """[layer, head]. The other parts are over layers."""
+    cross_heads: np.ndarray
+    """Each [layer, head]. The other parts are over layers."""
     mlp: np.ndarray
     input: np.ndarray
     mixer: np.ndarray
@@ -59,6 +63,10 @@ class HeadAttribution(MarginObserver):
     family: ClassVar[str] = "lens"
     question: ClassVar[str] = "Which heads write the answer?"
     paper: ClassVar[str] = "Elhage et al. 2021; Wang et al. 2023"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset({StackKind.DECODER, StackKind.CROSS_DECODER})
+    stack_limit: ClassVar[str] = (
+        "It needs logits that are one norm and one matrix away from the residual. Use `path_patching`."
+    )
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.LOGITS})
     requires_checks: ClassVar[tuple[str, ...]] = ("resid_post", "unembed", "attn_out", "heads")
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -74,9 +82,8 @@ class HeadAttribution(MarginObserver):
 
     def checked_names(self, model: WhiteBoxModel) -> list[str]:
         names = super().checked_names(model)
-        if any("mlp_out" in layer["sites"] for layer in model.layout["layers"]):
-            names.append("mlp_out")
-        return names
+        present = {name for layer in model.layout["layers"] for name in layer["sites"]}
+        return names + [name for name in ("mlp_out", "cross_heads", "cross_attn_out") if name in present]
 
     def measure(self, model: WhiteBoxModel, batch: Sequence[EncodedCase], journal: Journal) -> Iterator[Measurement]:
         from mechdx.engine.worker.measures import logit_attribution
@@ -92,8 +99,8 @@ class HeadAttribution(MarginObserver):
         outputs: Iterator[ContributionOutput] = self.run_measure(model, logit_attribution.contributions, work, journal)
         for prepared, output in zip(batch, outputs, strict=True):
             error = self._check_sum(model, prepared, output, journal)
-            heads = output["heads"]
-            sizes = np.nan_to_num(np.abs(output["heads"]))
+            heads = np.concatenate([output["heads"], output["cross_heads"]], 1)
+            sizes = np.nan_to_num(np.abs(heads))
             shares = sizes / sizes.sum() if sizes.any() else sizes * np.nan
             linear = [layer["kind"] not in ("softmax", "mlp") for layer in model.layout["layers"]]
             measurement = self.margin_measurement(
@@ -109,14 +116,14 @@ class HeadAttribution(MarginObserver):
                 linear_share=shares[linear].sum() if any(linear) else None,
                 reconstruction_error=error,
             )
-            by_layer = {**{name: output[name] for name in _PARTS}, "heads": np.nansum(heads, 1)}
+            by_layer = {name: np.nansum(output[name], 1) if name.endswith("heads") else output[name] for name in _PARTS}
+            is_there = {"edit": edited, "cross_heads": model.has_cross_attention}
             measurement.data.arrays = {
-                "contribution": heads,
+                "contribution": output["heads"],
+                "cross_contribution": output["cross_heads"] if output["cross_heads"].size else None,
                 "constant": output["constant"],
                 "capped_margin": output["capped"],
-            }
-            measurement.data.arrays["by_layer"] = {
-                label: by_layer[name] for name, label in _PARTS.items() if name != "edit" or edited
+                "by_layer": {label: by_layer[name] for name, label in _PARTS.items() if is_there.get(name, True)},
             }
             yield measurement
 
@@ -148,6 +155,10 @@ class HeadAttribution(MarginObserver):
         note = "above zero is for the answer, below it for its rival"
         title = f"What each head writes directly to {margin_name}"
         report.means("contribution", "heatmap", title, label, ["layer", "head"], called="heads", note=note)
+        if report.add("cross_contribution", "layer", "head"):
+            title = f"What each cross-attention head writes directly to {margin_name}"
+            axes = ["layer", "head"]
+            report.means("cross_contribution", "heatmap", title, label, axes, called="cross_heads", note=note)
         report.view(
             "layers", "bars", f"What each layer writes to {margin_name}", "by_layer_mean", label, ["layer", "part"]
         )
@@ -173,20 +184,38 @@ class HeadAttribution(MarginObserver):
 
         totals = report.arrays["by_layer_mean"].sum("layer").to_series()
         totals["biases"] += float(report.arrays["constant"].mean())
-        helping, opposing = (
-            [score for score in strongest_heads(sign * mean, 3) if score["value"] > 0] for sign in (1, -1)
-        )
+        of_cross = totals.get(_PARTS["cross_heads"])
+        cross = "" if of_cross is None else f"cross-attention heads {of_cross:+.2f}, "
         finding = (
             f"{over(len(measured))}, {margin_name} is {report.mean('margin'):+.2f}: "
-            f"heads write {totals['heads']:+.2f}, "
+            f"{'self-attention ' if cross else ''}heads write {totals['heads']:+.2f}, {cross}"
             f"MLPs {totals['MLPs']:+.2f}, and embeddings and biases {totals['embeddings'] + totals['biases']:+.2f}."
         )
         if "edits" in totals:
             finding += f" Edits of the residual add {totals['edits']:+.2f}."
-        for scores, sign, side in ((helping, 1, "for"), (opposing[:2], -1, "against")):
-            heads = [f"{score['layer']}.{score['head']} ({sign * score['value']:+.2f})" for score in scores]
-            if heads:
-                finding += f" Most {side} it: {'heads' if len(heads) > 1 else 'head'} {listed(heads)}."
-        order = strongest_heads(abs(mean), 10)
-        top = [{**score, "value": float(mean.sel(layer=score["layer"], head=score["head"]))} for score in order]
-        return report.conclusion(finding, margin=report.mean("margin"), totals=totals.to_dict(), top_heads=top)
+        summary: dict[str, Any] = {
+            "margin": report.mean("margin"),
+            "totals": totals.to_dict(),
+            "top_heads": _largest(mean),
+        }
+        finding += _describe_heads(mean, "self-attention head" if cross else "head")
+        if "cross_contribution" in report.arrays:
+            finding += _describe_heads(report.arrays["cross_contribution_mean"], "cross-attention head")
+            summary["top_cross_heads"] = _largest(report.arrays["cross_contribution_mean"])
+        return report.conclusion(finding, **summary)
+
+
+def _describe_heads(mean: xr.DataArray, noun: str) -> str:
+    """Return sentences, each after a space, on the heads that write most for the answer and most against it."""
+    text = ""
+    for sign, side, most in ((1, "for", 3), (-1, "against", 2)):
+        scores = [score for score in strongest_heads(sign * mean, most) if score["value"] > 0]
+        if heads := [f"{score['layer']}.{score['head']} ({sign * score['value']:+.2f})" for score in scores]:
+            text += f" Most {side} it: {noun}{'s' if len(heads) > 1 else ''} {listed(heads)}."
+    return text
+
+
+def _largest(mean: xr.DataArray) -> list[HeadScore]:
+    """Return the ten heads whose contributions are largest in size."""
+    order = strongest_heads(abs(mean), 10)
+    return [{**score, "value": float(mean.sel(layer=score["layer"], head=score["head"]))} for score in order]

@@ -63,6 +63,9 @@ class LayerContrast(MarginObserver):
     family: ClassVar[str] = "lens"
     question: ClassVar[str] = "Do late layers overturn what earlier ones knew?"
     paper: ClassVar[str] = "Chuang et al. 2024 (DoLa); Wang et al. 2025 (DeCo)"
+    stack_limit: ClassVar[str] = (
+        "It tries two rules for continuing a prompt. `logit_lens` shows what late layers overturn."
+    )
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     requires_checks: ClassVar[tuple[str, ...]] = LENS_CHECKS
     signals: ClassVar[tuple[Signal, ...]] = (

@@ -55,6 +55,7 @@ class Patchscope(MarginObserver):
     question: ClassVar[str] = "What does the model itself read in a hidden state?"
     paper: ClassVar[str] = "Ghandeharioun et al. 2024"
     evidence: ClassVar = "interventional"
+    stack_limit: ClassVar[str] = "It has a state put into words by continuing a prompt that the state is patched into."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.LOGITS})
     requires_checks: ClassVar[tuple[str, ...]] = LENS_CHECKS
     signals: ClassVar[tuple[Signal, ...]] = (

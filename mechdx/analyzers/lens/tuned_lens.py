@@ -44,6 +44,7 @@ class TunedLens(MarginObserver):
     family: ClassVar[str] = "lens"
     question: ClassVar[str] = "At which layer does the prediction form, once each layer's own basis is allowed for?"
     paper: ClassVar[str] = "Belrose et al. 2023"
+    stack_limit: ClassVar[str] = "Its maps are fitted to predict the next token of running text. Use `logit_lens`."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.GRADIENTS})
     requires_checks: ClassVar[tuple[str, ...]] = LENS_CHECKS
     signals: ClassVar[tuple[Signal, ...]] = LENS_SIGNALS

@@ -13,6 +13,7 @@ from mechdx.analyzers.patching._base import PatchingAnalyzer
 from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.interventions import AttentionChange, Variant
 from mechdx.models.base import Capability
@@ -46,15 +47,22 @@ class AttentionEditPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionEditAnalyzer(PatchingAnalyzer[AttentionEditPlan]):
-    """The base of analyzers that change how later tokens attend to the source."""
+    """The base of analyzers that change how other tokens attend to the source."""
 
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
+        {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
+    )
+    stack_limit: ClassVar[str] = (
+        "Its answer reads the source by another route than self-attention. Patch with `causal_trace`."
+    )
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.ATTENTION, Capability.LOGITS})
     requires_checks: ClassVar[tuple[str, ...]] = ("attention",)
     runs_edited: ClassVar[Literal["clean", "both"]] = "clean"
     """Whether the edits are made in the clean run alone, or in the corrupted one too."""
 
     queries: str | None = None
-    """Whose attention is changed: "last", the answer position, or a named span. By default all later tokens'."""
+    """Whose attention is changed: "last", the answer position, or a named span. By default all that can read
+    the source."""
 
     def __post_init__(self) -> None:
         if self.scored is not None:
@@ -73,6 +81,13 @@ class AttentionEditAnalyzer(PatchingAnalyzer[AttentionEditPlan]):
             raise CaseError("The clean prompt has no tokens of its own to be the source. Name a span as `source`.")
         if self.queries is not None and self.queries not in pair.spans:
             raise CaseError(f"The case has no span {self.queries!r} for `queries`.{suggest(self.queries, pair.spans)}")
+        if pair.clean.answer_at is not None:
+            chosen = range(len(pair.clean)) if self.queries is None else pair.spans[self.queries]
+            if readers := tuple(sorted(set(chosen) - set(source))):
+                return readers
+            raise CaseError(
+                "No position outside the source could read it. Choose other `queries`, or a smaller source."
+            )
         start = pair.spans["last"][0] if self.queries == "last" else 0
         named = range(start, len(pair.clean)) if self.queries in (None, "last") else pair.spans[str(self.queries)]
         readers = tuple(sorted(set(named) - set(source)))
@@ -109,11 +124,11 @@ def _source_caveats(pair: Pair) -> list[str]:
     """Return a caveat for each way in which the source's place blurs an attention edit."""
     source = set(pair.spans["source"])
     caveats = []
-    if 0 in source:
+    if 0 in source and pair.clean.ids[0] >= 0:
         caveats.append("The source includes the first token, which heads use as a sink: editing it harms by itself.")
-    if pair.spans["last"][0] in source:
+    if source & set(pair.spans["last"][:1]):
         caveats.append("The answer position is itself part of the source, and no attention edit changes that.")
-    if any(source < set(positions) for positions in pair.clean.media.values()):
+    if pair.clean.answer_at is None and any(source < set(positions) for positions in pair.clean.media.values()):
         caveats.append("The source is part of a medium, whose tower has already spread it to the other tokens.")
     return caveats
 

@@ -12,7 +12,7 @@ import xarray as xr
 
 from mechdx.analyzers.base.types import Conclusion, Measurement
 from mechdx.analyzers.patching._arrays import Variables, effect_arrays, own_effects, token_axis
-from mechdx.analyzers.patching._base import Effect, PairedScores
+from mechdx.analyzers.patching._base import Effect, PairedScores, last_phrase
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.analyzers.patching._map_views import is_crowded, map_views
 from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
@@ -59,11 +59,18 @@ class EstimatedCase:
         return cell[1] < self.gain.shape[1] and bool(np.isfinite(self.gain[cell]))
 
     @property
+    def answer(self) -> int:
+        """The answer position, in a stack that has one."""
+        return self.paired.pair.spans["last"][-1]
+
+    @property
     def relays(self) -> np.ndarray:
-        """`gain`, at the tokens after the source's start that are neither source nor answer."""
-        source = self.paired.pair.spans["source"]
+        """`gain`, at the tokens that can read the source and are neither source nor answer."""
+        pair = self.paired.pair
+        source = pair.spans["source"]
+        unreached = range(min(source, default=0) if pair.clean.answer_at is None else 0)
         relays = self.gain.copy()
-        relays[:, [*range(min(source, default=0)), *source, -1]] = np.nan
+        relays[:, [*unreached, *source, self.answer]] = np.nan
         return relays
 
     @property
@@ -121,7 +128,8 @@ def conclude_attribution(
                 f", but in {count(len(missed), 'case')} the largest is off by {percent(np.mean(missed))} of the effect"
             )
         misses = abs(arrays["mean_share"] - arrays["recovery"])
-        if is_crowded(options.grid) and misses.count():  # each site is too small to fail a case's verification
+        is_fine = is_crowded(options.grid) or (options.by == "position" and not model.example.last)
+        if is_fine and misses.count():  # each site is too small to fail a case's verification
             off = percent(float(misses.max()))
             finding += f" {sentence} The estimates that chose them were off by up to {off} of the effect."
         else:
@@ -136,7 +144,7 @@ def _record_route(options: ReportOptions, model: WhiteBoxModel, measurement: Mea
     case: EstimatedCase = measurement.data
     layers = options.grid.layers
     shares = case.gain / case.paired.effect
-    if options.grid.is_residual and len(reached := np.flatnonzero(shares[:, -1, 0] >= 0.5)):
+    if options.grid.is_residual and len(reached := np.flatnonzero(shares[:, case.answer, 0] >= 0.5)):
         measurement.signals["readout_depth"] = layers[reached[0]] / model.n_layers
     if np.isfinite(case.relays).any():
         row, position, _ = cell = case.verified_at[-1]
@@ -174,7 +182,8 @@ def _arrays(
         **with_interval("recovery", site, ratio_of_means(np.where(chosen, exact, np.nan), effects, options.seed)),
     }
     if options.follows_answer:
-        last = ratio_of_means(np.array([case.gain[:, -1] for case in estimated], float), trusted, options.seed)
+        at_answer = np.array([case.gain[:, case.answer] for case in estimated], float)
+        last = ratio_of_means(at_answer, trusted, options.seed)
         variables |= with_interval("last_share", site[::2], last)
     return on_grid(options, model, cases, variables, coords, journal)
 
@@ -226,7 +235,7 @@ def _locate(
     last = arrays["last_share"].to_series()
     layer = next((int(layer) for layer in last.index[last >= 0.5]), None)
     summary |= {"readout_layer": layer, "readout_depth": None if layer is None else layer / model.n_layers}
-    sentence = "In those, the last token " + (
+    sentence = f"In those, the {last_phrase(passing[0].data.paired)} " + (
         "never carries half" if layer is None else f"carries most from layer {layer}"
     )
     relays = [measurement for measurement in passing if "relay_token" in measurement.texts]

@@ -260,7 +260,7 @@ class PatchingAnalyzer(OfAStack, Analyzer[Prepared]):
             )
         if self._prefers_foil(scores.clean):
             caveats.append("The clean run already prefers the foil, or another token, to the expected answer.")
-        if pair.scoring.score.get("spellings") == []:
+        if pair.scoring.score.get("spellings") == [] and (pair.clean.final or pair.clean).answer_at is None:
             caveats += opener_caveats(texts["scored_for"])
         signals: dict[str, float | None] = {"clean": scores.clean, "corrupted": scores.corrupted, "effect": effect}
         return Measurement(signals, paired, caveats, texts)
@@ -316,7 +316,7 @@ class PatchingAnalyzer(OfAStack, Analyzer[Prepared]):
             sentence += f", too little to trace{cancel} ({limit})"
         if self._prefers_foil(clean):
             has_foil = any(spelling["against"] for case in cases for spelling in case.pair.scoring.score["spellings"])
-            rival = "the foil" if has_foil else "another token"
+            rival = "the foil" if has_foil else f"another {model.stack_kind.output}"
             sentence = (
                 f"The clean run prefers {rival} to the expected answer. What is traced here is a wrong answer. "
                 f"{sentence}"

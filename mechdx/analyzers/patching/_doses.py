@@ -159,7 +159,8 @@ def conclude_doses(
     title = doses.title.format(source_phrase(cases))
     finding = (
         f"{effect.sentence} {title} in {count(len(layers), 'layer')} moves the clean {analyzer.score_name} {moves} "
-        f"(slope {slope.value:+.2f}{interval}), and changes the top token {how_often(flipped.max(1))}. "
+        f"(slope {slope.value:+.2f}{interval}), and changes the top {model.stack_kind.output} "
+        f"{how_often(flipped.max(1))}. "
         + _verdict(analyzer, doses, cases, slope, slopes, max(map(abs, ends.values())) <= effect.noise)
     )
     if n_linear := sum(layer["kind"] == "linear" for layer in model.layout["layers"]):

@@ -24,7 +24,8 @@ Positions = tuple[int, ...] | None
 """Positions of the clean run; None for all."""
 
 IN_MLP = ("neurons", "mlp_out")
-_SENDING = ("heads", "attn_out", *IN_MLP)
+_IN_CROSS = ("cross_heads", "cross_attn_out")
+_SENDING = ("heads", "attn_out", *_IN_CROSS, *IN_MLP)
 _RECEIVING = ("q", "k", "v", *IN_MLP)
 
 
@@ -145,6 +146,7 @@ class Paths:
         for index in range(min(site.key[0] for site in senders), self.model.n_layers):
             sites = self.model.layout["layers"][index]["sites"]
             names = ["heads" if "heads" in sites else "attn_out"]
+            names.append("cross_heads" if "cross_heads" in sites else "cross_attn_out")
             if self.hold == "all":
                 names.append("neurons" if index in with_neurons else "mlp_out")
             held += [Site(name, index) for name in names if name in sites]
@@ -173,7 +175,12 @@ def _units(model: WhiteBoxModel, site: Site) -> list[Site]:
 
 
 def _write_depth(sender: Site) -> float:
-    """Return where a sender writes to the residual: a quarter into its layer, or three quarters for an MLP."""
+    """Return where a sender writes to the residual: a quarter into its layer, or three quarters for an MLP.
+
+    Cross-attention writes between the two, before the MLP reads.
+    """
+    if sender.name in _IN_CROSS:
+        return sender.key[0] + 0.4
     return sender.key[0] + (0.75 if sender.name in IN_MLP else 0.25)
 
 

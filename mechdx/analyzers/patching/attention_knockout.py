@@ -23,7 +23,9 @@ from mechdx.analyzers.patching._base import EFFECT_SIGNALS, Effect, PairedScores
 from mechdx.core.case import Case
 from mechdx.core.formatting import count, layer_range_text, percent
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count
+from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.interventions import AttentionChange
 from mechdx.stats.bootstrap import mean, ratio_of_means, with_interval
 from mechdx.views.spec import View
@@ -38,7 +40,7 @@ CUTS = ("all", *THIRDS, "control")
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
 class AttentionKnockout(AttentionEditAnalyzer):
-    """Stop later tokens from reading the source, in all layers and in each third, and see what the score loses."""
+    """Stop other tokens from reading the source, in all layers and in each third, and see what the score loses."""
 
     key: ClassVar[str] = "attention_knockout"
     question: ClassVar[str] = "In which layers does the text read the source?"
@@ -74,9 +76,7 @@ class AttentionKnockout(AttentionEditAnalyzer):
             editable_layers(model, layers, linear=True) for layers in (*bands(depth).values(), *self._windows(depth))
         ]
         edits = [AttentionChange(layers, source, queries, weight=0) for layers in layer_sets]
-        # The control leaves out the first token, a sink, and any that the queries could not read.
-        end = pair.spans["last"][0] if self.queries in (None, "last") else min(queries)
-        others = sorted(set(range(1, end)) - set(source))
+        others = sorted(set(self._control_positions(model, pair, queries)) - set(source))
         control = AttentionChange((), source, queries)
         if len(others) >= len(source):
             draw = np.random.default_rng(case.seed(self.seed, "control")).choice(others, len(source), replace=False)
@@ -84,6 +84,14 @@ class AttentionKnockout(AttentionEditAnalyzer):
             control = AttentionChange(layer_sets[0], chosen, self.query_positions(pair, chosen), weight=0)
         # The edits are in the order of CUTS, and then come the windows.
         return AttentionEditPlan(pair, [*edits[:4], control, *edits[4:]])
+
+    def _control_positions(self, model: WhiteBoxModel, pair: Pair, queries: Sequence[int]) -> Sequence[int]:
+        """Return what a control may cut off: no first or special token, which are sinks, and none that is unread."""
+        if pair.clean.answer_at is None:
+            return range(1, pair.spans["last"][0] if self.queries in (None, "last") else min(queries))
+        special = set(model.encoder.tokenizer.all_special_ids)
+        kept = {0, *pair.spans["last"], *(queries if self.queries else ())}
+        return [place for place, token in enumerate(pair.clean.ids) if token not in special and place not in kept]
 
     def measure(
         self, model: WhiteBoxModel, batch: Sequence[AttentionEditPlan], journal: Journal
@@ -138,7 +146,7 @@ class AttentionKnockout(AttentionEditAnalyzer):
             "effect_left": arrays["effect_left"].values[0],
             "n_flipped": int(arrays["flipped"][:, 0].sum()),
         }
-        finding = f"{effect.sentence} {self._finding(arrays, cases, effect, layers)}"
+        finding = f"{effect.sentence} {self._finding(model, arrays, cases, effect, layers)}"
         return Conclusion(finding, summary, arrays, self._views(model, cases, effect), by_label=["drop"])
 
     def _windows(self, depth: int) -> list[range]:
@@ -149,25 +157,32 @@ class AttentionKnockout(AttentionEditAnalyzer):
         return [range(max(start, 0), min(start + self.window, depth)) for start in starts]
 
     def _finding(
-        self, arrays: xr.Dataset, cases: list[PairedScores], effect: Effect, layers: dict[str, list[int]]
+        self,
+        model: WhiteBoxModel,
+        arrays: xr.Dataset,
+        cases: list[PairedScores],
+        effect: Effect,
+        layers: dict[str, list[int]],
     ) -> str:
         """Return what the full cut does, and which third matters most."""
         drops = arrays["mean_drop"].to_series()
         clean = effect.summary["clean"]
-        reader = {None: "later tokens", "last": "the answer position"}.get(self.queries, f"the span {self.queries!r}")
+        everyone = "later tokens" if model.stack_name == "decoder" else "all other tokens"
+        reader = {None: everyone, "last": "the answer position"}.get(self.queries, f"the span {self.queries!r}")
         sentence = (
             f"Cutting {source_phrase(cases)} off from {reader} in all layers moves it from {clean:+.2f} to "
             f"{clean - drops['all']:+.2f}"
         )
         if np.isfinite(drops["control"]):
             sentence += f" (as many other tokens: by {-drops['control']:+.2f})"
-        sentence += f", changes the top token {how_often(arrays['flipped'].values[:, 0])}"
+        sentence += f", changes the top {model.stack_kind.output} {how_often(arrays['flipped'].values[:, 0])}"
         if np.isfinite(left := arrays["effect_left"].values[0]):
             sentence += f", and leaves {percent(left)} of the corruption's effect"
         full = arrays.sel(cut="all")
         changed = (full["flipped"] > 0) | (full["edited"] * full["clean"] < 0)
         if (abs(full["drop"]) < max(self.threshold, effect.noise)).all() and not changed.any():
-            prior = ", which suggests a language prior" if self.queries is None else ""
+            is_prior = self.queries is None and model.stack_kind != StackKind.CLASSIFIER
+            prior = ", which suggests a language prior" if is_prior else ""
             return f"{sentence}. The answer stands without that reading{prior}."
         band = str((drops[list(THIRDS)] * np.sign(drops["all"])).idxmax())
         return (

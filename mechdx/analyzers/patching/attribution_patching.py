@@ -20,7 +20,9 @@ from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.sites import RESIDUALS
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, Natural, NonNegative
+from mechdx.engine.attribution import has_path
 from mechdx.engine.interventions import Copy, Variant
 from mechdx.engine.sweeps import Scores
 from mechdx.models.base import Capability
@@ -43,6 +45,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     key: ClassVar[str] = "attribution_patching"
     question: ClassVar[str] = "Which single tokens or heads relay the source's effect, cheaply?"
     paper: ClassVar[str] = "Syed et al. 2023; Kramár et al. 2024; Hanna et al. 2024"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = PatchingAnalyzer.requires | {Capability.GRADIENTS}
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,
@@ -62,7 +65,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     With 1, it is the gradient of the run that is patched. An ablation and a second model always take that."""
     confirm: Natural | None = None
     """Patch exactly, in every case, this many sites with the largest mean estimates. By default 16 with by="all",
-    an `ablation` or very many neurons."""
+    an `ablation`, very many neurons, or a stack that has no answer position."""
     max_error: NonNegative = 0.25
     """A case passes if its verification error is at most this."""
 
@@ -75,7 +78,8 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         resolved = super().resolve_options(model, cases)
         by = self.by or ("all" if resolved.is_patched_at_once else "position")
         layers = None if self.sites is not None else [layer for layer, _ in resolved.site_grid(model).keys]
-        default_confirm = 16 if by == "all" or self.ablation or is_crowded(resolved.site_grid(model)) else 0
+        is_screen = by == "all" or self.ablation or is_crowded(resolved.site_grid(model)) or not model.example.last
+        default_confirm = 16 if is_screen else 0
         confirm = default_confirm if self.confirm is None else self.confirm
         steps = 1 if self.corruption_kind == "given" else self.ig_steps
         return replace(resolved, by=by, layers=layers, confirm=confirm, ig_steps=steps)
@@ -86,7 +90,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
 
     def prepare(self, model: WhiteBoxModel, case: Case) -> CaseWithPair:
         pair = self.pair(model, case)
-        if (self.metric, self.direction) == ("kl", "noising") and (self.ig_steps == 1 or pair.shifted):
+        if (self.metric, self.direction) == ("kl", "noising") and (self.ig_steps == 1 or not has_path(pair)):
             remedy = "Use `causal_trace`" if self.ablation else "Use denoising"
             raise CaseError(f"KL has no gradient at the clean run, where one noising step is taken. {remedy}.")
         return CaseWithPair(case, pair)
@@ -97,10 +101,15 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
     def measure(self, model: WhiteBoxModel, batch: Sequence[CaseWithPair], journal: Journal) -> Iterator[Measurement]:
         for prepared, (scores, gain) in zip(batch, self._estimates(model, batch, journal), strict=True):
             measurement = self.measurement(model, prepared.pair, scores)
-            gain = gain[:, : prepared.pair.spans["last"][-1] + 1].astype(np.float32)
+            gain = gain[:, : prepared.pair.n_positions].astype(np.float32)
             measurement.data = EstimatedCase(prepared.case, measurement.data, gain)
             if prepared.pair.shifted and self.ig_steps > 1:
                 measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
+            elif self.ig_steps > 1 and not has_path(prepared.pair):
+                measurement.caveats.append(
+                    "The two inputs differ in more than what enters this stack, so no path leads from one to the "
+                    "other, and one step was used."
+                )
             elif self.ig_steps > 1 and self.by == "position" and len(prepared.pair.spans["source"]) > 1:
                 measurement.caveats.append(
                     "The source's own tokens change together along the path, so their shares divide the effect among "
@@ -134,7 +143,7 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
             by=self.by,
             max_error=self.max_error,
             seed=self.seed,
-            follows_answer=self.by == "position" and self.scored is None,
+            follows_answer=self.by == "position" and self.scored is None and bool(model.example.last),
         )
         subtitle = self.subtitle(model, paired, effect)
         if self.ablation:
@@ -178,20 +187,22 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         """Return the sites that verify a case.
 
         By position, they are the answer position in two interior layers, and the strongest relay.
-        Otherwise they are its three strongest sites; by position with `scored`, outside a source of several tokens.
+        Otherwise they are its three strongest sites; by position with `scored` or with no answer position, those
+        outside a source of several tokens, if there are any.
         """
         if self.by == "all":
             return _largest(case.gain, _VERIFIED)
-        if self.scored is not None:
+        last = case.paired.pair.spans["last"]
+        if self.scored is not None or not last:
             source = case.paired.pair.spans["source"]
             shared = np.isin(np.arange(case.gain.shape[1]), source if len(source) > 1 else [])
-            return _largest(np.where(shared[:, None], np.nan, case.gain), _VERIFIED)
+            return _largest(np.where(shared[:, None] & ~shared.all(), np.nan, case.gain), _VERIFIED)
         cells = []
         n_rows = len(case.gain)
         for third in (1, 2):
             row = min(round(third * n_rows / 3), n_rows - 1)
             at_answer = np.full(case.gain.shape, np.nan)
-            at_answer[row, -1] = case.gain[row, -1]
+            at_answer[row, last] = case.gain[row, last]
             cells += _largest(at_answer, 1)
         return cells + _largest(case.relays, 1)
 

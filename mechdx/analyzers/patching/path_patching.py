@@ -22,6 +22,7 @@ from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import abridged_list, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count
 from mechdx.engine.applied_functions import function_on_sums
 from mechdx.engine.inputs.pairs import Pair
@@ -46,6 +47,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
     key: ClassVar[str] = "path_patching"
     question: ClassVar[str] = "Which heads, MLPs or neurons carry the source's effect to the answer, or to named ones?"
     paper: ClassVar[str] = "Wang et al. 2023"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires_checks: ClassVar[tuple[str, ...]] = ("heads",)
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,
@@ -62,13 +64,13 @@ class PathPatching(PatchingAnalyzer[Pair]):
     giving `senders`, `receivers` or `at`."""
     senders: str | Sequence[Any] | None = None
     """Such as ["9.6", "mlp_out.9", "neurons.10"]: patch these heads, MLPs or neurons, one by one. By default every
-    head."""
+    head, those of cross-attention included."""
     receivers: str | Sequence[Any] | None = None
     """Such as ["9.6.q", "mlp_out.10"]: follow paths into these queries, keys, values, MLPs or neurons. By default,
     paths to the answer."""
     at: int | str | Sequence[int | str] | None = None
-    """Where the senders are patched: a position (-1 is the answer position), a span's name, or a list. By default
-    everywhere."""
+    """Where the senders are patched: a position (-1 is a decoder's answer position), a span's name, or a list. By
+    default everywhere."""
     hold: Hold | None = None
     """With "heads", MLPs on the way are recomputed; with "all" they are held too. By default "all" if a sender or
     receiver is an MLP or a neuron."""
@@ -83,7 +85,9 @@ class PathPatching(PatchingAnalyzer[Pair]):
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
         resolved = super().resolve_options(model, cases)
         self._paths(model).relay(Journal())  # refuses what the model lacks, before any case is run
-        return replace(resolved, hold=self._hold, confirm=self.confirm if self._screens else "all")
+        if self.senders is None and model.has_cross_attention:
+            resolved = replace(resolved, senders=["heads", "cross_heads"])
+        return replace(resolved, hold=self._hold, confirm=self.confirm if self._screens(model) else "all")
 
     @property
     def checked_names(self) -> list[str]:
@@ -162,10 +166,10 @@ class PathPatching(PatchingAnalyzer[Pair]):
         summary = {**effect.summary, **dict(zip(_JOINT, joint, strict=True)), **report.summary}
         return Conclusion(" ".join(sentences), summary, arrays, [report.view], by_label=["share"])
 
-    @property
-    def _screens(self) -> bool:
-        """Whether these are the paths that the screen estimates: from every head to the answer."""
-        return self.senders is None and self.receivers is None and self.at is None
+    def _screens(self, model: WhiteBoxModel) -> bool:
+        """Return whether the screen estimates these paths: from every head of a decoder-only model to the answer."""
+        from_all_to_answer = self.senders is None and self.receivers is None and self.at is None
+        return from_all_to_answer and model.stack_kind == StackKind.DECODER
 
     @property
     def _hold(self) -> Hold:
@@ -180,7 +184,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
         """Return the positions of a case that `at` means."""
         if self.at is None:
             return None
-        last = pair.spans["last"][-1]
+        last = pair.n_positions - 1
         positions = set()
         for place in self._places:
             if isinstance(place, str) and place not in pair.spans:
@@ -193,7 +197,7 @@ class PathPatching(PatchingAnalyzer[Pair]):
                 raise CaseError(f"The prompt has {last + 1} tokens, so there is no position {place} for `at`.")
         if not positions & pair.counterparts.keys():
             raise CaseError("The prompts have unequal lengths, and no position of `at` has a corrupted counterpart.")
-        if self.receivers is None and positions.isdisjoint(pair.spans["last"]):
+        if self.receivers is None and pair.spans["last"] and positions.isdisjoint(pair.spans["last"]):
             raise CaseError(
                 "With the heads held, no other position reaches the answer, so every share at `at` would be 0. Name "
                 "`receivers` that read it, such as a head's keys or values."
@@ -210,13 +214,13 @@ class PathPatching(PatchingAnalyzer[Pair]):
         """Return the screen's estimated drops, as [case, sender]; NaN where there is no screen."""
         model = paths.model
         layers = sorted({sender.key[0] for sender in paths.senders})
-        if self._screens and (edit := function_on_sums(model)):
+        if self._screens(model) and (edit := function_on_sums(model)):
             journal.caveat(f"No head's output can be followed through {edit}, so all were patched.")
-        elif self._screens and all(model.layout["layers"][layer]["outlet"] for layer in layers):
+        elif self._screens(model) and all(model.layout["layers"][layer]["outlet"] for layer in layers):
             rows, heads = np.array([(layers.index(sender.key[0]), sender.index) for sender in paths.senders]).T
             screen = self.contrast(model, journal, weight=0).direct_effects(batch, layers)
             return np.array([estimate[rows, heads] for _, estimate in screen])
-        elif self._screens:
+        elif self._screens(model):
             journal.caveat("It was not found how this model's heads write to the residual, so all were patched.")
         return np.full((len(batch), len(paths.senders)), np.nan)
 
@@ -234,9 +238,10 @@ class PathPatching(PatchingAnalyzer[Pair]):
         at = self._positions(pair)
         if paths.receivers:
             return [*paths.each(senders, at), paths.together(senders, at)]
-        scored = tuple(
-            position for position in range(pair.spans["last"][0], len(pair.clean)) if at is None or position in at
-        )
+        read: Sequence[int] = pair.spans["last"] or range(len(pair.clean))
+        if pair.clean.answer_at is None:
+            read = range(read[0], len(pair.clean))
+        scored = tuple(position for position in read if at is None or position in at)
         variants = [*paths.each(senders, scored), paths.together(senders, scored)]
         variants.append(paths.together(senders, at, held=False))
         if self.senders is None:
@@ -245,11 +250,12 @@ class PathPatching(PatchingAnalyzer[Pair]):
 
     def _goal(self, paths: Paths) -> str:
         """Return where the paths lead, in words."""
-        goal = "directly to the answer"
+        end = "the stack's output" if paths.model.stack_kind == StackKind.INNER else "the answer"
+        goal = f"directly to {end}"
         if paths.receivers:
             goal = f"to {abridged_list([end_name(receiver) for receiver in paths.receivers])}"
         elif self._hold == "heads" and any(sender.name in IN_MLP for sender in paths.senders):
-            goal = "to the answer"
+            goal = f"to {end}"
         places = [repr(place) if isinstance(place, str) else f"token {place}" for place in self._places]
         return f"{goal} at {abridged_list(places)}" if places else goal
 

@@ -13,6 +13,7 @@ from annotated_types import Ge, Gt
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.analyzer import Analyzer
+from mechdx.analyzers.base.options import OfAStack
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.steering._doses import ADDED, DoseResponse
 from mechdx.analyzers.steering._groups import SPLITS, members, resolve_groups, split
@@ -23,6 +24,7 @@ from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count, percent
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
 from mechdx.engine.activations import collected, positions_of
 from mechdx.engine.inputs.encoded import Encoded
@@ -67,11 +69,13 @@ class Shifts(NamedTuple):
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class Direction(Analyzer[GroupMembers]):
+class Direction(OfAStack, Analyzer[GroupMembers]):
     """The difference of two groups' mean activations, tested by adding it and by projecting it out.
 
     Half of the cases give the means, a quarter choose the layer, and a quarter are the test. An edit is judged by the
     *lean* of the next token, from -1 (tokens that follow only the second group's prompts) to 1 (only the first's).
+    On a masked model that is the token at the mask, and on a classifier the label. Doses, whose cost is a loss on
+    running text, and continuations are for a decoder-only model.
     """
 
     key: ClassVar[str] = "direction"
@@ -79,9 +83,8 @@ class Direction(Analyzer[GroupMembers]):
     question: ClassVar[str] = "Is the difference between two groups of cases a direction that steers the model?"
     paper: ClassVar[str] = "Rimsky et al. 2024; Arditi et al. 2024"
     evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
-    requires: ClassVar[frozenset[Capability]] = frozenset(
-        {Capability.HIDDEN_STATES, Capability.LOGITS, Capability.GENERATE}
-    )
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
+    requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES, Capability.LOGITS})
     applies_to_modalities: ClassVar[frozenset[str]] = frozenset({"text", *MEDIA})
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal(
@@ -130,6 +133,8 @@ class Direction(Analyzer[GroupMembers]):
             raise MechdxError(
                 f"{model.name} has no `{self.component}` in the chosen layers. Choose another `component`."
             )
+        if model.stack_kind != StackKind.DECODER:
+            return replace(self, by=by, groups=groups, layers=layers, doses=[], n_continuations=0)
         if self.doses:
             neutral_passages(model, self.neutral_text)  # refuses a text that cannot be used, before any work
         return replace(self, by=by, groups=groups, layers=layers, doses=sorted(set(map(float, self.doses))))
@@ -138,6 +143,7 @@ class Direction(Analyzer[GroupMembers]):
         group_members = {}
         for group, member in members(case, str(self.by), self._names).items():
             encoded = model.encoder.encode_case(member)
+            model.encoder.check_scorable(encoded.final or encoded, "prob")
             positions = positions_of(model, member, encoded, self.at, [])
             if self.at == "mean" and len(positions) > 1:
                 # The first token's activations are far larger than the rest, whatever the token.
@@ -247,7 +253,11 @@ class Direction(Analyzer[GroupMembers]):
                 f"{self._names[1]!r} (0) to that of {self._names[0]!r} (1), zero is at {summary['origin']:.2f}, so "
                 "that test says little. Adding the vector with a negative strength moves a prompt back."
             )
-        finding = self._finding(summary, response, measured[0].texts["split"] != "all")
+        if model.stack_kind != StackKind.DECODER:
+            journal.caveat("What the direction harms was not measured: that takes a decoder-only model's loss on text.")
+        predicts_next = (model.example.final or model.example).answer_at is None
+        output = "next token" if predicts_next else "prediction"
+        finding = self._finding(summary, response, measured[0].texts["split"] != "all", output)
         return Conclusion(finding, summary, arrays, views)
 
     @property
@@ -315,6 +325,8 @@ class Direction(Analyzer[GroupMembers]):
         self, model: WhiteBoxModel, measured: Sequence[Measurement], tested: list[Example], site: str, tried: Floats
     ) -> list[dict[str, str]]:
         """Return continuations of a few test prompts: unedited, with the direction added, and with a random one."""
+        if not self.n_continuations:
+            return []
         writers = {"written": model} | {
             name: model.edited(Add(site, vector, self.strength))
             for name, vector in zip(("steered", "random"), tried, strict=False)
@@ -329,7 +341,7 @@ class Direction(Analyzer[GroupMembers]):
             samples.append({"prompt": encoded.text, **texts})
         return samples
 
-    def _finding(self, summary: dict[str, Any], response: DoseResponse | None, held_out: bool) -> str:
+    def _finding(self, summary: dict[str, Any], response: DoseResponse | None, held_out: bool, output: str) -> str:
         """Return how well the direction separates the groups, whether it steers, and at what dose and cost."""
         to, away = map(repr, self._names)
         n_test = summary["n_test"]
@@ -339,10 +351,10 @@ class Direction(Analyzer[GroupMembers]):
             f"{tested} with AUROC {summary['auroc']:.2f}."
         )
         if not summary["lean_gap"] > 0:
-            return f"{finding} Their next tokens do not tell the groups apart, so its effect could not be measured."
+            return f"{finding} Their {output}s do not tell the groups apart, so its effect could not be measured."
         beats_random = summary["add_shift"] > max(2 * summary["random_add_shift"], 0.1)
         finding += (
-            f" Adding it moves the next token of {away} prompts {percent(summary['add_shift'])} of the way to {to} "
+            f" Adding it moves the {output} of {away} prompts {percent(summary['add_shift'])} of the way to {to} "
             f"(random ones: {percent(summary['random_add_shift'])} at most), and projecting it out moves {to} prompts "
             f"{percent(summary['project_shift'])} of the way back ({percent(summary['random_project_shift'])})."
         )

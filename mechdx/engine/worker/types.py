@@ -642,6 +642,8 @@ class JobCase(TypedDict, total=False):
     """For attribution: how the corrupted run's positions correspond to the clean run's, if they are shifted."""
     cut: int
     """For attribution: the first position at which the runs differ."""
+    has_path: bool
+    """For attribution: whether moving what enters the stack leads from one run to the other."""
 
 
 class ByteSizes(TypedDict):

@@ -5,17 +5,20 @@ const WHOLE = 1000; // weights come in thousandths
 
 const percent = weight => `${((100 * weight) / WHOLE).toFixed(1)}%`;
 const depthOf = weight => Math.sqrt(weight / WHOLE); // or all but the strongest weight would be white
+const keysOf = example => example.keys ?? example.tokens; // only cross-attention has keys of its own
 
 // Draw queries as rows and keys as columns. Where weights share a pixel, it shows the largest.
-function paintMatrix(canvas, weights, size, side, palette) {
-  const strongest = new Uint16Array(side * side);
+function paintMatrix(canvas, weights, example, most, palette) {
+  const [rows, columns] = [example.tokens.length, keysOf(example).length];
+  const [height, width] = [Math.min(rows, most), Math.min(columns, most)];
+  const strongest = new Uint16Array(height * width);
   weights.forEach((weight, index) => {
-    const pixel = Math.floor((Math.floor(index / size) * side) / size) * side + Math.floor(((index % size) * side) / size);
+    const pixel = Math.floor((Math.floor(index / columns) * height) / rows) * width + Math.floor(((index % columns) * width) / columns);
     strongest[pixel] = Math.max(strongest[pixel], Math.min(weight, WHOLE));
   });
-  const image = new ImageData(side, side);
+  const image = new ImageData(width, height);
   strongest.forEach((weight, pixel) => image.data.set(palette[weight], 4 * pixel));
-  Object.assign(canvas, { width: side, height: side }).getContext("2d").putImageData(image, 0, 0);
+  Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
 }
 
 // Mark one of some buttons as chosen. The Tab key then enters the group there.
@@ -24,14 +27,13 @@ function press(buttons, chosen) {
 }
 
 // The tokens as buttons, with a mark where some are left out.
-function tokenStrip(example, choose) {
-  const buttons = example.tokens.map((token, index) => {
+function tokenStrip(tokens, nHidden, choose) {
+  const buttons = tokens.map((token, index) => {
     const button = element("button", {}, glyphs(token));
     for (const event of ["mouseenter", "focus", "click"]) button.addEventListener(event, () => choose(index));
     return button;
   });
   arrowKeys(buttons);
-  const nHidden = example.positions.at(-1) + 1 - buttons.length;
   const gap = nHidden ? [element("span", { className: "soft" }, ` [${nHidden} tokens] `)] : [];
   return { buttons, strip: element("div", { className: "passage tokens", dir: "auto" }, buttons[0], ...gap, ...buttons.slice(1)) };
 }
@@ -52,25 +54,30 @@ function draw(data, main) {
   layout.classList.toggle("wide", data.heads.length > 16);
   main.append(element("div", { className: "controls" }, element("label", {}, "Prompt", choice)), layout);
 
-  let example, thumbnails, panels, token;
+  let example, thumbnails, panels, token, key;
   let head = data.examples[0].weights.findIndex(Boolean);
   const nameOf = index => `${example.positions[index]} ${quoted(example.tokens[index])}`;
 
-  function showToken(chosen) {
-    token = chosen;
-    const size = example.tokens.length;
-    const weights = example.weights[head] ?? Array(size * size).fill(0);
-    const outgoing = weights.slice(token * size, (token + 1) * size);
-    const incoming = outgoing.map((_, query) => weights[query * size + token]);
+  const keyNameOf = index => (example.keys ? `${index} ${quoted(example.keys[index])}` : nameOf(index));
+  const showToken = chosen => show(chosen, example.keys ? key : chosen);
+  const showKey = chosen => show(example.keys ? token : chosen, chosen);
+
+  function show(chosenToken, chosenKey) {
+    [token, key] = [chosenToken, chosenKey];
+    const [size, nKeys] = [example.tokens.length, keysOf(example).length];
+    const weights = example.weights[head] ?? Array(size * nKeys).fill(0);
+    const outgoing = weights.slice(token * nKeys, (token + 1) * nKeys);
+    const incoming = example.tokens.map((_, query) => weights[query * nKeys + key]);
     [outgoing, incoming].forEach((values, side) => {
       const { buttons, caption, list } = panels[side];
-      caption.textContent = `${nameOf(token)} ${side ? "is attended to by" : "attends to"}`;
+      const named = side ? nameOf : keyNameOf;
+      caption.textContent = side ? `${keyNameOf(key)} is attended to by` : `${nameOf(token)} attends to`;
       buttons.forEach((button, index) => {
         Object.assign(button.style, shade(data.colours.sequential, depthOf(values[index])));
-        button.title = button.ariaLabel = `${nameOf(index)}: ${percent(values[index])}`;
+        button.title = button.ariaLabel = `${named(index)}: ${percent(values[index])}`;
       });
-      press(buttons, token);
-      const rows = values.map((value, index) => ({ name: nameOf(index), value })).filter(({ value }) => value);
+      press(buttons, side ? token : key);
+      const rows = values.map((value, index) => ({ name: named(index), value })).filter(({ value }) => value);
       const rest = example.elsewhere?.[head][token];
       if (!side && rest > 0) rows.push({ name: "all that is not shown", value: rest });
       const strongest = rows.sort((a, b) => b.value - a.value).slice(0, 3);
@@ -83,13 +90,13 @@ function draw(data, main) {
     head = chosen;
     title.textContent = `Head ${names[head]}${example.weights[head] ? "" : " was not measured on this prompt"}`;
     press(thumbnails, head);
-    paintMatrix(matrix, example.weights[head] ?? [], example.tokens.length, example.tokens.length, palette);
+    paintMatrix(matrix, example.weights[head] ?? [], example, Infinity, palette);
     showToken(token);
   }
 
   function thumbnail(weights, index) {
     const canvas = element("canvas", { width: 1, height: 1 });
-    if (weights) paintMatrix(canvas, weights, example.tokens.length, Math.min(example.tokens.length, THUMBNAIL), palette);
+    if (weights) paintMatrix(canvas, weights, example, THUMBNAIL, palette);
     const button = element("button", { title: names[index], ariaLabel: `Head ${names[index]}`, disabled: !weights }, canvas);
     for (const event of ["focus", "click"]) button.addEventListener(event, () => showHead(index));
     return button;
@@ -97,14 +104,16 @@ function draw(data, main) {
 
   function showExample() {
     example = data.examples[choice.selectedIndex];
-    token = example.tokens.length - 1;
+    [token, key] = [example.tokens.length - 1, 0];
     thumbnails = example.weights.map(thumbnail);
     arrowKeys(thumbnails.filter(button => !button.disabled));
     const label = number => element("span", { className: "soft" }, String(number));
     const rows = data.layers.map((layer, index) => [label(`L${layer}`), ...thumbnails.slice(index * data.heads.length, (index + 1) * data.heads.length)]);
     grid.replaceChildren(label(""), ...data.heads.map(label), ...rows.flat());
-    panels = sides.map(section => {
-      const panel = { ...tokenStrip(example, showToken), caption: element("h3"), list: element("div", { className: "strongest" }) };
+    const nHidden = example.positions.at(-1) + 1 - example.tokens.length;
+    panels = sides.map((section, side) => {
+      const strip = side ? tokenStrip(example.tokens, nHidden, showToken) : tokenStrip(keysOf(example), nHidden, showKey);
+      const panel = { ...strip, caption: element("h3"), list: element("div", { className: "strongest" }) };
       section.replaceChildren(panel.caption, panel.strip, panel.list);
       return panel;
     });
@@ -112,10 +121,10 @@ function draw(data, main) {
   }
 
   matrix.addEventListener("mousemove", event => {
-    const place = pixel => Math.min(Math.max(Math.floor((pixel / matrix.clientWidth) * matrix.width), 0), matrix.width - 1);
-    const [query, key] = [place(event.offsetY), place(event.offsetX)];
-    matrix.title = `${nameOf(query)} → ${nameOf(key)}: ${percent(example.weights[head]?.[query * matrix.width + key] ?? 0)}`;
-    showToken(query);
+    const place = (share, size) => Math.min(Math.max(Math.floor(share * size), 0), size - 1);
+    const [query, column] = [place(event.offsetY / matrix.clientHeight, matrix.height), place(event.offsetX / matrix.clientWidth, matrix.width)];
+    matrix.title = `${nameOf(query)} → ${keyNameOf(column)}: ${percent(example.weights[head]?.[query * matrix.width + column] ?? 0)}`;
+    show(query, example.keys ? column : query);
   });
   choice.addEventListener("change", showExample);
   showExample();

@@ -42,7 +42,7 @@ def head_writes(
     outlet = outlet_of(layer)
     if not outlet["norm"]:
         scale = float(layer["sites"]["attn_out"].get("scale", 1))
-        return scale * _projected(root, outlet, reads[index, "heads"] - baseline[index, "heads"], matrix)
+        return scale * projected(root, outlet, reads[index, "heads"] - baseline[index, "heads"], matrix)
     return _normed_writes(root, outlet, index, reads, matrix) - _normed_writes(root, outlet, index, baseline, matrix)
 
 
@@ -51,7 +51,7 @@ def _normed_writes(
 ) -> Float[Tensor, "head row position d_model"]:
     """Return each head's part of `attn_out`, where a norm follows the projection."""
     total = reads[index, "attn_out"]
-    parts = _projected(root, outlet, reads[index, "heads"], matrix)
+    parts = projected(root, outlet, reads[index, "heads"], matrix)
     parts = parts * first(module_at(root, outlet["norm"])(torch.ones_like(total[:1, :1])))  # the norm's gain
     summed = parts.sum(0)
     scaled: Tensor = parts * (summed * total).sum(-1, True) / summed.square().sum(-1, True).clamp_min(1e-30)
@@ -81,7 +81,7 @@ def matrix_of(
     return (images[:-1] - images[-1]).detach()
 
 
-def _projected(
+def projected(
     root: Envoy, outlet: Outlet, heads: Float[Tensor, "row position head d_head"], matrix: Tensor | None
 ) -> Float[Tensor, "head row position d_model"]:
     """Return each head's output through the projection, without its bias."""

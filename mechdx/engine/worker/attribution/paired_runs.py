@@ -1,8 +1,8 @@
 """A clean and a corrupted run side by side, in batches, and the gradients along the straight path between them.
 
 A case is as a sweep takes it, with `draws`, how many of the runs after the first are its corruptions; `align`, if
-their lengths differ; and `cut`, the first position at which they can differ. Runs of unequal length have no path
-between them, and take one step. A row is one corruption of one case.
+their lengths differ; and `cut`, the first position at which they can differ. Runs without `has_path`, such as those
+of unequal length, take one step. A row is one corruption of one case.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from mechdx.engine.worker.edits import FRAME
-from mechdx.engine.worker.executor import forward
+from mechdx.engine.worker.executor import decoder_inputs, forward
 from mechdx.engine.worker.scores import aim, score_of
+from mechdx.engine.worker.stacks import ENCODER_OUTPUT
 from mechdx.engine.worker.sweep.batches import (
     after_prefix,
     chunks,
@@ -109,10 +110,15 @@ def gradients(
         yield batch["first_step"]
         return
     sites = settings["sites"]
+    encoded = _encoder_outputs(root, layout, batch)
     for step in range(batch["steps"]):
-        moves = _towards_corrupted(batch, (step + 0.5) / batch["steps"])
+        share = (step + 0.5) / batch["steps"]
+        moves = _towards_corrupted(batch, share)
         actions = joined(moves, {site: [{"op": "read"}] for site in also_read})
-        out, tracked = run_tracked(root, layout, {**batch["sides"]["clean"]["plan"], "actions": actions}, sites)
+        plan: Pass = {**batch["sides"]["clean"]["plan"], "actions": actions}
+        if encoded:
+            plan["inputs"] = {**plan["inputs"], ENCODER_OUTPUT: encoded[0].lerp(encoded[1], share)}
+        out, tracked = run_tracked(root, layout, plan, sites)
         yield score_gradients(root, layout, batch, out, tracked), out["reads"]
 
 
@@ -122,7 +128,7 @@ def run_tracked(
     """Run a pass. Return its output, and the values at `sites`, by which its score can be differentiated."""
     keeping: Actions = {site: [{"op": "keep", "as": (*site, "kept")}] for site in sites}
     # A pattern cannot be handed out once it has been read, since the attention call has then returned.
-    patterns = {site: keeping.pop(site) for site in sites if site[1] == "pattern"}
+    patterns = {site: keeping.pop(site) for site in sites if site[1].endswith("pattern")}
     actions = joined(patterns, plan["actions"], keeping)
     out = forward(root, layout, {**plan, "actions": actions, "gradients": bool(sites)})
     tracked = [(site, out["reads"].pop((*site, "kept"))) for site in sites]
@@ -162,12 +168,13 @@ def _group_rows(rows: list[PairRow], share: bool) -> list[list[PairRow]]:
         return [[row] for row in rows]
     clean_groups = _group_numbers([row["clean"] for row in rows])
     corrupted_groups = _group_numbers([row["corrupted"] for row in rows])
-    groups: dict[tuple[int, int, str, bool], list[PairRow]] = {}
+    groups: dict[tuple[int, int, str, bool, bool], list[PairRow]] = {}
     for row in rows:
         key = (
             clean_groups[id(row["clean"])],
             corrupted_groups[id(row["corrupted"])],
             repr(row["case"]["align"]),
+            row["case"].get("has_path", True),
             _is_draw(row),
         )
         groups.setdefault(key, []).append(row)
@@ -217,7 +224,7 @@ def _run_both(
         },
     )
     steps = settings.get("steps", 0)
-    if rows[0]["case"]["align"]:  # runs of unequal length have no path between them
+    if rows[0]["case"]["align"] or not rows[0]["case"].get("has_path", True):
         steps = min(steps, 1)
     batch: PairBatch = {"rows": rows, "cut": cut, "routes": routes, "steps": steps, "sides": {}}
     runs_of = {"clean": [row["clean"] for row in rows], "corrupted": [row["corrupted"] for row in rows]}
@@ -273,6 +280,17 @@ def _towards_corrupted(batch: PairBatch, share: float) -> Actions:
         corrupted = _entering(batch["sides"]["corrupted"]["reads"], site)
         actions[site] = [{"op": "call", "early": True, "function": partial(_add, share * (corrupted - clean))}]
     return actions
+
+
+def _encoder_outputs(root: Envoy, layout: Layout, batch: PairBatch) -> list[Tensor]:
+    """Return what an encoder-decoder's decoder attends to in the clean runs and in the corrupted ones; else nothing."""
+    if "stack" not in layout or "source" not in layout["stack"]:
+        return []
+    sides = (batch["sides"][side]["plan"]["inputs"] for side in ("clean", "corrupted"))
+    return [
+        (inputs if ENCODER_OUTPUT in inputs else decoder_inputs(root, layout, inputs))[ENCODER_OUTPUT]
+        for inputs in sides
+    ]
 
 
 def _entering(reads: Reads, site: SiteKey) -> Tensor:

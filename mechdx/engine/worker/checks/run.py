@@ -53,7 +53,7 @@ def verify(
         layout: Its layout.
         probe: Two inputs that differ in a token.
         wanted: Standard names, the names of media sites, "unembed", "gradients", "attention", "attend", "edges",
-            "reinjection", or "sweep:NAME", which gives a verdict "SHORTCUT:NAME" for each shortcut.
+            "readout", "reinjection", or "sweep:NAME", which gives a verdict "SHORTCUT:NAME" for each shortcut.
         settings: In half precision, its tolerance is the least that is used.
     """
     native = apply(root, _native_logits, root, layout, probe[0])
@@ -66,6 +66,7 @@ def verify(
     tolerance = settings["tolerance"]
     special_checks: dict[str, Callable[..., Verdict]] = {
         "unembed": _check_unembed,
+        "readout": _check_readout,
         "gradients": _check_gradients,
         "reinjection": _find_reinjection,
         "attention": partial(check_attention_edits, None if settings["media_sites"] else probe[0]),
@@ -73,7 +74,7 @@ def verify(
         "edges": check_edges,
     }
     if "stack" in layout:
-        special_checks |= dict.fromkeys(("attention", "attend", "edges"), _refuse_off_a_decoder)
+        special_checks |= dict.fromkeys(("attend", "edges"), _refuse_off_a_decoder)
     verdicts = {"decoder_entry": entry}
     entered = None
     for name in wanted:
@@ -120,6 +121,16 @@ def unembed_outside_trace(root: Envoy, layout: Layout, residual: Tensor) -> Tens
     """Return what `unembed_residual` does, outside any trace."""
     logits: Tensor = apply(root, unembed_residual, root, layout, placed(residual, root))
     return logits
+
+
+def read_out(root: Envoy, layout: Layout, plan: Pass, residual: Tensor, skips_layers: bool) -> Tensor:
+    """Return the logits of a pass that ends in this residual, through whatever pooler and head the model has."""
+    last = len(layout["layers"]) - 1
+    ending: Actions = {(last, "resid_post"): [{"op": "call", "function": lambda value: value.copy_(residual)}]}
+    plan = {**plan, "actions": plan.get("actions", {}) | ending, "scored": 1}
+    if skips_layers:
+        plan["joins"] = {last: list(residual)}
+    return forward(root, layout, plan)["logits"]
 
 
 def _native_logits(root: Envoy, layout: Layout, inputs: ModelInputs) -> Tensor:
@@ -169,6 +180,14 @@ def _check_unembed(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tole
     residual = at_answer(_read(root, layout, plan, [last])[last], plan["inputs"], _COMPARED)
     gap = difference(apply(root, unembed_residual, root, layout, residual), native)
     return compare(gap, tolerance, "unembedding the last residual")
+
+
+def _check_readout(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
+    """Check that the logits depend on the stack through its last residual alone."""
+    last = (len(layout["layers"]) - 1, "resid_post")
+    disturbed: Pass = {**plan, "actions": {(0, "resid_pre"): [{"op": "disturb"}]}}
+    logits = read_out(root, layout, disturbed, _read(root, layout, plan, [last])[last], skips_layers=False)
+    return compare(difference(logits, native[:, -1:]), tolerance, "restoring the last residual of a disturbed pass")
 
 
 def _read(root: Envoy, layout: Layout, plan: Pass, sites: list[SiteKey]) -> Reads:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
     from torch import Tensor
 
-    from mechdx.engine.worker.measures.types import MeasureSettings
+    from mechdx.engine.worker.measures.types import MeasureSettings, PositionsCase
     from mechdx.engine.worker.types import (
         Action,
         Actions,
@@ -43,6 +43,10 @@ if TYPE_CHECKING:
         """The heads to keep; None for all."""
         threshold: float
         """The received weight above which a key counts towards `sum_above`."""
+        both_ways: bool
+        """Whether a key may be read by the queries before it."""
+        cross: NotRequired[bool]
+        """Whether to measure cross-attention too."""
         whole: NotRequired[bool]
         """Whether to keep each head's whole `pattern`."""
 
@@ -59,6 +63,13 @@ if TYPE_CHECKING:
         """The positions whose attention among themselves is kept as `sum_window`."""
         browsed: NotRequired[list[int]]
         """The same, kept head by head as `browsed`."""
+        writers: NotRequired[list[int]]
+        """The positions that predict the reply's tokens, whose cross-attention has a `diagonality`."""
+        source_spans: NotRequired[list[list[int]]]
+        """The groups of the encoder's positions whose weight from the `queries` is kept as `cross_mass`."""
+        drawn_writers: NotRequired[list[int]]
+        columns: NotRequired[list[int]]
+        """For each of the encoder's positions, the column that it is added to in those positions' `alignment`."""
 
     class RolloutSettings(LayersSettings):
         fuse: Literal["mean", "max", "min"]
@@ -89,11 +100,17 @@ def heads(
     read_norm: Action = {"op": "read", "keep": lambda value: value.float().norm(dim=-1)}
     actions: Actions = {(layer, "pattern"): [read_scores] for layer in settings["layers"]}
     actions |= {(layer, "resid_pre"): [read_norm] for layer in settings["layers"]}
+    if settings.get("cross"):
+        read_cross: Action = {"op": "rows", "keep": partial(_cross_scores, cases, settings)}
+        actions |= {(layer, "cross_pattern"): [read_cross] for layer in settings["layers"]}
     reads = forward(root, layout, {**plan, "actions": actions})["reads"]
     device = reads[settings["layers"][0], "resid_pre"].device
     results = []
     for row in range(len(cases)):
         layers = [reads[layer, "pattern"][row] for layer in settings["layers"]]
+        if settings.get("cross"):
+            for scores, layer in zip(layers, settings["layers"], strict=True):
+                scores |= reads[layer, "cross_pattern"][row]
         summed_names = [name for name in layers[0] if name.startswith("sum_")]
         sums = {name: sum(layer.pop(name).to(device) for layer in layers) for name in summed_names}
         norms = torch.stack([reads[layer, "resid_pre"][row].to(device) for layer in settings["layers"]])
@@ -102,28 +119,52 @@ def heads(
     return results
 
 
-def head_scores(source: PatternSource, ids: Int[Tensor, "row position"]) -> dict[str, Tensor]:
-    """Return each head's `previous_token` and `induction` scores over all queries, and what each key `received`.
+def head_scores(source: PatternSource, ids: Int[Tensor, "row position"], both_ways: bool) -> dict[str, Tensor]:
+    """Return each head's `previous_token`, `next_token` and `induction` scores, and what each key `received`.
 
-    `received` is (row, head, key): the mean weight from the queries after that key.
+    `received` is (row, head, key): the mean weight from the key's `readers`, which are counted too. They are the
+    queries after it, or with `both_ways` all others that see it.
     """
     length = ids.shape[1]
     received: Any = 0
+    n_readers: Any = 0
     previous: Any = 0
+    following: Any = 0
     induction: Any = 0
     repeats: Any = 0
-    for queries, weights, _ in blocks(source):
+    for queries, weights, visible in blocks(source):
         keys = torch.arange(length, device=queries.device)
         tokens = to_device(ids, queries)
-        received = received + torch.einsum("rhqk,qk->rhk", weights, (keys < queries[:, None]).float())
-        previous = previous + (weights[:, :, keys[: len(queries)], queries - 1] * (queries > 0)).sum(-1)
+        readers = visible[0, 0] & (keys != queries[:, None]) if both_ways else keys < queries[:, None]
+        received = received + torch.einsum("rhqk,qk->rhk", weights, readers.float())
+        n_readers = n_readers + readers.sum(0)
+        rows = keys[: len(queries)]
+        previous = previous + (weights[:, :, rows, queries - 1] * (queries > 0)).sum(-1)
+        following = following + (weights[:, :, rows, (queries + 1) % length] * (queries < length - 1)).sum(-1)
         # An induction head attends to the keys that follow an earlier occurrence of the query's token.
         current = tokens[:, queries, None]
         follows = (tokens.roll(1, 1)[:, None] == current) & (current >= 0) & (keys > 0) & (keys <= queries[:, None])
         induction = induction + (weights.flatten(2) @ follows.flatten(1)[..., None].float())[..., 0]
         repeats = repeats + follows.any(-1).sum(-1, keepdim=True)
-    n_later = length - 1 - torch.arange(length, device=received.device)
-    return {"received": received / n_later, "previous_token": previous / (length - 1), "induction": induction / repeats}
+    return {
+        "received": received / n_readers,
+        "readers": n_readers,
+        "previous_token": previous / (length - 1),
+        "next_token": following / (length - 1),
+        "induction": induction / repeats,
+    }
+
+
+def diagonality(weights: Float[Tensor, "head query key"]) -> Float[Tensor, " head"]:
+    """Return the expected Kendall's tau between the queries' order and that of keys drawn from their attention.
+
+    It is 1 if each query looks further on than the one before, at any pace; 0 if all look alike; and −1 backwards.
+    """
+    n_queries = weights.shape[1]
+    up_to = weights.cumsum(-1)
+    lead = (up_to - weights) - (up_to[..., -1:] - up_to)  # a query's weight before each key, less that after it
+    concordance: Tensor = (weights * (lead.cumsum(1) - lead)).sum((1, 2))
+    return concordance / (n_queries * (n_queries - 1) / 2)
 
 
 def query_scores(source: PatternSource, queries: list[int]) -> dict[str, Tensor]:
@@ -146,10 +187,11 @@ def query_scores(source: PatternSource, queries: list[int]) -> dict[str, Tensor]
 
 
 def rollout(
-    root: Envoy, layout: Layout, plan: Pass, cases: list[JobCase], settings: RolloutSettings
+    root: Envoy, layout: Layout, plan: Pass, cases: list[PositionsCase], settings: RolloutSettings
 ) -> list[dict[str, Tensor]]:
-    """Measure the last row of the product of the layers' attention, as `weights`; and as `uniform`, were it uniform.
+    """Measure the product of the layers' attention, as `weights`; and as `uniform`, were it uniform.
 
+    Each is the mean of the rows at a case's `positions`.
     Layers come bottom first, so the running product is held, and no layer's attention is.
     """
     running: dict[str, Tensor] = {}
@@ -158,7 +200,8 @@ def rollout(
         "keep": lambda source: running.update(product=_roll_in(source, running.get("product"), settings["fuse"])),
     }
     forward(root, layout, {**plan, "actions": {(layer, "pattern"): [read] for layer in settings["layers"]}})
-    return [{"weights": real[-1], "uniform": uniform[-1]} for real, uniform in running["product"]]
+    rows = (both[:, case["positions"]].mean(1) for both, case in zip(running["product"], cases, strict=True))
+    return [{"weights": real, "uniform": uniform} for real, uniform in rows]
 
 
 def _roll_in(source: PatternSource, product: Tensor | None, fuse: str) -> Float[Tensor, "row 2 query key"]:
@@ -241,14 +284,13 @@ def _connector_attention(
 
 def _layer_scores(cases: list[HeadsCase], settings: HeadsSettings, source: PatternSource) -> list[dict[str, Tensor]]:
     """Return each row's scores of the chosen heads in one layer."""
-    batch_scores = head_scores(source, torch.tensor([case["ids"] for case in cases]))
-    n_heads = batch_scores["received"].shape[1]
-    wanted = [head for head in settings["heads"] or range(n_heads) if head < n_heads]
-    chosen = to_device(wanted, batch_scores["received"]).long()
+    batch_scores = head_scores(source, torch.tensor([case["ids"] for case in cases]), settings["both_ways"])
+    chosen = _chosen_heads(settings, batch_scores["received"])
     results = []
     for row, case in enumerate(cases):
         received = batch_scores["received"][row, chosen]
-        scores = {name: batch_scores[name][row, chosen] for name in ("previous_token", "induction")}
+        scores = {name: batch_scores[name][row, chosen] for name in ("previous_token", "next_token", "induction")}
+        scores["sum_readers"] = batch_scores["readers"] * len(chosen)
         scores["sink"] = received[:, case["key"]]
         scores["sum_received"] = received.sum(0)
         scores["sum_above"] = (received > settings["threshold"]).sum(0)
@@ -267,6 +309,33 @@ def _layer_scores(cases: list[HeadsCase], settings: HeadsSettings, source: Patte
             scores["pattern"] = _pattern(one_row(source, row), chosen, None).cpu()  # all layers' would fill the device
         results.append(scores)
     return results
+
+
+def _cross_scores(cases: list[HeadsCase], settings: HeadsSettings, source: PatternSource) -> list[dict[str, Tensor]]:
+    """Return each row's scores of the chosen cross-attention heads in one layer."""
+    chosen = _chosen_heads(settings, source["query"])
+    results = []
+    for row, case in enumerate(cases):
+        pattern = _pattern(one_row(source, row), chosen, None)
+        weights = pattern[:, case["queries"]].mean(1)
+        scores = {
+            "diagonality": diagonality(pattern[:, case["writers"]]),
+            "cross_mass": torch.stack([weights[:, span].sum(-1) for span in case["source_spans"]], -1),
+            "sum_cross_weights": weights.sum(0),
+        }
+        if columns := case.get("columns"):
+            drawn = pattern[:, case["drawn_writers"]]
+            empty = drawn.new_zeros(*drawn.shape[:2], max(columns) + 1)
+            scores["alignment"] = empty.index_add(2, to_device(columns, drawn), drawn)
+        if settings.get("whole"):
+            scores["cross_pattern"] = pattern.cpu()
+        results.append(scores)
+    return results
+
+
+def _chosen_heads(settings: HeadsSettings, by_head: Float[Tensor, "row head ..."]) -> Int[Tensor, " chosen"]:
+    n_heads = by_head.shape[1]
+    return to_device([head for head in settings["heads"] or range(n_heads) if head < n_heads], by_head).long()
 
 
 def _pattern(source: PatternSource, chosen: Tensor, queries: list[int] | None) -> Float[Tensor, "head query key"]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.worker.attention import to_device
-from mechdx.engine.worker.checks.run import unembed_residual
+from mechdx.engine.worker.checks.run import read_out, unembed_residual
 from mechdx.engine.worker.decoding.sampling import nucleus
 from mechdx.engine.worker.executor import apply, forward, placed
 from mechdx.engine.worker.scores import aim
@@ -39,6 +39,12 @@ if TYPE_CHECKING:
     class GridCase(JobCase, total=False):
         grid: list[int]
         """Further positions to read at every depth."""
+        last: int
+        """The answer position, if it is not the final one."""
+
+    class StatesCase(PositionsCase, total=False):
+        pooled: bool
+        """Whether their mean stands for the positions."""
 
     class ContrastSettings(MeasureSettings):
         candidates: list[int]
@@ -74,10 +80,14 @@ def residuals(
 
 
 def states(
-    root: Envoy, layout: Layout, plan: Pass, cases: list[PositionsCase], settings: MeasureSettings
+    root: Envoy, layout: Layout, plan: Pass, cases: list[StatesCase], settings: MeasureSettings
 ) -> list[dict[str, Tensor]]:
     """Measure the residuals themselves, as `states`, at each case's positions."""
-    return [{"states": hidden} for hidden in residuals(root, layout, plan, [case["positions"] for case in cases])]
+    rows = residuals(root, layout, plan, [case["positions"] for case in cases])
+    return [
+        {"states": hidden.float().mean(1, keepdim=True) if case.get("pooled") else hidden}
+        for hidden, case in zip(rows, cases, strict=True)
+    ]
 
 
 def lens(
@@ -87,8 +97,24 @@ def lens(
 
     With `translators` the readings are the tuned lens's, and the plain lens's come as plain_NAME.
     """
-    hidden = residuals(root, layout, plan, [[*case["grid"], -1] for case in cases])
+    hidden = residuals(root, layout, plan, [[*case["grid"], case.get("last", -1)] for case in cases])
     results: list[dict[str, Any]] = apply(root, _read_all, root, layout, hidden, cases, settings.get("translators"))
+    return results
+
+
+def label_lens(
+    root: Envoy, layout: Layout, plan: Pass, cases: list[JobCase], settings: MeasureSettings
+) -> list[dict[str, Any]]:
+    """Measure every depth's `reading` of a classifier, whose own pooler and head get that depth's whole residual."""
+    sites = depth_sites(layout)
+    reads = forward(root, layout, {**plan, "actions": {site: [{"op": "read"}] for site in sites}})["reads"]
+    skips_layers = "skip_layers" in settings["shortcuts"]
+    by_depth = [read_out(root, layout, plan, reads.pop(site), skips_layers) for site in sites]
+    results = []
+    for case, logits in zip(cases, torch.cat(by_depth, 1).float(), strict=True):
+        aimed = aim(case["score"], logits[-1:])
+        results.append({**reading(logits, aimed), "aim": margin_tokens(aimed)})
+    results[0]["passes"] = len(sites)
     return results
 
 

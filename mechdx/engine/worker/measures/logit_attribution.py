@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mechdx.engine.worker.attribution.head_outputs import head_writes
+from mechdx.engine.worker.attribution.head_outputs import head_writes, projected
 from mechdx.engine.worker.edits import FRAME, carry
 from mechdx.engine.worker.executor import apply, forward, n_tokens
 from mechdx.engine.worker.measures.lenses import margin_tokens
 from mechdx.engine.worker.scores import aim, head_rows
-from mechdx.engine.worker.sites import module_at
+from mechdx.engine.worker.sites import first, module_at
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from mechdx.engine.worker.measures.types import MeasureSettings
     from mechdx.engine.worker.types import Action, Actions, Envoy, JobCase, Layout, ModelInputs, Pass, Reads, Score
 
-_NAMES = ("resid_pre", "heads", "attn_out", "resid_mid", "mlp_out", "_summed", "resid_post")
+_NAMES = (
+    *("resid_pre", "heads", "attn_out", "resid_mid"),
+    *("cross_heads", "cross_attn_out", "resid_cross"),
+    *("mlp_out", "_summed", "resid_post"),
+)
 
 
 def contributions(
@@ -28,10 +32,10 @@ def contributions(
 ) -> list[dict[str, Any]]:
     """Measure what each part of the model adds to the margin at the answer position.
 
-    By layer, the parts are `heads`, `mlp`, `mixer` (its bias, or all of one whose heads are unknown), `input` (what
-    enters the residual there from outside) and `edit` (what standing edits of the residual change). With the
-    `constant`, they add up to the `margin`, which is before any soft cap. `capped` is the model's own margin, and
-    `size` its largest absolute logit.
+    By layer, the parts are `heads`, `cross_heads`, `mlp`, `mixer` (the attention's bias, or all of one whose heads are
+    unknown), `input` (what enters the residual there from outside) and `edit` (what standing edits of the residual
+    change). With the `constant`, they add up to the `margin`, which is before any soft cap. `capped` is the model's own
+    margin, and `size` its largest absolute logit.
     """
     actions: Actions = {}
     for index, layer in enumerate(layout["layers"]):
@@ -67,13 +71,13 @@ def _divide_margin(
     """Return the parts of `contributions` for all rows. Call it inside a trace."""
     depth = len(layout["layers"])
     direction, constant, margin = _margin_direction(root, layout, reads[depth - 1, "resid_post"], aims)
-    head_sites = [layer["sites"]["heads"] for layer in layout["layers"] if "heads" in layer["sites"]]
-    n_heads = max((site.get("heads", 1) for site in head_sites), default=1)
     parts = {name: direction.new_zeros(len(aims), depth) for name in ("input", "mixer", "mlp", "edit")}
-    parts["heads"] = direction.new_full((len(aims), depth, n_heads), torch.nan)
+    for name in ("heads", "cross_heads"):
+        counts = [layer["sites"][name].get("heads", 1) for layer in layout["layers"] if name in layer["sites"]]
+        parts[name] = direction.new_full((len(aims), depth, max(counts, default=int(name == "heads"))), torch.nan)
     previous_output: Tensor | int = 0
     for index, layer in enumerate(layout["layers"]):
-        names = [name for name in _NAMES if name != "heads" and name in layer["sites"]]
+        names = [name for name in _NAMES if not name.endswith("heads") and name in layer["sites"]]
         edited = {name: _along(direction, reads[index, name]) for name in names}
         unedited = {name: _along(direction, reads[index, name, "unedited"]) for name in names}
         parts["input"][:, index] = unedited["resid_pre"] - previous_output
@@ -92,11 +96,15 @@ def _divide_margin(
                     continue
                 _scale(parts, layer["sums"][name]["gain"])
                 for addend in addends:
-                    parts["mixer" if addend == "attn_out" else "mlp"][:, index] = edited[addend]
-                writes = _head_outputs(root, layout, index, reads, inputs, tolerance) if "attn_out" in addends else None
+                    parts["mlp" if addend == "mlp_out" else "mixer"][:, index] += edited[addend]
+                heads, writes = "heads", None
+                if "attn_out" in addends:
+                    writes = _head_outputs(root, layout, index, reads, inputs, tolerance)
+                elif "cross_attn_out" in addends:
+                    heads, writes = "cross_heads", _cross_head_outputs(root, layout, index, reads, inputs, tolerance)
                 if writes is not None:
-                    parts["heads"][:, index, : len(writes)] = _along(direction, writes).T
-                    parts["mixer"][:, index] -= parts["heads"][:, index].nansum(-1)
+                    parts[heads][:, index, : len(writes)] = _along(direction, writes).T
+                    parts["mixer"][:, index] -= parts[heads][:, index].nansum(-1)
     return {**parts, "constant": constant, "margin": margin}
 
 
@@ -129,6 +137,21 @@ def _head_outputs(
     if layer["outlet"]["norm"] and (writes.sum(0) - total).abs().max() > 10 * tolerance * total.abs().max():
         return None
     carry(layout, writes, (index, "attn_out"), inputs.get(FRAME), n_tokens(inputs))
+    return writes
+
+
+def _cross_head_outputs(
+    root: Envoy, layout: Layout, index: int, reads: Reads, inputs: ModelInputs, tolerance: float
+) -> Float[Tensor, "head row 1 d"] | None:
+    """Do the work of `_head_outputs` for cross-attention, if the projection of its heads is what joins the residual."""
+    if (index, "cross_heads") not in reads:
+        return None
+    heads, total = reads[index, "cross_heads"], reads[index, "cross_attn_out", "unedited"]
+    path = layout["layers"][index]["sites"]["cross_heads"]["path"]
+    if (first(module_at(root, path)(heads.flatten(2))) - total).abs().max() > 10 * tolerance * total.abs().max():
+        return None
+    writes = projected(root, {"path": path, "norm": None}, heads, None)
+    carry(layout, writes, (index, "cross_attn_out"), inputs.get(FRAME), n_tokens(inputs))
     return writes
 
 

@@ -72,9 +72,9 @@ def class_map(states: Float[Tensor, "token d"], slopes: Float[Tensor, "token d"]
 
 
 def generic(
-    root: Envoy, layout: Layout, plan: Pass, cases: list[JobCase], settings: MeasureSettings
+    root: Envoy, layout: Layout, plan: Pass, cases: list[PositionsCase], settings: MeasureSettings
 ) -> list[dict[str, Any]]:
-    """Measure the answer position's `relevance` row, with its own term, and the `layers` that went into it.
+    """Measure the mean `relevance` row of a case's positions, with their own term, and the `layers` that went into it.
 
     A mixer's output is A·v, so the gradient of A is that of the output times vᵀ. No layer's A is held: each is formed
     again from its queries and keys, from the top layer down.
@@ -88,7 +88,8 @@ def generic(
 
     position_axis = 2 if "pattern" in reads[layers[-1], "_mixing"] else 1
     relevance = torch.zeros(len(cases), gradients[-1].shape[position_axis], device=gradients[-1].device)
-    relevance[:, -1] = 1
+    for row, case in zip(relevance, cases, strict=True):
+        row[case["positions"]] = 1 / len(case["positions"])
     used: list[int] = []
     for index, gradient in zip(reversed(layers), reversed(gradients), strict=True):
         source = reads.pop((index, "_mixing"))
