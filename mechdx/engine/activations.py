@@ -47,7 +47,7 @@ def activations(
     site = module_site(model, site)
     layers = site.layers_in(model.layout)
     with progress_bar("activations", len(cases), journal, progress):
-        token_ids, values = zip(*_values_by_case(model, cases, site, at, journal, chat), strict=True)
+        tokens, values = zip(*_values_by_case(model, cases, site, at, journal, chat), strict=True)
     flat = padded([value for case_values in values for value in case_values])
     dims = ["case", "layer", "position"] if at == "all" else ["case", "layer"]
     dims += _value_axes(site, flat.ndim - len(dims) + 1)
@@ -55,7 +55,7 @@ def activations(
     if any(case.label is not None for case in cases):
         coords["label"] = ("case", [str(case.label or "unknown") for case in cases])
     if at == "all":
-        rows = [model.encoder.labels(ids) + [""] * (flat.shape[1] - len(ids)) for ids in token_ids]
+        rows = [labels + [""] * (flat.shape[1] - len(labels)) for labels in tokens]
         coords |= {"position": range(flat.shape[1]), "token": (("case", "position"), rows)}
     array = xr.DataArray(flat.reshape(len(cases), len(layers), *flat.shape[1:]), coords, dims, name=str(site))
     form = "chat template" if chat else "completion"
@@ -134,8 +134,8 @@ def attention_to_source(
 
 def _values_by_case(
     model: CheckedModel, cases: Sequence[Case], site: Site, at: str | int, journal: Journal, chat: bool | None = None
-) -> Iterator[tuple[list[int], list[np.ndarray]]]:
-    """Yield each case's ids, and its value in each layer. Only a batch of cases is encoded at a time."""
+) -> Iterator[tuple[list[str], list[np.ndarray]]]:
+    """Yield each case's tokens, if all are read, and its value in each layer. One batch is encoded at a time."""
     layers = site.layers_in(model.layout)
     if site.index is not None:
         site_shape(model, Site(site.name, layers[0], site.index))
@@ -152,4 +152,5 @@ def _values_by_case(
             work.append((encoded, {"positions": positions, "pooled": at != "all"}))
         outs = collected(model, work, {"sites": [(layer, site.name) for layer in layers]}, journal)
         for (encoded, _), out in zip(work, outs, strict=True):
-            yield encoded.ids, [value.numpy() for value in out["values"]]
+            labels = model.encoder.position_labels(encoded) if at == "all" else []
+            yield labels, [value.numpy() for value in out["values"]]

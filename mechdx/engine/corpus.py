@@ -112,12 +112,9 @@ def measure_windows(
             "Use edits that act at every token."
         )
     names = list(dict.fromkeys(name for _, name in options["sites"]))
-    answer_at = None if model.encoder.prompt_leads_on else ()
+    encode = model.encoder.encode if "stack" in model.layout else Encoded  # the former decodes each window too
     for chunk in in_chunks(windows, _WINDOWS_AT_ONCE):
-        work = [
-            (Encoded(window.ids.tolist(), answer_at=answer_at), {"measured": [window.start, window.stop]})
-            for window in chunk
-        ]
+        work = [(encode(window.ids.tolist()), {"measured": [window.start, window.stop]}) for window in chunk]
         for window, out in zip(chunk, measure_runs(model, measure, names, work, options, journal, weight), strict=True):
             arrays = {name: value.numpy() for name, value in out.items()}
             if not all(np.isfinite(array).all() for array in arrays.values()):

@@ -62,7 +62,9 @@ def interchange_of(model: CheckedModel, case: Case, at: At) -> Interchange:
     pair = make_pair(model, case, source=None, corruption=corruption, metric="prob_diff", target="gold", noise_seeds=[])
     assert pair.corrupted is not None
     if at == "last":
-        return Interchange(case, pair, [len(pair.clean) - 1], [len(pair.corrupted) - 1])
+        if not pair.clean.last:
+            raise CaseError("This stack has no answer position. Choose the tokens with `at`, such as 'source'.")
+        return Interchange(case, pair, pair.clean.last, pair.corrupted.last)
     if isinstance(at, str):
         if not pair.spans.get(at):
             raise CaseError(f"The case has no span or medium {at!r}.{suggest(at, pair.spans.keys() - {at})}")

@@ -147,7 +147,7 @@ def _as_text(model: CheckedModel, example: Example, sign: int) -> tuple[list[str
     for index, (piece, value) in enumerate(zip(pieces, example.activations.tolist(), strict=True)):
         pending = np.fmax(pending, sign * value)
         if piece or index == len(pieces) - 1:
-            texts.append(piece or model.encoder.words(example.ids[-1:])[0])
+            texts.append(piece or model.encoder.text.words(example.ids[-1:])[0])
             values.append(sign * pending)
             pending = np.nan
     return texts, values

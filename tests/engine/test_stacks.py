@@ -12,7 +12,7 @@ from mechdx import Case
 from mechdx.core.errors import MechdxError
 from mechdx.engine.worker.executor import forward
 from tests.support import tiny, tiny_stacks
-from tests.support.stack_oracle import patched_logits
+from tests.support.stack_oracle import eager, patched_logits
 from tests.support.tiny_stacks import EXAMPLES, MASKED, TEXTS, loaded
 
 EVERYDAY = ("bert", "t5 decoder", "tiled tower")
@@ -74,10 +74,7 @@ def test_attention_both_ways_has_the_weights_of_eager_attention():
         model = model.stack(example.stack)
         inputs = model.inputs([model.encoder.encode_case(example.case)])
         plan = {"entry": "model", "inputs": inputs, "scored": 0, "actions": {(1, site): [{"op": "read"}]}}
-        eager, _ = example.build()
-        for part in (eager, *(part for part in eager.modules() if isinstance(part, tf.PreTrainedModel))):
-            part.config._attn_implementation = "eager"
-        expected = eager(**example.arguments(preprocessor, 0), output_attentions=True)[output][1]
+        expected = eager(example.build()[0])(**example.arguments(preprocessor, 0), output_attentions=True)[output][1]
         torch.testing.assert_close(model.execute(forward, plan)["reads"][1, site], expected, atol=1e-5, rtol=0)
 
 

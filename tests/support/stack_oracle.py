@@ -1,6 +1,9 @@
 """Patching any stack with plain torch hooks, at modules that are named by hand. It shares no code with the package."""
 
+from contextlib import ExitStack
+
 import torch
+import transformers as tf
 
 Modules = dict[str, tuple[str, str]]
 """For a standard name: its module's path, with {} for the layer, and "input" or "output"."""
@@ -66,3 +69,41 @@ def patched_logits(twin, place, layer, clean, corrupted, positions=slice(None), 
     with torch.no_grad(), hook:
         twin(**clean)
         return twin(**corrupted).logits
+
+
+def run_hooked(twin, arguments, changes):
+    """Return the logits with a function applied at each (place, layer). One that returns None changes nothing."""
+
+    def before(change):
+        return lambda _, args: None if (new := change(args[0])) is None else (new, *args[1:])
+
+    def after(change):
+        def hook(_, args, out):
+            new = change(out if isinstance(out, torch.Tensor) else out[0])
+            return new if new is None or isinstance(out, torch.Tensor) else (new, *out[1:])
+
+        return hook
+
+    with ExitStack() as hooks:
+        for ((path, side), layer), change in changes.items():
+            module = twin.get_submodule(path.format(layer))
+            register = module.register_forward_pre_hook if side == "input" else module.register_forward_hook
+            hooks.enter_context(register((before if side == "input" else after)(change)))
+        return twin(**arguments).logits
+
+
+def values_at(twin, arguments, sites):
+    """Return the values at some (place, layer)s, and the logits, all in one graph of gradients."""
+    values = {}
+    logits = run_hooked(
+        twin, arguments, {site: lambda value, site=site: values.update({site: value}) for site in sites}
+    )
+    return [values[site] for site in sites], logits
+
+
+def eager(module):
+    """Return the model, set to form its attention weights."""
+    for part in module.modules():
+        if isinstance(part, tf.PreTrainedModel):
+            part.config._attn_implementation = "eager"
+    return module

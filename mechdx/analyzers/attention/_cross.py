@@ -22,7 +22,6 @@ from mechdx.core.journal import Journal
 from mechdx.core.stacks import StackKind
 from mechdx.engine.capture import EncodedCase, source_of
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.models.base import Capability
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -49,7 +48,7 @@ def with_replies(
 ) -> list[EncodedCase]:
     """Return an encoder-decoder's cases that have no `response` with their stored or written reply, and record it."""
     extended = list(batch)
-    if model.stack_kind != StackKind.CROSS_DECODER or model.lacks(Capability.GENERATE):
+    if model.stack_kind != StackKind.CROSS_DECODER:
         return extended
     unanswered = [index for index, prepared in enumerate(batch) if not prepared.case.response]
     replies = replies_to(model, [batch[index] for index in unanswered], max_new_tokens, journal, weight=0)
@@ -103,7 +102,7 @@ class CrossAttention:
             measurement.signals["diagonality"] = np.nanmax(output["diagonality"])
         arrays["cross_mass"] = dict(zip(self.parts, np.moveaxis(output["cross_mass"], -1, 0), strict=True))
         arrays |= {"cross_weight": output["cross_weights"], "cross_pattern": output.get("cross_pattern")}
-        arrays["source_token"] = model.encoder.labels(self.source.encoded.ids)
+        arrays["source_token"] = model.encoder.position_labels(self.source.encoded)
         maps = media_maps.maps_of(model, self.source, output["cross_weights"])
         media_maps.record_maps(self.source.case, measurement, maps, is_example=bool(self.columns))
         if self.columns:
@@ -116,16 +115,10 @@ class CrossAttention:
 
 def _columns(model: WhiteBoxModel, source: Encoded) -> tuple[list[int], list[str]]:
     """Return each source position's column, and the columns' labels. A long source has several positions a column."""
-    labels = model.encoder.labels(source.ids)
+    labels = model.encoder.position_labels(source)
     shown = list(range(len(source)))
     for medium in source.media:
         shown = shown_positions(model, source, medium)
-        for grid in model.encoder.grids(source, medium):
-            for positions, (start, _) in zip(
-                grid.positions, () if grid.seconds is None else grid.seconds, strict=False
-            ):
-                for position in positions.ravel():
-                    labels[position] = f"{start:.2f} s"
     size = ceil(len(shown) / _MOST_COLUMNS)
     names = [labels[position] + ("…" if size > 1 and not source.media else "") for position in shown[::size]]
     columns = np.full(len(source), len(names))

@@ -175,14 +175,14 @@ class Attention(Observer):
             drawn["window"] = list(range(length))[-_WINDOW:]
         if any(case is prepared.case for case in browsed):
             drawn["browsed"] = browsed_positions(length, n_heads, len(browsed))
-        has_tokens = prepared.encoded.ids[0] >= 0
+        has_tokens = not prepared.encoded.extents
         return {name: positions for name, positions in drawn.items() if has_tokens or len(positions) == length}
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         report = head_report(self, select_heads(model, self.layers, self.heads), model, measured, journal)
         axes = ["layer", "head"]
         query_names = {"last": "the answer position", "all": "the average token", "mean": "the average token"}
-        if model.example.ids[0] < 0:
+        if model.example.extents:
             query_names |= dict.fromkeys(("all", "mean"), "the average position")
         if isinstance(self.queries, str):
             query_name = query_names.get(self.queries) or token_scores.part_phrase(self.queries)

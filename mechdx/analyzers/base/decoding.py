@@ -68,6 +68,8 @@ def stored_reply(model: WhiteBoxModel, prepared: EncodedCase) -> ForcedReply | N
         prompt = model.encoder.in_form(case, form)
     if prompt.in_thought:
         reply = model.encoder.format.as_written(reply, prompt.text)
+    elif model.encoder.opens_with_space and not prompt.text:
+        reply = f" {reply.lstrip()}"
     else:
         reply = after_prompt(prompt.text, reply)
     ids = model.encoder.continuation(prompt.text, reply)

@@ -249,7 +249,7 @@ class LinearProbe(Observer):
                 f"could be chance ({figures}).",
                 **summary,
             )
-        kind = "input" if report.model.example.ids[0] < 0 else "prompt"
+        kind = "input" if report.model.example.extents else "prompt"
         doubt = (
             f", so the probe may only be seeing the kind of {kind}" if baselines[rival] >= aurocs[best] - 0.05 else ""
         )

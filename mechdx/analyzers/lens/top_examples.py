@@ -12,6 +12,7 @@ from annotated_types import Ge
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.corpus_analyzer import CorpusAnalyzer
+from mechdx.analyzers.base.options import OfAStack
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import Layers
 from mechdx.analyzers.lens._example_report import Evidence, conclusion, example_table
@@ -42,7 +43,7 @@ _OTHERS = "(others)"
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class TopExamples(CorpusAnalyzer[list[Window]]):
+class TopExamples(OfAStack, CorpusAnalyzer[list[Window]]):
     """The passages that activate a unit most, the spread of its activations, and the tokens that it promotes.
 
     Given a whole component, it first chooses units: by `by`, or else by their strongest activation. The strongest
@@ -53,6 +54,8 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
     family: ClassVar[str] = "lens"
     question: ClassVar[str] = "On which passages of a corpus is a neuron, a feature or a direction most active?"
     paper: ClassVar[str] = "Gurnee et al. 2023"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind) - {StackKind.CROSS_DECODER}
+    stack_limit: ClassVar[str] = "A corpus is an encoder-decoder's input, which stack='encoder' reads."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
     applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
         {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
@@ -97,6 +100,8 @@ class TopExamples(CorpusAnalyzer[list[Window]]):
             raise MechdxError("`target_group` is a value of the column that `by` names. Give `by` too.")
 
     def resolve_options(self, model: WhiteBoxModel, cases: Sequence[Case]) -> Self:
+        if model.example.extents:
+            raise MechdxError(f"top_examples reads a corpus of text, and the {model.stack_name} stack takes none.")
         if self.sites is not None or self.component is not None:
             return self
         layers = [model.layout["layers"][layer] for layer in pick_layers(self.layers, model.n_layers)]

@@ -13,9 +13,10 @@ import numpy as np
 from mechdx.analyzers.base.analyzer import Prepared
 from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.patching._base import Effect, PairedScores, PatchingAnalyzer
-from mechdx.core.case import Case
+from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.formatting import count, over
+from mechdx.core.groups import medium_name
 from mechdx.core.journal import Journal
 from mechdx.core.sites import Site
 from mechdx.engine.donors import Means, zeroed
@@ -65,7 +66,8 @@ class AblatingAnalyzer(PatchingAnalyzer[Prepared]):
     def start(self, model: WhiteBoxModel, cases: Mapping[str, Case], journal: Journal) -> None:
         if self.ablation == "mean":
             references = self.over or [case for case in cases.values() if not self.why_not_case(case)]
-            if self.over is None and len({repr((case.prompt, case.response)) for case in references}) < 2:
+            inputs = ([case.prompt, case.response, *(getattr(case, name) for name in MEDIA)] for case in references)
+            if self.over is None and len({repr(medium_name(parts)) for parts in inputs}) < 2:
                 raise MechdxError("A prompt's mean over itself changes nothing. Give more cases, or others as `over`.")
             journal.kept["means"] = Means.over(model, references, self.patched_sites(model))
 

@@ -124,7 +124,7 @@ def _source_caveats(pair: Pair) -> list[str]:
     """Return a caveat for each way in which the source's place blurs an attention edit."""
     source = set(pair.spans["source"])
     caveats = []
-    if 0 in source and pair.clean.ids[0] >= 0:
+    if 0 in source and not pair.clean.extents:
         caveats.append("The source includes the first token, which heads use as a sink: editing it harms by itself.")
     if source & set(pair.spans["last"][:1]):
         caveats.append("The answer position is itself part of the source, and no attention edit changes that.")

@@ -11,7 +11,7 @@ from mechdx.analyzers.base.types import Signal
 from mechdx.analyzers.patching._ablating import AblatingAnalyzer
 from mechdx.analyzers.patching._base import Effect, PairedScores
 from mechdx.analyzers.patching._grid import SiteGrid
-from mechdx.core.case import MEDIA, Case
+from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal

@@ -64,6 +64,9 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
     key: ClassVar[str] = "attribution_graph"
     question: ClassVar[str] = "Through which neurons or features do the tokens lead to the answer?"
     paper: ClassVar[str] = "Marks et al. 2024; Jafari et al. 2025; Arora et al. 2026"
+    stack_limit: ClassVar[str] = (
+        "Its edges run forwards, from the prompt's tokens to the next. `attribution_patching` ranks neurons anywhere."
+    )
     requires: ClassVar[frozenset[Capability]] = PatchingAnalyzer.requires | {Capability.GRADIENTS}
     signals: ClassVar[tuple[Signal, ...]] = (
         *EFFECT_SIGNALS,

@@ -74,7 +74,7 @@ class Circuit(PatchingAnalyzer[CircuitCase]):
     question: ClassVar[str] = "Which few edges between heads, MLPs and the logits do the task?"
     paper: ClassVar[str] = "Hanna et al. 2024"
     stack_limit: ClassVar[str] = (
-        "Its edges are the terms of a residual that is a plain sum, from the tokens to the next one. Use `path_patching`."
+        "Its edges are the terms of one plain sum, from the prompt to the next token. Use `path_patching`."
     )
     requires: ClassVar[frozenset[Capability]] = PatchingAnalyzer.requires | {Capability.GRADIENTS}
     requires_checks: ClassVar[tuple[str, ...]] = ("edges",)

@@ -23,8 +23,11 @@ def related_pairs(pairs: Sequence[Interchange], column: str | None) -> list[int]
     for own, one in zip(keys, pairs, strict=True):
         media = (getattr(one.case, side + name) for name in MEDIA for side in ("", "corrupted_"))
         own += [f"medium {medium_name(medium)}" for medium in media if medium is not None]
-        own += [f"tokens {encoded.ids}" for encoded in one.pair.inputs if not encoded.media]
-    reordered = [[f"bag {sorted(encoded.ids)}" for encoded in one.pair.inputs if not encoded.media] for one in pairs]
+        own += [f"tokens {encoded.all_ids}" for encoded in one.pair.inputs if not encoded.items]
+    reordered = [
+        [f"bag {list(map(sorted, encoded.all_ids))}" for encoded in one.pair.inputs if not encoded.items]
+        for one in pairs
+    ]
     answers = [[f"answers {sorted(map(str, (one.case.expected, one.case.foil)))}"] for one in pairs]
     for likeness in (reordered, answers):
         merged = [own + more for own, more in zip(keys, likeness, strict=True)]

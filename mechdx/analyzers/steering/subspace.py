@@ -13,6 +13,7 @@ from annotated_types import Ge, Interval
 
 from mechdx.analyzers.base import registry
 from mechdx.analyzers.base.analyzer import Analyzer
+from mechdx.analyzers.base.options import OfAStack
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.steering._held_out import held_out, related_pairs
 from mechdx.analyzers.steering._subspace_verdict import HeldOut, describe
@@ -23,6 +24,7 @@ from mechdx.core.groups import columns_of
 from mechdx.core.journal import Journal
 from mechdx.core.positions import parse_at
 from mechdx.core.sites import Site
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, NonNegative
 from mechdx.engine.fitting import Fitting
 from mechdx.engine.inputs.pairs import UNEQUAL_LENGTHS
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 
 @registry.analyzers.register
 @dataclass(frozen=True, kw_only=True)
-class Subspace(Analyzer[Interchange]):
+class Subspace(OfAStack, Analyzer[Interchange]):
     """Distributed alignment search: learn a subspace whose corrupted values make the clean run say the foil.
 
     Half of the pairs fit it. The others test it, beside random subspaces and the whole site. A subspace that does far
@@ -53,6 +55,7 @@ class Subspace(Analyzer[Interchange]):
     question: ClassVar[str] = "Do a few directions of a site carry what decides the answer?"
     paper: ClassVar[str] = "Geiger et al. 2024; Makelov et al. 2023"
     evidence: ClassVar[Literal["observational", "interventional"]] = "interventional"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind)
     requires: ClassVar[frozenset[Capability]] = frozenset(
         {Capability.HIDDEN_STATES, Capability.LOGITS, Capability.GRADIENTS}
     )
@@ -118,13 +121,14 @@ class Subspace(Analyzer[Interchange]):
         """Hand the pairs on. What is measured on one depends on the fit, and so on all."""
         for one in batch:
             caveats = [caveat for caveat in one.pair.caveats if caveat != UNEQUAL_LENGTHS]
-            texts = form_texts(model.encoder, one.pair.clean) | {"corrupted_text": one.pair.inputs[1].text}
+            texts = form_texts(model.encoder, one.pair.clean)
+            texts["corrupted_text"] = form_texts(model.encoder, one.pair.inputs[1])["text"]
             yield Measurement({}, one, caveats, texts)
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:
         journal.advance(-len(measured))
         # The split and the batches follow this order, which does not depend on that of the cases.
-        shuffled = sorted(measured, key=lambda one: (one.data.case.seed(self.seed), one.data.pair.inputs[1].ids))
+        shuffled = sorted(measured, key=lambda one: (one.data.case.seed(self.seed), one.data.pair.inputs[1].all_ids))
         groups = related_pairs([one.data for one in shuffled], self.group)
         for one, group, is_held_out in zip(shuffled, groups, held_out(groups), strict=True):
             one.texts |= {"split": "test" if is_held_out else "fit", "group": str(group)}

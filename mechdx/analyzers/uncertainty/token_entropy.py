@@ -15,6 +15,7 @@ from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
 from mechdx.analyzers.base.white_box import words_of
 from mechdx.core.formatting import listed, over
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, Natural
 from mechdx.engine.capture import EncodedCase
 from mechdx.engine.generation import Decoding, Request, generate
@@ -43,6 +44,10 @@ class TokenEntropy(ReplyObserver):
     family: ClassVar[str] = "uncertainty"
     question: ClassVar[str] = "Where in its output was the model unsure?"
     paper: ClassVar[str] = "Malinin & Gales 2021"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset({StackKind.DECODER, StackKind.CROSS_DECODER})
+    stack_limit: ClassVar[str] = (
+        "It follows a reply as a decoder writes it. For a single answer, use `logprob_entropy`."
+    )
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.LOGITS})
     signals: ClassVar[tuple[Signal, ...]] = (
         Signal("mean_entropy", "The mean entropy over the reply's tokens, in nats.", bad="high"),

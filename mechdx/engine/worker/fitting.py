@@ -140,7 +140,7 @@ def _stored(
         store: Store = {"runs": runs, "reads": {}, "calls": {}, "cache": out.pop("cache")}
         ((_, shortened["prefix"]),) = prefixes(root, layout, store, [cut])
     unedited = edited_pass(root, layout, shortened, list(range(len(runs))), {}, False)
-    drift = float(difference(unedited["hidden"], out["hidden"]))
+    drift = float(difference(*(run["hidden"] if "hidden" in run else run["logits"] for run in (unedited, out))))
     if drift <= tolerance:
         return {**shortened, "drift": drift}, out
     return {**batch, "cut": 0, "drift": drift}, out
@@ -160,7 +160,8 @@ def edited_pass(
     plan["unembed"] = unembed
     plan["gradients"] = torch.is_grad_enabled()
     if "residuals" in batch:
-        plan["inputs"] = runs[0]["inputs"]
+        if plan["entry"] != "stack":  # such a pass has its own inputs for every row
+            plan["inputs"] = runs[0]["inputs"]
         plan["joins"] = {batch["layer"]: [batch["residuals"][row] for row in rows]}
     if cut := batch["cut"]:
         plan = {**plan, **after_prefix(plan["inputs"], cut, runs[0]["length"], batch["prefix"], torch.tensor(rows))}
