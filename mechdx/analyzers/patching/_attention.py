@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
 from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.patching._base import PatchingAnalyzer
+from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError, suggest
 from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
@@ -74,6 +75,13 @@ class AttentionEditAnalyzer(PatchingAnalyzer[AttentionEditPlan]):
     @property
     def checked_names(self) -> list[str]:
         return ["resid_pre", "attention", *self.shortcut_checks("attention")]
+
+    def pair(self, model: WhiteBoxModel, case: Case) -> Pair:
+        pair = super().pair(model, case)
+        if not pair.clean.extents:
+            return pair
+        source = [position for position in pair.spans["source"] if position not in pair.spans["last"]]
+        return replace(pair, spans=pair.spans | {"source": source})  # a class token is no part of the picture
 
     def query_positions(self, pair: Pair, source: Sequence[int]) -> tuple[int, ...]:
         """Return the positions whose attention to `source` is changed."""

@@ -246,6 +246,13 @@ def test_a_path_holds_every_other_head(name):
 
 
 @slow
+def test_a_class_token_that_is_cut_off_from_the_picture_gives_the_same_for_any():
+    result = Stack("vit").run("attention_knockout")
+    assert abs(result.summary["effect"]) > 0.1
+    assert result.summary["effect_left"] == pytest.approx(0, abs=1e-4)
+
+
+@slow
 @pytest.mark.parametrize("name", ["bert", "bert classifier"])
 def test_a_knockout_is_a_mask_in_both_directions(name):
     stack = Stack(name)
@@ -415,29 +422,27 @@ def _variants(case):
 
 
 @slow
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "bart encoder"])
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_every_analyzer_gives_a_result_or_a_reason(name, tmp_path):
     example = EXAMPLES[name]
     model, *_ = loaded(example.build)
-    outcomes = {}
+    ran = set()
     for kind in (kind for kind in mechdx.list_analyzers() if kind.looks_inside()):
         assert "stack" in {option.name for option in fields(kind)}
         options = contract.quick(kind) | {"stack": example.stack}
         if kind.key in ("causal_trace", "attribution_patching"):
             options["layers"] = [1]
-        cases = _variants(example.case)[: 10 if kind.key == "linear_probe" else 1]
+        cases = _variants(example.case)[: {"linear_probe": 10, "cka": 4}.get(kind.key, 1)]
         try:
             result = kind(**options).run(model, cases, progress=False)
         except MechdxError as refusal:
             assert kind.stack_limit or "cannot run: it is for" not in str(refusal), kind.key
-            outcomes[kind.key] = str(refusal)
             continue
         assert result.summary["n_error"] == 0, (kind.key, result.caveats)
-        outcomes[kind.key] = result.finding
         if not result.summary["n_ok"]:
             continue
+        ran.add(kind.key)
         check_result(kind(**options), result, tmp_path)
         if model.stack(example.stack).example.answer_at is not None:
             assert "last token" not in result.finding, kind.key
-    print(*(f"{key}: {outcome}" for key, outcome in outcomes.items()), sep="\n")
-    assert all(outcomes[key].startswith("Over") for key in ("attribution_patching", "linear_probe", "cka"))
+    assert ran >= {"causal_trace", "attribution_patching", "path_patching", "linear_probe", "cka", "direction"}
