@@ -57,9 +57,6 @@ class TopExamples(OfAStack, CorpusAnalyzer[list[Window]]):
     applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(StackKind) - {StackKind.CROSS_DECODER}
     stack_limit: ClassVar[str] = "A corpus is an encoder-decoder's input, which stack='encoder' reads."
     requires: ClassVar[frozenset[Capability]] = frozenset({Capability.HIDDEN_STATES})
-    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
-        {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
-    )
     rows: ClassVar[str] = "Passages"
     signals: ClassVar[tuple[Signal, ...]] = (Signal("activation", "The unit's strongest activation in the passage."),)
 
