@@ -142,7 +142,13 @@ def test_hybrid_qwen(run):
 def test_attribution_graph(run):
     shown = run("07_attribution_graph")
     assert "held-out cases" in shown.text and shown.plots
-    assert set(shown.line("layers that write:").split()) <= {"8", "9", "10", "11"}  # Hanna et al. 2023
+    assert set(shown.line("the three strongest writers are in layers").split()) <= {
+        "8",
+        "9",
+        "10",
+        "11",
+    }  # Hanna et al.
+    assert re.search(r"^neuron: neurons\.10\.\d+\n(The famine lasted from the year 16[5-9].*\n){5}", shown.text, re.M)
     assert shown.line("the strongest reader is in layer") == "0"
     whole = shown.number("unedited:")
     assert shown.number("without the graph's late neurons:") < whole / 2
