@@ -75,9 +75,9 @@ class Ablations:
         variables = {
             **with_interval("faithfulness", ("size",), self.faithfulness),
             **with_interval("necessity", ("size",), self.necessity),
-            **with_interval("score", ("size", "ablated"), scores),
+            **with_interval("score", ("size", "run"), scores),
         }
-        return variables, {"size": self.sizes, "ablated": ["all but the graph", "the graph"]}
+        return variables, {"size": self.sizes, "run": ["the graph alone", "without the graph"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,12 +235,12 @@ class GraphReport:
         curve = View(
             name="faithfulness",
             kind="curve",
-            title=f"Graphs of growing size, with their {noun} or all others ablated",
+            title="Graphs of growing size, alone and ablated",
             subtitle=f"{subtitle} · {runs.empty.mean():+.2f} with all ablated",
             value="score",
             value_label=self.score_name,
             interval=["score_low", "score_high"],
-            axes=["size", "ablated"],
+            axes=["size", "run"],
             axis_titles={"size": noun},
             spacing="log",
         )
