@@ -319,3 +319,13 @@ def test_examples_come_from_the_cases_or_from_a_corpus(model, words, tmp_path):
         assert_allclose(node["example_activation"][0][shown][1:], expected[1 : shown.sum()], **CLOSE)
     stored = mechdx.read_result(result.save(tmp_path))
     assert stored.about["options"]["corpus"] == "1 case"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "method"), [(PAIR, "ig"), (ALONE, "relp")])
+def test_in_16_bits_the_patches_are_near_those_of_hooks(words, case, method):
+    result = graph(mechdx.load(tiny.llama().bfloat16(), tokenizer=words), [case], method=method, by="all")
+    hooked = Hooked(tiny.llama(), words, case)
+    exact = np.array([hooked.score - hooked.ablated({key: mask})[0] for key, mask in hooked.masks(result)])
+    assert_allclose(result.arrays["node_exact"][:-1], exact, atol=0.1)
+    assert np.abs(exact[1:]).max() > 0.15

@@ -162,7 +162,7 @@ def _products(holder: NodeSite, gaps: Reads, unit_gaps: Reads, slopes: Gradients
     That holds in the clean run alone, so it is NaN where the units are faded.
     """
     site = holder["site"]
-    products: Tensor = unit_gaps.get(site, gaps[site]) * slopes[site]
+    products: Tensor = (gaps | unit_gaps)[site] * slopes[site]
     if holder["kind"] not in WHOLE_VECTORS:
         return products
     total = products.flatten(2).sum(-1, keepdim=True)

@@ -166,7 +166,7 @@ class Ledger(TypedDict):
     senders: Tensor
     """[sender, row, position, d_model]. The first `n_senders` are filled in."""
     n_senders: int
-    total: Tensor | int
+    total: Tensor | float
     """Their sum."""
     attention: Reads
     """The present layer's `heads` and `attn_out`, as far as they have been entered."""
