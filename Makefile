@@ -84,6 +84,7 @@ bench: .venv/.dev .venv/lens3 chromium
 
 census: .venv/.dev
 	$(BIN)/python -m tools.census
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.census stacks
 
 pins: .venv/.dev
 	$(BIN)/pip install --upgrade --upgrade-strategy eager -e ".[dev]"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
+from itertools import product
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from .overrides import LayoutOverride
 
 _HEAD_COUNTS = ("num_v_heads", "num_heads", "num_attention_heads", "n_heads", "n_head")
+_HEAD_SIZES = ("head_dim", "attention_head_size")
 
 
 def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer:
@@ -42,7 +44,7 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     kind = "mlp"
     projection = None
     if mixer is not None:
-        kind = "softmax" if call else _mixer_kind(layer.module(mixer))
+        kind = "softmax" if call else mixer_kind(layer.module(mixer))
         projection = _add_heads(layer, "heads", mixer, call, override.get("n_heads"))
     if call:
         _add_attention_sites(layer, call, latent=mixer is not None and hasattr(layer.module(call.path), "kv_lora_rank"))
@@ -50,7 +52,8 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     sublayers = {"attn_out": projection or probes.plain[mixer, None, "output"]} if mixer else {}
     if cross is not None:
         sublayers["cross_attn_out"] = _add_cross_attention(layer, cross, override.get("n_heads"))
-    sums = find_addends(layer, mixer, sublayers)
+    # Off a decoder-only model, a layer without a mixer is one whose attention was missed, and would pass for its MLP.
+    sums = find_addends(layer, mixer, sublayers) if mixer or probes.is_decoder_only else {}
     mlp = _add_feed_forward(layer, mixers)
     _add_overrides(layer, placed_by_hand, sums)
     carry = output_factor(layer)
@@ -138,7 +141,7 @@ def _main_mixer(mixers: list[str], call: Event | None) -> str | None:
     return mixers[0] if mixers else None
 
 
-def _mixer_kind(mixer: nn.Module) -> str:
+def mixer_kind(mixer: nn.Module) -> str:
     """Return a label for a mixer that does not go through transformers' attention call."""
     names = " ".join(type(module).__name__.lower() for module in mixer.modules() if not is_linear(module))
     if "mamba" in names or hasattr(mixer, "D"):
@@ -160,6 +163,8 @@ def _add_heads(layer: LayerRecording, name: str, mixer: str, call: Event | None,
         return None
     heads, projected = projections[-1]
     count = n_heads or _count_heads(layer, heads, call)
+    if not count and call is None and not layer.probes.is_decoder_only:
+        count = _count_heads_by_size(layer.module(mixer), layer.rows(heads).shape[1])
     if isinstance(count, int) and count and layer.rows(heads).shape[1] % count == 0:
         layer.add(name, heads)["heads"] = count
     return projected
@@ -171,10 +176,20 @@ def _count_heads(layer: LayerRecording, heads: Event, call: Event | None) -> obj
         return call.value.shape[2] if call.value.shape[2:].numel() == layer.rows(heads).shape[1] else 0
     mixer = layer.module(heads.path.rpartition(".")[0])
     holders = [mixer]
-    if _mixer_kind(mixer) == "softmax":
+    if mixer_kind(mixer) == "softmax":
         holders.append(getattr(mixer, "config", None))
     counts = (getattr(holder, name, 0) for holder in holders for name in _HEAD_COUNTS)
     return next(filter(None, counts), 0)
+
+
+def _count_heads_by_size(mixer: nn.Module, width: int) -> int:
+    """Return the number of heads that a part of the mixer states, if heads of the size that it states fill `width`."""
+    for part in mixer.modules():
+        for names in product(_HEAD_COUNTS, _HEAD_SIZES):
+            count, size = (getattr(part, name, None) for name in names)
+            if isinstance(count, int) and isinstance(size, int) and count * size == width:
+                return count
+    return 0
 
 
 def _add_attention_sites(layer: LayerRecording, call: Event, latent: bool) -> None:

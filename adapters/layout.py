@@ -84,11 +84,11 @@ def no_output_head() -> OutputHead:
     return {"head": None, "final": [], "after_decoder": [], "scale": 1.0, "softcap": None}
 
 
-def nudged_input(entry: Event) -> torch.Tensor:
-    """Return a layer's input, with another vector of the same size at the position `NUDGED`."""
+def nudged_input(entry: Event, n_padding: int = 0) -> torch.Tensor:
+    """Return a layer's input, with another vector of the same size at the position `NUDGED`, before any padding."""
     value = _value(entry).clone(memory_format=torch.contiguous_format)
     rows = value.view(-1, value.shape[-1])
-    rows[NUDGED] = -rows[NUDGED].roll(1, -1)
+    rows[NUDGED - n_padding] = -rows[NUDGED - n_padding].roll(1, -1)
     return value
 
 

@@ -22,6 +22,9 @@ Side = Literal["input", "output"]
 EventKey = tuple[str, str | None, Side]
 """A module's path, the name of an operation in its source or None, and the side."""
 
+Length = tuple[int, int]
+"""A stack's number of positions, and how many of the last ones are padding that the model has added."""
+
 NUDGED = -3
 """The position that the nudged run changes at the entry of every layer."""
 
@@ -34,10 +37,10 @@ _ROUTER = re.compile(r"gate|router|gating|router_gate")
 class Event:
     """The first time that a module, or an operation in its source, was entered or left.
 
-    A tensor that has `n_positions` positions is cut down to the last `WINDOW` of them.
+    A tensor that has the positions of `length` is cut down to the last `WINDOW` before the padding.
     """
 
-    def __init__(self, key: EventKey, order: int, served: Any, n_positions: int = 0) -> None:
+    def __init__(self, key: EventKey, order: int, served: Any, length: Length = (0, 0)) -> None:
         self.path, self.op, self.at = key
         self.order = order
         self.times = 1
@@ -48,6 +51,8 @@ class Event:
         """The length of an output that is a tuple."""
         self.n_arguments = 0
         """How many arguments an input has by position."""
+        self.keys = list(served) if isinstance(served, dict) else []
+        """Those of an output that is a dict."""
         self.hands_on = False
         """Whether an output has further floating tensors."""
         if self.at == "input":
@@ -55,7 +60,7 @@ class Event:
             self.n_arguments = len(args)
             main = main_input(args, kwargs)
             named = [*enumerate(args), *kwargs.items()]
-            self.others = {name: _cpu_copy(value, n_positions) for name, value in named[1:] if _is_floating(value)}
+            self.others = {name: _cpu_copy(value, length) for name, value in named[1:] if _is_floating(value)}
         elif isinstance(served, tuple | list):
             self.arity = len(served)
             self.hands_on = any(map(_is_floating, served[1:]))
@@ -64,8 +69,12 @@ class Event:
             main = served.get("logits", next(iter(served.values()), None))
         else:
             main = served
-        self.value = _cpu_copy(main, n_positions) if _is_floating(main) else None
+        self.value = _cpu_copy(main, length) if _is_floating(main) else None
         """The main tensor, in float32 on the CPU, if it is a floating one."""
+        self.shape: tuple[int, ...] = tuple(getattr(main, "shape", ()))
+        """The main tensor's, before it was cut."""
+        self.position_first = len(self.shape) == 3 and length[0] > 1 and self.shape[:2] == (length[0], 1)
+        self.padded = bool(length[1]) and length[0] in self.shape[:2]
         self.dtype: Any = getattr(main, "dtype", None)
         self.device: Any = getattr(main, "device", None)
 
@@ -78,6 +87,10 @@ class Event:
         site: ResolvedSite = {"name": name, "path": self.path, "at": self.at}
         if self.op:
             site["op"] = self.op
+        if self.position_first:
+            site["position_first"] = True
+        if self.padded:
+            site["padded"] = True
         return site
 
 
@@ -94,6 +107,7 @@ class Probes:
 
     has_source = False
     """Whether the layers are a decoder's that reads an encoder."""
+    is_decoder_only = True
 
     def __init__(
         self, model: nn.Module, plain: Recording, nudged: Recording, retokenized: Recording, length: int, eps: float
@@ -128,7 +142,7 @@ def record(
     inputs: ModelInputs,
     replace: dict[str, Tensor] | None = None,
     only: Callable[[str], bool] | None = None,
-    n_positions: int = 0,
+    length: Length = (0, 0),
     until: str | None = None,
 ) -> Recording:
     """Run the model once and return its events.
@@ -138,7 +152,7 @@ def record(
         inputs: Its arguments.
         replace: Gives modules, in the order of execution, another input.
         only: Says by a module's path whether to record it. By default all are.
-        n_positions: As `Event` takes it.
+        length: As `Event` takes it.
         until: The path of a module after which the run stops.
     """
     events: Recording = {}
@@ -150,7 +164,7 @@ def record(
         if key in events:
             events[key].times += 1
         else:
-            events[key] = Event(key, len(events), served, n_positions)
+            events[key] = Event(key, len(events), served, length)
 
     with torch.no_grad():  # noqa: SIM117 - nnsight reads a trace's source, and needs the `with` to itself
         with root.trace(**inputs) as tracer:
@@ -203,9 +217,10 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
 
 
-def _cpu_copy(value: Tensor, n_positions: int) -> Tensor:
+def _cpu_copy(value: Tensor, length: Length) -> Tensor:
+    n_positions, n_padding = length
     if n_positions and value.ndim > 2 and prod(value.shape[:2]) == n_positions:
-        value = value.flatten(0, 1)[None, -WINDOW:]
+        value = value.flatten(0, 1)[None, : n_positions - n_padding][:, -WINDOW:]
     elif n_positions and value.ndim > 1 and len(value) == n_positions:
-        value = value[-WINDOW:]
+        value = value[: n_positions - n_padding][-WINDOW:]
     return value.detach().to("cpu", torch.float32, copy=True)

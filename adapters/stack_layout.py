@@ -1,109 +1,43 @@
 """Finds the layout of a stack other than a decoder-only model's decoder. It proves nothing: the checks do.
 
 A first run shows which lists of layers carry a residual stream. Two more read the chosen stack's layers, as
-`layout.find_layout` does, at its last few positions.
+`layout.find_layout` does, at its last few positions. Layers that change the shape of a picture's grid are `stages`.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from mechdx.core.errors import MechdxError
 from mechdx.core.stacks import StackKind
 from mechdx.engine.worker.executor import forward
-from mechdx.engine.worker.nnsight_compat import torch_module
-from mechdx.engine.worker.stacks import ARGUMENT
 from mechdx.engine.worker.sweep.run import difference
 
 from .layer_parts import describe_layer
 from .layout import find_output_head, no_output_head, nudged_input
-from .probe import WINDOW, Probes, Recording, record
+from .probe import WINDOW, Probes, record
+from .stages import PICTURE, staged_layers, widest
+from .survey import Part, Survey, Untraceable, inside
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import Envoy, Layout, ModelInputs, Pass
+    from mechdx.engine.worker.types import Layer, Layout, Pass, Stack
 
     from .overrides import LayoutOverride
 
-Part = Callable[[str], bool]
-"""Says by a module's path whether it belongs to some part of a model."""
-
-
-class Survey:
-    """One run of a model, with the input and the output of every module that is in a list.
-
-    Args:
-        root: The nnsight model.
-        inputs: An input of one row, as `worker.stacks` takes it.
-    """
-
-    def __init__(self, root: Envoy, inputs: ModelInputs) -> None:
-        self.root = root
-        self.model = torch_module(root)
-        self.inputs = inputs
-        takes_cache = "use_cache" in inspect.signature(type(self.model).forward).parameters
-        self.options = {"use_cache": False} if takes_cache or self.model.can_generate() else {}
-        own = {name.removeprefix(ARGUMENT): value for name, value in inputs.items() if name.startswith(ARGUMENT)}
-        self.arguments = own | self.options
-        self._lists = {
-            path: [f"{path}.{name}" for name, _ in module.named_children()]
-            for path, module in self.model.named_modules()
-            if isinstance(module, nn.ModuleList | nn.Sequential)
-        }
-        listed = {child for children in self._lists.values() for child in children}
-        self.events = record(root, self.arguments, only=listed.__contains__)
-
-    def layers_of(self, part: Part, name: str) -> list[str]:
-        """Return the layers, in the order of execution, of the largest list in a part of the model."""
-        ran = {
-            path: sorted(layers, key=lambda layer: self.events[layer, None, "input"].order)
-            for path, children in self._lists.items()
-            if part(path) and (layers := [child for child in children if (child, None, "input") in self.events])
-        }
-        largest = max(ran, key=lambda path: self._size(ran[path]), default=None)
-        if largest is None:
-            raise self._untraceable(name, "no list of layers")
-        shapes = {self._residual_shape(layer) for layer in ran[largest]}
-        if None in shapes or len(shapes) > 1:
-            raise self._untraceable(name, f"the layers in {largest!r}, which do not")
-        return ran[largest]
-
-    def n_positions(self, layer: str) -> int:
-        """Return the number of positions that a layer works on."""
-        shape = self._residual_shape(layer)
-        assert shape is not None
-        return shape[:-1].numel()
-
-    def _residual_shape(self, layer: str) -> torch.Size | None:
-        """Return the shape of the stream that a layer takes and gives, if it runs once on one."""
-        events = [self.events.get((layer, None, "input")), self.events.get((layer, None, "output"))]
-        values = [event.value for event in events if event and event.value is not None and event.times == 1]
-        is_stream = len(values) == 2 and values[0].shape == values[1].shape and values[0].ndim in (2, 3)
-        return values[0].shape if is_stream else None
-
-    def _size(self, layers: list[str]) -> int:
-        return sum(weight.numel() for layer in layers for weight in self.model.get_submodule(layer).parameters())
-
-    def _untraceable(self, name: str, found: str) -> MechdxError:
-        return MechdxError(
-            f"The {name} stack of {type(self.model).__name__} cannot be traced: mechdx needs layers that each run "
-            f"once on one residual stream of [batch, position, d_model], and found {found}."
-        )
-
-
-def inside(path: str) -> Part:
-    """Return the part of a model that is the module at `path`."""
-    return lambda other: not path or other == path or other.startswith(f"{path}.")
-
 
 def stack_layout(
-    survey: Survey, part: Part, name: str, kind: StackKind, override: LayoutOverride, source: Layout | None = None
+    survey: Survey,
+    part: Part,
+    name: str,
+    kind: StackKind,
+    override: LayoutOverride,
+    source: Layout | None = None,
+    n_tokens: int | None = None,
 ) -> Layout:
-    """Return the layout of the stack in a part of a model.
+    """Return the layout of the stack in a part of a model, or raise and say why it has none.
 
     Args:
         survey: The first run.
@@ -112,55 +46,97 @@ def stack_layout(
         kind: How it leads to the answer.
         override: What is given by hand.
         source: For an encoder-decoder's decoder, its encoder's layout.
+        n_tokens: For a stack that takes text, the tokens that it got in the survey.
     """
-    paths = survey.layers_of(inside(override["layers"]) if "layers" in override else part, name)
-    holder = paths[0].rsplit(".", 2)[0] if paths[0].count(".") > 1 else ""
-    entry = survey.events[paths[0], None, "input"]
-    assert entry.value is not None
-    has_own_head = kind in (StackKind.MASKED, StackKind.CROSS_DECODER)
-    plain, nudged = _probe(survey, paths, part if has_own_head else None)
-    length = min(survey.n_positions(paths[0]), WINDOW)
-    probes = Probes(survey.model, plain, nudged, {}, length, eps=max(torch.finfo(entry.dtype).eps, 1e-6))
-    probes.has_source = source is not None
-    layers = [describe_layer(probes, path, override) for path in paths]
-    if kind == StackKind.INNER and name != "encoder":  # a tower may hold a picture's tiles as rows of its own
-        for site in (site for layer in layers for site in layer["sites"].values()):
-            site["flat"] = True
-    elif len(entry.value) != 1:
-        raise MechdxError(
-            f"The {name} stack of {type(survey.model).__name__} does not have the batch as its first axis."
-        )
+    stack: Stack = {"name": name, "kind": kind.value, "options": survey.options}
+    try:
+        paths = survey.layers_of(inside(override["layers"]) if "layers" in override else part)
+        holder = paths[0].rsplit(".", 2)[0] if paths[0].count(".") > 1 else ""
+        head = no_output_head()
+        if survey.is_one_sequence(paths):
+            survey.require_one_stream(paths)
+            has_own_head = kind in (StackKind.MASKED, StackKind.CROSS_DECODER)
+            n_padding = _count_padding(survey, paths[0], name, n_tokens)
+            probes = _probe(survey, paths, part if has_own_head else None, n_padding)
+            probes.has_source = source is not None
+            layers = [describe_layer(probes, path, override) for path in paths]
+            _describe_batch(survey, layers, in_tiles=kind == StackKind.INNER and name != "encoder")
+            width = probes.plain[paths[0], None, "input"].shape[-1]
+            if has_own_head:
+                head = find_output_head(probes, override, holder, paths[-1])
+        else:
+            layers = staged_layers(survey, paths)
+            width = widest(survey, layers)
+            if any(site["cells"]["axes"] == "tokens" for layer in layers for site in layer["sites"].values()):
+                stack["picture"] = tuple(survey.arguments[PICTURE].shape[2:])
+    except Untraceable as reason:
+        raise MechdxError(f"The {name} stack of {type(survey.model).__name__} cannot be traced: {reason}.") from None
 
+    entry = survey.events[layers[0]["path"], None, "input"]
     embed, vocabulary = _token_embedding(survey.model) if name in ("encoder", "decoder") else ("", 0)
     layout: Layout = {
-        "stack": {"name": name, "kind": kind.value, "options": survey.options},
+        "stack": stack,
         "decoder": holder,
         "decoder_args": [],
         "embed": embed,
         "vocabulary": vocabulary or _n_outputs(survey.model),
-        "width": entry.value.shape[-1],
+        "width": width,
         "keeps_logits": "logits_to_keep" in inspect.signature(type(survey.model).forward).parameters and not source,
         "takes_positions": False,
         "sandbox": False,
         "gradients": True,
         "probed": (entry.dtype, entry.device),
         "towers": [],
-        **(find_output_head(probes, override, holder, paths[-1]) if has_own_head else no_output_head()),
+        **head,
         "layers": layers,
     }
     if kind == StackKind.CLASSIFIER:
-        layout["stack"]["pooled"] = _pooled_position(survey, layout)
+        stack["pooled"] = _pooled_position(survey, layout)
     return layout
 
 
-def _probe(survey: Survey, layers: list[str], with_head: Part | None) -> tuple[Recording, Recording]:
+def _count_padding(survey: Survey, first_layer: str, name: str, n_tokens: int | None) -> int:
+    """Return how many positions an encoder adds after a text's tokens. Raise if any but tokens affect the logits."""
+    n_positions = survey.n_positions(first_layer)
+    if n_tokens is None or n_positions == n_tokens:
+        return 0
+    entering = survey.value(first_layer, "input")
+    if entering is not None and entering.shape[-1] == n_tokens:
+        raise Untraceable("its layers have the positions on their last axis")
+    if name == "encoder" and entering is not None and entering.ndim == 3 and entering.shape[1] > n_tokens:
+        changed = entering.clone()
+        changed[:, n_tokens:] = entering[:, :1]
+        if difference(survey.logits({first_layer: changed}), survey.logits()) < 1e-6:
+            return n_positions - n_tokens
+    raise Untraceable(f"its positions are not its tokens: it has {n_positions} for {n_tokens}")
+
+
+def _probe(survey: Survey, layers: list[str], with_head: Part | None, n_padding: int) -> Probes:
     """Return the plain run and the nudged one. The plain one goes on to the logits if the part `with_head` is given."""
-    within = inside(layers[0].rpartition(".")[0])
-    n_positions = survey.n_positions(layers[0])
+    lists = [inside(path) for path in {layer.rpartition(".")[0] for layer in layers}]
+
+    def within(path: str) -> bool:
+        return any(part(path) for part in lists)
+
+    length = (survey.n_positions(layers[0]), n_padding)
     last = layers[-1]
-    plain = record(survey.root, survey.arguments, None, with_head or within, n_positions, None if with_head else last)
-    replaced = {layer: nudged_input(survey.events[layer, None, "input"]) for layer in layers}
-    return plain, record(survey.root, survey.arguments, replaced, within, n_positions, last)
+    plain = record(survey.root, survey.arguments, None, with_head or within, length, None if with_head else last)
+    replaced = {layer: nudged_input(survey.events[layer, None, "input"], n_padding) for layer in layers}
+    nudged = record(survey.root, survey.arguments, replaced, within, length, last)
+    eps = max(torch.finfo(plain[last, None, "input"].dtype).eps, 1e-6)
+    probes = Probes(survey.model, plain, nudged, {}, min(length[0] - n_padding, WINDOW), eps)
+    probes.is_decoder_only = False
+    return probes
+
+
+def _describe_batch(survey: Survey, layers: list[Layer], in_tiles: bool) -> None:
+    """Mark the sites of a stack that may hold a picture's tiles as rows. In any other, a row must be one input."""
+    entry = survey.events[layers[0]["path"], None, "input"]
+    if in_tiles:
+        for site in (site for layer in layers for site in layer["sites"].values()):
+            site["flat"] = True
+    elif entry.shape[0] != 1 and not layers[0]["sites"]["resid_pre"].get("position_first"):
+        raise Untraceable("it does not have the batch as an axis of its own")
 
 
 def _token_embedding(model: Any) -> tuple[str, int]:

@@ -41,7 +41,9 @@ from .media_places import find_places
 from .overrides import LayoutOverride, override_for
 from .probing import probed
 from .reply_start import ReplyStart
-from .stack_layout import Survey, inside, stack_layout
+from .stack_layout import stack_layout
+from .stages import PICTURE
+from .survey import Survey, inside
 from .tasks import is_encoder_decoder, kind_of, medium_of
 from .wrappers import unwrap
 
@@ -141,33 +143,31 @@ def _final_layout(root: Envoy, example: Encoded, encoder: WholeEncoder, override
     kind, name = kind_of(module), STACK_OF[medium_of(module)]
     survey = Survey(root, stack_inputs([example], encoder.tokenizer.pad_token_id or 0, module.dtype))
     if not is_encoder_decoder(module.config):
-        layout = stack_layout(survey, inside(""), name, kind, override)
+        layout = stack_layout(survey, inside(""), name, kind, override, n_tokens=_n_tokens(example))
         if name == "encoder" and layout["stack"].get("pooled") == -1:  # a decoder with a classifier's head
             layout["stack"]["name"] = "decoder"
-        return _with_length_checked(layout, survey, example)
+        return layout
     path = next(path for path, part in module.named_modules() if part is module.get_encoder())
     in_encoder = inside(path)
-    source = stack_layout(survey, in_encoder, name, StackKind.INNER, {})
     assert example.source is not None
-    _with_length_checked(source, survey, example.source)
-    layout = stack_layout(survey, lambda other: not in_encoder(other), "decoder", kind, override, source)
+    source = stack_layout(survey, in_encoder, name, StackKind.INNER, {}, n_tokens=_n_tokens(example.source))
+    layout = stack_layout(survey, lambda other: not in_encoder(other), "decoder", kind, override, source, len(example))
     layout["stack"] |= {"source": source, "encoder": path}
-    return _with_length_checked(layout, survey, example)
-
-
-def _with_length_checked(layout: Layout, survey: Survey, example: Encoded) -> Layout:
-    """Return the layout of a stack, or raise if it takes text and its positions are not that text's tokens."""
-    n_positions = survey.n_positions(layout["layers"][0]["path"])
-    if not example.media and n_positions != len(example):
-        raise MechdxError(
-            f"{type(survey.model).__name__} cannot be traced: its {layout['stack']['name']} has {n_positions} "
-            f"positions for {len(example)} tokens."
-        )
     return layout
+
+
+def _n_tokens(example: Encoded) -> int | None:
+    return None if example.media else len(example)
 
 
 def _count_positions(model: WhiteBoxModel, encoded: Encoded) -> int:
     """Return how many patches or frames the model's first stack makes of an input."""
+    size = model.layout["stack"].get("source", model.layout)["stack"].get("picture")
+    if size and (given := tuple(encoded.tensors[PICTURE].shape[2:])) != size:
+        raise CaseError(
+            f"The picture has {given} pixels once it is processed, and this model's stages were placed on one of "
+            f"{size}. Have the processor give every picture one size."
+        )
     return int(model.execute(count_positions, _first_inputs(model, encoded, model.dtype)))
 
 

@@ -79,6 +79,8 @@ def require_decoder_only(name: str, config: Any, runtime: str) -> None:
 
 def medium_of(module: Any) -> Medium:
     """Return what the first stack of a classifier or an encoder-decoder takes."""
+    if _task_of([cls.__name__ for cls in type(module).__mro__], module.config) == "AutoModelForImageClassification":
+        return "image"  # whatever its main input is called
     return _MEDIA.get(module.main_input_name, "text")
 
 

@@ -1,7 +1,9 @@
-"""Every causal architecture in the installed transformers, built tiny and put through the checks and plain hooks.
+"""The architectures in four of transformers' tables, built tiny and put through the checks and plain hooks.
 
-python -m tools.census            rewrites docs/census.md, and fails below the promised shares
-python -m tools.census gptj opt   prints only those
+python -m tools.census                  rewrites docs/census.md, of causal models, and fails below the promised shares
+python -m tools.census gptj opt         prints only those
+python -m tools.census stacks           the same for docs/census-stacks.md: masked, seq2seq and image models
+python -m tools.census stacks t5 swin   prints only those, or with "masked", "seq2seq" or "image", that table
 """
 
 import sys
@@ -17,6 +19,8 @@ import transformers
 import mechdx
 from mechdx.engine.worker.sweep.run import SHORTCUTS
 from tests.support import tiny
+from tools import stack_census
+from tools.plain_hooks import patched_logits, restore_token
 from tools.shrink import architectures, build, out_of_scope
 
 PAGE = Path(__file__).parents[1] / "docs" / "census.md"
@@ -32,28 +36,12 @@ CASE = tiny.CASES[0]
 
 
 def hooked(twin: Any, layout: dict[str, Any], component: str, words: Any, cell: tuple[int, ...]) -> float:
-    """One patch by plain torch hooks, on a twin that nnsight has never touched."""
+    """The margin after one patch by plain torch hooks."""
     site = layout["layers"][cell[0]]["sites"]["heads" if component == "head" else component]
-    module, kept = twin.get_submodule(site["path"]), []
-
-    def swap(value: torch.Tensor) -> torch.Tensor:
-        rows = value.clone().reshape(len(words.encode(CASE.prompt)), site.get("heads", 1), -1)
-        if kept:
-            rows[cell[1:]] = kept[0][cell[1:]]
-        kept.append(rows.clone())
-        return rows.reshape(value.shape)
-
-    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = next(iter(kwargs), "")
-        return ((swap(args[0]), *args[1:]), kwargs) if args else (args, {**kwargs, name: swap(kwargs[name])})
-
-    def after(_: Any, args: Any, out: Any) -> Any:
-        return swap(out) if isinstance(out, torch.Tensor) else (swap(out[0]), *out[1:])
-
-    add = partial(module.register_forward_pre_hook, before, with_kwargs=True)
-    with torch.no_grad(), add() if site["at"] == "input" else module.register_forward_hook(after):
-        for text in (CASE.prompt, CASE.corrupted):
-            logits = twin(input_ids=torch.tensor([words.encode(text)]), use_cache=False).logits[0, -1]
+    sides = [
+        {"input_ids": torch.tensor([words.encode(text)]), "use_cache": False} for text in (CASE.prompt, CASE.corrupted)
+    ]
+    logits = patched_logits(twin, site, sides, partial(restore_token, site.get("heads", 1), cell[1:]))[0, -1]
     return float(logits[words.encode(" Mary")[0]] - logits[words.encode(" John")[0]])
 
 
@@ -110,6 +98,8 @@ def line(name: str, row: dict[str, Any]) -> str:
 def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    if sys.argv[1:2] == ["stacks"]:
+        return stack_census.main(sys.argv[2:])
     words, rows, unbuilt = tiny.tokenizer(), {}, {}
     outside = {name: why for name in architectures() if (why := out_of_scope(name))}
     for name in sys.argv[1:] or [name for name in architectures() if name not in outside]:

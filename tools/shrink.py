@@ -1,14 +1,24 @@
-"""Tiny random models of transformers' causal-LM architectures, built from their real classes with no download."""
+"""Tiny random models of transformers' architectures, built from their real classes with no download."""
 
 import copy
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
+from tools import stack_sizes
+
+TABLES = {
+    "causal": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "masked": auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "seq2seq": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "image": auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+}
 LAYERS, WIDTH, HEAD, VOCAB, CONTEXT, WINDOW = 4, 64, 16, 512, 128, 5
 STD = 0.2
 MAX_PARAMETERS = 30_000_000
@@ -137,15 +147,24 @@ _NOT_DECODER_ONLY = {
 }
 
 
-def architectures() -> list[str]:
-    """Every model type that `AutoModelForCausalLM` accepts."""
-    return list(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def architectures(table: str = "causal") -> list[str]:
+    """Every model type in one of the `TABLES`."""
+    return list(TABLES[table])
 
 
-def out_of_scope(model_type: str) -> str | None:
-    """Why this type is not a decoder-only causal language model, or None if it is one."""
-    config = _config_class(model_type)
+def class_names(model_type: str, table: str) -> list[str]:
+    """The classes that a table has for a model type. A few types have several."""
+    entry = TABLES[table][model_type]
+    return [entry] if isinstance(entry, str) else list(entry)
+
+
+def out_of_scope(model_type: str, table: str = "causal") -> str | None:
+    """Why this type is not the kind of model that its table stands for, or None if it is."""
+    config = CONFIG_MAPPING[model_type]
     defaults = _defaults(config)
+    if table != "causal":
+        is_decoder_only = table == "seq2seq" and "text_config" in config.sub_configs
+        return "decoder-only model with an audio tower" if is_decoder_only else None
     if model_type in _NOT_DECODER_ONLY:
         return _NOT_DECODER_ONLY[model_type]
     if model_type.endswith("_assistant"):
@@ -158,34 +177,60 @@ def out_of_scope(model_type: str) -> str | None:
     return None
 
 
-def build(model_type: str) -> PreTrainedModel:
+def build(model_type: str, table: str = "causal", class_name: str | None = None) -> PreTrainedModel:
     """A tiny seeded float32 model in eval mode. Raises a one-line RuntimeError unless it builds and runs."""
-    config_class = _config_class(model_type)
+    class_name = class_name or class_names(model_type, table)[0]
     stage = "config"
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            config = _shrink(config_class)
+            if table == "causal":
+                config = _shrink(CONFIG_MAPPING[model_type], SIZES, OVERRIDES)
+                make = transformers.AutoModelForCausalLM.from_config
+            else:
+                config = _stack_config(model_type, table)
+                make = getattr(transformers, class_name)._from_config
             stage = "construction"
-            model = _construct(config)
+            model = _construct(make, config)
             stage = "forward pass"
-            _check(model)
+            _check(model, table)
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         raise RuntimeError(f"{model_type}: {stage} failed: {type(error).__name__}: {cause}") from error
     return model
 
 
-def _config_class(model_type: str) -> type[PreTrainedConfig]:
-    if model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise ValueError(f"{model_type!r} is not a causal-LM model type in this version of transformers")
-    return CONFIG_MAPPING[model_type]  # type: ignore[no-any-return]
+def image_processor(config: PreTrainedConfig) -> Any:
+    """A processor that gives a tiny image classifier what it takes."""
+    side = config.image_size if config.model_type == "levit" else stack_sizes.PICTURE
+    if config.model_type == "siglip2":
+        return transformers.Siglip2ImageProcessor(patch_size=config.vision_config.patch_size, max_num_patches=4)
+    if config.model_type == "imagegpt":
+        colours = torch.rand(VOCAB - 1, 3, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        return transformers.ImageGPTImageProcessor(clusters=colours.tolist(), size={"height": 3, "width": 3})
+    return transformers.ViTImageProcessor(size={"height": side, "width": side})
+
+
+def _stack_config(model_type: str, table: str) -> PreTrainedConfig:
+    sizes = SIZES | stack_sizes.SIZES
+    if model_type == "encoder-decoder":  # any two models; these are the pair that it was published with
+        halves = [_shrink(transformers.BertConfig, sizes, {}) for _ in range(2)]
+        return transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, decoder_start_token_id=0)
+    config = _shrink(CONFIG_MAPPING[model_type], sizes, stack_sizes.OVERRIDES)
+    if table == "image":
+        config.id2label = dict(enumerate(stack_sizes.LABELS))
+    return config
 
 
 def _defaults(config_class: type[PreTrainedConfig]) -> dict[str, Any]:
     return {field.name: field.default for field in dataclasses.fields(config_class)}
 
 
-def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None = None) -> PreTrainedConfig:
+def _shrink(
+    config_class: type[PreTrainedConfig],
+    sizes: dict[str, int],
+    overrides: dict[str, dict[str, Any]],
+    full: PreTrainedConfig | None = None,
+) -> PreTrainedConfig:
     """A small config of this class. `full` is the full-size one, whose sub-configs and layer pattern it follows."""
     full = config_class() if full is None else full
     defaults = _defaults(config_class)
@@ -193,9 +238,9 @@ def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None 
     for name, default in defaults.items():
         value = vars(full).get(name, default)
         if isinstance(value, PreTrainedConfig):
-            fields[name] = _shrink(type(value), value)
-        elif name in SIZES and type(default) is int:
-            fields[name] = VOCAB if name == "vocab_size" else min(default, SIZES[name])
+            fields[name] = _shrink(type(value), sizes, overrides, value)
+        elif name in sizes and type(default) is int:
+            fields[name] = VOCAB if name == "vocab_size" else min(default, sizes[name])
         elif re.search(r"_token_(id|index)$", name) and value is not None:
             ids = [i if i < VOCAB else VOCAB - 1 - i % 64 for i in (value if isinstance(value, list) else [value])]
             fields[name] = ids if isinstance(value, list) else ids[0]
@@ -203,7 +248,7 @@ def _shrink(config_class: type[PreTrainedConfig], full: PreTrainedConfig | None 
     if heads and defaults.get("num_key_value_heads") == heads:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     fields |= _layer_pattern(full, defaults)
-    return config_class(**fields | copy.deepcopy(OVERRIDES.get(config_class.model_type or config_class.__name__, {})))
+    return config_class(**fields | copy.deepcopy(overrides.get(config_class.model_type or config_class.__name__, {})))
 
 
 def _layer_pattern(full: PreTrainedConfig, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -219,9 +264,9 @@ def _layer_pattern(full: PreTrainedConfig, defaults: dict[str, Any]) -> dict[str
     return {name: [values[layer] for layer in kept] for name, values in lists.items()} | depth
 
 
-def _construct(config: PreTrainedConfig) -> PreTrainedModel:
+def _construct(make: Callable[..., PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+        outline = make(copy.deepcopy(config), dtype=torch.float32)
     size = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
     if size > MAX_PARAMETERS:
         raise ValueError(f"{size:,} parameters and buffer entries after shrinking, over {MAX_PARAMETERS:,}")
@@ -230,7 +275,7 @@ def _construct(config: PreTrainedConfig) -> PreTrainedModel:
     mode = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = make(config, dtype=torch.float32)
     finally:
         torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
     for parameter in model.parameters():
@@ -247,12 +292,31 @@ def _construct(config: PreTrainedConfig) -> PreTrainedModel:
     return model.eval()
 
 
-def _check(model: PreTrainedModel) -> None:
+def _check(model: PreTrainedModel, table: str) -> None:
     ids = torch.arange(12).unsqueeze(0) * 17 + 10
-    first, second = (model(input_ids=ids).logits for _ in range(2))
-    if first.shape[:-1] != ids.shape:
+    inputs = {"input_ids": ids}
+    if table == "image":
+        pictures = torch.randint(0, 256, (8, 3, stack_sizes.PICTURE, stack_sizes.PICTURE), dtype=torch.uint8)
+        inputs = image_processor(model.config)(list(pictures), return_tensors="pt")
+        _fit_batch_norms(model, inputs)
+    elif model.config.is_encoder_decoder:
+        inputs |= {"decoder_input_ids": ids, "use_cache": False}
+    # On a copy, since BigBird rebuilds itself when it is given a short text.
+    runner = model if table == "causal" else copy.deepcopy(model)
+    first, second = (output.get("logits", output[0]) for output in (runner(**inputs), runner(**inputs)))
+    if table == "causal" and first.shape[:-1] != ids.shape:
         raise ValueError(f"logits have shape {tuple(first.shape)} for input of shape {tuple(ids.shape)}")
     if not first.isfinite().all():
         raise ValueError("logits are not finite")
     if not torch.equal(first, second):
         raise ValueError("logits differ between two identical calls")
+
+
+def _fit_batch_norms(model: PreTrainedModel, inputs: Any) -> None:
+    """Give batch norms the statistics of these inputs, without which a deep random network forgets its picture."""
+    norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+    if norms:
+        model(**inputs)
+    model.eval()

@@ -38,8 +38,18 @@ from mechdx.engine.worker.shortcuts import (
     untrim,
     widen_heads,
 )
-from mechdx.engine.worker.sites import by_token, first, handle, main_input, module_at, peek, unembed, unformed
-from mechdx.engine.worker.stacks import ENCODER_OUTPUT, narrow_head, own_arguments, scored_logits
+from mechdx.engine.worker.sites import (
+    by_token,
+    first,
+    handle,
+    in_own_shape,
+    main_input,
+    module_at,
+    peek,
+    unembed,
+    unformed,
+)
+from mechdx.engine.worker.stacks import ARGUMENT, ENCODER_OUTPUT, narrow_head, own_arguments, scored_logits
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
@@ -256,9 +266,13 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
     placeholder = None  # what a skipped layer returns
     for index, layer in enumerate(layout["layers"][: last_layer + 1]):
         module = module_at(root, layer["path"])
+        if index < first_layer and "reshapes" in layer:  # what lies between stages needs the right shapes
+            if not layer["reshapes"]:
+                module.skip((module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input)
+            continue
         if index in plan.get("skipped", {}) and not layer.get("hands_on"):
             stored = plan["skipped"][index]
-            output = stored[to_device(plan["runs"], stored)].reshape(module.input.shape)
+            output = in_own_shape(layer["sites"]["resid_post"], stored[to_device(plan["runs"], stored)], module.input)
             module.skip((output, *[None] * (layer["arity"] - 1)) if layer["arity"] else output)
             continue
         if index < first_layer:
@@ -278,19 +292,19 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
             "answered": answers_call(layout, plan, index),
         }
         if index in joins or plan.get("cache") is not None:
-            _enter_layer(module, index, plan, index > first_layer, route)
+            _enter_layer(module, layer, index, plan, index > first_layer, route)
         _run_layer(root, layout, plan, index, reads, route)
     return reads
 
 
-def _enter_layer(module: Envoy, index: int, plan: Pass, has_rows: bool, route: LayerRoute) -> None:
+def _enter_layer(module: Envoy, layer: Layer, index: int, plan: Pass, has_rows: bool, route: LayerRoute) -> None:
     """Hand a layer the rows that join there, and its part of the prefix's cache."""
     args, kwargs = module.inputs
     hidden = main_input(args, kwargs)
     if joining := plan.get("joins", {}).get(index):
         joined = torch.stack(joining)
         if plan["entry"] == "stack":  # the inputs have every row already, and a tower may hold them as tiles
-            joined = joined.reshape(hidden.shape)
+            joined = in_own_shape(layer["sites"]["resid_pre"], joined, hidden)
         hidden = torch.cat([hidden, joined]) if has_rows else joined
         if args:
             args = (hidden, *args[1:])
@@ -357,6 +371,8 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
 
         if has_flat_site:
             site = {**site, "rows": batch_size}
+        if site.get("padded"):
+            site = {**site, "length": plan["inputs"][ARGUMENT + "input_ids"].shape[1]}
         site_actions = cast("list[SiteAction]", actions.get(key, ()))
         for action in site_actions:
             if action.get("early"):

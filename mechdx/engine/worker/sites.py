@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mechdx.engine.worker.attention import additive_mask, arguments, is_masked, masked_scores, mix, probabilities
+from mechdx.engine.worker.cells import from_cells, to_cells
 from mechdx.engine.worker.nnsight_compat import (
     OutOfOrderError,
     child_envoy,
@@ -260,13 +261,33 @@ def _earlier_output(root: Envoy, site: ResolvedSite) -> Tensor:
 def _in_standard_shape(site: ResolvedSite, value: Tensor) -> Tensor:
     if site.get("transposed"):
         return value.transpose(1, 2)
+    if "cells" in site:
+        return to_cells(site["cells"], value)
+    if site.get("position_first"):
+        value = value.transpose(0, 1)
     if site.get("flat"):
         value = value.flatten(0, min(value.ndim - 2, 1)).unflatten(0, (site["rows"], -1))
+    if site.get("padded"):
+        if "length" not in site:
+            raise ValueError("this model pads its tokens, and their number is not known here")
+        value = value[:, : site["length"]]
     if "mask" in site:
         value = value[site["mask"].to(value.device)]
     if "heads" in site:
         value = value.flatten(2).unflatten(-1, (site["heads"], -1))
     return value * site["scale"] if "scale" in site else value
+
+
+def in_own_shape(site: ResolvedSite, value: Tensor, own: Tensor) -> Tensor:
+    """Return a value of the standard shape in that of the model's `own` tensor, whose padding it keeps."""
+    if "cells" in site:
+        return from_cells(site["cells"], value, own)
+    batch_first = own.transpose(0, 1) if site.get("position_first") else own
+    if site.get("padded"):
+        padding = batch_first.reshape(len(value), -1, own.shape[-1])[:, value.shape[1] :]
+        value = torch.cat([value.flatten(2), padding], 1)
+    value = value.reshape(batch_first.shape)
+    return value.transpose(0, 1) if site.get("position_first") else value
 
 
 def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
@@ -300,11 +321,12 @@ def _pack(site: ResolvedSite, served: Any, value: Tensor) -> Any:
         value = value / site["scale"]
     if "mask" in site:
         value = original.index_put((site["mask"].to(original.device),), value)
+    value = in_own_shape(site, value, original) if site["at"] != "qkv" else value
     if site.get("in_place"):
-        original.copy_(value.reshape(original.shape))
+        original.copy_(value)
         return served
     # Copied again: some models go on to work in place, which must not reach a value that the user saved.
-    value = value.reshape(original.shape).clone(memory_format=torch.contiguous_format)
+    value = value.clone(memory_format=torch.contiguous_format)
     if site["at"] == "output":
         return value if isinstance(served, torch.Tensor) else (value, *served[1:])
     args, kwargs = served

@@ -65,6 +65,14 @@ class ResolvedSite(TypedDict, total=False):
     """The size of the batch."""
     transposed: bool
     """Whether the heads' axis comes before the positions'."""
+    position_first: bool
+    """Whether the positions' axis comes before the batch's."""
+    padded: bool
+    """Whether the model has added positions after the tokens, which are left out. Reading the site needs `length`."""
+    length: int
+    """The number of tokens."""
+    cells: Cells
+    """In a stack of stages, how the tensor lies on the grid of positions."""
     in_place: bool
     """Whether a skip connection holds the same tensor, so that only a write in place reaches it."""
     mask: Tensor
@@ -96,6 +104,18 @@ class ResolvedSite(TypedDict, total=False):
     passes: ResolvedSite
     """The site that a transcoder reads, if this one lies after that and no later than its `features`. A trace cannot
     go back, so it notes that site's value on the way here."""
+
+
+class Cells(TypedDict):
+    """How a tensor of one stage lies on the coarsest stage's grid. See `worker.cells`."""
+
+    axes: Literal["channels_first", "channels_last", "tokens"]
+    size: tuple[int, int]
+    """Its own rows and columns when the layout was found. A list of tokens does not show them."""
+    grid: tuple[int, int]
+    """The rows and columns of cells."""
+    n_class_tokens: int
+    """The positions that come before the cells."""
 
 
 class SplicedDictionary(TypedDict):
@@ -182,6 +202,8 @@ class Layer(TypedDict):
     outlet: Outlet | None
     hands_on: NotRequired[bool]
     """Whether it returns further tensors that the next layer takes, as T5's do with their position bias."""
+    reshapes: NotRequired[bool]
+    """In a stack of stages, whether it gives another shape than it takes."""
     carry: NotRequired[float | None]
     """The factor on the layer's output; None if it is unknown."""
     delta_rule: NotRequired[DeltaRule | None]
@@ -208,6 +230,8 @@ class Stack(TypedDict):
     """The arguments that every call of the model gets."""
     pooled: NotRequired[int | None]
     """Of a classifier, the one position that its head reads, 0 or -1; None if it reads several."""
+    picture: NotRequired[tuple[int, ...]]
+    """Of a stack whose stages hold lists of tokens, the height and width in pixels that its `Cells` are true for."""
     source: NotRequired[Layout]
     """Of an encoder-decoder's decoder, the layout of its encoder."""
     encoder: NotRequired[str]
@@ -245,7 +269,7 @@ class Layout(OutputHead):
     head_weights: NotRequired[HeadWeights]
     vocabulary: int
     width: int
-    """The width of the residual."""
+    """The width of the residual. In a stack of stages, that of the widest layer's cells."""
     keeps_logits: bool
     """Whether the model takes `logits_to_keep`, and applies it after the decoder."""
     takes_positions: bool

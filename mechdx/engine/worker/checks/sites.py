@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -61,9 +61,9 @@ def _with_witnesses(layout: Layout, name: str) -> Layout:
             if other == name and name in ("resid_pre", "resid_post"):
                 edge = "input" if name == "resid_pre" else "output"
                 sites["_edited"] = {**site, "name": "_edited"}
-                sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge, "flat": site.get("flat", False)}
+                sites["_edge"] = {**_arrangement(site), "name": "_edge", "path": layer["path"], "at": edge}
             if other == "pattern" and name == "heads" and site["at"] == "attention":
-                sites["_attended"] = {**site, "name": "_attended", "at": "output", "flat": False}
+                sites["_attended"] = {**site, "name": "_attended", "at": "output", "flat": False, "padded": False}
             if other == "heads" and name in ("q", "k", "v", "pattern", "heads") and site["at"] == "input":
                 sites["_projected"] = {"name": "_projected", "path": site["path"], "at": "output"}
                 sites["_mixed"] = {"name": "_mixed", "path": cast("str", layer["mixer"]), "at": "output"}
@@ -71,6 +71,11 @@ def _with_witnesses(layout: Layout, name: str) -> Layout:
                 sites["_mixed"] = {"name": "_mixed", "path": site["path"], "at": "output"}
         layers.append({**layer, "sites": sites})
     return {**layout, "layers": layers}
+
+
+def _arrangement(site: ResolvedSite) -> Any:
+    """Return those of a site's entries that say where its tensor has the rows and the positions."""
+    return {key: value for key, value in site.items() if key in ("flat", "position_first", "padded", "cells")}
 
 
 def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads | None) -> Actions:
@@ -131,7 +136,7 @@ def _identity_gap(name: str, layer: Layer, values: dict[str, Tensor]) -> tuple[f
 def _has_effect(neutral: PassOutput, disturbed: PassOutput, index: int) -> bool:
     """Return whether the edit in one layer moved that layer's output by more than rounding."""
     projected = neutral["reads"].get((index, "_mixed"))
-    if projected is not None and bool((projected == projected[..., :1, :]).all()):
+    if projected is not None and bool((projected == projected.flatten(0, -2)[0]).all()):
         return True  # the projection that follows has been zeroed, so there can be no effect
     before, after = _after_layer(neutral, index), _after_layer(disturbed, index)
     # Rounding leaves most values as they were, or moves them by a unit in the last place.
