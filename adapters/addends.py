@@ -9,6 +9,7 @@ from __future__ import annotations
 from itertools import product
 from typing import TYPE_CHECKING
 
+from .layer_recording import is_linear
 from .probe import is_attention_call
 from .residual_sums import adds_up, coefficients
 
@@ -45,6 +46,8 @@ def find_addends(layer: LayerRecording, mixer: str | None, sublayers: dict[str, 
         if base is layer.exit:
             break
         candidates = layer.residual_shaped("output", sublayers[name].order - 1 if name in sublayers else base.order)
+        if name in sublayers and not layer.probes.is_decoder_only:
+            candidates = _before_next_matrix(layer, sublayers[name], candidates)
         choices: list[tuple[Event, ...]] = [(event,) for event in candidates]
         match = _find_sum(layer, base, choices, earliest=True) or _find_sum_after_norm(layer, base, choices)
         if match is None:
@@ -58,6 +61,13 @@ def find_addends(layer: LayerRecording, mixer: str | None, sublayers: dict[str, 
         sums |= _add_sum(layer, (name,), base_name, match)
         base_name = sums[name]["total"]
     return sums
+
+
+def _before_next_matrix(layer: LayerRecording, output: Event, candidates: list[Event]) -> list[Event]:
+    """Return the candidates up to the next linear map after an attention's `output`. Later ones are not its own."""
+    later = (event for event in layer.inside if event.order > output.order and is_linear(layer.module(event.path)))
+    end = next((event.order for event in later), layer.exit.order)
+    return [event for event in candidates if event.order < end]
 
 
 def _find_sum_after_norm(layer: LayerRecording, before: Event, choices: list[tuple[Event, ...]]) -> _Sum | None:

@@ -17,6 +17,7 @@ import transformers
 from nnsight import NNsight
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from transformers.modeling_outputs import MoEModelOutput
 
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError
@@ -152,7 +153,8 @@ def _final_layout(root: Envoy, example: Encoded, encoder: WholeEncoder, override
     assert example.source is not None
     source = stack_layout(survey, in_encoder, name, StackKind.INNER, {}, n_tokens=_n_tokens(example.source))
     layout = stack_layout(survey, lambda other: not in_encoder(other), "decoder", kind, override, source, len(example))
-    layout["stack"] |= {"source": source, "encoder": path}
+    # That class has every field which a model reads from its encoder's output, and can be indexed like a tuple.
+    layout["stack"] |= {"source": source, "encoder": path, "encoder_output": MoEModelOutput}
     return layout
 
 

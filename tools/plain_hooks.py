@@ -31,6 +31,8 @@ def patched_logits(twin: Any, site: dict[str, Any], sides: list[dict[str, Any]],
         return value.copy_(patched) if site["name"] in ("resid_mid", "resid_cross") else patched
 
     place = _at_attention_call if site["at"] in ("qkv", "attention") else _at_module
+    if site["name"] == "experts":
+        place = _at_experts
     with torch.no_grad(), place(twin.get_submodule(site["path"]), site, swap):
         twin(**sides[0])
         return twin(**sides[1]).logits
@@ -69,6 +71,19 @@ def _at_module(module: Any, site: dict[str, Any], swap: Swap) -> Iterator[None]:
     with (
         module.register_forward_pre_hook(before, with_kwargs=True) if is_input else module.register_forward_hook(after)
     ):
+        yield
+
+
+@contextmanager
+def _at_experts(module: Any, site: dict[str, Any], swap: Swap) -> Iterator[None]:
+    """Swap each token's chosen experts and their weights together."""
+
+    def before(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        tokens, chosen, weights = args
+        both = swap(torch.cat([chosen.flatten(1).to(weights), weights], 1))
+        return tokens, both[:, : -weights.shape[1]].to(chosen).view(chosen.shape), both[:, -weights.shape[1] :]
+
+    with module.register_forward_pre_hook(before):
         yield
 
 

@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
@@ -199,6 +201,12 @@ def build(model_type: str, table: str = "causal", class_name: str | None = None)
     return model
 
 
+def picture(seed: int) -> Image.Image:
+    """Squares of random colours. Finer noise would look alike to every model that averages over it."""
+    colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize((stack_sizes.PICTURE,) * 2, Image.Resampling.NEAREST)
+
+
 def image_processor(config: PreTrainedConfig) -> Any:
     """A processor that gives a tiny image classifier what it takes."""
     side = config.image_size if config.model_type == "levit" else stack_sizes.PICTURE
@@ -296,8 +304,7 @@ def _check(model: PreTrainedModel, table: str) -> None:
     ids = torch.arange(12).unsqueeze(0) * 17 + 10
     inputs = {"input_ids": ids}
     if table == "image":
-        pictures = torch.randint(0, 256, (8, 3, stack_sizes.PICTURE, stack_sizes.PICTURE), dtype=torch.uint8)
-        inputs = image_processor(model.config)(list(pictures), return_tensors="pt")
+        inputs = image_processor(model.config)([picture(seed) for seed in range(2, 18)], return_tensors="pt")
         _fit_batch_norms(model, inputs)
     elif model.config.is_encoder_decoder:
         inputs |= {"decoder_input_ids": ids, "use_cache": False}
@@ -317,6 +324,7 @@ def _fit_batch_norms(model: PreTrainedModel, inputs: Any) -> None:
     norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0
+        norm.weight.normal_(1, STD)
     if norms:
         model(**inputs)
     model.eval()

@@ -15,10 +15,9 @@ import transformers
 
 import mechdx
 from mechdx.core.sites import AXES, NAMES
-from tests.support import tiny, tiny_stacks
+from tests.support import tiny_stacks
 from tools import shrink
 from tools.plain_hooks import patched_logits, restore_cell, restore_token
-from tools.stack_sizes import PICTURE
 
 PAGE = Path(__file__).parents[1] / "docs" / "census-stacks.md"
 TITLES = {"masked": "Masked models", "seq2seq": "Sequence-to-sequence models", "image": "Image classifiers"}
@@ -46,7 +45,7 @@ its check is swept in every layer by `causal_trace`, and is then held to these t
 A "no" without a note was not found. Models in stages have the residual sites alone."""
 _UNIT = 1
 """The head, neuron or expert that is patched."""
-_PICTURES = [tiny.picture(seed, (PICTURE, PICTURE)) for seed in (0, 1)]
+_PICTURES = [shrink.picture(seed) for seed in (0, 1)]
 _SUBLAYERS = {
     "attention": ("q", "k", "v", "pattern", "heads", "attn_out", "resid_mid"),
     "cross-attention": ("cross_pattern", "cross_heads", "cross_attn_out", "resid_cross"),
@@ -154,8 +153,8 @@ def _examine_stack(model: Any, trial: Trial) -> Stack:
         expected = next((kind for kind, names in _SUBLAYERS.items() if site["name"] in names), None)
         if expected and (actual := _sublayer_of(trial.twin, order, layers[index]["path"], site)) != expected:
             stack.faults.append(f"`{site['name']}` of layer {index} is in the {actual}")
-    if "cross_attn_out" not in stack.passed and "source" in model.layout["stack"]:
-        stack.notes.append("its cross-attention was not found")
+    if "cross_attn_out" not in found and "source" in model.layout["stack"]:
+        stack.notes.append("no cross-attention was found apart from its self-attention")
     return stack
 
 
@@ -172,7 +171,8 @@ def _compare_with_hooks(model: Any, trial: Trial, sites: list[tuple[int, dict[st
         native = [trial.twin(**side).logits for side in trial.sides]
     size = float(native[0][native[0].isfinite()].abs().max())
     clean, corrupted = (float(trial.margin(logits)) for logits in native)
-    gaps = [abs(result.arrays["clean"].item() - clean), abs(result.arrays["corrupted"].item() - corrupted)]
+    scores = {"clean": clean, "corrupted": corrupted}
+    gaps = {f"the {side} score": abs(result.arrays[side].item() - score) for side, score in scores.items()}
     felt = dict.fromkeys((site["name"] for _, site in sites), 0.0)
     rng = np.random.default_rng(0)
     for (index, site), patched in zip(sites, result.arrays["patched"].values[0], strict=True):
@@ -186,12 +186,13 @@ def _compare_with_hooks(model: Any, trial: Trial, sites: list[tuple[int, dict[st
             else:
                 restore = partial(restore_token, 1, (position,))
             logits = patched_logits(trial.twin, site, trial.sides, restore)
-            gaps.append(abs(patched[position] - float(trial.margin(logits))))
-    stack.gap = float(np.max(gaps)) / size
+            gaps[f"`{site['name']}.{index}` at {position}"] = abs(patched[position] - float(trial.margin(logits)))
+    stack.gap = float(np.max(list(gaps.values()))) / size
     if not stack.gap <= TOLERANCE:
-        stack.faults.append("it differs from hooks")
+        stack.faults.append(f"{max(gaps, key=gaps.__getitem__)} differs from the twin's")
+        return
     # Where no patch moves the score by much more than the two differ, their agreement shows nothing.
-    if idle := [name for name, most in felt.items() if not most > 10 * max(np.max(gaps), 1e-7 * size)]:
+    if idle := [name for name, most in felt.items() if not most > 10 * max(stack.gap, 1e-7) * size]:
         stack.passed -= set(idle)
         stack.notes.append(f"no patch of {', '.join(f'`{name}`' for name in idle)} moves this model's score")
 
@@ -288,7 +289,7 @@ def _page(tables: dict[str, dict[str, Row]], everything: list[Row]) -> str:
         f"These are the classes in three tables of transformers {transformers.__version__}. Causal models have a\n"
         "[census of their own](census.md). An encoder-decoder counts only if both its stacks pass, and one that is\n"
         "in two tables counts once in the total.\n",
-        "| Table | Classes | Have the residual sites | Refused | Not built | Wrong or crashed |",
+        "| Table | Classes | Have the residual sites | Refused, or not shown | Not built | Wrong or crashed |",
         "|---|---|---|---|---|---|",
         *(_counts(TITLES[table], list(rows.values())) for table, rows in tables.items()),
         _counts("All", everything),

@@ -33,13 +33,13 @@ def tokenizer():
     return words
 
 
-def _seeded(cls, **config):
+def seeded(cls, **config):
     torch.manual_seed(0)
     return tiny.uneven(cls(cls.config_class(**config)).eval())
 
 
 def bert(cls=tf.BertForMaskedLM, **changes):
-    return _seeded(cls, **ENCODER, vocab_size=512, initializer_range=0.2, **changes), tokenizer()
+    return seeded(cls, **ENCODER, vocab_size=512, initializer_range=0.2, **changes), tokenizer()
 
 
 def bert_classifier(**changes):
@@ -48,25 +48,25 @@ def bert_classifier(**changes):
 
 def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 3, "num_heads": 4, "vocab_size": 512}
-    module = _seeded(tf.T5ForConditionalGeneration, **sizes, decoder_start_token_id=0, eos_token_id=1)
+    module = seeded(tf.T5ForConditionalGeneration, **sizes, decoder_start_token_id=0, eos_token_id=1)
     return module, tokenizer()
 
 
 def bart(cls=tf.BartForConditionalGeneration, **changes):
-    return _seeded(cls, **BART, decoder_start_token_id=1, forced_eos_token_id=None, **changes), tokenizer()
+    return seeded(cls, **BART, decoder_start_token_id=1, forced_eos_token_id=None, **changes), tokenizer()
 
 
 def whisper():
     """It hears one second, as 50 frames."""
     limits = {"num_mel_bins": 16, "max_source_positions": 50, "max_target_positions": 64}
     unsuppressed = {"suppress_tokens": None, "begin_suppress_tokens": None}
-    module = _seeded(tf.WhisperForConditionalGeneration, **BART, **limits, **unsuppressed, decoder_start_token_id=0)
+    module = seeded(tf.WhisperForConditionalGeneration, **BART, **limits, **unsuppressed, decoder_start_token_id=0)
     return module, tf.WhisperProcessor(tf.WhisperFeatureExtractor(feature_size=16, chunk_length=1), tokenizer())
 
 
 def vit():
     sizes = {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
-    module = _seeded(tf.ViTForImageClassification, **ENCODER, **sizes, id2label=LABELS)
+    module = seeded(tf.ViTForImageClassification, **ENCODER, **sizes, id2label=LABELS)
     return module, tf.ViTImageProcessor(size={"height": 32, "width": 32})
 
 

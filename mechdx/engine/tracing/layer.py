@@ -165,7 +165,11 @@ class Layer(LayerWeights, Sizes):
         site: ResolvedSite = {**self._sites[name], "packed": self._state.packed}
         if self._feeds_edited_transcoder(site):
             site["read_only"] = "the model's edits of `features` have read it already. Make those in the trace too"
-        if site.get("flat"):
+        if site.get("padded"):
+            if not self._state.shape:
+                raise MechdxError(f"This model pads its tokens, so `{name}` needs a trace of texts or Cases.")
+            site["length"] = self._state.shape[1]
+        if site.get("flat") or site.get("position_first"):
             batcher = batcher_of(self._state.nnsight)
             if batcher.batching:
                 raise MechdxError(f"`{name}` cannot be split among invokes in this model. Trace one batch instead.")

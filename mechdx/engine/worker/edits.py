@@ -79,7 +79,8 @@ def edit_stack(root: Envoy, layout: Layout, frame: Frame | None, n_rows: int, en
             elif name == "features":
                 edit_features(root, {**site, "rows": n_rows}, edits_at(layout, (index, name)), frame, end)
             else:
-                apply_edits(handle(root, {**site, "rows": n_rows}), edits_at(layout, (index, name)), frame, end)
+                target = handle(root, {**site, "rows": n_rows, "length": end})
+                apply_edits(target, edits_at(layout, (index, name)), frame, end)
 
 
 def edit_other_stacks(

@@ -105,7 +105,12 @@ def with_encoder_output(root: Envoy, layout: Layout, inputs: ModelInputs, action
     edited = other_stacks(layout, inputs.get(FRAME), later=False)
     source, frame = edited[0] if edited else (stack["source"], None)
     positions = torch.zeros(len(inputs["input_ids"]), max(frame["lengths"]) if frame else 1)
-    plan: Pass = {"entry": "model", "inputs": {"input_ids": positions, FRAME: frame}, "scored": 1, "actions": actions}
+    plan: Pass = {
+        "entry": "model",
+        "inputs": {**inputs, "input_ids": positions, FRAME: frame},
+        "scored": 1,
+        "actions": actions,
+    }
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
             _run_layers(root, source, plan)

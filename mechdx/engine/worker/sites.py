@@ -268,8 +268,6 @@ def _in_standard_shape(site: ResolvedSite, value: Tensor) -> Tensor:
     if site.get("flat"):
         value = value.flatten(0, min(value.ndim - 2, 1)).unflatten(0, (site["rows"], -1))
     if site.get("padded"):
-        if "length" not in site:
-            raise ValueError("this model pads its tokens, and their number is not known here")
         value = value[:, : site["length"]]
     if "mask" in site:
         value = value[site["mask"].to(value.device)]

@@ -37,7 +37,7 @@ def own_arguments(layout: Layout, inputs: ModelInputs) -> ModelInputs:
     """Return the model's own arguments among a stack's inputs."""
     arguments = {name.removeprefix(ARGUMENT): value for name, value in inputs.items() if name.startswith(ARGUMENT)}
     if ENCODER_OUTPUT in inputs:
-        arguments["encoder_outputs"] = (inputs[ENCODER_OUTPUT],)
+        arguments["encoder_outputs"] = layout["stack"]["encoder_output"](inputs[ENCODER_OUTPUT])
     return arguments | layout["stack"]["options"]
 
 

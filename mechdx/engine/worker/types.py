@@ -238,6 +238,8 @@ class Stack(TypedDict):
     """With `source`, the path of the module whose output the model can be given as `encoder_outputs`."""
     feeds: NotRequired[Layout]
     """Of a tower, the layout of its decoder."""
+    encoder_output: NotRequired[Callable[[Tensor], Any]]
+    """With `source`, makes `encoder_outputs` of the encoder's last hidden state."""
 
 
 class OutputHead(TypedDict):
