@@ -99,12 +99,10 @@ def test_a_list_of_tokens_is_refused_on_a_picture_of_other_proportions():
 
 def assert_agrees_with_hooks(model, twin, case, sides, modules, margin):
     for component, place in modules.items():
-        has_units = component.endswith(("heads", "neurons"))
-        sites = {"sites": [f"{component}.1.1"]} if has_units else {"component": component, "layers": [1]}
-        result = mechdx.run("causal_trace", model, [case], by="position", min_effect=0, progress=False, **sites)
+        units = {"unit": 1, "n_units": 4} if component.endswith("heads") else {}
+        sites = [f"{component}.1.1" if units else f"{component}.1"]
+        result = mechdx.run("causal_trace", model, [case], by="position", min_effect=0, progress=False, sites=sites)
         patched = result.arrays["patched"].values[0, 0]
-        n_units = twin.get_submodule(place[0].format(0)).in_features if component == "neurons" else 4
-        units = {"unit": 1, "n_units": n_units} if has_units else {}
         moved = np.abs(patched - result.arrays["corrupted"].item())
         assert moved.max() > 1e-3
         positions = [0, moved.argmax(), len(patched) - 1]
