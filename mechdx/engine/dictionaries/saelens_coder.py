@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ class SAELensCoder(Coder):
         self.sae = sae.eval().requires_grad_(False)
         self.d_in = sae.cfg.d_in
         self.is_transcoder = hasattr(sae.cfg, "d_out")
-        self.settings = {name: value for name, value in sae.cfg.to_dict().items() if name not in _INCIDENTAL}
+        # Defaults are left out, so that an option which a later SAELens adds does not change a stored digest.
+        defaults = {option.name: option.default for option in fields(sae.cfg)}
+        settings = {name: value for name, value in sae.cfg.to_dict().items() if name not in _INCIDENTAL}
+        self.settings = {name: value for name, value in settings.items() if value != defaults.get(name)}
         self.expects_scaling = sae.cfg.normalize_activations == "expected_average_only_in"
         self._require_finite()
         rescaled = getattr(sae.cfg, "rescale_acts_by_decoder_norm", False)
