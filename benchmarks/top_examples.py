@@ -1,18 +1,17 @@
 """Pythia-70m's German neuron, and memory against the corpus's length: python -m benchmarks.top_examples DATA
 
-DATA is a folder with field/mgsm_de.tsv, gsm8k/test.jsonl and mmlu/*.csv. Each length runs in a process of its own.
+DATA is a folder with field/mgsm_de.tsv, gsm8k/test.jsonl and mmlu/*.csv.
 """
 
 import argparse
 import csv
 import json
 import random
-import resource
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import mechdx
 from benchmarks.timing import hardware, timed
@@ -20,6 +19,8 @@ from benchmarks.timing import hardware, timed
 MODEL = "EleutherAI/pythia-70m"
 MODES: dict[str, dict[str, Any]] = {"one neuron": {"sites": "neurons.0.1"}, "a search of layer 0": {"layers": 0}}
 """Memory is measured in the first layer, where a long corpus is quickest."""
+_LOT = 256
+"""The documents that are taken from a stream at a time."""
 
 
 def mixed_corpus(data: Path) -> list[dict[str, str]]:
@@ -46,36 +47,32 @@ def german_neuron(data: Path, seeds: int) -> None:
         print(f"seed {seed}: 3.669 is number {rank} of {scores.size:,}; {seconds:.0f} s; {result.summary['sites'][0]}")
 
 
-def shuffled_words(data: Path, n_documents: int) -> Iterator[str]:
-    """Documents that never repeat, made as they are asked for."""
+def memory(data: Path, mode: str, n_documents: int) -> None:
+    """Stream documents that never repeat, and note the process's memory each time that a further lot is asked for."""
     words = " ".join(record["text"] for record in mixed_corpus(data)).split()
     draws = random.Random(0)
-    return (" ".join(draws.choices(words, k=250)) for _ in range(n_documents))
 
+    def stream() -> Iterator[str]:
+        for index in range(n_documents + 1):
+            if index and index % _LOT == 0:
+                print(f"{mode}: {psutil.Process().memory_info().rss / 1e6:,.0f} MB after {index:,} documents")
+            yield " ".join(draws.choices(words, k=40))
 
-def memory(data: Path, mode: str, n_documents: int) -> None:
-    model = mechdx.load(MODEL, device="cpu")
-    result = mechdx.run("top_examples", model, shuffled_words(data, n_documents), progress=False, **MODES[mode])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    print(f"{mode}: {result.summary['n_tokens']:,} tokens, peak memory {peak:,.0f} MB")
+    result = mechdx.run("top_examples", mechdx.load(MODEL, device="cpu"), stream(), progress=False, **MODES[mode])
+    print(f"{mode}: {result.summary['n_tokens']:,} tokens in all")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--documents", type=int, nargs="*", default=[64, 512])
-    parser.add_argument("--mode", choices=MODES, help="Measure only this, at the first length.")
+    parser.add_argument("--seeds", type=int, default=2, help="Searches for the German neuron; 0 leaves it out.")
+    parser.add_argument("--documents", type=int, default=5120)
     options = parser.parse_args()
-    if options.mode:
-        memory(options.data, options.mode, options.documents[0])
-        return
     print(hardware("cpu", "float32"))
-    german_neuron(options.data, options.seeds)
     for mode in MODES:
-        for n_documents in options.documents:
-            arguments = [str(options.data), "--mode", mode, "--documents", str(n_documents)]
-            subprocess.run([sys.executable, "-m", "benchmarks.top_examples", *arguments], check=True)
+        memory(options.data, mode, options.documents)
+    if options.seeds:
+        german_neuron(options.data, options.seeds)
 
 
 if __name__ == "__main__":

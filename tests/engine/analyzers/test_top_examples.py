@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -172,6 +173,30 @@ def test_a_stream_is_not_held_and_an_endless_one_can_be_cut(model, monkeypatch):
 
     result = analyze("top_examples", model, endless(), sites="neurons.0.1", max_cases=60)
     assert result.summary["n_ok"] == 60 and len(result.table) == 10 and max(most) <= 12
+
+
+@pytest.mark.slow
+def test_what_is_allocated_does_not_grow_with_the_corpus(model, monkeypatch):
+    monkeypatch.setattr("mechdx.readers.corpus._RECORDS_AT_ONCE", 64)
+    monkeypatch.setattr("mechdx.engine.top_examples.SAMPLED", 10)
+    held = []
+
+    def stream():
+        for index in range(321):
+            if index == 64:
+                tracemalloc.start()
+            if index in (192, 320):
+                gc.collect()
+                n_tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+                held.append((tracemalloc.get_traced_memory()[0], n_tensors))
+            yield texts(1, 100, seed=index)[0]
+
+    try:
+        analyze("top_examples", model, stream(), sites="neurons.0.1")
+    finally:
+        tracemalloc.stop()
+    more_bytes, more_tensors = np.diff(held, axis=0)[0]
+    assert more_bytes < 128 * 400 and more_tensors == 0  # the ids alone of the 128 further documents would take that
 
 
 def test_the_engine_gives_examples_in_whole_characters(model):
