@@ -33,20 +33,34 @@ def describe_units(
         corpus: The documents to look for examples in.
         journal: The run's journal.
     """
-    from mechdx.engine.weights.promotion import promoted_by
-
     variables: Variables = {}
-    if corpus:
-        journal.announce("looking for examples")
-        tokens, activations = search_corpus(model, list(units.values()), corpus, _N_EXAMPLES, journal).shaded_tokens()
-        for name, found, fill in (("example_token", tokens, ""), ("example_activation", activations, np.nan)):
-            by_node = np.full((n_nodes, *found.shape[1:]), fill, found.dtype)
-            by_node[list(units)] = found
-            variables[name] = (("node", "example", "token"), by_node)
+    coords: Variables = {}
     try:
-        promoted = dict(zip(units, promoted_by(model, list(units.values()), _N_PROMOTED), strict=True))
+        variables = _examples(model, units, n_nodes, corpus, journal) if corpus else {}
+    except MechdxError as error:
+        journal.caveat(f"No examples are shown. {error}")
+    try:
+        coords = {"node_promotes": ("node", _promoted(model, units, n_nodes))}
     except MechdxError as error:
         journal.caveat(f"No promoted tokens are shown. {error}")
-        return variables, {}
-    texts = [", ".join(map(repr, promoted[node].tokens)) if node in promoted else "" for node in range(n_nodes)]
-    return variables, {"node_promotes": ("node", texts)}
+    return variables, coords
+
+
+def _examples(
+    model: WhiteBoxModel, units: dict[int, Unit], n_nodes: int, corpus: Iterable[Case], journal: Journal
+) -> Variables:
+    journal.announce("looking for examples")
+    tokens, activations = search_corpus(model, list(units.values()), corpus, _N_EXAMPLES, journal).shaded_tokens()
+    variables: Variables = {}
+    for name, found, fill in (("example_token", tokens, ""), ("example_activation", activations, np.nan)):
+        by_node = np.full((n_nodes, *found.shape[1:]), fill, found.dtype)
+        by_node[list(units)] = found
+        variables[name] = (("node", "example", "token"), by_node)
+    return variables
+
+
+def _promoted(model: WhiteBoxModel, units: dict[int, Unit], n_nodes: int) -> list[str]:
+    from mechdx.engine.weights.promotion import promoted_by
+
+    promoted = dict(zip(units, promoted_by(model, list(units.values()), _N_PROMOTED), strict=True))
+    return [", ".join(map(repr, promoted[node].tokens)) if node in promoted else "" for node in range(n_nodes)]

@@ -329,3 +329,19 @@ def test_in_16_bits_the_patches_are_near_those_of_hooks(words, case, method):
     exact = np.array([hooked.score - hooked.ablated({key: mask})[0] for key, mask in hooked.masks(result)])
     assert_allclose(result.arrays["node_exact"][:-1], exact, atol=0.1)
     assert np.abs(exact[1:]).max() > 0.15
+
+
+@pytest.mark.slow
+def test_an_edited_models_graph_has_the_patches_of_its_sweep(model):
+    edited = model.edited(mechdx.Scale("resid_pre.1", 0.5, at=-1), mechdx.Scale("neurons.2", 2))
+    result = graph(edited, [PAIR], by="all", sizes=40)
+    nodes = result.arrays.isel(node=slice(1, -1))
+    swept = trace(edited, [PAIR], sites=list(nodes["node_site"].values), direction="noising", by="all").arrays
+    assert_allclose(nodes["node_exact"], (swept["clean"] - swept["patched"])[0], **CLOSE)
+    assert any(caveat.startswith("No examples are shown") for caveat in result.caveats)
+
+
+@pytest.mark.slow
+def test_a_prompt_of_one_token_has_a_graph(model):
+    result = graph(model, [Case(" Tom", "Mary", "John")])
+    assert set(result.arrays["node_position"].values) == {0} and result.plot()
