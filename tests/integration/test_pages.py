@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mechdx
-from tests.support import browser, pages
+from tests.support import browser, pages, tiny_stacks
 from tests.support.helpers import analyze
 
 
@@ -93,6 +93,11 @@ def fits(frame, width):
     return frame.locator("html").evaluate("page => page.scrollWidth") <= width
 
 
+def shown_weights(frame, side):
+    labels = frame.locator(f".{side} .tokens button").evaluate_all("all => all.map(one => one.ariaLabel)")
+    return [float(label.rpartition(" ")[2].rstrip("%")) / 100 for label in labels]
+
+
 @pytest.mark.slow
 def test_the_attention_browser_gives_each_heads_weights_to_the_mouse_and_the_keys(chromium, model, tmp_path):
     prompts = [f"Tom {pages.HOSTILE}\n\u202e", "When Mary and John went to"]
@@ -100,10 +105,6 @@ def test_the_attention_browser_gives_each_heads_weights_to_the_mouse_and_the_key
     pattern = made.arrays["pattern"]
     stored = mechdx.read_result(made.save(tmp_path))
     del stored.views[:-1]
-
-    def shown(side):
-        labels = frame.locator(f".{side} .tokens button").evaluate_all("all => all.map(one => one.ariaLabel)")
-        return [float(label.rpartition(" ")[2].rstrip("%")) / 100 for label in labels]
 
     with opened(chromium, stored.save_html(tmp_path / "page.html"), width=390) as page:
         frame = page.frame_locator("iframe")
@@ -113,13 +114,31 @@ def test_the_attention_browser_gives_each_heads_weights_to_the_mouse_and_the_key
         frame.get_by_label("Head 1.2").click()
         frame.locator(".outgoing .tokens button").nth(3).hover()
         weights = pattern.sel(case="1", layer=1, head=2)[:6, :6]
-        assert shown("outgoing") == pytest.approx(weights[3].values, abs=1e-3)
-        assert shown("incoming") == pytest.approx(weights[:, 3].values, abs=1e-3)
+        assert shown_weights(frame, "outgoing") == pytest.approx(weights[3].values, abs=1e-3)
+        assert shown_weights(frame, "incoming") == pytest.approx(weights[:, 3].values, abs=1e-3)
 
         for key in ["ArrowDown", "ArrowLeft", "Tab", "ArrowRight"]:
             page.keyboard.press(key)
         expect(frame.locator("h2")).to_have_text("Head 3.1")
-        assert shown("outgoing") == pytest.approx(pattern.sel(case="1", layer=3, head=1)[4, :6].values, abs=1e-3)
+        assert shown_weights(frame, "outgoing") == pytest.approx(
+            pattern.sel(case="1", layer=3, head=1)[4, :6].values, abs=1e-3
+        )
+
+
+@pytest.mark.slow
+def test_the_browser_of_cross_attention_has_a_token_and_a_key_of_its_own(chromium, tmp_path):
+    t5, *_ = tiny_stacks.loaded(tiny_stacks.t5)
+    made = analyze("attention", t5, [mechdx.Case(tiny_stacks.TEXTS[0], response="Tom and Mary")], keep_patterns=True)
+    weights = made.arrays["cross_pattern"].sel(case="0", layer=1, head=2).values
+    made.views[:] = [view for view in made.views if view.name == "cross_browser"]
+    with opened(chromium, made.save_html(tmp_path / "page.html")) as page:
+        frame = page.frame_locator("iframe")
+        frame.get_by_label("Head 1.2").click()
+        frame.locator(".incoming .tokens button").nth(1).focus()
+        frame.locator(".outgoing .tokens button").nth(4).focus()
+        expect(frame.locator(".incoming h3")).to_contain_text("France")
+        assert shown_weights(frame, "outgoing") == pytest.approx(weights[1], abs=1e-3)
+        assert shown_weights(frame, "incoming") == pytest.approx(weights[:, 4], abs=1e-3)
 
 
 @pytest.mark.slow

@@ -123,13 +123,15 @@ def _columns(model: WhiteBoxModel, source: Encoded) -> tuple[list[int], list[str
     names = [labels[position] + ("…" if size > 1 and not source.media else "") for position in shown[::size]]
     columns = np.full(len(source), len(names))
     columns[shown] = np.arange(len(shown)) // size
-    return columns.tolist(), [*names, "elsewhere"] if len(shown) < len(source) else names
+    return columns.tolist(), [*names, "padding" if "audio" in source.media else "elsewhere"] if len(shown) < len(
+        source
+    ) else names
 
 
 def conclude_cross(report: LayerReport, query_name: str) -> tuple[str, dict[str, Any]]:
     """Put the views of cross-attention first in the report, and return its part of the finding and of the summary."""
     if not report.add("cross_mass", "layer", "head", "source_span"):
-        return "The weights of this model's cross-attention cannot be read.", {}
+        return "the weights of this model's cross-attention cannot be read.", {}
     for name in ("cross_weight", "source_token"):
         report.keep(name, "source_position")
     report.keep("cross_pattern", "layer", "head", "query", "source_position")
@@ -146,7 +148,7 @@ def conclude_cross(report: LayerReport, query_name: str) -> tuple[str, dict[str,
     masses = report.arrays["cross_mass_mean"]
     shares = masses.mean(["layer", "head"]).to_series().nlargest(3)
     where = listed([f"{percent(share)} on {token_scores.part_phrase(str(name))}" for name, share in shares.items()])
-    finding = f"In cross-attention, it puts {where}."
+    finding = f"{query_name} puts, in cross-attention and on average over heads, {where}."
     summary: dict[str, Any] = {"top_diagonality": diagonal}
     if named := [span for span in masses["source_span"].values.tolist() if span not in (*token_scores.UNNAMED, *MEDIA)]:
         phrase = token_scores.part_phrase(named[0])

@@ -13,6 +13,7 @@ from mechdx.analyzers.base.types import Measurement
 from mechdx.analyzers.base.white_box import Layers, Observer, media_positions, softmax_layers
 from mechdx.core.arrays import padded
 from mechdx.core.errors import MechdxError
+from mechdx.core.formatting import listed, percent
 from mechdx.core.journal import Journal
 from mechdx.engine.capture import EncodedCase
 
@@ -80,6 +81,12 @@ def attends_both_ways(model: WhiteBoxModel) -> bool:
 
 def head_name(score: HeadScore) -> str:
     return f"{score['layer']}.{score['head']}"
+
+
+def heads_with_shares(scores: Sequence[HeadScore]) -> str:
+    """Return a phrase such as "heads 2.0 (91%) and 2.9 (90%)"."""
+    heads = [f"{head_name(score)} ({percent(score['value'])})" for score in scores]
+    return f"{'heads' if len(heads) > 1 else 'head'} {listed(heads)}"
 
 
 def select_heads(model: WhiteBoxModel, layers: Layers, heads: int | Sequence[int] | None) -> HeadSelection:

@@ -16,6 +16,7 @@ from mechdx.analyzers.attention._heads import (
     attends_both_ways,
     head_name,
     head_report,
+    heads_with_shares,
     score_heads,
     select_heads,
 )
@@ -221,7 +222,7 @@ class Attention(Observer):
 
         kinds = [name for name in ("previous_token", "next_token", "induction") if name in report.arrays]
         summary: dict[str, Any] = {f"top_{name}": strongest_heads(report.arrays[f"{name}_mean"], 5) for name in kinds}
-        finding = f"{over(len(measured))}, {query_name} puts, on average over heads, {shares}."
+        finding = f"puts, on average over heads, {shares}."
         if focus:
             summary["top_focus"] = strongest_heads(report.arrays["focus_mean"], 5)
             best = summary["top_focus"][0]
@@ -229,16 +230,15 @@ class Attention(Observer):
             finding += f" Head {head_name(best)} looks most at {token_scores.part_phrase(focus)} ({share})."
         finding += token_scores.describe_top_token(report, "Sinks aside, the most attended token")
         if summary.get("top_next_token") and "image" not in model.example.media:
-            following, previous = summary["top_next_token"][0], summary["top_previous_token"][0]
-            finding += (
-                f" Head {head_name(following)} attends most to the next position ({percent(following['value'])}), "
-                f"and head {head_name(previous)} to the previous one ({percent(previous['value'])})."
-            )
+            following, previous = (heads_with_shares(summary[f"top_{side}_token"][:2]) for side in ("next", "previous"))
+            finding += f" The next position gets most from {following}, and the previous one from {previous}."
         if model.has_cross_attention:
             of_cross, cross_summary = conclude_cross(report, query_name)
-            finding += f" That is self-attention. {of_cross}"
+            finding = f"{of_cross}{media_maps.describe_map(report)} In self-attention, {query_name} {finding}"
             summary |= cross_summary
-        return report.conclusion(finding + media_maps.describe_map(report), focus=focus, **summary)
+        else:
+            finding = f"{query_name} {finding}{media_maps.describe_map(report)}"
+        return report.conclusion(f"{over(len(measured))}, {finding}", focus=focus, **summary)
 
     @staticmethod
     def _draw_scores(report: LayerReport) -> None:

@@ -26,8 +26,8 @@ LAST = "last token"
 ANSWER = "answer position"
 SPECIAL = "other special tokens"
 REPLY = "reply"
-UNPLACED = "positions outside the medium"
-UNNAMED = (FIRST, TEXT, TEMPLATE, LAST, ANSWER, SPECIAL, REPLY, UNPLACED)
+PADDING = "padding"
+UNNAMED = (FIRST, TEXT, TEMPLATE, LAST, ANSWER, SPECIAL, REPLY, PADDING)
 """The parts that are neither a span nor a medium."""
 SHARE_SIGNALS = (
     Signal("first_share", "The share on the first token."),
@@ -65,12 +65,15 @@ def _parts_in_stack(model: WhiteBoxModel, prepared: EncodedCase) -> dict[str, li
     answer = list(encoded.answer_at or ())
     if encoded.source is not None:
         special |= set(range(len(encoded.form.start)))
+    if encoded.extents:
+        unplaced = model.encoder.places(encoded).unplaced
+        special |= {position for name, positions in unplaced.items() if name != PADDING for position in positions}
     first = {0} & {*special, *answer}
     named = {name: span for name, span in prepared.spans.items() if name != "last"}
     named |= {medium: shown_positions(model, encoded, medium) for medium in encoded.media}
     parts = {FIRST: sorted(first)} | {name: sorted(set(span) - first) for name, span in named.items()}
     rest = set(range(len(encoded))).difference(answer, *parts.values())
-    ordinary = UNPLACED if encoded.media else REPLY if encoded.answer_at is None else TEXT
+    ordinary = PADDING if encoded.media else REPLY if encoded.answer_at is None else TEXT
     parts |= {ordinary: sorted(rest - special), SPECIAL: sorted(rest & special), ANSWER: sorted(set(answer) - first)}
     return {name: positions for name, positions in parts.items() if positions}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from mechdx.analyzers.patching._arrays import Variables, effect_arrays, own_effe
 from mechdx.analyzers.patching._base import Effect, PairedScores, last_phrase
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.analyzers.patching._map_views import is_crowded, map_views
+from mechdx.analyzers.patching._media_trace import with_overlay
+from mechdx.analyzers.patching._recovery import TracedCase, TracedMedium
 from mechdx.analyzers.patching._sites import describe_strongest, ranked_sites
 from mechdx.core.case import Case
 from mechdx.core.formatting import count, percent
@@ -53,6 +55,13 @@ class EstimatedCase:
     gain: np.ndarray
     verified_at: list[Cell] = field(default_factory=list)
     exact: dict[Cell, float] = field(default_factory=dict)
+    medium: TracedMedium | None = None
+
+    def as_traced(self, is_drawn: bool) -> TracedCase:
+        """Return the estimates as the scores of a trace, which can be drawn over a picture or a sound."""
+        estimated = self.paired.scores.corrupted + self.gain
+        medium = self.medium if is_drawn else None
+        return TracedCase(self.paired, "denoising", list(range(self.gain.shape[1])), estimated, medium=medium)
 
     def has(self, cell: Cell) -> bool:
         """Return whether the case has an estimate at this site."""
@@ -136,6 +145,9 @@ def conclude_attribution(
             finding += f" The estimates agree with exact patches in {agreed}. {sentence}"
         summary |= location
     arrays, views = _views(options.grid, arrays, effect, subtitle)
+    if passed.any() and not effect.weak and not is_crowded(options.grid):
+        traced = [replace(one, data=one.data.as_traced(passes)) for one, passes in zip(measured, passed, strict=True)]
+        arrays, views = with_overlay(arrays, views, traced, options.grid, as_shares=True)
     return Conclusion(finding.strip(), summary, arrays, views, ["verified_share"])
 
 

@@ -14,6 +14,7 @@ from mechdx.analyzers.patching._attribution_report import Cell, EstimatedCase, R
 from mechdx.analyzers.patching._base import EFFECT_SIGNALS, CaseWithPair, PatchingAnalyzer, tolerate_server_failure
 from mechdx.analyzers.patching._grid import SiteGrid
 from mechdx.analyzers.patching._map_views import is_crowded
+from mechdx.analyzers.patching._media_trace import by_position, with_pictures
 from mechdx.analyzers.patching._screened_ablation import ablation_arrays, conclude_screened_ablation
 from mechdx.analyzers.patching._site_maps import PEAK_DROP, SiteMapAnalyzer
 from mechdx.core.case import Case
@@ -103,6 +104,9 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
             measurement = self.measurement(model, prepared.pair, scores)
             gain = gain[:, : prepared.pair.n_positions].astype(np.float32)
             measurement.data = EstimatedCase(prepared.case, measurement.data, gain)
+            if self.by == "position" and not self.ablation:
+                medium = by_position(model.encoder, prepared.case, prepared.pair)
+                measurement.data.medium = with_pictures(medium, measurement.data.paired.weak, journal)
             if prepared.pair.shifted and self.ig_steps > 1:
                 measurement.caveats.append("Prompts of unequal length have no path between them, so one step was used.")
             elif self.ig_steps > 1 and not has_path(prepared.pair):
@@ -123,9 +127,9 @@ class AttributionPatching(SiteMapAnalyzer[CaseWithPair]):
         """Yield each case's scores, and its estimates as [row, position, unit] of the grid."""
         grid = self.site_grid(model)
         contrast = self.contrast(self.patched_model(model), journal)
-        by_position = self.by == "position"
+        is_by_position = self.by == "position"
         for pairs in self.with_donors(model, [prepared.pair for prepared in batch], 0, journal):
-            for scores, gain in contrast.attribution(pairs, grid.keys, by_position, self.ig_steps, self.direction):
+            for scores, gain in contrast.attribution(pairs, grid.keys, is_by_position, self.ig_steps, self.direction):
                 yield scores, grid.from_keys(gain)
 
     def conclude(self, model: WhiteBoxModel, measured: Sequence[Measurement], journal: Journal) -> Conclusion:

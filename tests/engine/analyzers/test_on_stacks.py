@@ -172,6 +172,12 @@ def test_integrated_gradients_at_the_first_layer_add_up_to_the_effect(name):
 
 
 @slow
+def test_estimates_are_drawn_over_the_picture():
+    arrays = Stack("vit").run("attribution_patching", layers=[1], max_error=10).arrays
+    close(arrays["patch_value"], arrays["share"].values[0, 0, 1:])
+
+
+@slow
 @pytest.mark.parametrize("shortcuts", [True, False])
 def test_a_decoders_path_runs_between_the_two_outputs_of_its_encoder(shortcuts):
     stack = Stack("t5 decoder")
