@@ -81,7 +81,7 @@ class CrossAttention:
         writers = list(range(first, len(encoded)))
         if not is_example:
             return cls(source, parts, writers, [], [], [])
-        written = [*model.encoder.labels(encoded.ids)[first + 1 :], "(next)"]
+        written = [*model.encoder.labels(encoded.ids)[first + 1 :], " (next)"]
         return cls(source, parts, writers, written[:_MOST_ROWS], *_columns(model, source.encoded))
 
     def settings(self) -> dict[str, Any]:
@@ -123,9 +123,9 @@ def _columns(model: WhiteBoxModel, source: Encoded) -> tuple[list[int], list[str
     names = [labels[position] + ("…" if size > 1 and not source.media else "") for position in shown[::size]]
     columns = np.full(len(source), len(names))
     columns[shown] = np.arange(len(shown)) // size
-    return columns.tolist(), [*names, "padding" if "audio" in source.media else "elsewhere"] if len(shown) < len(
-        source
-    ) else names
+    if len(shown) < len(source):
+        names.append("padding" if "audio" in source.media else "elsewhere")
+    return columns.tolist(), [f" {name}" for name in names] if source.media else names  # the browser joins them as text
 
 
 def conclude_cross(report: LayerReport, query_name: str) -> tuple[str, dict[str, Any]]:

@@ -15,12 +15,12 @@ from mechdx.core.arrays import padded
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import listed, percent
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.engine.capture import EncodedCase
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-NOT_EXPLANATION = "Attention is not explanation: `attention_knockout` tests whether what is attended to matters."
 _FEWEST_READERS = 8
 """This many others must be able to attend to a token for it to be judged a sink, unless no token has more."""
 _SINK_HEADS = 0.1
@@ -77,6 +77,13 @@ class HeadSelection:
 def attends_both_ways(model: WhiteBoxModel) -> bool:
     """Return whether the stack is an encoder or a tower, whose positions read later ones too."""
     return model.stack_name != "decoder"
+
+
+def not_explanation(model: WhiteBoxModel) -> str:
+    """Return the caveat of every result on attention, with an analyzer that can test it on this stack."""
+    can_be_cut = model.stack_kind != StackKind.INNER and not model.has_cross_attention
+    test = "attention_knockout" if can_be_cut else "causal_trace"
+    return f"Attention is not explanation: `{test}` tests whether what is attended to matters."
 
 
 def head_name(score: HeadScore) -> str:

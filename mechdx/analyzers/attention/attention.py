@@ -12,11 +12,11 @@ import numpy as np
 from mechdx.analyzers.attention._browser import MOST_EXAMPLES, browsed_positions, draw_browser
 from mechdx.analyzers.attention._cross import CrossAttention, conclude_cross, measures_cross, with_replies
 from mechdx.analyzers.attention._heads import (
-    NOT_EXPLANATION,
     attends_both_ways,
     head_name,
     head_report,
     heads_with_shares,
+    not_explanation,
     score_heads,
     select_heads,
 )
@@ -218,7 +218,7 @@ class Attention(Observer):
         self._draw_scores(report)
         report.views.append(bars)
         self._draw_examples(report, query_name)
-        journal.caveat(NOT_EXPLANATION)
+        journal.caveat(not_explanation(model))
 
         kinds = [name for name in ("previous_token", "next_token", "induction") if name in report.arrays]
         summary: dict[str, Any] = {f"top_{name}": strongest_heads(report.arrays[f"{name}_mean"], 5) for name in kinds}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, TypedDict
 
 import numpy as np
 
-from mechdx.analyzers.attention._heads import NOT_EXPLANATION, attends_both_ways
+from mechdx.analyzers.attention._heads import attends_both_ways, not_explanation
 from mechdx.analyzers.base import media_maps, registry, token_scores
 from mechdx.analyzers.base.layer_report import LayerReport
 from mechdx.analyzers.base.types import Conclusion, Measurement, Signal
@@ -121,7 +121,7 @@ class AttentionRollout(Observer):
                 "statistics and the top tokens use its ratio to the rollout of uniform attention. In a deep stack, "
                 "that ratio in turn favours late tokens; a few `layers` show more."
             )
-        journal.caveat(NOT_EXPLANATION)
+        journal.caveat(not_explanation(model))
         if any(layer["mixers"] and index not in report.layers for index, layer in enumerate(model.layout["layers"])):
             journal.caveat(
                 "The rollout is partial: it passes over the layers that it did not see, though they mix tokens too."

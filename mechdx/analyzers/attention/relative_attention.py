@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NotRequired, Self, TypedDict
 
 import numpy as np
 
-from mechdx.analyzers.attention._heads import NOT_EXPLANATION
+from mechdx.analyzers.attention._heads import not_explanation
 from mechdx.analyzers.base import media_maps, registry
 from mechdx.analyzers.base.decoding import ReplyObserver
 from mechdx.analyzers.base.layer_report import LayerReport
@@ -188,7 +188,7 @@ class RelativeAttention(ReplyObserver):
         if not report.views:
             report.add("ratio", "media_token")
             report.means("ratio", "curve", title, "× attention under a generic request", ["media_token"])
-        journal.caveat(NOT_EXPLANATION)
+        journal.caveat(not_explanation(model))
         finding = (
             f"{over(len(measured))}, in layer {self.layer}, the question raises attention to the patch that it favours "
             f"most to {np.median(report.signal('peak_ratio')):.1f} times what a request for a description gives it."
