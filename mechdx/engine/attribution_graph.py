@@ -77,6 +77,8 @@ def ruled_modules(model: CheckedModel) -> list[RuledModules] | str:
     """Make sites of the modules that relevance rules apply to, and return them by layer; or why they cannot apply."""
     from mechdx.engine.worker.attribution.relevance_rules import find_ruled_modules
 
+    if "stack" in model.layout:
+        return "they end in the final norm and the output head of a decoder-only model"
     rules: list[RuledModules] = model.execute(find_ruled_modules)
     for index, (layer, modules) in enumerate(zip(model.layout["layers"], rules, strict=True)):
         if not modules["norms"]:

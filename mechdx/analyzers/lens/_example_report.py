@@ -17,7 +17,6 @@ from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import abridged_list, count, percent, shortened
 from mechdx.core.journal import Journal
 from mechdx.core.sites import AXES
-from mechdx.core.stacks import StackKind
 from mechdx.engine.top_examples import ExampleSearch
 from mechdx.engine.unit_screen import UnitScreen
 from mechdx.stats.streaming import Moments
@@ -129,8 +128,6 @@ def _promoted(evidence: Evidence, journal: Journal) -> dict[str, Any]:
     """Return the tokens that each unit promotes and suppresses; nothing if the weights cannot be read."""
     from mechdx.engine.weights.promotion import promoted_by
 
-    if evidence.model.stack_kind != StackKind.DECODER:  # no direct path leads from its units to a next token
-        return {}
     try:
         ends = promoted_by(evidence.model, evidence.search.units, _N_PROMOTED)
     except MechdxError as error:

@@ -35,6 +35,8 @@ def with_equal_lengths(encoder: Encoder, pair: Pair) -> Pair:
         moved = [(ours, position) for ours, position in enumerate(taken) if position in in_medium]
         if [ours for ours, _ in moved] != clean.media[medium] or [position for _, position in moved] != theirs:
             raise CaseError(f"The prompts have unequal lengths, and aligning them would change the {medium}'s tokens.")
+    if clean.answer_at and [taken[position] for position in clean.answer_at] != corrupted.last:
+        raise CaseError("The prompts have unequal lengths, and aligning them would move the mask.")
     if ids == clean.ids and not clean.media:
         raise CaseError(
             "The corrupted prompt only adds tokens, so aligned to the clean one it does not differ. Give the clean "
@@ -49,6 +51,7 @@ def with_equal_lengths(encoder: Encoder, pair: Pair) -> Pair:
         tensors={name: clean.tensors[name] if is_per_token(name) else one for name, one in corrupted.tensors.items()},
         reply=clean.reply,
         sources=clean.sources,
+        answer_at=clean.answer_at,
     )
     caveats = [_FITTED if caveat == UNEQUAL_LENGTHS else caveat for caveat in pair.caveats]
     return replace(pair, corrupted=fitted, alignment=[(0, 0, len(ids))], caveats=caveats, entered=[])

@@ -24,6 +24,7 @@ from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import shortened
 from mechdx.core.journal import Journal
+from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, NonNegative, pick_layers
 from mechdx.engine.attribution_graph import Method, NodeContrast, NodeEffects, node_sites, ruled_modules
 from mechdx.engine.inputs.pairs import Pair
@@ -64,8 +65,11 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
     key: ClassVar[str] = "attribution_graph"
     question: ClassVar[str] = "Through which neurons or features do the tokens lead to the answer?"
     paper: ClassVar[str] = "Marks et al. 2024; Jafari et al. 2025; Arora et al. 2026"
+    applies_to_stacks: ClassVar[frozenset[StackKind]] = frozenset(
+        {StackKind.DECODER, StackKind.MASKED, StackKind.CLASSIFIER}
+    )
     stack_limit: ClassVar[str] = (
-        "Its edges run forwards, from the prompt's tokens to the next. `attribution_patching` ranks neurons anywhere."
+        "A graph runs from the input to the answer within one stack. Use `attribution_patching`."
     )
     requires: ClassVar[frozenset[Capability]] = PatchingAnalyzer.requires | {Capability.GRADIENTS}
     signals: ClassVar[tuple[Signal, ...]] = (
@@ -186,7 +190,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
             answer=(
                 _answer_label(measured),
                 model.n_layers,
-                paired[0].pair.spans["last"][-1] if scores.by_position else -1,
+                max(paired[0].pair.spans["last"], default=-1) if scores.by_position else -1,
             ),
             ablating=_ABLATING[self.ablation],
             score_name=self.score_name,
@@ -311,7 +315,8 @@ def _token_labels(model: WhiteBoxModel, cases: list[PairedScores]) -> list[str]:
     """Return the first case's tokens, with a star where other cases have another."""
     ids = [case.pair.clean.ids for case in cases]
     differs = [len(set(column)) > 1 for column in zip(*ids, strict=False)]
-    return [label + "*" * starred for label, starred in zip(model.encoder.labels(ids[0]), differs, strict=False)]
+    labels = model.encoder.position_labels(cases[0].pair.clean)
+    return [label + "*" * starred for label, starred in zip(labels, differs, strict=False)]
 
 
 def _answer_label(measured: Sequence[Measurement]) -> str:

@@ -28,6 +28,7 @@ from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, Natural, NonNegative, pick_layers
 from mechdx.engine.activations import collected, positions_of
 from mechdx.engine.inputs.encoded import Encoded
+from mechdx.engine.model_sites import site_shape
 from mechdx.engine.neutral_loss import added_loss, neutral_passages
 from mechdx.models.base import Capability
 from mechdx.stats.bootstrap import Floats, IntervalEstimate, mean, ratio_of_means, with_interval
@@ -134,6 +135,8 @@ class Direction(OfAStack, Analyzer[GroupMembers]):
                 f"{model.name} has no `{self.component}` in the chosen layers. Choose another `component`."
             )
         if model.stack_kind != StackKind.DECODER:
+            if len({site_shape(model, Site(self.component, layer)) for layer in layers}) > 1:
+                raise MechdxError(f"`{self.component}` changes its size from stage to stage. Give `layers` of one.")
             return replace(self, by=by, groups=groups, layers=layers, doses=[], n_continuations=0)
         if self.doses:
             neutral_passages(model, self.neutral_text)  # refuses a text that cannot be used, before any work

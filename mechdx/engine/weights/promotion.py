@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import RESIDUALS, Site
+from mechdx.core.stacks import StackKind
 from mechdx.engine.checked_model import CheckedModel
 from mechdx.engine.dictionaries.splicing import dictionaries_of
 from mechdx.engine.model_sites import site_shape
@@ -74,6 +75,8 @@ class Promoted(NamedTuple):
 
 def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Promoted]:
     """Return the tokens that each unit promotes as its activation grows stronger; none if it writes to no stream."""
+    if model.stack_kind != StackKind.DECODER:
+        raise MechdxError("They are read off the direct path to the next token of a decoder-only model.")
 
     def ranked(weights: WeightReader) -> list[Promoted]:
         unembedding = weights.of_model("W_U")[:, : len(model.encoder.tokenizer)]  # further columns are padding

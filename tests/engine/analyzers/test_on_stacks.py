@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 
 import mechdx
 from mechdx import Case
@@ -13,10 +14,12 @@ from mechdx.core.errors import MechdxError
 from mechdx.engine.worker.measures.attention import diagonality
 from mechdx.stats.similarity import cka
 from mechdx.testing import check_result
+from tests.engine.test_stack_shapes import SEEN, trocr, wav2vec2_classifier
 from tests.support import contract, tiny, tiny_stacks
 from tests.support.helpers import analyze
 from tests.support.stack_oracle import eager, run_hooked, values_at
 from tests.support.tiny_stacks import EXAMPLES, MASKED, TEXTS, loaded
+from tools import shrink
 
 slow = pytest.mark.slow
 ANSWER_AT = {"bert": 6, "bert classifier": 0, "vit": 0, "t5 decoder": -1, "whisper decoder": -1}
@@ -427,18 +430,99 @@ def _variants(case):
     return variants
 
 
+def _resnet():
+    return shrink.build("resnet", "image"), tf.ViTImageProcessor(size={"height": 64, "width": 96})
+
+
+def _wav2vec2():
+    return wav2vec2_classifier(), tf.Wav2Vec2FeatureExtractor()
+
+
+def _trocr():
+    return trocr(), tf.TrOCRProcessor(tf.ViTImageProcessor(size={"height": 32, "width": 32}), tiny_stacks.tokenizer())
+
+
+def _llama_classifier():
+    config = {**tiny.SIZES, "id2label": tiny_stacks.LABELS, "pad_token_id": 2}
+    return tiny_stacks.seeded(tf.LlamaForSequenceClassification, **config), tiny.tokenizer()
+
+
+_HEARD = replace(EXAMPLES["whisper encoder"].case, expected="cat", foil="dog", response=None)
+_READ = replace(SEEN, expected="Mary", foil="John", response="Tom and")
+ALL_STACKS = {name: (example.build, example.stack, example.case) for name, example in EXAMPLES.items()} | {
+    "stages": (_resnet, "vision", SEEN),
+    "mean pooling": (_wav2vec2, "audio", _HEARD),
+    "picture reader": (_trocr, "decoder", _READ),
+    "picture reader's eyes": (_trocr, "vision", _READ),
+    "causal classifier": (_llama_classifier, "decoder", EXAMPLES["bert classifier"].case),
+    "padding": (
+        lambda: (shrink.build("longformer", "masked"), tiny_stacks.tokenizer()),
+        "encoder",
+        EXAMPLES["bert"].case,
+    ),
+}
+
+
 @slow
-@pytest.mark.parametrize("name", EXAMPLES)
+def test_gradcam_on_the_last_stage_of_a_convolutional_model_is_the_papers():
+    model, twin, processor = loaded(_resnet)
+    site = (("resnet.encoder.stages.3.layers.{}", "input"), 1)
+    (maps,), logits = values_at(twin, processor(SEEN.image, return_tensors="pt"), [site])
+    (slopes,) = torch.autograd.grad(logits[0, 0] - logits[0, 1], maps)
+    expected = (maps * slopes.mean((2, 3), keepdim=True)).sum(1).relu().flatten()
+    close(analyze("gradcam", model, [SEEN], layer=-1).arrays["cam"][0], expected, atol=1e-5)
+    with pytest.raises(MechdxError, match="from stage to stage"):
+        analyze("logit_lens", model, [SEEN])
+
+
+@slow
+def test_relevance_under_mean_pooling_is_the_mean_of_all_rows():
+    model, _, ears = loaded(_wav2vec2)
+    sound = ears(_HEARD.audio[0], sampling_rate=16_000, return_tensors="pt")
+    out = eager(wav2vec2_classifier())(**sound, output_attentions=True)
+    relevance = identity = torch.eye(out.attentions[0].shape[-1])
+    slopes = torch.autograd.grad(out.logits[0, 0] - out.logits[0, 1], out.attentions)
+    for pattern, slope in zip(out.attentions, slopes, strict=True):
+        relevance = relevance + (pattern * slope)[0].relu().mean(0) @ relevance
+    row = (relevance - identity).mean(0)
+    close(analyze("generic_attention", model, [_HEARD]).arrays["relevance"][0], row / row.sum())
+
+
+@slow
+@pytest.mark.parametrize("name", ["bert", "bert classifier"])
+def test_a_graphs_nodes_have_the_effects_that_hooks_give(name):
+    stack = Stack(name)
+    nodes = stack.run("attribution_graph", sizes=6).arrays
+    donors = stack.values(stack.corrupted, "neurons")
+    clean = stack.margin_with(stack.clean, {})
+    expected = []
+    is_neuron = nodes["node_kind"].values == "neuron"
+    for label, position in zip(
+        *(nodes[f"node_{part}"].values[is_neuron] for part in ("site", "position")), strict=True
+    ):
+        layer, unit = map(int, label.split(".")[-2:])
+
+        def patch(value, at=(0, position, unit), layer=layer):
+            changed = value.clone()
+            changed[at] = donors[layer][at]
+            return changed
+
+        expected.append(clean - stack.margin_with(stack.clean, {("neurons", layer): patch}))
+    close(nodes["node_exact"].values[is_neuron], np.array(expected))
+
+
+@slow
+@pytest.mark.parametrize("name", ALL_STACKS)
 def test_every_analyzer_gives_a_result_or_a_reason(name, tmp_path):
-    example = EXAMPLES[name]
-    model, *_ = loaded(example.build)
+    build, stack, case = ALL_STACKS[name]
+    model, *_ = loaded(build)
     ran = set()
     for kind in (kind for kind in mechdx.list_analyzers() if kind.looks_inside()):
         assert "stack" in {option.name for option in fields(kind)}
-        options = contract.quick(kind) | {"stack": example.stack}
+        options = contract.quick(kind) | {"stack": stack}
         if kind.key in ("causal_trace", "attribution_patching"):
             options["layers"] = [1]
-        cases = _variants(example.case)[: {"linear_probe": 10, "cka": 4}.get(kind.key, 1)]
+        cases = _variants(case)[: {"linear_probe": 10, "cka": 4}.get(kind.key, 1)]
         try:
             result = kind(**options).run(model, cases, progress=False)
         except MechdxError as refusal:
@@ -449,6 +533,6 @@ def test_every_analyzer_gives_a_result_or_a_reason(name, tmp_path):
             continue
         ran.add(kind.key)
         check_result(kind(**options), result, tmp_path)
-        if model.stack(example.stack).example.answer_at is not None:
+        if model.stack(stack).example.answer_at is not None:
             assert "last token" not in result.finding, kind.key
-    assert ran >= {"causal_trace", "attribution_patching", "path_patching", "linear_probe", "cka", "direction"}
+    assert ran >= {"causal_trace", "attribution_patching", "linear_probe", "cka"}

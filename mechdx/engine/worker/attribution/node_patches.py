@@ -18,7 +18,7 @@ from mechdx.engine.worker.attribution.nodes import WHOLE_VECTORS, baselines, nod
 from mechdx.engine.worker.attribution.paired_runs import count_passes, joined, needs_logits, paired_batches
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.scores import score_of
-from mechdx.engine.worker.sweep.batches import after_prefix, grow, in_batches, with_embedding_std
+from mechdx.engine.worker.sweep.batches import after_prefix, grow, in_batches, stacked, with_embedding_std
 
 if TYPE_CHECKING:
     from typing import TypedDict
@@ -154,7 +154,7 @@ def _effects(
     """
     row = patched["row"]
     first = int("share_batches" in settings["shortcuts"])
-    plan = _plan(settings, patched, sources, first)
+    plan = _plan(layout, settings, patched, sources, first)
     arriving = torch.zeros(first + len(sources), len(settings["nodes"]) + 1)
     holders = settings["node_sites"]
     patches: Actions = {}
@@ -175,7 +175,7 @@ def _effects(
     return exact, arriving * is_later
 
 
-def _plan(settings: AttributionSettings, patched: Patched, sources: list[Node], first: int) -> Pass:
+def _plan(layout: Layout, settings: AttributionSettings, patched: Patched, sources: list[Node], first: int) -> Pass:
     """Return a pass with `first` unpatched rows and a row for each source. Each row starts at its own layer."""
     row = patched["row"]
     run = row["clean"]
@@ -188,6 +188,9 @@ def _plan(settings: AttributionSettings, patched: Patched, sources: list[Node], 
     if first:
         skips = "skip_layers" in settings["shortcuts"]
         layers = [settings["node_sites"][holder]["site"][0] if skips else 0 for holder, _, _ in sources]
+        if "stack" in layout:  # its rows cannot join a pass midway, and each has inputs of its own
+            layers = [layers[0]] * len(sources)
+            plan["inputs"] = stacked([run] * (first + len(sources)))
         plan["joins"] = {}
         for layer in (layers[0], *layers):
             plan["joins"].setdefault(layer, []).append(patched["clean"][layer, "resid_pre"])

@@ -184,6 +184,8 @@ def _check_unembed(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tole
 
 def _check_readout(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
     """Check that the logits depend on the stack through its last residual alone."""
+    if any(layer.get("reshapes") for layer in layout["layers"]):
+        return refused("the residual changes its shape from stage to stage, so the head cannot read an earlier one")
     last = (len(layout["layers"]) - 1, "resid_post")
     disturbed: Pass = {**plan, "actions": {(0, "resid_pre"): [{"op": "disturb"}]}}
     logits = read_out(root, layout, disturbed, _read(root, layout, plan, [last])[last], skips_layers=False)

@@ -71,12 +71,17 @@ def depth_sites(layout: Layout) -> list[SiteKey]:
 def residuals(
     root: Envoy, layout: Layout, plan: Pass, positions: list[list[int]]
 ) -> list[Float[Tensor, "depth position d"]]:
-    """Run the pass, and return each row's residuals at its own `positions`."""
+    """Run the pass, and return each row's residuals at its own `positions`. Zeros fill up a narrower stage's."""
     sites = depth_sites(layout)
     read: Action = {"op": "read", "keep": partial(_at_positions, positions)}
     reads = forward(root, layout, {**plan, "actions": {site: [read] for site in sites}, "scored": 0})["reads"]
     device = reads[sites[-1]][0].device
-    return [torch.stack([reads[site][row].to(device) for site in sites]) for row in range(len(positions))]
+    by_row = zip(*(reads[site] for site in sites), strict=True)
+    width = max(reads[site][0].shape[-1] for site in sites)
+    return [
+        torch.stack([torch.nn.functional.pad(value.to(device), (0, width - value.shape[-1])) for value in depths])
+        for depths in by_row
+    ]
 
 
 def states(
