@@ -7,6 +7,7 @@ A first run shows which lists of layers carry a residual stream. Two more read t
 from __future__ import annotations
 
 import inspect
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +24,7 @@ from .stages import PICTURE, staged_layers, widest
 from .survey import Part, Survey, Untraceable, inside
 
 if TYPE_CHECKING:
-    from mechdx.engine.worker.types import Layer, Layout, Pass, Stack
+    from mechdx.engine.worker.types import Layer, Layout, OutputHead, Pass, Stack
 
     from .overrides import LayoutOverride
 
@@ -64,6 +65,8 @@ def stack_layout(
             width = probes.plain[paths[0], None, "input"].shape[-1]
             if has_own_head:
                 head = find_output_head(probes, override, holder, paths[-1])
+                if kind == StackKind.MASKED and (whole := _enclosing_head(probes, head, paths[-1])):
+                    head = find_output_head(probes, {"head": whole, **override}, holder, paths[-1])
         else:
             layers = staged_layers(survey, paths)
             width = widest(survey, layers)
@@ -164,3 +167,18 @@ def _pooled_position(survey: Survey, layout: Layout) -> int | None:
         if float(difference(forward(survey.root, layout, plan)["logits"], native)) < 1e-6:
             return position
     return None
+
+
+def _enclosing_head(probes: Probes, head: OutputHead, last_layer: str) -> str | None:
+    """Return the module around a head, if it computes between its parts: RoBERTa's GELU is no module of its own."""
+    if head["head"] is None:
+        return None
+    plain = probes.plain
+    steps = pairwise([last_layer, *head["final"], head["head"]])
+    handed = [(plain[before, None, "output"].value, plain[after, None, "input"].value) for before, after in steps]
+    if all(given is None or taken is None or torch.equal(given, taken) for given, taken in handed):
+        return None
+    parent = head["head"].rpartition(".")[0]
+    entry = plain.get((parent, None, "input"))
+    is_after_layers = entry and entry.order > plain[last_layer, None, "output"].order
+    return parent if entry and is_after_layers and entry.n_arguments == 1 else None

@@ -71,7 +71,7 @@ class HeadSelection:
         if self.heads:
             return len(self.layers) * len(self.heads)
         sites: list[Any] = [model.layout["layers"][layer]["sites"].get("heads", {}) for layer in self.layers]
-        return len(self.layers) * max(site.get("heads", model.layout["width"] // 32) for site in sites)
+        return len(self.layers) * int(max(site.get("heads", model.layout["width"] // 32) for site in sites))
 
 
 def attends_both_ways(model: WhiteBoxModel) -> bool:

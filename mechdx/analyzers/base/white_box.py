@@ -140,6 +140,11 @@ def softmax_layers(model: WhiteBoxModel, layers: Layers = None) -> list[int]:
     """Return those of the given layers that have attention weights, and raise if none has."""
     available = [index for index, layer in enumerate(model.layout["layers"]) if "pattern" in layer["sites"]]
     chosen = [layer for layer in pick_layers(layers, model.n_layers) if layer in available]
+    if not available and any(layer["kind"] == "softmax" for layer in model.layout["layers"]):
+        raise MechdxError(
+            f"The attention weights of {model.name} cannot be read: its layers do not make one call of transformers' "
+            "attention function over all positions."
+        )
     if not chosen:
         advice = f"Choose from {available}." if available else "This model has none."
         raise MechdxError(f"None of the layers asked for has softmax attention. {advice}")

@@ -303,7 +303,7 @@ class AttributionGraph(AblatingAnalyzer[CaseWithPair]):
 def _draw(case: ScoredCase, seed: int) -> int:
     """Return a random number that cases with the same input share. One with media counts as an input of its own."""
     clean = case.paired.pair.clean
-    return Case(clean.ids).seed(seed, "split", case.measurement.id if clean.media else None)
+    return Case("" if clean.extents else clean.ids).seed(seed, "split", case.measurement.id if clean.media else None)
 
 
 def _text_cases(cases: list[ScoredCase]) -> list[Case]:

@@ -145,6 +145,17 @@ def test_the_logit_lens_is_the_model_cut_short(name, shortcuts):
 
 
 @slow
+def test_the_lens_goes_through_a_head_that_computes_between_its_modules():
+    module, words = tiny_stacks.bert(tf.RobertaForMaskedLM, pad_token_id=2)
+    states = module(**words(MASKED[0], return_tensors="pt"), output_hidden_states=True).hidden_states
+    expected = torch.stack([EXAMPLES["bert"].margin(words, module.lm_head(state)) for state in states])
+    close(
+        analyze("logit_lens", mechdx.load(module, tokenizer=words), [EXAMPLES["bert"].case]).arrays["margin"][0],
+        expected,
+    )
+
+
+@slow
 def test_the_lens_refuses_a_classifier_that_reads_earlier_layers():
     module, words = tiny_stacks.bert_classifier()
     early = []
@@ -489,7 +500,7 @@ def test_relevance_under_mean_pooling_is_the_mean_of_all_rows():
 
 
 @slow
-@pytest.mark.parametrize("name", ["bert", "bert classifier"])
+@pytest.mark.parametrize("name", ["bert", "bert classifier", "vit"])
 def test_a_graphs_nodes_have_the_effects_that_hooks_give(name):
     stack = Stack(name)
     nodes = stack.run("attribution_graph", sizes=6).arrays
