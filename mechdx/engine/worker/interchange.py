@@ -129,8 +129,9 @@ def _store_pairs(
     firsts = [min(pair["positions"][0]) for pair in pairs]
     for batch, out in store_examples(root, layout, clean, site[0], firsts, reads, settings):
         stored.append(batch)
+        by_rows = "answer_rows" in settings["shortcuts"] and "hidden" in out
         for number, logits in zip(batch["numbers"], out["logits"], strict=True):
-            pairs[number]["aim"] = aim(cases[number]["score"], logits, "answer_rows" in settings["shortcuts"])
+            pairs[number]["aim"] = aim(cases[number]["score"], logits, by_rows)
         _note_run(root, layout, [pairs[number] for number in batch["numbers"]], 0, batch["runs"][0], out, settings)
         advance(len(batch["numbers"]) / len(cases) / 2)
     for numbers in example_batches(layout, corrupted, settings):

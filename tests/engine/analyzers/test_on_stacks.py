@@ -404,16 +404,17 @@ def test_a_probe_finds_what_was_planted_in_a_picture():
 
 
 @slow
-@pytest.mark.parametrize("name", ["bert", "t5 decoder"])
-def test_a_subspace_is_interchanged_at_the_answer_position(name):
+@pytest.mark.parametrize("name", ["bert", "t5 decoder", "tower"])
+def test_a_subspace_is_interchanged_at_the_answer_position_or_in_the_source(name):
     stack = Stack(name)
-    arrays = stack.run("subspace", site="resid_post.1", train_steps=3).arrays
+    at, place = ("last", ANSWER_AT[name]) if name in ANSWER_AT else ("source", slice(None))
+    arrays = stack.run("subspace", site="resid_post.1", at=at, train_steps=3).arrays
     basis = torch.tensor(arrays["basis"].values)
     (donor,) = stack.values(stack.corrupted, "resid_post", [1])
 
     def interchanged(value):
         changed = value.clone()
-        changed[0, ANSWER_AT[name]] += (donor - value)[0, ANSWER_AT[name]] @ basis.T @ basis
+        changed[0, place] += (donor - value)[0, place] @ basis.T @ basis
         return changed
 
     close(arrays["patched"][0, 0].item(), stack.margin_with(stack.clean, {("resid_post", 1): interchanged}))

@@ -239,7 +239,7 @@ def _run_both(
         sites = settings["sites"] if steps == 1 and side == differentiated else []
         out, tracked = run_tracked(root, layout, {**plan, "actions": joined(plan["actions"], entering, reads)}, sites)
         if side == "clean":
-            _aim_rows(rows, out, "answer_rows" in settings["shortcuts"])
+            _aim_rows(rows, out, "answer_rows" in settings["shortcuts"] and "hidden" in out)
         _note_scores(rows, side, row_scores(root, layout, batch, out).tolist())
         if sites:
             batch["first_step"] = (score_gradients(root, layout, batch, out, tracked), out["reads"])
