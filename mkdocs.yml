@@ -53,6 +53,7 @@ nav:
       - analyzers.md
       - model-registry.md
       - census.md
+      - census-stacks.md
       - benchmarks.md
   - Development:
       - architecture.md

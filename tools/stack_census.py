@@ -130,7 +130,11 @@ def _trial(twin: Any, table: str, preprocessor: Any) -> Trial:
         start = twin.generation_config.decoder_start_token_id
         side["decoder_input_ids"][0, 0] = twin.generation_config.bos_token_id if start is None else start
         side["use_cache"] = False
-    return Trial(example.case, twin, sides, partial(example.margin, preprocessor))
+    # As ids, since another spelling of an answer is scored where that is a model's top token.
+    expected, foil = ({"token_ids": token} for token in preprocessor.encode(" Mary John", add_special_tokens=False))
+    return Trial(
+        replace(example.case, expected=expected, foil=foil), twin, sides, partial(example.margin, preprocessor)
+    )
 
 
 def _examine_stack(model: Any, trial: Trial) -> Stack:
@@ -194,6 +198,8 @@ def _compare_with_hooks(model: Any, trial: Trial, sites: list[tuple[int, dict[st
     # Where no patch moves the score by much more than the two differ, their agreement shows nothing.
     if idle := [name for name, most in felt.items() if not most > 10 * max(stack.gap, 1e-7) * size]:
         stack.passed -= set(idle)
+        if clean == corrupted:
+            stack.notes.append("its own forward gives both inputs one score")
         stack.notes.append(f"no patch of {', '.join(f'`{name}`' for name in idle)} moves this model's score")
 
 
@@ -301,7 +307,11 @@ def _page(tables: dict[str, dict[str, Row]], everything: list[Row]) -> str:
             f"| Class | Stack | {' | '.join(COLUMNS)} | Largest difference | Note |\n|{'---|' * (len(COLUMNS) + 4)}",
             *(line for name, row in rows.items() if not row.unbuilt for line in _lines(name, row)),
         ]
-    page += ["\n## Not built\n", *(f"- {row.unbuilt}" for row in everything if row.unbuilt), "\n## Out of scope\n"]
+    page += [
+        "\n## Not built\n",
+        *(f"- {row.unbuilt.partition('. ')[0]}" for row in everything if row.unbuilt),
+        "\n## Out of scope\n",
+    ]
     outside = [name for name in shrink.architectures("seq2seq") if shrink.out_of_scope(name, "seq2seq")]
     listed = ", ".join(f"`{name}`" for name in outside)
     page.append(

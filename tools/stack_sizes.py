@@ -62,6 +62,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "mobilevitv2": {"width_multiplier": 0.125, "n_attn_blocks": [1] * 3},
     "mt5": _T5,
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
+    # With two blocks its layers run twice, as they do in its published image classifiers.
     "perceiver": {"image_size": PICTURE, "num_cross_attention_heads": 1, "num_blocks": 2},
     "poolformer": _STAGES,
     "pp_lcnet": {"scale": 0.125, "class_expand": 32},

@@ -13,7 +13,13 @@ from mechdx.core.errors import MechdxError
 from mechdx.engine.worker.cells import from_cells, to_cells
 from tests.engine.test_stacks import refusal, trace
 from tests.support import tiny, tiny_stacks
-from tests.support.stack_oracle import bart_modules, bert_modules, patched_logits, vit_modules
+from tests.support.stack_oracle import (
+    bart_modules,
+    bert_modules,
+    logits_with_cell_restored,
+    patched_logits,
+    vit_modules,
+)
 from tests.support.tiny_stacks import EXAMPLES, SOUNDS
 from tools import shrink, stack_census
 
@@ -40,35 +46,6 @@ def test_a_cell_holds_its_own_vectors_and_zeros_where_it_has_none():
         value = to_cells({**cells, "axes": axes}, own)
         assert value.tolist() == by_cell
         assert torch.equal(from_cells({**cells, "axes": axes}, value, own), own)
-
-
-def logits_with_cell_restored(twin, path, side, sides, n_class_tokens, grid, cell):
-    """`cell` is a (row, column), or None for the class token."""
-    kept = []
-
-    def part(value):
-        if cell is None:
-            return value[:, :n_class_tokens]
-        if n_class_tokens is not None:
-            scale = round(((value.shape[1] - n_class_tokens) / grid[0] / grid[1]) ** 0.5)
-            value = value[:, n_class_tokens:].unflatten(1, (grid[0] * scale, -1)).permute(0, 3, 1, 2)
-        return value.chunk(grid[0], 2)[cell[0]].chunk(grid[1], 3)[cell[1]]
-
-    def swap(value):
-        kept.append(value.clone())
-        part(kept[-1]).copy_(part(kept[0]))
-        return kept[-1].clone()
-
-    module = twin.get_submodule(path)
-    if side == "resid_pre":
-        hook = module.register_forward_pre_hook(lambda _, args: (swap(args[0]), *args[1:]))
-    else:
-        hook = module.register_forward_hook(
-            lambda _, args, out: (swap(out[0]), *out[1:]) if isinstance(out, tuple) else swap(out)
-        )
-    with torch.no_grad(), hook:
-        twin(**sides[0])
-        return twin(**sides[1]).logits[0]
 
 
 @pytest.mark.slow

@@ -107,3 +107,32 @@ def eager(module):
         if isinstance(part, tf.PreTrainedModel):
             part.config._attn_implementation = "eager"
     return module
+
+
+def logits_with_cell_restored(twin, path, side, sides, n_class_tokens, grid, cell):
+    """Return the corrupted run's logits in a model of stages. `cell` is a (row, column), or None for a class token."""
+    kept = []
+
+    def part(value):
+        if cell is None:
+            return value[:, :n_class_tokens]
+        if n_class_tokens is not None:
+            scale = round(((value.shape[1] - n_class_tokens) / grid[0] / grid[1]) ** 0.5)
+            value = value[:, n_class_tokens:].unflatten(1, (grid[0] * scale, -1)).permute(0, 3, 1, 2)
+        return value.chunk(grid[0], 2)[cell[0]].chunk(grid[1], 3)[cell[1]]
+
+    def swap(value):
+        kept.append(value.clone())
+        part(kept[-1]).copy_(part(kept[0]))
+        return kept[-1].clone()
+
+    module = twin.get_submodule(path)
+    if side == "resid_pre":
+        hook = module.register_forward_pre_hook(lambda _, args: (swap(args[0]), *args[1:]))
+    else:
+        hook = module.register_forward_hook(
+            lambda _, args, out: (swap(out[0]), *out[1:]) if isinstance(out, tuple) else swap(out)
+        )
+    with torch.no_grad(), hook:
+        twin(**sides[0])
+        return twin(**sides[1]).logits[0]

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from PIL import Image
+from sklearn.datasets import load_sample_image
 
 import mechdx
 from mechdx import Case
 from mechdx.media.clips import read_audio
 from tests.support.real_models import run
-from tests.support.stack_oracle import bart_modules, bert_modules, patched_logits, t5_modules
+from tests.support.stack_oracle import bart_modules, bert_modules, logits_with_cell_restored, patched_logits, t5_modules
 
 pytestmark = [pytest.mark.weights, pytest.mark.slow]
 
@@ -94,3 +96,51 @@ def test_whisper_agrees_with_hooks_and_transcribes_as_transformers_does(tmp_path
     for stack, component in (("encoder", "heads"), ("decoder", "cross_heads"), ("decoder", "resid_pre")):
         result = run(model, [case], stack=stack, component=component)
         assert_agrees(result, twin, bart_modules(f"model.{stack}.layers")[component], sides, -1, tokens, n_picks=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "layers", "texts", "answers"),
+    [
+        (
+            "FacebookAI/roberta-base",
+            tf.AutoModelForMaskedLM,
+            bert_modules("roberta.encoder.layer"),
+            ("The capital of France is <mask>.", "The capital of Italy is <mask>."),
+            ("Paris", "Rome"),
+        ),
+        (
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            tf.AutoModelForSequenceClassification,
+            {"heads": ("distilbert.transformer.layer.{}.attention.out_lin", "input")},
+            ("The film was wonderful.", "The film was terrible."),
+            ("positive", "negative"),
+        ),
+    ],
+)
+def test_the_heads_of_other_encoders_agree_with_hooks(name, auto, layers, texts, answers):
+    twin, words = auto.from_pretrained(name), tf.AutoTokenizer.from_pretrained(name)
+    result = run(mechdx.load(name), [Case(texts[0], *answers, texts[1])], component="heads", layers=[-3, -2])
+    sides = [words(text, return_tensors="pt") for text in texts]
+    if auto is tf.AutoModelForMaskedLM:
+        assert_agrees(result, twin, layers["heads"], sides, 6, words.encode(" Paris Rome", add_special_tokens=False))
+    else:
+        assert_agrees(result, twin, layers["heads"], sides, slice(None), [1, 0])
+
+
+def test_resnet_agrees_with_hooks_cell_by_cell():
+    name = "microsoft/resnet-50"
+    model, twin = mechdx.load(name), tf.AutoModelForImageClassification.from_pretrained(name)
+    pictures = [Image.fromarray(load_sample_image(file)) for file in ("flower.jpg", "china.jpg")]
+    sides = [tf.AutoImageProcessor.from_pretrained(name)(picture, return_tensors="pt") for picture in pictures]
+    case = Case("", "daisy", "palace", image=pictures[0], corrupted_image=pictures[1])
+    result = run(model, [case], layers=[13], by="position")
+    (patched,) = result.arrays["patched"].values[0]
+    assert model.n_layers == 16 and len(patched) == 49
+    daisy, palace = (twin.config.label2id[label] for label in ("daisy", "palace"))
+    gaps = []
+    for position in (int(patched.argmax()), 5):  # the last stage's first block takes a grid of 14 by 14
+        place = "resnet.encoder.stages.3.layers.0"
+        logits = logits_with_cell_restored(twin, place, "resid_pre", sides, None, (7, 7), divmod(position, 7))
+        gaps.append(abs(patched[position] - float(logits[daisy] - logits[palace])) / logits.abs().max())
+    print(f"{name}: {max(gaps):.1e} of the logits' size. {result.finding}")
+    assert np.ptp(patched) > 0.05 and max(gaps) <= 1e-4
