@@ -225,6 +225,7 @@ def _stack_config(model_type: str, table: str) -> PreTrainedConfig:
         return transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, decoder_start_token_id=0)
     config = _shrink(CONFIG_MAPPING[model_type], sizes, stack_sizes.OVERRIDES)
     if table == "image":
+        config.num_labels = len(stack_sizes.LABELS)
         config.id2label = dict(enumerate(stack_sizes.LABELS))
     return config
 

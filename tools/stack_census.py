@@ -3,7 +3,6 @@
 import copy
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from mechdx.core.sites import AXES, NAMES
 from tests.support import tiny_stacks
 from tools import shrink
 from tools.plain_hooks import patched_logits, restore_cell, restore_token
+from tools.stack_sizes import LABELS
 
 PAGE = Path(__file__).parents[1] / "docs" / "census-stacks.md"
 TITLES = {"masked": "Masked models", "seq2seq": "Sequence-to-sequence models", "image": "Image classifiers"}
@@ -86,12 +86,25 @@ class Row:
 
 @dataclass(frozen=True)
 class Trial:
-    """A case, and the same for a twin: its clean and corrupted arguments, made without mechdx, and its margin."""
+    """A case, and the same for a twin: its clean and corrupted arguments, made without mechdx."""
 
     case: mechdx.Case
     twin: Any
     sides: list[dict[str, Any]]
-    margin: Callable[[torch.Tensor], torch.Tensor]
+    position: int | None
+    """Where the answer is read; None in a classifier."""
+
+    def margin(self, scored: list[str], logits: torch.Tensor) -> float:
+        """Return the case's margin. Its answers are spelled as mechdx `scored` them, which follows the top token."""
+        if [answer.strip().lower() for answer in scored] != [
+            str(self.case.expected).lower(),
+            str(self.case.foil).lower(),
+        ]:
+            raise ValueError(f"other answers were scored: {scored}")
+        if self.position is None:
+            return float(logits[0, LABELS.index(scored[0])] - logits[0, LABELS.index(scored[1])])
+        (expected,), (foil,) = (_words().encode(answer, add_special_tokens=False) for answer in scored)
+        return float(logits[0, self.position, expected] - logits[0, self.position, foil])
 
 
 def examine(model_type: str, table: str, class_name: str | None = None) -> Row:
@@ -123,17 +136,16 @@ def _trial(twin: Any, table: str, preprocessor: Any) -> Trial:
         example = tiny_stacks.EXAMPLES["vit"]
         case = replace(example.case, image=_PICTURES[0], corrupted_image=_PICTURES[1])
         sides = [dict(preprocessor(picture, return_tensors="pt")) for picture in _PICTURES]
-        return Trial(case, twin, sides, partial(example.margin, None))
+        return Trial(case, twin, sides, None)
     example = tiny_stacks.EXAMPLES["t5 decoder" if twin.config.is_encoder_decoder else "bert"]
     sides = [dict(example.arguments(preprocessor, side)) for side in (0, 1)]
     for side in sides if twin.config.is_encoder_decoder else ():
         start = twin.generation_config.decoder_start_token_id
         side["decoder_input_ids"][0, 0] = twin.generation_config.bos_token_id if start is None else start
         side["use_cache"] = False
-    # As ids, since another spelling of an answer is scored where that is a model's top token.
-    expected, foil = ({"token_ids": token} for token in preprocessor.encode(" Mary John", add_special_tokens=False))
+    ids = sides[0]["input_ids"][0].tolist()
     return Trial(
-        replace(example.case, expected=expected, foil=foil), twin, sides, partial(example.margin, preprocessor)
+        example.case, twin, sides, -1 if twin.config.is_encoder_decoder else ids.index(preprocessor.mask_token_id)
     )
 
 
@@ -171,10 +183,11 @@ def _compare_with_hooks(model: Any, trial: Trial, sites: list[tuple[int, dict[st
     stack.notes += [
         f"the shortcut `{check.name.split()[0]}` is not taken" for check in result.checks if not check.passed
     ]
+    margin = partial(trial.margin, list(result.table.loc[0, ["scored_for", "scored_against"]]))
     with torch.no_grad():
         native = [trial.twin(**side).logits for side in trial.sides]
     size = float(native[0][native[0].isfinite()].abs().max())
-    clean, corrupted = (float(trial.margin(logits)) for logits in native)
+    clean, corrupted = (margin(logits) for logits in native)
     scores = {"clean": clean, "corrupted": corrupted}
     gaps = {f"the {side} score": abs(result.arrays[side].item() - score) for side, score in scores.items()}
     felt = dict.fromkeys((site["name"] for _, site in sites), 0.0)
@@ -190,7 +203,7 @@ def _compare_with_hooks(model: Any, trial: Trial, sites: list[tuple[int, dict[st
             else:
                 restore = partial(restore_token, 1, (position,))
             logits = patched_logits(trial.twin, site, trial.sides, restore)
-            gaps[f"`{site['name']}.{index}` at {position}"] = abs(patched[position] - float(trial.margin(logits)))
+            gaps[f"`{site['name']}.{index}` at {position}"] = abs(patched[position] - margin(logits))
     stack.gap = float(np.max(list(gaps.values()))) / size
     if not stack.gap <= TOLERANCE:
         stack.faults.append(f"{max(gaps, key=gaps.__getitem__)} differs from the twin's")

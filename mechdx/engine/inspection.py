@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from mechdx.core.errors import MechdxError, first_line
@@ -55,7 +56,7 @@ def _of_stack(model: CheckedModel) -> dict[str, Any]:
             by_input[medium] = f"The model's own forward fails on it ({first_line(error)})."
     return {
         "layout": {
-            "layers": layout["layers"][0]["path"].rpartition(".")[0],
+            "layers": ".".join(commonprefix([layer["path"].split(".")[:-1] for layer in layout["layers"]])),
             **{name: layout.get(name) for name in ("embed", "final", "head", "scale", "softcap", "towers")},
             "media_tokens": model.encoder.rules.tokens if model.encoder.rules and is_decoder else {},
         },

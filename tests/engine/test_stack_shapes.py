@@ -68,6 +68,25 @@ def test_the_blocks_of_all_stages_agree_with_hooks_cell_by_cell(name):
 
 
 @pytest.mark.slow
+def test_integrated_gradients_pass_through_all_stages():
+    module = shrink.build("pvt", "image")
+    model = mechdx.load(module, tokenizer=shrink.image_processor(module.config))
+    result = mechdx.run(
+        "attribution_patching",
+        model,
+        [SEEN],
+        component="resid_pre",
+        by="position",
+        ig_steps=64,
+        min_effect=0,
+        progress=False,
+    )
+    # The path is straight at the first layer, so only there do the shares have to add up.
+    assert result.arrays["share"].values[0, 0].sum() == pytest.approx(1, abs=0.05)
+    assert not any("adds media features again" in caveat for caveat in result.caveats)
+
+
+@pytest.mark.slow
 def test_a_list_of_tokens_is_refused_on_a_picture_of_other_proportions():
     model = mechdx.load(shrink.build("swin", "image"), tokenizer=tf.ViTImageProcessor(do_resize=False))
     upright = [tiny.picture(seed, (64, 96)) for seed in (0, 1)]  # as many tokens as the stock picture, which lies flat

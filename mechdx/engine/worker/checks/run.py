@@ -199,7 +199,8 @@ def _read(root: Envoy, layout: Layout, plan: Pass, sites: list[SiteKey]) -> Read
 
 def _find_reinjection(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:
     """Find the layers before which features are added to the residual. This is no test, and always passes."""
-    later = range(1, len(layout["layers"]))
+    in_stages = "reshapes" in layout["layers"][0]  # between which the residual is made coarser, and gains nothing
+    later = range(1, 1 if in_stages else len(layout["layers"]))
     sites = [(0, "resid_pre")]
     for index in later:
         sites += [(index - 1, "resid_post"), (index, "resid_pre")]
