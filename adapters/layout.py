@@ -66,7 +66,7 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
 def find_output_head(probes: Probes, override: LayoutOverride, decoder: str, last_layer: str) -> OutputHead:
     """Return the way from the last layer to the logits. Without a head, only the plain path passes its checks."""
     path_of = {module: path for path, module in probes.model.named_modules()}
-    declared = probes.model.get_output_embeddings()
+    declared = probes.model.get_output_embeddings()  # type: ignore[operator]
     if isinstance(declared, nn.Embedding) and not probes.is_decoder_only:  # FSMT names its table, and not its head
         declared = None
     head = _find_head(probes.plain, override.get("head") or path_of.get(declared))

@@ -7,6 +7,7 @@ A first run shows which lists of layers carry a residual stream. Two more read t
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +91,7 @@ def stack_layout(
         "gradients": True,
         "probed": (entry.dtype, entry.device),
         "towers": [],
-        **head,
+        **head,  # type: ignore[typeddict-item]
         "layers": layers,
     }
     if kind == StackKind.CLASSIFIER:
@@ -163,7 +164,7 @@ def _pooled_position(survey: Survey, layout: Layout) -> int | None:
     native = forward(survey.root, layout, plan)["logits"]
     last = (len(layout["layers"]) - 1, "resid_post")
     for position, others in ((0, slice(1, None)), (-1, slice(-1))):
-        plan["actions"] = {last: [{"op": "call", "function": lambda value, at=others: value[:, at].neg_()}]}
+        plan["actions"] = {last: [{"op": "call", "function": partial(_negate, others)}]}
         if float(difference(forward(survey.root, layout, plan)["logits"], native)) < 1e-6:
             return position
     return None
@@ -182,3 +183,7 @@ def _enclosing_head(probes: Probes, head: OutputHead, last_layer: str) -> str | 
     entry = plain.get((parent, None, "input"))
     is_after_layers = entry and entry.order > plain[last_layer, None, "output"].order
     return parent if entry and is_after_layers and entry.n_arguments == 1 else None
+
+
+def _negate(positions: slice, value: torch.Tensor) -> None:
+    value[:, positions].neg_()

@@ -43,7 +43,7 @@ class Survey:
         takes_cache = "use_cache" in inspect.signature(type(self.model).forward).parameters
         self.options = {"use_cache": False} if takes_cache or self.model.can_generate() else {}
         own = {name.removeprefix(ARGUMENT): value for name, value in inputs.items() if name.startswith(ARGUMENT)}
-        self.arguments = own | self.options
+        self.arguments: ModelInputs = own | self.options
         lists = {
             path: _members(path, module)
             for path, module in self.model.named_modules()

@@ -61,7 +61,8 @@ def _with_witnesses(layout: Layout, name: str) -> Layout:
             if other == name and name in ("resid_pre", "resid_post"):
                 edge = "input" if name == "resid_pre" else "output"
                 sites["_edited"] = {**site, "name": "_edited"}
-                sites["_edge"] = {**_arrangement(site), "name": "_edge", "path": layer["path"], "at": edge}
+                sites["_edge"] = {"name": "_edge", "path": layer["path"], "at": edge}
+                sites["_edge"].update(_arrangement(site))
             if other == "pattern" and name == "heads" and site["at"] == "attention":
                 sites["_attended"] = {**site, "name": "_attended", "at": "output", "flat": False, "padded": False}
             if other == "heads" and name in ("q", "k", "v", "pattern", "heads") and site["at"] == "input":
