@@ -58,7 +58,7 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
         "towers": _towers(model, decoder, plain),
         "connector": _connector(plain, decoder),
         "attention_layer": override.get("attention_layer"),
-        **find_output_head(probes, override, decoder, paths[-1]),
+        **find_output_head(probes, override, decoder, paths[-1]),  # type: ignore[typeddict-item]
         "layers": [describe_layer(probes, path, override) for path in paths],
     }
 

@@ -218,7 +218,7 @@ def _fetch(root: Envoy, site: ResolvedSite) -> tuple[Tensor, Any]:
     value = _routing_weights(site, served) if "n_experts" in site else _tensor_in(site, served)
     if site["at"] == "qkv":
         value = value.transpose(1, 2)
-        return value.reshape(site["rows"], -1, *value.shape[2:]) if site.get("flat") else value, served
+        return value.flatten(0, 1).unflatten(0, (site["rows"], -1)) if site.get("flat") else value, served
     return _in_standard_shape(site, value), served
 
 
