@@ -31,6 +31,7 @@ _MOST_FRAMES = 128
 _DIPS = np.array([0.04, 0.15, 0.31, 0.43, 0.58, 0.69, 0.86, 0.96])
 """When the noise dips, as shares of a clip's length."""
 _DIP_SECONDS = 0.04
+_PAUSE = (0.75, 0.8)
 _WIDEST_RESPONSE = 8
 """The positions over which the strong part of the response to one dip may be spread."""
 
@@ -181,6 +182,8 @@ def _in_sounds(model: EngineModel, inputs_of: InputsOf, extents: Sequence[Extent
         return entering
 
     background = noise()
+    for samples in background:  # a spectrogram that is scaled by its own spread is then hardly rescaled by a dip
+        samples[int(_PAUSE[0] * len(samples)) : int(_PAUSE[1] * len(samples))] /= 1000
     plain = residual(background)
     edges = np.arange(len(plain))[:, None] + [-0.5, 0.5]
     seconds, overlaps = [], []
