@@ -14,25 +14,6 @@ from tests.support.paths import ROOT
 
 FOLDER = ROOT / "notebooks"
 
-REMEMBER_PICTURES = """
-import torch
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer as Tower
-
-def remembering(self, pixel_values, patch_attention_mask, _forward=Tower.forward, _seen={}, **others):
-    rows = []
-    for pixels, mask in zip(pixel_values.split(1), patch_attention_mask.split(1)):
-        key = pixels.numpy().tobytes(), mask.numpy().tobytes()
-        if key not in _seen:
-            with torch.no_grad():
-                _seen[key] = _forward(self, pixels, mask, **others).last_hidden_state
-        rows.append(_seen[key])
-    return BaseModelOutput(torch.cat(rows))
-
-Tower.forward = remembering
-"""
-"""SmolVLM is shown the same few pictures many times, and its tower is most of the work."""
-
 
 @dataclass
 class Shown:
@@ -119,12 +100,20 @@ def test_ioi_circuit(run):
 @pytest.mark.weights
 @pytest.mark.slow
 def test_false_yes(run):
-    shown = run("03_false_yes", before=REMEMBER_PICTURES)
+    shown = run("03_false_yes")
     assert "Yes, there is a bee" in shown.text and "the image carries most of it up to layer 8" in shown.text
-    assert 0 < shown.number("no bud:") < shown.number("a bee in the dahlia photo:") < 1 and shown.plots == 1
+    assert 0 < shown.number("no bud:") < shown.number("a bee in the dahlia photo:") < 1 and shown.plots == 2
     for refused in ("a cat in the dahlia photo:", "a bee in the pagoda photo:", "no blooms:", "the bloom alone:"):
         assert shown.number(refused) < 0
     assert "flower +" in shown.line("the bloom alone:")
+    leads = [shown.number(f"bee over hummingbird, at best, in {photo}:") for photo in ("dahlia", "drawn")]
+    assert leads[0] < 0.2 and leads[1] > 3
+    rows = re.findall(r"^[a-z ]+ region +(.*)", shown.text, flags=re.MULTILINE)
+    bee, drawn_bee, flower, hummingbird, vase, _ = zip(*(map(float, row.split()) for row in rows), strict=True)
+    assert [sum(gain >= 3 for gain in gains) for gains in (bee, drawn_bee, flower)] == [0, 3, 7]
+    assert all(1 < gains[-1] < 2 for gains in (bee, flower, hummingbird, vase))
+    assert shown.number("same tokens, hummingbird:") > shown.number("same tokens, vase:") > 0
+    assert "bee" not in shown.line("listed in dahlia:") and "bee" in shown.line("listed in drawn:")
 
 
 @pytest.mark.weights

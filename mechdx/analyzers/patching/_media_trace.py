@@ -113,8 +113,11 @@ def with_overlay(
         value="patch_value",
         value_label=views[0].value_label,
         axes=["patch"],
+        words="patch_word" if all(medium.regions for _, _, medium in drawn) else None,
     )
     arrays = arrays.merge(overlay_arrays(*zip(*entries, strict=True)))
+    if overlay.words:
+        arrays["patch_word"] = ("patch", [_written(value, as_shares) for value in arrays["patch_value"].values])
     return arrays, [overlay, *views] if len(measured) == 1 else [*views, overlay]
 
 
@@ -135,5 +138,10 @@ def _site_caption(grid: SiteGrid, row: int, unit: int) -> str:
 
 def _unplaced_captions(case: TracedCase, medium: TracedMedium, values: Floats, as_shares: bool) -> list[str]:
     """Return the values of the columns that cannot be drawn, such as "class token 40%"."""
-    own = {name: values[case.columns.index(name)] for name in medium.unplaced}
-    return [f"{name} {percent(value) if as_shares else f'{value:+.2f}'}" for name, value in own.items()]
+    return [f"{name} {_written(values[case.columns.index(name)], as_shares)}" for name in medium.unplaced]
+
+
+def _written(value: float, is_share: bool) -> str:
+    if np.isnan(value):
+        return ""
+    return percent(value) if is_share else f"{value:+.2f}"
