@@ -66,6 +66,7 @@ lint: .venv/.dev
 bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.pictures
+	$(BIN)/python -m benchmarks.towers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.screening
 	$(BIN)/python -m benchmarks.neurons

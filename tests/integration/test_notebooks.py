@@ -40,10 +40,10 @@ def kernel():
 
 @pytest.fixture
 def run(kernel, tmp_path):
-    def execute(name, before="", after=""):
+    def execute(name, after=""):
         notebook = kernel.nb = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
         kernel.reset_execution_trackers()
-        setup = f"import os\nos.chdir({str(tmp_path)!r})\nexec({before!r}, {{}})\n%reset -f"
+        setup = f"import os\nos.chdir({str(tmp_path)!r})\n%reset -f"
         notebook.cells = [nbformat.v4.new_code_cell(setup), *notebook.cells, nbformat.v4.new_code_cell(after)]
         for index, cell in enumerate(notebook.cells):
             kernel.execute_cell(cell, index)

@@ -107,6 +107,10 @@ def _describe_regions(arrays: xr.Dataset, media: list[TracedMedium]) -> str:
         if last + 1 < len(layers):
             sentence += f"; from layer {layers[last + 1]}, none carries {percent(NOTABLE)}"
         sentence += "."
+    opposing = regions.isel(regions.argmin(...))
+    if opposing <= -NOTABLE:
+        where = f"at layer {opposing['layer'].item()} ({percent(opposing.item())})"
+        sentence += f" The {opposing['label'].item()} works against it most, {where}."
     for name in dict.fromkeys(name for medium in media for name in medium.unplaced):
         subject = "The special tokens' residual" if name == "special tokens" else f"The {name}"
         sentence += f" {_describe_growth(subject, recovery.sel(span=name))}"
