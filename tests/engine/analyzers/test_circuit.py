@@ -375,8 +375,9 @@ def test_gemma_4s_per_layer_inputs_are_nodes_of_a_circuit(words):
         taken.append(args[1].clone())
         return args[0], taken[-1], *args[2:]
 
-    with layers[2].register_forward_pre_hook(take_side), layers[2].per_layer_input_gate.register_forward_pre_hook(take):
-        margin(case.prompt)
-        slopes = torch.autograd.grad(margin(case.corrupted), taken[2:])
-    estimate = sum(((taken[part] - taken[2 + part]) * slopes[part]).sum().item() for part in (0, 1))
-    assert arrays["edge_score"].sel(receiver="mlp 2b").sum().item() == pytest.approx(estimate, abs=1e-4)
+    with layers[0].register_forward_pre_hook(take_side), layers[0].per_layer_input_gate.register_forward_pre_hook(take):
+        margin(case.corrupted)
+        slopes = torch.autograd.grad(margin(case.prompt), taken[2:])
+    by_side, by_residual = (((taken[2 + part] - taken[part]) * slopes[part]).sum().item() for part in (0, 1))
+    assert min(abs(by_side), abs(by_residual)) > 1e-3
+    assert arrays["edge_score"].sel(receiver="mlp 0b").sum().item() == pytest.approx(by_side + by_residual, abs=1e-4)
