@@ -19,6 +19,7 @@ from .branches import find_branches, find_outlet
 from .layer_recording import LayerRecording, is_linear
 from .overrides import OVERRIDABLE
 from .probe import Event, Probes, is_attention_call, is_router
+from .streams import add_branch_outputs
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import DeltaRule, Layer, ResidualSum
@@ -33,8 +34,10 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     """Return the layout of the layer at `path`. Each step builds on the sites that earlier ones have added."""
     layer = LayerRecording(probes, path)
     placed_by_hand = override.get("names", {})
-    layer.add("resid_pre", layer.entry)
-    layer.add("resid_post", layer.exit)
+    for name, event in (("resid_pre", layer.entry), ("resid_post", layer.exit)):
+        site = layer.add(name, event)
+        if layer.streams is not None:
+            site["streams"] = layer.streams
     _add_side_inputs(layer)
 
     cross = _find_cross_attention(layer)
@@ -52,12 +55,15 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
     sublayers = {"attn_out": projection or probes.plain[mixer, None, "output"]} if mixer else {}
     if cross is not None:
         sublayers["cross_attn_out"] = _add_cross_attention(layer, cross, override.get("n_heads"))
-    # Off a decoder-only model, a layer without a mixer is one whose attention was missed, and would pass for its MLP.
-    sums = find_addends(layer, mixer, sublayers) if mixer or probes.is_decoder_only else {}
+    sums = {}
+    if layer.streams is not None:
+        add_branch_outputs(layer, mixer)
+    elif mixer or probes.is_decoder_only:  # elsewhere its attention was missed, and would pass for its MLP
+        sums = find_addends(layer, mixer, sublayers)
     mlp = _add_feed_forward(layer, mixers)
     _add_overrides(layer, placed_by_hand, sums)
     carry = output_factor(layer)
-    branches = find_branches(layer, mixers, projection) if cross is None else {}
+    branches = find_branches(layer, mixers, projection) if cross is None and layer.streams is None else {}
     return {
         "path": path,
         "kind": kind,
@@ -72,7 +78,7 @@ def describe_layer(probes: Probes, path: str, override: LayoutOverride) -> Layer
         "carry": carry,
         "delta_rule": _delta_rule(layer, mixer),
         "branches": branches,
-        "outlet": find_outlet(layer, projection),
+        "outlet": find_outlet(layer, projection) if layer.streams is None else None,
     }
 
 
@@ -161,19 +167,38 @@ def _add_heads(layer: LayerRecording, name: str, mixer: str, call: Event | None,
     projections = layer.projections([event for event in outputs if event.within(mixer) and event.path != mixer])
     if not projections:
         return None
-    heads, projected = projections[-1]
+    heads, projected = _first_of_low_rank_pair(layer, call, *projections[-1])
     count = n_heads or _count_heads(layer, heads, call)
     if not count and call is None and not layer.probes.is_decoder_only:
-        count = _count_heads_by_size(layer.module(mixer), layer.rows(heads).shape[1])
-    if isinstance(count, int) and count and layer.rows(heads).shape[1] % count == 0:
+        count = _count_heads_by_size(layer.module(mixer), _width(layer, heads))
+    if isinstance(count, int) and count and _width(layer, heads) % count == 0:
         layer.add(name, heads)["heads"] = count
     return projected
+
+
+def _first_of_low_rank_pair(
+    layer: LayerRecording, call: Event | None, entry: Event, output: Event
+) -> tuple[Event, Event]:
+    """Return a projection's input and output; or those of the linear map before it, if that gives its input."""
+    if call is None or entry.value is None:
+        return entry, output
+    for event in layer.inside:
+        if event.at != "output" or event.op or event.value is None or not call.order < event.order < entry.order:
+            continue
+        if is_linear(layer.module(event.path)) and torch.equal(event.value.flatten(), entry.value.flatten()):
+            return layer.probes.plain[event.path, None, "input"], event
+    return entry, output
+
+
+def _width(layer: LayerRecording, event: Event) -> int:
+    """Return how many numbers an event's value has for each position."""
+    return 0 if event.value is None else event.value.numel() // layer.probes.length
 
 
 def _count_heads(layer: LayerRecording, heads: Event, call: Event | None) -> object:
     """Return the number of heads by the attention call's output, or else by the mixer's attributes; 0 if unknown."""
     if call is not None and call.value is not None:
-        return call.value.shape[2] if call.value.shape[2:].numel() == layer.rows(heads).shape[1] else 0
+        return call.value.shape[2] if call.value.shape[2:].numel() == _width(layer, heads) else 0
     mixer = layer.module(heads.path.rpartition(".")[0])
     holders = [mixer]
     if mixer_kind(mixer) == "softmax":
@@ -267,13 +292,15 @@ def _add_overrides(layer: LayerRecording, names: Mapping[str, str], sums: dict[s
         site = layer.add(name, event)
         if discovered and "heads" in discovered:
             site["heads"] = discovered["heads"]
-    addends = [name for name in ("attn_out", "mlp_out") if name in layer.sites]
+    addends = [name for name in ("attn_out", "mlp_out") if name in layer.sites and layer.streams is None]
     for name in addends:
         sums.setdefault(name, {"parts": ["resid_pre", *addends], "gain": 1.0, "total": "resid_post"})
 
 
 def _module_returning(layer: LayerRecording, projection: Event) -> str:
     """Return the path of the outermost module that returns the projection's output as its own."""
+    if layer.probes.rows(projection) is None:  # a grouped one
+        return projection.path
     paths = [
         event.path
         for event in layer.residual_shaped("output", projection.order - 1)

@@ -21,7 +21,9 @@ class LayerRecording:
         self.path = path
         self.entry = probes.plain[path, None, "input"]
         self.exit = probes.plain[path, None, "output"]
-        self.width = self.rows(self.entry).shape[-1]
+        self.width = self.entry.shape[-1]
+        self.streams = stream_axis(self.entry, probes.length)
+        """The axis that counts the residual streams, if there are several."""
         once = [
             event
             for event in probes.plain.values()
@@ -82,6 +84,16 @@ class LayerRecording:
             return False
         pairs = [(entry.value, self.entry.value), (event.value, self.exit.value)]
         return all(a is not None and b is not None and torch.equal(a, b) for a, b in pairs)
+
+
+def stream_axis(residual: Event, length: int) -> int | None:
+    """Return the axis that counts a residual's streams, ahead of the batch or after the `length` positions; or None."""
+    shape = residual.shape
+    if len(shape) != 4:
+        return None
+    if shape[:2] == (1, length):
+        return 2
+    return 0 if shape[1:3] == (1, length) else None
 
 
 def outermost(events: list[Event]) -> list[Event]:

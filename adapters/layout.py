@@ -15,6 +15,7 @@ from mechdx.core.errors import MechdxError
 from mechdx.engine.worker.nnsight_compat import torch_module
 
 from .layer_parts import describe_layer
+from .layer_recording import stream_axis
 from .probe import NUDGED, Event, Probes, Recording, is_attention_call, record
 from .residual_sums import coefficients
 
@@ -31,7 +32,7 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
     inputs = {**inputs, "use_cache": False}
     plain = record(root, inputs)
     stack, paths = _find_stack(model, plain, length, override.get("layers"))
-    nudged = record(root, inputs, {path: nudged_input(plain[path, None, "input"]) for path in paths})
+    nudged = record(root, inputs, {path: _nudged_residual(plain[path, None, "input"], length) for path in paths})
     retokenized = record(root, {**inputs, "input_ids": _retokenized(inputs["input_ids"])})
 
     path_of = {module: path for path, module in model.named_modules()}
@@ -48,7 +49,8 @@ def find_layout(root: Envoy, inputs: ModelInputs, override: LayoutOverride) -> L
         "decoder_args": decoder_args,
         "embed": path_of[embed],
         "vocabulary": getattr(embed, "num_embeddings", None) or _logits(plain).shape[-1],
-        "width": _value(first_input).shape[-1],
+        "width": _value(first_input).numel() // length,
+        "stream_width": first_input.shape[-1],
         # A decoder that is told which logits are wanted may drop the other positions from its last layers.
         "keeps_logits": "logits_to_keep" in model_args and "logits_to_keep" not in decoder_args,
         "takes_positions": "position_ids" in model_args,
@@ -95,6 +97,17 @@ def nudged_input(entry: Event, n_padding: int = 0) -> torch.Tensor:
     return value
 
 
+def _nudged_residual(entry: Event, length: int) -> torch.Tensor:
+    """Return a decoder layer's `nudged_input`. Of several streams, each is nudged."""
+    axis = stream_axis(entry, length)
+    if axis is None:
+        return nudged_input(entry)
+    value = _value(entry).clone()
+    at_position = value.movedim(axis, 2)[:, NUDGED]
+    at_position.copy_(-at_position.roll(1, -1))
+    return value
+
+
 def _retokenized(ids: torch.Tensor) -> torch.Tensor:
     """Return the ids, with another token at the position `NUDGED`."""
     changed = ids.clone()
@@ -136,7 +149,7 @@ def _find_stack(model: nn.Module, plain: Recording, length: int, given: str | No
     if largest is None or not all(_carries_residual(plain, layer, length) for layer in stacks[largest]):
         found = "no list of layers" if largest is None else f"the layers in {largest!r}, but not one"
         raise MechdxError(
-            f"{type(model).__name__} cannot be traced: mechdx needs layers that each run once on one residual stream "
+            f"{type(model).__name__} cannot be traced: mechdx needs layers that each run once on residual streams "
             f"of [batch, position, d_model], and found {found} that does. If it has them, name them with "
             "layout={'layers': 'path.to.layers'}."
         )
@@ -144,13 +157,14 @@ def _find_stack(model: nn.Module, plain: Recording, length: int, given: str | No
 
 
 def _carries_residual(plain: Recording, path: str, length: int) -> bool:
-    """Return whether the module ran once, and turned one [1, position, d_model] stream into another."""
+    """Return whether the module ran once, and turned a [1, position, d_model] stream, or several, into another."""
     shapes = []
     for event in (plain.get((path, None, "input")), plain.get((path, None, "output"))):
         if event is None or event.value is None or event.times != 1:
             return False
         shapes.append(event.value.shape)
-    return shapes[0] == shapes[1] and shapes[0][:-1] == (1, length)
+    has_streams = stream_axis(plain[path, None, "input"], length) is not None
+    return shapes[0] == shapes[1] and (has_streams or shapes[0][:-1] == (1, length))
 
 
 def _find_head(plain: Recording, expected: str | None) -> str | None:

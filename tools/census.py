@@ -41,7 +41,15 @@ def hooked(twin: Any, layout: dict[str, Any], component: str, words: Any, cell: 
     sides = [
         {"input_ids": torch.tensor([words.encode(text)]), "use_cache": False} for text in (CASE.prompt, CASE.corrupted)
     ]
-    logits = patched_logits(twin, site, sides, partial(restore_token, site.get("heads", 1), cell[1:]))[0, -1]
+
+    def restore(value: torch.Tensor, clean: torch.Tensor) -> None:
+        if site.get("streams") == 0:
+            value[:, 0, cell[1]] = clean[:, 0, cell[1]]
+        else:
+            by_token = (len(words.encode(CASE.prompt)), -1)
+            restore_token(site.get("heads", 1), cell[1:], value.view(by_token), clean.view(by_token))
+
+    logits = patched_logits(twin, site, sides, restore)[0, -1]
     return float(logits[words.encode(" Mary")[0]] - logits[words.encode(" John")[0]])
 
 

@@ -57,7 +57,12 @@ def function_on_sums(model: CheckedModel, names: Collection[str] = SUMS) -> str 
 
 
 def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
-    """Refuse a model on which a user's function acts on a sum of parts, for an analysis that follows each part."""
+    """Refuse a model whose residual is no sum of parts, or has a user's function on it, where parts are followed."""
+    if "streams" in model.layout["layers"][0]["sites"]["resid_pre"]:
+        raise MechdxError(
+            "This analysis follows each head's own part of the residual, and this model mixes several residual "
+            "streams by weights that depend on all the parts. Use `causal_trace` or `attribution_patching`."
+        )
     if edit := function_on_sums(model, names):
         raise MechdxError(
             f"This analysis follows each head's own part of the residual, and {edit} is a "

@@ -308,9 +308,10 @@ def _enter_layer(module: Envoy, layer: Layer, index: int, plan: Pass, has_rows: 
     hidden = main_input(args, kwargs)
     if joining := plan.get("joins", {}).get(index):
         joined = torch.stack(joining)
-        if plan["entry"] == "stack":  # the inputs have every row already, and a tower may hold them as tiles
-            joined = in_own_shape(layer["sites"]["resid_pre"], joined, hidden)
-        hidden = torch.cat([hidden, joined]) if has_rows else joined
+        site = layer["sites"]["resid_pre"]
+        if plan["entry"] == "stack" or "streams" in site:  # a stack's inputs have every row already
+            joined = in_own_shape(site, joined, hidden)
+        hidden = torch.cat([hidden, joined], int(site.get("streams") == 0)) if has_rows else joined
         if args:
             args = (hidden, *args[1:])
         else:

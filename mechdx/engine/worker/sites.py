@@ -134,9 +134,13 @@ def _add_unless_masked(scores: Tensor, amounts: Tensor) -> Tensor:
 
 def final_norm(root: Envoy, layout: Layout, residual: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
     """Apply what the decoder does after its last layer. Call it inside a trace."""
+    leading = residual.shape[:-1]
+    has_streams = layout["layers"][-1]["sites"]["resid_post"].get("streams") == 2
+    if has_streams:  # the first of these modules merges them
+        residual = residual.reshape(1, -1, layout["width"] // layout["stream_width"], layout["stream_width"])
     for path in layout["final"][: len(layout["final"]) - len(layout["after_decoder"])]:
         residual = module_at(root, path)(residual)
-    return residual
+    return residual.reshape(*leading, -1) if has_streams else residual
 
 
 def unembed(root: Envoy, layout: Layout, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
@@ -263,6 +267,8 @@ def _in_standard_shape(site: ResolvedSite, value: Tensor) -> Tensor:
         return value.transpose(1, 2)
     if "cells" in site:
         return to_cells(site["cells"], value)
+    if "streams" in site:
+        return value.movedim(site["streams"], 2).flatten(2)
     if site.get("position_first"):
         value = value.transpose(0, 1)
     if site.get("flat"):
@@ -280,6 +286,8 @@ def in_own_shape(site: ResolvedSite, value: Tensor, own: Tensor) -> Tensor:
     """Return a value of the standard shape in that of the model's `own` tensor, whose padding it keeps."""
     if "cells" in site:
         return from_cells(site["cells"], value, own)
+    if "streams" in site:
+        return value.unflatten(2, (-1, own.shape[-1])).movedim(2, site["streams"])
     batch_first = own.transpose(0, 1) if site.get("position_first") else own
     if site.get("padded"):
         padding = batch_first.reshape(len(value), -1, own.shape[-1])[:, value.shape[1] :]

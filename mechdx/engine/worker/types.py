@@ -63,6 +63,8 @@ class ResolvedSite(TypedDict, total=False):
     """Whether the first axis is not the batch, but all its positions or tiles. Reading such a site needs `rows`."""
     rows: int | None
     """The size of the batch."""
+    streams: int
+    """Of a residual that is several streams, the axis that counts them: 0 or 2. They are put side by side."""
     transposed: bool
     """Whether the heads' axis comes before the positions'."""
     position_first: bool
@@ -272,6 +274,8 @@ class Layout(OutputHead):
     vocabulary: int
     width: int
     """The width of the residual. In a stack of stages, that of the widest layer's cells."""
+    stream_width: NotRequired[int]
+    """The width of one stream, of which a decoder's residual may have several."""
     keeps_logits: bool
     """Whether the model takes `logits_to_keep`, and applies it after the decoder."""
     takes_positions: bool

@@ -35,7 +35,9 @@ def check_name(root: Envoy, layout: Layout, plan: Pass, native: Tensor, name: st
     verdict = compare(difference(neutral["logits"], native), tolerance, "an edit that changes nothing")
     if not verdict["passed"]:
         return verdict
-    if "stack" in layout and any(neutral["reads"][index, "_length"] != n_tokens(plan["inputs"]) for index in layers):
+    if ("stack" in layout or name in ("k", "v", "pattern")) and any(
+        neutral["reads"][index, "_length"] != n_tokens(plan["inputs"]) for index in layers
+    ):
         return refused("it has other positions than the stack's own")
     disturbed = forward(root, watched, {**plan, "actions": _actions(watched, name, layers, neutral["reads"])})
     for index in layers:
@@ -76,7 +78,9 @@ def _with_witnesses(layout: Layout, name: str) -> Layout:
 
 def _arrangement(site: ResolvedSite) -> Any:
     """Return those of a site's entries that say where its tensor has the rows and the positions."""
-    return {key: value for key, value in site.items() if key in ("flat", "position_first", "padded", "cells")}
+    return {
+        key: value for key, value in site.items() if key in ("flat", "position_first", "padded", "cells", "streams")
+    }
 
 
 def _actions(layout: Layout, name: str, layers: list[int], neutral_reads: Reads | None) -> Actions:
