@@ -84,8 +84,8 @@ class Site:
             return given
         if isinstance(given, str) and (match := _IN_STACK.fullmatch(given)):
             stack, mark, rest = match.groups()
-            names = set(re.findall(r"[A-Za-z_]\w*", rest)) - {"layers", "head", "cross_head"}
-            if mark == ":" or names <= set(NAMES):
+            named = set(re.findall(r"[A-Za-z_]\w*", rest)) - {"layers", "head", "cross_head"}
+            if mark == ":" or named <= set(NAMES):
                 return replace(cls.parse(rest, patterns), stack=stack)
         parts = given if isinstance(given, list | tuple) else [given]
         if not all(isinstance(part, str | Integral) for part in parts):
@@ -114,7 +114,8 @@ class Site:
             )
         if len(numbers) == 2 and names[0] not in AXES:
             raise MechdxError(f"`{names[0]}` has no heads or neurons, so it takes a layer alone; got {given!r:.80}.")
-        return cls(names[0], *numbers)
+        layer, index, *_ = *numbers, None, None
+        return cls(names[0], layer, index)
 
     @classmethod
     def _of_module(cls, words: list[str]) -> Site:

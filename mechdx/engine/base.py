@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 
@@ -77,7 +77,7 @@ class EngineModel(Model):
     """The caveats that every result on this model carries."""
     edits: tuple[Edit, ...] = ()
     """The edits that every pass makes, in order."""
-    edited_stacks: tuple[EngineModel, ...] = ()
+    edited_stacks: tuple[Self, ...] = ()
     """The model at each other stack that has some of those edits."""
 
     def __init__(

@@ -16,7 +16,7 @@ from mechdx.core.positions import At, stretches
 from mechdx.core.sites import Site
 from mechdx.engine.fitting import Fitting
 from mechdx.engine.inputs.encoded import Encoded
-from mechdx.engine.inputs.pairs import Pair, make_pair
+from mechdx.engine.inputs.pairs import Corruption, Pair, make_pair
 from mechdx.engine.jobs import in_jobs
 from mechdx.engine.model_sites import site_shape
 from mechdx.engine.sweeps import pair_job
@@ -58,7 +58,7 @@ def interchange_of(model: CheckedModel, case: Case, at: At) -> Interchange:
         )
     if not case.counterfactual and case.modalities == {"text"}:
         raise CaseError("The case has no `corrupted` prompt to take values from.")
-    corruption = "pair" if case.counterfactual else "gray"
+    corruption: Corruption = "pair" if case.counterfactual else "gray"
     pair = make_pair(model, case, source=None, corruption=corruption, metric="prob_diff", target="gold", noise_seeds=[])
     assert pair.corrupted is not None
     if at == "last":

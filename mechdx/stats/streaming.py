@@ -99,4 +99,4 @@ class Histograms:
 
     def starts(self) -> np.ndarray:
         """Return where each bin begins, as (quantity, bin)."""
-        return self.widths[:, None] * (np.arange(self.N_BINS) - self.N_BINS // 2)
+        return np.outer(self.widths, np.arange(self.N_BINS) - self.N_BINS // 2)

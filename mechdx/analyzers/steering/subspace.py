@@ -154,7 +154,9 @@ class Subspace(OfAStack, Analyzer[Interchange]):
             raise MechdxError("Some margins are not finite. If the model is in 16 bits, load it in float32.")
         fitted, tested = (arrays.sel(case=[one.id for one in side]) for side in (fit, test))
         outcomes = HeldOut(
-            *(tested[name].values for name in ("clean", "corrupted", "patched")),
+            clean=tested["clean"].values,
+            corrupted=tested["corrupted"].values,
+            patched=tested["patched"].values,
             groups=np.array([int(one.texts["group"]) for one in test]),
             seed=self.seed,
         )
@@ -223,12 +225,12 @@ class Subspace(OfAStack, Analyzer[Interchange]):
     def _note_caveats(self, site: Site, outcomes: HeldOut, journal: Journal) -> None:
         if not outcomes.n_groups:
             return
-        if (wrong := np.mean(outcomes.clean <= 0)) > 0.1:
+        if (wrong := float(np.mean(outcomes.clean <= 0))) > 0.1:
             journal.caveat(
                 f"In {percent(wrong)} of the held-out pairs the clean run already prefers the foil. They cannot flip, "
                 "and count as not flipped."
             )
-        if (unmoved := np.mean(outcomes.corrupted >= 0)) > 0.5:
+        if (unmoved := float(np.mean(outcomes.corrupted >= 0))) > 0.5:
             journal.caveat(
                 f"In {percent(unmoved)} of the held-out pairs the corrupted run does not prefer the foil. If it is not "
                 f"meant to, patching all of {site} need not give the foil either, and says little about an illusion."

@@ -287,7 +287,7 @@ def in_own_shape(site: ResolvedSite, value: Tensor, own: Tensor) -> Tensor:
     if "cells" in site:
         return from_cells(site["cells"], value, own)
     if "streams" in site:
-        return value.unflatten(2, (-1, own.shape[-1])).movedim(2, site["streams"])
+        return torch.unflatten(value, 2, (-1, own.shape[-1])).movedim(2, site["streams"])
     batch_first = own.transpose(0, 1) if site.get("position_first") else own
     if site.get("padded"):
         padding = batch_first.reshape(len(value), -1, own.shape[-1])[:, value.shape[1] :]

@@ -167,7 +167,8 @@ def _check_entry(root: Envoy, layout: Layout, inputs: ModelInputs, native: Tenso
     """Check a pass that enters at the decoder. If it passes, the pass is what the verdict has `found`."""
     if layout.get("whole_calls"):
         return refused(layout["whole_calls"])
-    plan: Pass = {**entry_of(layout, decoder_inputs(root, layout, inputs)), "scored": _COMPARED}
+    start = entry_of(layout, decoder_inputs(root, layout, inputs))
+    plan: Pass = {"entry": start["entry"], "inputs": start["inputs"], "scored": _COMPARED}
     gap = difference(forward(root, layout, plan)["logits"], native)
     verdict = compare(gap, tolerance, f"entering at the {plan['entry']}")
     return {**verdict, "found": plan} if verdict["passed"] else verdict

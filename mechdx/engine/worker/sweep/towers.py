@@ -68,7 +68,7 @@ def run_pass(root: Envoy, layout: Layout, plan: Pass, settings: Settings, prefix
         rows = to_device(plan["runs"], next(iter(plan["stored"].values())))
         onward = {**onward, **after_prefix(inputs, cut, length, prefix, rows)}
     elif cut:
-        whole: Run = {"inputs": inputs, "length": length, "noise": {}}
+        whole: Run = {"entry": "decoder", "inputs": inputs, "length": length, "noise": {}}
         prefix = grow(root, decoder, [whole], None, 0, cut)
     is_patched = "runs" in plan  # the unpatched runs stay whole, as the patched ones are tested against them
     onward["trim"] = is_patched and "last_mlp" in shortcuts and length - cut > plan["scored"]
