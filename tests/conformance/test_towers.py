@@ -10,6 +10,7 @@ import torch
 import mechdx
 from mechdx.core.errors import MechdxError
 from mechdx.engine.probe_inputs import stock_case
+from mechdx.engine.worker.executor import forward
 from tests.support.families import FAMILIES
 from tests.support.stack_oracle import patched_logits
 
@@ -129,6 +130,15 @@ def test_a_towers_grid_has_the_patch_that_a_spot_changes(name, medium):
     (box,) = [grid.boxes[row, column] for grid in grids for _, row, column in np.argwhere(grid.positions == moved)]
     left, top, right, bottom = box * [96, 64, 96, 64]
     assert left < 31 and right > 25 and top < 47 and bottom > 41
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_a_pass_that_joins_late_still_feeds_the_decoder_its_earlier_layers(name):
+    tower = loaded(name)[0].stack("vision")
+    plan = {"entry": "stack", "inputs": tower.inputs([tower.example]), "scored": 1}
+    whole = tower.execute(forward, {**plan, "actions": {(3, "resid_pre"): [{"op": "read"}]}})
+    joined = tower.execute(forward, {**plan, "joins": {3: list(whole["reads"][3, "resid_pre"])}})
+    torch.testing.assert_close(joined["logits"], whole["logits"])
 
 
 @pytest.mark.parametrize("stack", ["vision", "audio"])

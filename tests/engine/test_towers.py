@@ -118,6 +118,17 @@ def test_a_towers_rows_enter_the_decoder_at_the_picture():
     np.testing.assert_allclose(fast.arrays["patched"], plain.arrays["patched"], atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["mlp_out.1", "vision.mlp_out.1", "vision.resid_pre.2"])
+def test_an_edited_models_tower_is_traced_with_its_edits(site):
+    model, *_ = loaded(tiny.vlm)
+    edited = model.edited(mechdx.Scale(site, 0.3))
+    case = EXAMPLES["tower"].case
+    fast, plain = (trace(edited, case, stack="vision", grid=2, shortcuts=on).arrays for on in (True, False))
+    np.testing.assert_allclose(fast["patched"], plain["patched"], atol=1e-4)
+    assert abs(fast["clean"] - trace(model, case, stack="vision", layers=[3]).arrays["clean"]) > 1e-3
+
+
 def test_the_estimate_of_a_tower_counts_its_decoder():
     model, *_ = loaded(EXAMPLES["tiled tower"].build)
     tower = model.stack("vision")

@@ -280,6 +280,10 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
             output = in_own_shape(layer["sites"]["resid_post"], stored[to_device(plan["runs"], stored)], module.input)
             module.skip((output, *[None] * (layer["arity"] - 1)) if layer["arity"] else output)
             continue
+        if index < first_layer and "feeds" in layout.get("stack", ()) and "skipped" not in plan:
+            # A tower's decoder may take this layer's output, and none is stored.
+            _run_layer(root, layout, plan, index, reads, {"n_rows": 0, "mixing": [0], "answered": False})
+            continue
         if index < first_layer:
             if (
                 placeholder is None and plan["entry"] == "stack" and layer.get("hands_on")
