@@ -99,10 +99,6 @@ def test_a_tower_agrees_with_hooks(name, medium):
     for layer, patched in enumerate(by_region[:, 0]):
         assert patched == by_hooks(layers + ".{}", layer, positions=first)
 
-    if (name, medium) == ("gemma4", "audio"):  # its attention is in chunks, and is not transformers' call
-        with pytest.raises(MechdxError, match="has no `heads`"):
-            traced(component="heads")
-        return
     by_head = traced(component="heads")
     for layer in (0, len(by_head) - 1):
         assert by_head[layer, 1] == by_hooks(f"{layers}.{{}}.{projection}", layer, unit=1, n_units=2)
@@ -130,6 +126,29 @@ def test_a_towers_grid_has_the_patch_that_a_spot_changes(name, medium):
     (box,) = [grid.boxes[row, column] for grid in grids for _, row, column in np.argwhere(grid.positions == moved)]
     left, top, right, bottom = box * [96, 64, 96, 64]
     assert left < 31 and right > 25 and top < 47 and bottom > 41
+
+
+@pytest.mark.parametrize(
+    ("name", "medium"),
+    [("qwen2_5_vl", "image"), ("smolvlm", "image"), ("qwen2_5_vl", "video"), ("qwen2_audio", "audio")],
+)
+def test_a_change_late_in_the_second_item_is_found_there(name, medium):
+    random = np.random.default_rng(0)
+    if medium == "audio":
+        first, second = (random.uniform(-0.3, 0.3, length) for length in (16_000, 32_000))
+        changed = np.where(abs(np.arange(32_000) - 28_000) < 1000, second / 9, second)
+    else:
+        frames = (4,) * (medium == "video")
+        first, second = (random.integers(0, 256, (*frames, *size, 3), np.uint8) for size in ((64, 64), (64, 96)))
+        changed = second.copy()
+        changed[(*[slice(2, None)] * len(frames), slice(-12, None), slice(-12, None))] = 0
+    media = {medium: [first, second], f"corrupted_{medium}": [first, changed]}
+    case = mechdx.Case("Look", "Mary", "John", response="So", **media)
+    stack = "audio" if medium == "audio" else "vision"
+    result = mechdx.run("causal_trace", loaded(name)[0], [case], stack=stack, grid=2, layers=[0], min_effect=0)
+    part = {"image": "bottom right region", "video": "stretch 2 of 2", "audio": "stretch 4 of 4"}[medium]
+    assert result.arrays["recovery"].sel(span=f"{part} of {medium} 2").item() == pytest.approx(1, abs=1e-2)
+    assert result.plot("overlay")
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
