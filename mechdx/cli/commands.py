@@ -250,7 +250,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Show the layout that is found in a model, what can be vouched for, and which analyzers will run."""
-    from mechdx.models.loading import load
+    from mechdx.api import load  # with the registry, which adds the analyzers to an inspection
     from mechdx.views.inspection import inspection_text
 
     inspection = load(model, **loading).inspect()
