@@ -300,13 +300,11 @@ def _layer_scores(cases: list[HeadsCase], settings: HeadsSettings, source: Patte
             masses = [weights[:, to_device(span, chosen).long()].sum(-1) for span in case["spans"]]
             scores |= {"mass": torch.stack(masses, -1), "weights": weights.mean(0), "sum_weights": weights.sum(0)}
         if window := case.get("window"):
-            pattern = _pattern(one_row(source, row), chosen, window)
-            scores["sum_window"] = pattern.sum(0)[:, to_device(window, pattern)]
+            scores["sum_window"] = _pattern_among(one_row(source, row), chosen, window).sum(0)
         if browsed := case.get("browsed"):
-            pattern = _pattern(one_row(source, row), chosen, browsed)
-            scores["browsed"] = pattern[..., to_device(browsed, pattern)]
+            scores["browsed"] = _pattern_among(one_row(source, row), chosen, browsed)
         if settings.get("whole"):
-            scores["pattern"] = _pattern(one_row(source, row), chosen, None).cpu()  # all layers' would fill the device
+            scores["pattern"] = _pattern(one_row(source, row), chosen).cpu()  # all layers' would fill the device
         results.append(scores)
     return results
 
@@ -316,7 +314,7 @@ def _cross_scores(cases: list[HeadsCase], settings: HeadsSettings, source: Patte
     chosen = _chosen_heads(settings, source["query"])
     results = []
     for row, case in enumerate(cases):
-        pattern = _pattern(one_row(source, row), chosen, None)
+        pattern = _pattern(one_row(source, row), chosen)
         weights = pattern[:, case["queries"]].mean(1)
         scores = {
             "diagonality": diagonality(pattern[:, case["writers"]]),
@@ -338,6 +336,12 @@ def _chosen_heads(settings: HeadsSettings, by_head: Float[Tensor, "row head ..."
     return to_device([head for head in settings["heads"] or range(n_heads) if head < n_heads], by_head).long()
 
 
-def _pattern(source: PatternSource, chosen: Tensor, queries: list[int] | None) -> Float[Tensor, "head query key"]:
-    """Return one row's attention in the `chosen` heads, from the `queries` or from all positions."""
-    return torch.cat([weights[0, chosen] for _, weights, _ in blocks(source, queries)], 1)
+def _pattern(source: PatternSource, chosen: Tensor) -> Float[Tensor, "head query key"]:
+    """Return one row's attention in the `chosen` heads."""
+    return torch.cat([weights[0, chosen] for _, weights, _ in blocks(source)], 1)
+
+
+def _pattern_among(source: PatternSource, chosen: Tensor, positions: list[int]) -> Float[Tensor, "head query key"]:
+    """Return the part of `_pattern` whose queries and keys are both at these positions."""
+    keys = to_device(positions, chosen).long()
+    return torch.cat([weights[0][..., keys][chosen] for _, weights, _ in blocks(source, positions)], 1)
