@@ -27,6 +27,7 @@ from mechdx.engine.weights.reader import WeightReader
 
 ReadValues = Callable[[list[int], int], Float[Tensor, "position key_value_head d_head"]]
 """Runs the model on token ids, and returns a layer's `v`."""
+_UNITS_AT_ONCE = 64
 
 
 def promoted_tokens(
@@ -82,8 +83,8 @@ def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Pr
         unembedding = weights.of_model("W_U")[:, : len(model.encoder.tokenizer)]  # further columns are padding
         factors = weights.stream_factors()
         writer = cache(lambda layer: weights.writer(layer, "mlp").weight)
-        found = []
-        for unit in units:
+        writes: dict[int, Tensor] = {}
+        for number, unit in enumerate(units):
             layer, name = unit.site.key
             if unit.direction is not None:
                 written = torch.tensor(unit.direction)
@@ -95,12 +96,14 @@ def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Pr
                 name, written = dictionary.convention.writes.name, written.to(dictionary.decoder) @ dictionary.decoder
             if name == "neurons":
                 name, written = "mlp_out", written.to(writer(layer)) @ writer(layer)
-            if name not in (*RESIDUALS, "attn_out", "mlp_out"):
-                found.append(Promoted([], []))
-                continue
-            logits = unit.sign * _factor(factors, layer, name) * written.to(unembedding) @ unembedding
-            best = logits.topk(min(top, len(logits)))
-            found.append(Promoted(model.encoder.words(best.indices.tolist()), best.values.tolist()))
+            if name in (*RESIDUALS, "attn_out", "mlp_out"):
+                writes[number] = unit.sign * _factor(factors, layer, name) * written.to(unembedding)
+        found = [Promoted([], []) for _ in units]
+        for start in range(0, len(writes), _UNITS_AT_ONCE):
+            numbers = list(writes)[start : start + _UNITS_AT_ONCE]
+            logits = torch.stack([writes[number] for number in numbers]) @ unembedding
+            for number, values, ids in zip(numbers, *logits.topk(min(top, logits.shape[1])), strict=True):
+                found[number] = Promoted(model.encoder.words(ids.tolist()), values.tolist())
         return found
 
     site_widths = {unit.site.key: site_shape(model, replace(unit.site, index=None))[0] for unit in units}

@@ -342,8 +342,8 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
     holds_rows = index in plan.get("held", {})
     is_plain = touches_module(layout, plan, index)
     trims = bool(plan.get("trim")) and index == len(layout["layers"]) - 1 and not is_plain
-    mlp_untouched = bool(layer["mlp"]) and not {"neurons", "router", "experts"} & set(touched) and not is_plain
-    gelu = layer.get("gelu") if plan.get("fuse") and mlp_untouched else None
+    may_shorten_mlp = bool(layer["mlp"]) and not {"router", "experts"} & set(touched) and not is_plain
+    gelu = layer.get("gelu") if plan.get("fuse") and may_shorten_mlp else None
     rule = layer.get("delta_rule") if plan.get("unpad") and not (attention_edits or is_plain) else None
     if not (touched or trims or gelu or rule or attention_edits or holds_rows or route["answered"]):
         return
@@ -357,7 +357,7 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
     # These three are each done once, ahead of the first site that calls for them.
     pending_weights = weights_at(layout, index)
     pending_narrowing = holds_rows
-    pending_mlp = mlp_untouched and bool(trims or gelu)
+    pending_mlp = may_shorten_mlp and bool(trims or gelu)
     for name, site in layer["sites"].items():
         key = (index, name)
         if pending_narrowing and f"{site['path']}.".startswith(f"{layer['mixer']}."):
@@ -368,6 +368,9 @@ def _run_layer(root: Envoy, layout: Layout, plan: Pass, index: int, reads: Reads
         if pending_weights and name in ("_mixing", "pattern"):  # these are formed from the scores
             weigh(root, site, pending_weights, frame, end)
             pending_weights = []
+        if pending_mlp and name == "neurons" and name in touched:  # they have to keep all their positions
+            _run_mlp(root, layer, 0, gelu)
+            pending_mlp = False
         if pending_mlp and name in ("mlp_out", "resid_post"):
             _run_mlp(root, layer, plan["scored"] if trims else 0, gelu)
             pending_mlp = False

@@ -15,7 +15,7 @@ import torch
 
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.attribution.nodes import WHOLE_VECTORS, baselines, node_estimates, node_reads, slopes_under
-from mechdx.engine.worker.attribution.paired_runs import count_passes, joined, needs_logits, paired_batches
+from mechdx.engine.worker.attribution.paired_runs import count_passes, fuses, joined, needs_logits, paired_batches
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.scores import score_of
 from mechdx.engine.worker.sweep.batches import after_prefix, grow, in_batches, stacked, with_embedding_std
@@ -180,7 +180,7 @@ def _plan(layout: Layout, settings: AttributionSettings, patched: Patched, sourc
     row = patched["row"]
     run = row["clean"]
     plan: Pass = {"entry": run["entry"], "inputs": run["inputs"], "scored": run["scored"]}
-    plan["unembed"] = needs_logits([row])
+    plan["unembed"], plan["fuse"] = needs_logits([row]), fuses(settings)
     if patched["cut"]:
         cache, cache_row = patched["prefix"]
         cache_rows = torch.full((first + len(sources),), cache_row)

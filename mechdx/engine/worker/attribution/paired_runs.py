@@ -234,6 +234,7 @@ def _run_both(
         plan: Pass = {"entry": runs[0]["entry"], "inputs": stacked(runs), "scored": runs[0]["scored"]}
         if cut:
             plan = {**plan, **after_prefix(plan["inputs"], cut, runs[0]["length"], prefix, torch.arange(len(rows)))}
+        plan["fuse"] = fuses(settings)
         plan["actions"] = noise_actions(list(enumerate(runs)))
         plan["unembed"] = side == "clean" or needs_logits(rows)
         sites = settings["sites"] if steps == 1 and side == differentiated else []
@@ -246,6 +247,11 @@ def _run_both(
         plan["unembed"] = needs_logits(rows)  # for the later passes that start from this plan
         batch["sides"][side] = {"plan": plan, "reads": out["reads"]}
     return batch
+
+
+def fuses(settings: AttributionSettings) -> bool:
+    """Return whether passes may fuse a GELU. Relevance rules replace its gradient, and need the module itself."""
+    return "fit_kernels" in settings["shortcuts"] and not settings["half"] and not settings.get("rules")
 
 
 def needs_logits(rows: list[PairRow]) -> bool:
