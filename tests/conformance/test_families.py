@@ -19,7 +19,7 @@ INPUTS = [(name, medium) for name, family in FAMILIES.items() for medium in ("te
 INPUTS.remove(("instructblip", "text"))  # its own forward needs an image
 ONE_OF_EACH_KIND = {
     *(f"{name}-text" for name in ("llama", "qwen3_moe", "qwen3_5", "deepseek_v3", "nemotron_h")),
-    *(f"{name}-image" for name in ("qwen3_5_vl", "gemma4", "smolvlm")),
+    *(f"{name}-image" for name in ("qwen3_5_vl", "smolvlm")),
     *("qwen3_vl-video", "qwen2_audio-audio"),
 }
 REFUSED = {

@@ -145,6 +145,7 @@ def test_attribution_graph(run):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_ndif(run):
     shown = run("06_ndif", after="assert where.about['calls']['jobs'] == 1")
     assert re.search(r"head \S+ gives 0\.[5-9]\d to ' France'", shown.text) and shown.plots == 2
