@@ -174,8 +174,9 @@ def test_estimates_are_the_gradients_that_hooks_give(load, ids, margin, family, 
     logits = site_hooks.final_logits(hooks.twin, ids["corrupted"], hooks.changes(lambda features: features + nudge))
     (gradient,) = torch.autograd.grad(margin(logits), nudge)
     expected = ((hooks.features(ids["clean"]) - hooks.features(ids["corrupted"])) * gradient).sum(0)
-    assert arrays["mean_share"].dims == ("layer", "feature") and expected.abs().max() > 1e-2
-    np.testing.assert_allclose(arrays["mean_share"][0] * arrays["effect"][0], expected, atol=2e-4, rtol=1e-3)
+    assert arrays["mean_share"].dims == ("layer", "feature") and expected.any()
+    allowed = min(2e-4, expected.abs().max().item() / 50)
+    np.testing.assert_allclose(arrays["mean_share"][0] * arrays["effect"][0], expected, atol=allowed, rtol=1e-3)
 
 
 @slow
