@@ -17,11 +17,7 @@ from tests.support.patching import COMPONENTS
 
 INPUTS = [(name, medium) for name, family in FAMILIES.items() for medium in ("text", *family.media)]
 INPUTS.remove(("instructblip", "text"))  # its own forward needs an image
-ONE_OF_EACH_KIND = {
-    *(f"{name}-text" for name in ("llama", "qwen3_moe", "qwen3_5", "deepseek_v3", "nemotron_h")),
-    *(f"{name}-image" for name in ("qwen3_5_vl", "smolvlm")),
-    *("qwen3_vl-video", "qwen2_audio-audio"),
-}
+ONE_OF_EACH_KIND = {"llama-text", "qwen3_moe-text", "qwen3_5-text", "qwen3_5_vl-image", "qwen2_audio-audio"}
 REFUSED = {
     **{name: {"attention edits"} for name in ("deepseek_v3", "nemotron_h", "nemotron_h_omni")},  # latent; Mamba
 }

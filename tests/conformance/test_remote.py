@@ -16,7 +16,7 @@ from tests.support import tiny
 from tests.support.contract import (
     MEDIA_ANALYZERS,
     PICTURED,
-    TEXT_ANALYZERS,
+    WHITE_BOX,
     assert_same_edits,
     assert_same_on,
     assert_same_paths,
@@ -43,7 +43,17 @@ def simulated(words, monkeypatch):
     return model
 
 
-@TEXT_ANALYZERS
+EVERY_DAY = {"attention", "attention_knockout", "attribution_patching", "causal_trace", "circuit", "logit_lens"}
+
+
+@pytest.mark.parametrize(
+    "analyzer",
+    [
+        pytest.param(one, id=one.key, marks=[] if one.key in EVERY_DAY else [pytest.mark.slow])
+        for one in WHITE_BOX
+        if not one.requires_modalities
+    ],
+)
 def test_contract(simulated, model, analyzer, tmp_path):
     assert_same_on(simulated, model, analyzer, tiny.WIDE, tmp_path)
 
@@ -86,6 +96,7 @@ def test_same_edits(simulated, model):
     assert_same_edits(simulated, model)
 
 
+@pytest.mark.slow
 def test_same_site_maps(simulated, model, words):
     assert_same_site_maps(simulated, model)
     source = mechdx.load(tiny.uneven(tiny.llama()), tokenizer=words)

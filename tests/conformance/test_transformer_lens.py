@@ -231,7 +231,8 @@ def test_mistakes(both):
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", pytest.param(TESTED_MODELS[1], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", TESTED_MODELS[1]])
 def test_real_weights(name):
     module = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ours, reference = (

@@ -10,7 +10,7 @@ import mechdx
 from mechdx import Capability, Case, MechdxError
 from tests.support.servers import SMOL, TEXT_ANALYZERS, assert_runs, serving
 
-pytestmark = pytest.mark.weights
+pytestmark = [pytest.mark.weights, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
