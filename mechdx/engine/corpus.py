@@ -19,6 +19,7 @@ from mechdx.core.formatting import count
 from mechdx.core.journal import Journal
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.generation import Decoding, Request, generate
+from mechdx.engine.inputs.chat_template import plain_turn
 from mechdx.engine.inputs.encoded import Encoded, Form
 from mechdx.engine.job_types import JobOptions, Measure
 from mechdx.readers.text import read_text
@@ -70,7 +71,8 @@ def windows_of(model: CheckedModel, case: Case, name: str, length: int = WINDOW_
     if is_token_ids(case.prompt):
         ids = list(case.prompt)
     else:
-        text = encoder.render(case.text_prompt, {}, (), False) + (case.response or "")
+        before_response, response, _ = plain_turn(encoder.render(case.text_prompt, {}, (), False), case.response or "")
+        text = before_response + response
         ids = encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text.strip() else []
     ids = ids[len(before) :] if ids[: len(before)] == before else ids
     n_done = 0 if before else 1

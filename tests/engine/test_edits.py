@@ -63,6 +63,7 @@ def test_every_analyzer_sees_an_edit_as_changed_weights(words, build, analyzer):
     layers = changed.model.layers
     (layers[0].linear_attn.out_proj if first else layers[0].self_attn.o_proj).weight.data *= -0.5
     layers[1].self_attn.o_proj.weight.data -= torch.outer(UNIT, UNIT) @ layers[1].self_attn.o_proj.weight.data
+    layers[3].mlp.up_proj.weight.data[5] = 0
     layers[3].mlp.down_proj.weight.data[:, 5] = 0
     edited = mechdx.load(build(), tokenizer=words).edited(Scale("heads.0", -0.5))
     edited = edited.edited([Project("attn_out.1", VECTOR), Ablate("neurons.3.5")])

@@ -16,6 +16,7 @@ BACKEND = "sim"
 FIRST, SECOND = f"{BACKEND}:0", f"{BACKEND}:1"
 
 _setup_privateuseone_for_python_backend(BACKEND)
+getattr(torch, BACKEND).get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 torch.autograd.set_multithreading_enabled(False)  # autograd has no worker threads for a backend written in Python
 torch.accelerator.empty_cache = lambda: None  # nor has it an allocator; accelerate calls this as it places weights
 
