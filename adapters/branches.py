@@ -58,7 +58,7 @@ def _mixer_branch(layer: LayerRecording, mixers: list[str]) -> Branch | None:
         return None
     names = [f"_inlet{number}" for number in range(len(inlets))]
     for name, event in zip(names, inlets, strict=True):
-        layer.add(name, event)["width"] = 0 if event.value is None else event.value.numel() // layer.probes.length
+        layer.add(name, event)["width"] = layer.width_of(event)
     return {"reads": "resid_pre", "norm": norm, "inlets": names}
 
 

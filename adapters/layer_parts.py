@@ -170,8 +170,8 @@ def _add_heads(layer: LayerRecording, name: str, mixer: str, call: Event | None,
     heads, projected = _first_of_low_rank_pair(layer, call, *projections[-1])
     count = n_heads or _count_heads(layer, heads, call)
     if not count and call is None and not layer.probes.is_decoder_only:
-        count = _count_heads_by_size(layer.module(mixer), _width(layer, heads))
-    if isinstance(count, int) and count and _width(layer, heads) % count == 0:
+        count = _count_heads_by_size(layer.module(mixer), layer.width_of(heads))
+    if isinstance(count, int) and count and layer.width_of(heads) % count == 0:
         layer.add(name, heads)["heads"] = count
     return projected
 
@@ -190,15 +190,10 @@ def _first_of_low_rank_pair(
     return entry, output
 
 
-def _width(layer: LayerRecording, event: Event) -> int:
-    """Return how many numbers an event's value has for each position."""
-    return 0 if event.value is None else event.value.numel() // layer.probes.length
-
-
 def _count_heads(layer: LayerRecording, heads: Event, call: Event | None) -> object:
     """Return the number of heads by the attention call's output, or else by the mixer's attributes; 0 if unknown."""
     if call is not None and call.value is not None:
-        return call.value.shape[2] if call.value.shape[2:].numel() == _width(layer, heads) else 0
+        return call.value.shape[2] if call.value.shape[2:].numel() == layer.width_of(heads) else 0
     mixer = layer.module(heads.path.rpartition(".")[0])
     holders = [mixer]
     if mixer_kind(mixer) == "softmax":

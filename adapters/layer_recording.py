@@ -53,6 +53,10 @@ class LayerRecording:
     def module(self, path: str) -> Any:
         return self.probes.model.get_submodule(path)
 
+    def width_of(self, event: Event) -> int:
+        """Return how many numbers an event's value has for each position."""
+        return 0 if event.value is None else event.value.numel() // self.probes.length
+
     def rows(self, event: Event) -> Tensor:
         """Return the value, as [position, feature], of an event that is known to have that shape."""
         rows = self.probes.rows(event)

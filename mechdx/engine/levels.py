@@ -32,7 +32,7 @@ def levels(model: CheckedModel, example: Encoded) -> list[Check]:
     """Return a check for every level and shortcut on this kind of input: the worst of those that it rests on."""
     layout = model.layout
     names_by_level = LEVELS | {name: (name,) for name in model.media_sites([example])}
-    if "stack" in layout and "source" in layout["stack"]:
+    if model.has_cross_attention:
         names_by_level |= _CROSS_LEVELS
     sums = [layer["sums"] for layer in layout["layers"]]
     if all("attn_out" in layer and layer["attn_out"]["total"] == "resid_post" for layer in sums):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mechdx.analyzers.patching._arrays import Variables
+from mechdx.core.arrays import padded
 from mechdx.core.formatting import listed
 from mechdx.core.sites import Site
 from mechdx.engine.attribution_graph import holds_units
@@ -83,10 +84,9 @@ class NodeScores:
     def by_layer(self) -> tuple[Variables, Variables]:
         """Return the variable `estimate`, of every unit at all positions together, and its coordinates."""
         rows = [self.scores[index].sum(0) for index in self.unit_sites]
-        width = max(map(len, rows))
-        padded = [np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows]
+        table = padded(rows, dtype=rows[0].dtype)
         layers = [self.sites[index]["site"][0] for index in self.unit_sites]
-        return {"estimate": (("layer", "unit"), np.stack(padded))}, {"layer": layers, "unit": np.arange(width)}
+        return {"estimate": (("layer", "unit"), table)}, {"layer": layers, "unit": np.arange(table.shape[1])}
 
     def score_of(self, node: Node) -> float:
         index, position, unit = node

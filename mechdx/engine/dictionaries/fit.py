@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mechdx.core.errors import MechdxError
 from mechdx.engine.checked_model import CheckedModel
-from mechdx.engine.corpus import paragraphs
+from mechdx.engine.corpus import in_chunks, paragraphs
 from mechdx.engine.dictionaries.coder import Coder, Convention
 from mechdx.engine.dictionaries.placement import Placement, place
 from mechdx.engine.inputs.encoded import Encoded
@@ -103,7 +103,7 @@ class Sample:
         }
         if missing := wanted - self._values.keys():
             actions: Actions = {key: [{"op": "read"}] for key in missing}
-            reads: list[Reads] = [self._run(rows, actions, 0)["reads"] for rows in self._batches()]
+            reads: list[Reads] = [self._run(rows, actions, 0)["reads"] for rows in in_chunks(self._rows, _BATCH)]
             self._values |= {key: torch.cat([one[key][:, -self._length :] for one in reads]) for key in missing}
 
     def ordinary(self, placement: Placement) -> Bool[Tensor, "token"]:
@@ -128,7 +128,7 @@ class Sample:
         kept = self.ordinary(placement)
         everywhere = change.new_zeros(len(kept), change.shape[1]).index_put((kept,), change)
         losses = []
-        for rows, vectors in zip(self._batches(), everywhere.split(_BATCH * self._length), strict=True):
+        for rows, vectors in zip(in_chunks(self._rows, _BATCH), everywhere.split(_BATCH * self._length), strict=True):
             add = partial(_add_at_end, placement, vectors, self._length)
             logits = self._run(rows, {placement.writes.key: [{"op": "call", "function": add}]}, self._length)["logits"]
             following = torch.tensor([row.ids[1 - self._length :] for row in rows], device=logits.device)
@@ -146,9 +146,6 @@ class Sample:
             active_features=reconstruction.active_features,
             n_tokens=len(target),
         )
-
-    def _batches(self) -> list[Sequence[Encoded]]:
-        return [self._rows[start : start + _BATCH] for start in range(0, len(self._rows), _BATCH)]
 
     def _run(self, rows: Sequence[Encoded], actions: Actions, scored: int) -> Any:
         plan: Pass = {"entry": "model", "inputs": self.model.inputs(rows), "actions": actions, "scored": scored}

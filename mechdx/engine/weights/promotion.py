@@ -19,6 +19,7 @@ from mechdx.core.errors import MechdxError
 from mechdx.core.sites import RESIDUALS, Site
 from mechdx.core.stacks import StackKind
 from mechdx.engine.checked_model import CheckedModel
+from mechdx.engine.corpus import in_chunks
 from mechdx.engine.dictionaries.splicing import dictionaries_of
 from mechdx.engine.model_sites import site_shape
 from mechdx.engine.units import Unit
@@ -99,8 +100,7 @@ def promoted_by(model: CheckedModel, units: Sequence[Unit], top: int) -> list[Pr
             if name in (*RESIDUALS, "attn_out", "mlp_out"):
                 writes[number] = unit.sign * _factor(factors, layer, name) * written.to(unembedding)
         found = [Promoted([], []) for _ in units]
-        for start in range(0, len(writes), _UNITS_AT_ONCE):
-            numbers = list(writes)[start : start + _UNITS_AT_ONCE]
+        for numbers in in_chunks(writes, _UNITS_AT_ONCE):
             logits = torch.stack([writes[number] for number in numbers]) @ unembedding
             for number, values, ids in zip(numbers, *logits.topk(min(top, logits.shape[1])), strict=True):
                 found[number] = Promoted(model.encoder.words(ids.tolist()), values.tolist())

@@ -273,12 +273,12 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
         module = module_at(root, layer["path"])
         if index < first_layer and "reshapes" in layer:  # what lies between stages needs the right shapes
             if not layer["reshapes"]:
-                module.skip((module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input)
+                module.skip(_as_output(layer, module.input))
             continue
         if index in plan.get("skipped", {}) and not layer.get("hands_on"):
             stored = plan["skipped"][index]
             output = in_own_shape(layer["sites"]["resid_post"], stored[to_device(plan["runs"], stored)], module.input)
-            module.skip((output, *[None] * (layer["arity"] - 1)) if layer["arity"] else output)
+            module.skip(_as_output(layer, output))
             continue
         if index < first_layer and "feeds" in layout.get("stack", ()) and "skipped" not in plan:
             # A tower's decoder may take this layer's output, and none is stored.
@@ -291,7 +291,7 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
                 placeholder = module.output
                 continue
             if placeholder is None:
-                placeholder = (module.input, *[None] * (layer["arity"] - 1)) if layer["arity"] else module.input
+                placeholder = _as_output(layer, module.input)
             module.skip(placeholder)
             continue
         n_rows += len(joins.get(index, ()))
@@ -304,6 +304,11 @@ def _run_layers(root: Envoy, layout: Layout, plan: Pass) -> Reads:
             _enter_layer(module, layer, index, plan, index > first_layer, route)
         _run_layer(root, layout, plan, index, reads, route)
     return reads
+
+
+def _as_output(layer: Layer, residual: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor | None, ...]:
+    """Return a residual in the form in which the layer returns its own."""
+    return (residual, *[None] * (layer["arity"] - 1)) if layer["arity"] else residual
 
 
 def _enter_layer(module: Envoy, layer: Layer, index: int, plan: Pass, has_rows: bool, route: LayerRoute) -> None:
