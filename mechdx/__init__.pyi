@@ -19,6 +19,7 @@ from .core.edits import Ablate as Ablate
 from .core.edits import Add as Add
 from .core.edits import Apply as Apply
 from .core.edits import Attend as Attend
+from .core.edits import LowRank as LowRank
 from .core.edits import Project as Project
 from .core.edits import Scale as Scale
 from .core.edits import Splice as Splice

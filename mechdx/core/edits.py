@@ -23,7 +23,7 @@ On = Literal["prompt", "generated", "both"]
 To = Literal["zero", "mean", "resample"]
 
 FORMAT = "mechdx.edits"
-VERSION = 3
+VERSION = 4
 MOST_BYTES = 1 << 30
 
 
@@ -199,6 +199,24 @@ class Project(Edit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class LowRank(Edit):
+    """Add a low-rank linear map of a site to it: h becomes h + (h `read`ᵀ) `write`, as in ReFT (Wu et al. 2024)."""
+
+    read: Any
+    write: Any
+    """These two are [rank, d]: each row of `write` is added in proportion to the product with that row of `read`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store_array("read")
+        self._store_array("write")
+        if self.read.ndim != 2 or self.read.shape != self.write.shape:
+            raise MechdxError(
+                f"`read` and `write` are both [rank, d]; their shapes are {self.read.shape} and {self.write.shape}."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Apply(Edit):
     """Replace a site by `function` of it. This edit cannot be stored, since a function is code.
 
@@ -367,7 +385,8 @@ def edits_from(stored: Iterable[dict[str, Any]]) -> list[Edit]:
 
 
 def _edit_from(entry: dict[str, Any]) -> Edit:
-    kinds: dict[str, Callable[..., Edit]] = {kind.__name__: kind for kind in (Ablate, Scale, Add, Project, Attend)}
+    stored_kinds = (Ablate, Scale, Add, Project, LowRank, Attend)
+    kinds: dict[str, Callable[..., Edit]] = {kind.__name__: kind for kind in stored_kinds}
     kind = entry.pop("kind")
     if kind == "Splice":
         return Splice(StoredDictionary(**entry.pop("dictionary")), **entry)
@@ -380,6 +399,6 @@ def as_edits(given: Any) -> list[Edit]:
         return [given]
     if not isinstance(given, list | tuple):
         raise MechdxError(
-            f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply, Attend or Splice; got {given!r:.80}."
+            f"An edit is a mechdx.Ablate, Scale, Add, Project, LowRank, Apply, Attend or Splice; got {given!r:.80}."
         )
     return [edit for item in given for edit in as_edits(item)]

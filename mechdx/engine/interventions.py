@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
-from mechdx.core.edits import Ablate, Add, Apply, Edit, Project, Scale
+from mechdx.core.edits import Ablate, Add, Apply, Edit, LowRank, Project, Scale
 from mechdx.core.errors import MechdxError
 from mechdx.core.sites import Site
 from mechdx.engine.inputs.attended_spans import edited_tokens
@@ -115,12 +115,15 @@ def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
         op, value = "add", shaped(edit.vector) * float(edit.strength)
     elif isinstance(edit, Project):
         op, value = "project", torch.tensor(_orthonormal_rows(edit, site_shape(model, site)))
+    elif isinstance(edit, LowRank):
+        maps = [torch.stack([shaped(row).flatten() for row in rows]) for rows in (edit.read, edit.write)]
+        op, value = "low_rank", torch.stack(maps)
     elif isinstance(edit, Ablate) and (edit.to == "resample" or edit.template):
         op, value = edit.to, torch.stack([shaped(row) for row in np.atleast_1d(edit.value)])
     elif isinstance(edit, Ablate):
         op, value = "replace", 0.0 if edit.value is None else shaped(edit.value)
     else:
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, Apply or Attend; got {edit!r:.80}.")
+        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, LowRank, Apply or Attend; got {edit!r:.80}.")
     return cast("WorkerEdit", {"op": op, "value": value, **where})
 
 

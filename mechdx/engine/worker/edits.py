@@ -180,6 +180,10 @@ def _changed(part: Tensor, edit: Edit, rows: Tensor) -> Tensor:
     if op == "project":
         with torch.autocast(part.device.type, enabled=False):
             return part - (part.reshape(*part.shape[:2], -1) @ value.T @ value).reshape(part.shape)
+    if op == "low_rank":
+        read, write = value
+        with torch.autocast(part.device.type, enabled=False):
+            return part + (part.reshape(*part.shape[:2], -1) @ read.T @ write).reshape(part.shape)
     if op == "replace":
         return value
     if op == "scale":

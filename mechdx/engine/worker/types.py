@@ -325,9 +325,10 @@ class Edit(EditedTokens):
     """A change of a site's value."""
 
     op: str
-    """One of "replace", "mean", "resample", "scale", "add", "project" or "apply"."""
+    """One of "replace", "mean", "resample", "scale", "add", "project", "low_rank" or "apply"."""
     value: NotRequired[Tensor | float | list[float]]
-    """For "mean" and "resample" it has a row for each position. For "project" it is orthonormal rows, each flat."""
+    """For "mean" and "resample" it has a row for each position. For "project" it is orthonormal rows, each flat.
+    For "low_rank" it is [read or write, rank, size]."""
     function: NotRequired[Callable[[Tensor], Any]]
     """For "apply", in place of a `value`: the user's; see `worker.user_edits`."""
     index: int | None
