@@ -67,5 +67,5 @@ def require_sums(model: CheckedModel, names: Collection[str] = SUMS) -> None:
         raise MechdxError(
             f"This analysis follows each head's own part of the residual, and {edit} is a "
             "function of a sum of such parts, which cannot be divided among them. Use `causal_trace` or "
-            "`attribution_patching`; or `Scale`, `Add`, `Project` or `Ablate` at the site itself."
+            "`attribution_patching`; or `Scale`, `Add`, `Project`, `LowRank` or `Ablate` at the site itself."
         )

@@ -123,7 +123,9 @@ def worker_edit(model: CheckedModel, edit: Edit, site: Site) -> WorkerEdit:
     elif isinstance(edit, Ablate):
         op, value = "replace", 0.0 if edit.value is None else shaped(edit.value)
     else:
-        raise MechdxError(f"An edit is a mechdx.Ablate, Scale, Add, Project, LowRank, Apply or Attend; got {edit!r:.80}.")
+        raise MechdxError(
+            f"An edit is a mechdx.Ablate, Scale, Add, Project, LowRank, Apply or Attend; got {edit!r:.80}."
+        )
     return cast("WorkerEdit", {"op": op, "value": value, **where})
 
 

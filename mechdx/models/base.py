@@ -170,7 +170,8 @@ class Model:
         """Return this model with edits made in every trace, generation and analysis. No weight is copied or changed.
 
         Args:
-            *edits: Each a `mechdx.Ablate`, `Scale`, `Add`, `Project`, `Apply`, `Attend` or `Splice`, or a list of them.
+            *edits: Each a `mechdx.Ablate`, `Scale`, `Add`, `Project`, `LowRank`, `Apply`, `Attend` or `Splice`, or a
+                list of them.
         """
         raise MechdxError(f"{self.name} is a black box, so it cannot be edited. Pass a model with open weights.")
 

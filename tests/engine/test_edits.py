@@ -9,15 +9,17 @@ import torch
 from torch.testing import assert_close
 
 import mechdx
-from mechdx import Ablate, Add, Case, MechdxError, Project, Scale
+from mechdx import Ablate, Add, Case, LowRank, MechdxError, Project, Scale
 from tests.support import oracle, tiny
 from tests.support.contract import TEXT_ANALYZERS, assert_same_result, enough, quick
 from tests.support.helpers import token, trace
 from tests.support.patching import logits_of
+from tests.support.paths import STORED
 
 PROMPT, SHORT = tiny.CASES[0].prompt, tiny.SHORT.prompt
 VECTOR = torch.linspace(-1, 2, 32)
 UNIT = VECTOR / VECTOR.norm()
+READ, WRITE = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(0)) / 4
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
 
@@ -37,6 +39,7 @@ def head(change):
         (Scale("mlp_out", 0.5), [(layer, "mlp_out", lambda x: x / 2) for layer in range(4)]),
         (Add("resid_pre.2", VECTOR, 0.5), [(2, "resid_pre", lambda x: x + VECTOR / 2)]),
         (Project(("attn_out", -3), 7 * VECTOR), [(1, "attn_out", lambda x: x - (x @ UNIT)[..., None] * UNIT)]),
+        (LowRank("resid_pre.2", READ, WRITE), [(2, "resid_pre", lambda x: x + x @ READ.T @ WRITE)]),
     ],
     ids=lambda value: repr(value) if not isinstance(value, list) else "",
 )
@@ -153,13 +156,29 @@ def test_edits_are_saved_and_read_back(model, tmp_path):
     assert mechdx.read_edits(tmp_path / "edits.json") == stored
 
 
+def test_a_low_rank_edit_of_one_head_and_of_all(model, words):
+    def across_heads(x):
+        return x + (x.flatten(2) @ READ.T @ WRITE).view_as(x)
+
+    edited = model.edited(LowRank("1.1", READ[:, :8], WRITE[:, :8]), LowRank("heads.2", READ, WRITE))
+    changes = [(1, "head", head(lambda x: x + x @ READ[:, :8].T @ WRITE[:, :8])), (2, "head", across_heads)]
+    assert_close(logits_of(edited, PROMPT)[0], oracle.logits(tiny.llama(), words.encode(PROMPT), changes), **CLOSE)
+
+
+def test_version_4_of_the_stored_form(tmp_path):
+    edits = [LowRank("mlp_out.2", [[1, 0.5], [0, -2]], [[0.25, 0], [3, 1]], at=-1), Scale("1.1", 0.5)]
+    assert mechdx.read_edits(STORED / "edits-v4.json") == edits
+    path = mechdx.save_edits(edits, tmp_path / "edits.json")
+    assert json.loads(path.read_text())["version"] == 4 and mechdx.read_edits(path) == edits
+
+
 def test_format_version_1_of_edits_still_opens(tmp_path):
     edits = [{"kind": "Add", "site": "resid_post.8", "on": "generated", "vector": [1.0, -0.5], "strength": 2.0}]
     text = json.dumps({"format": "mechdx.edits", "version": 1, "edits": edits})
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "e.json").write_text(text, encoding)
         assert mechdx.read_edits(tmp_path / "e.json") == [Add("resid_post.8", [1, -0.5], 2.0, on="generated")]
-    for damaged, message in [(text[:-9], "damaged"), ("[]", "damaged"), (text.replace(": 1,", ": 4,"), "Upgrade")]:
+    for damaged, message in [(text[:-9], "damaged"), ("[]", "damaged"), (text.replace(": 1,", ": 5,"), "Upgrade")]:
         (tmp_path / "e.json").write_text(damaged)
         with pytest.raises(MechdxError, match=message):
             mechdx.read_edits(tmp_path / "e.json")
@@ -179,6 +198,8 @@ def test_format_version_1_of_edits_still_opens(tmp_path):
         (lambda: Scale("1.1", float("nan")), "finite"),
         (lambda: Add("resid_post.1", [1.0, 2.0]), r"has shape \(32,\)"),
         (lambda: Project("resid_post", torch.zeros(32)), "all zeros"),
+        (lambda: LowRank("mlp_out", READ, WRITE[:2]), r"both \[rank, d\]"),
+        (lambda: LowRank("mlp_out", READ.T, WRITE.T), r"has shape \(32,\)"),
         (lambda: "ablate 1.1", "An edit is"),
     ],
 )

@@ -153,6 +153,7 @@ def _edited_outputs(model):
         mechdx.Scale("k.3.0", -1, on="prompt"),
         mechdx.Add("resid_pre.2", vector, on="generated"),
         mechdx.Project("mlp_out", torch.stack([vector, vector.square()])),
+        mechdx.LowRank("attn_out.2", vector[None] / 8, vector.cos()[None]),
         mechdx.Apply("heads.3.2", lambda x: x.relu() * vector[8].to(x), at=[1, -2]),
     )
     m, prompt = mechdx.patch(edited), tiny.SHORT.prompt
