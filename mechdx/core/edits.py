@@ -21,6 +21,7 @@ from mechdx.core.validation import check_option
 
 On = Literal["prompt", "generated", "both"]
 To = Literal["zero", "mean", "resample"]
+ExportKind = Literal["adapter", "weights"]
 
 FORMAT = "mechdx.edits"
 VERSION = 4

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from mechdx.analyzers.base.judges import GraderOption
+    from mechdx.core.edits import ExportKind
     from mechdx.diagnosis.examples import Features
     from mechdx.models.base import Model
 
@@ -76,12 +77,25 @@ class Report:
         Args:
             model: Anything that `load` takes. It is not changed.
         """
+        return self._required_remedy().apply(model)
+
+    def export(self, model: Any, folder: str | PathLike[str], kind: ExportKind = "adapter") -> Path:
+        """Write the model that `apply` gives in a form that plain transformers loads, and return the folder.
+
+        Args:
+            model: Anything that `load` takes. It is not changed.
+            folder: A new or an empty folder.
+            kind: "adapter" for a LoRA, which needs the `peft` extra; or "weights" for a whole checkpoint.
+        """
+        return self._required_remedy().export(model, folder, kind)
+
+    def _required_remedy(self) -> Remedy:
         if self.remedy is None:
             message = "No remedy was confirmed."
             if self.remedies:
                 message += " To try one all the same, use `report.remedies[0].apply`."
             raise MechdxError(message)
-        return self.remedy.apply(model)
+        return self.remedy
 
     def mark(
         self, cases: Any, *, features: Features | None = None, judge: Any = None, grader: GraderOption = None

@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
 from mechdx.core.case import Case
-from mechdx.core.edits import Edit, as_edits
+from mechdx.core.edits import Edit, ExportKind, as_edits
 from mechdx.core.errors import MechdxError, suggest
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
@@ -63,6 +65,11 @@ class WhiteBoxModel(CheckedModel):
 
     def edited(self, *edits: Any) -> WhiteBoxModel:
         return self._with_edits(as_edits(edits), None)
+
+    def export(self, folder: str | PathLike[str], kind: ExportKind = "adapter") -> Path:
+        from mechdx.engine.exporting import export
+
+        return export(self, Path(folder).expanduser(), kind)
 
     def _with_edits(self, edits: Sequence[Edit], unnamed: str | None) -> WhiteBoxModel:
         # Imported late, since it brings pandas, xarray and the readers.

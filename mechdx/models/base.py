@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+from mechdx.core.edits import ExportKind
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
@@ -174,6 +177,17 @@ class Model:
                 list of them.
         """
         raise MechdxError(f"{self.name} is a black box, so it cannot be edited. Pass a model with open weights.")
+
+    def export(self, folder: str | PathLike[str], kind: ExportKind = "adapter") -> Path:
+        """Write an edited model in a form that plain transformers loads, and return the folder.
+
+        What was written is loaded, and kept only if it gives this model's logits.
+
+        Args:
+            folder: A new or an empty folder.
+            kind: "adapter" for a LoRA, which needs the `peft` extra; or "weights" for a whole checkpoint.
+        """
+        raise MechdxError(f"{self.name} gives only replies, so it has no weights to export. Pass an edited model.")
 
     def inspect(self) -> dict[str, Any]:
         """Return what `mechdx check` prints."""

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
+from mechdx.core.edits import ExportKind
+from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import printable
 from mechdx.diagnosis.records import Bar
 from mechdx.models.base import Model
@@ -66,6 +70,21 @@ class Remedy:
             model: Anything that `load` takes. It is not changed.
         """
         return self.treatment.apply(model)
+
+    def export(self, model: Any, folder: str | PathLike[str], kind: ExportKind = "adapter") -> Path:
+        """Write the model with this remedy in a form that plain transformers loads, and return the folder.
+
+        Args:
+            model: Anything that `load` takes. It is not changed.
+            folder: A new or an empty folder.
+            kind: "adapter" for a LoRA, which needs the `peft` extra; or "weights" for a whole checkpoint.
+        """
+        if self.treatment.kind != "edits":
+            raise MechdxError(
+                f"The remedy “{self.name}” changes how the model is asked, so no weights hold it. Use its `apply`; "
+                "`report.save` keeps it."
+            )
+        return self.apply(model).export(folder, kind)
 
     def __repr__(self) -> str:
         return printable(f"Remedy({self.text})")

@@ -145,18 +145,21 @@ def carry(
     if edits_features_at(layout, site):
         raise ValueError(f"the features of `{site[1]}` in layer {site[0]} are edited, so it is no sum of parts")
     edits = edits_at(layout, site)
-    linear_parts: list[Edit] = []
-    for edit in edits:
-        if edit["op"] == "apply":
-            raise ValueError(f"`Apply` edits `{site[1]}` in layer {site[0]}, so what follows is no sum of parts")
-        if edit["op"] in ("replace", "mean", "resample"):
-            linear_parts.append({**edit, "op": "scale", "value": 0.0})
-        elif edit["op"] != "add":
-            linear_parts.append(edit)
-    if linear_parts:
+    if any(edit["op"] == "apply" for edit in edits):
+        raise ValueError(f"`Apply` edits `{site[1]}` in layer {site[0]}, so what follows is no sum of parts")
+    if linear := linear_parts(edits):
         for difference in differences:
-            apply_edits(difference, linear_parts, frame, end)
+            apply_edits(difference, linear, frame, end)
     return bool(edits)
+
+
+def linear_parts(edits: Sequence[Edit]) -> list[Edit]:
+    """Return affine edits without the constants that they add."""
+    return [
+        {**edit, "op": "scale", "value": 0.0} if edit["op"] in ("replace", "mean", "resample") else edit
+        for edit in edits
+        if edit["op"] != "add"
+    ]
 
 
 def with_edits(root: Envoy, layout: Layout, frame: Frame | None) -> Envoy:
