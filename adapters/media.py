@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from copy import copy, deepcopy
 from math import ceil, isqrt
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 from transformers.video_utils import VideoMetadata
 
+from mechdx.core.digest import Unnamable, digest
 from mechdx.core.errors import CaseError
+from mechdx.core.recent import Recent
 from mechdx.engine.inputs.spans import ranges
 from mechdx.media.grids import Grid, even_boxes
 from mechdx.media.items import Media
@@ -31,12 +35,38 @@ _VIDEO_TOKEN_TYPE = 2
 """What a processor's `mm_token_type_ids` hold at a video's tokens."""
 
 
+_PROCESSED_BYTES = 2**28
+
+
+class _RememberingImages:
+    """Stands in for an image processor, and copies what it made before of the same pictures and settings."""
+
+    def __init__(self, images: Any, made: Recent[Any]) -> None:
+        self._images = images
+        self._made = made
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._images, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            key = digest([type(self._images), vars(self._images), args, kwargs])
+        except Unnamable:
+            return self._images(*args, **kwargs)
+        if (features := self._made.get(key)) is None:
+            features = self._images(*args, **kwargs)
+            sizes = (getattr(leaf, "nbytes", 0) for leaf in tree_leaves(dict(features)))
+            self._made.put(key, features, sum(sizes))
+        return deepcopy(features)
+
+
 class ProcessorMedia:
     """The `MediaRules` of a transformers processor. Token ids come from the model's config: processors' differ."""
 
     def __init__(self, processor: Any, config: Any, override: LayoutOverride) -> None:
         self._processor = processor
         self._override = override
+        self._processed: Recent[Any] = Recent(_PROCESSED_BYTES)
         parts = {medium: _first_attribute(processor, names) for medium, names in _COMPONENTS.items()}
         tokens = {
             medium: _first_attribute(config, _TOKEN_FIELDS[medium]) for medium in parts if parts[medium] is not None
@@ -72,7 +102,10 @@ class ProcessorMedia:
                     raise CaseError("This model takes one video at a time.")
                 arguments |= {"videos": [videos[0].frames], "video_metadata": _video_metadata(videos[0])}
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        tensors = dict(self._processor(text=[text], return_tensors="pt", **arguments))
+        processor = copy(self._processor)
+        if "image" in media:
+            processor.image_processor = _RememberingImages(processor.image_processor, self._processed)
+        tensors = dict(processor(text=[text], return_tensors="pt", **arguments))
         tensors.pop("video_metadata", None)
         return tensors
 

@@ -70,12 +70,12 @@ def _members(value: Any) -> list[Any]:
         return [type(value), value.state_dict()]
     if isinstance(value, FunctionType):
         held = [value.__module__, value.__qualname__, [cell.cell_contents for cell in value.__closure__ or ()]]
-        if _is_library(value.__module__):
+        if is_library(value.__module__):
             return held
         used = {name: value.__globals__[name] for name in _names_used(value.__code__) if name in value.__globals__}
         return [*held, value.__code__, value.__defaults__, value.__kwdefaults__, used]
     if isinstance(value, ModuleType | type):
-        library = _is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        library = is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         own = {} if library else {name: member for name, member in vars(value).items() if _is_content(name, member)}
         return [value.__name__, own, getattr(value, "__bases__", ())]
     if isinstance(value, staticmethod | classmethod | property):
@@ -98,7 +98,7 @@ def _names_used(code: CodeType) -> set[str]:
     }
 
 
-def _is_library(name: str | None) -> bool:
+def is_library(name: str | None) -> bool:
     """Return whether a module is installed code, which is known by its name alone."""
     package = (name or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""

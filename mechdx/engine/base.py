@@ -266,7 +266,10 @@ class EngineModel(Model):
         """Run one job's calls and return what each gives. A remote model overrides this."""
         progress = {"advance": callbacks["advance"]} if "advance" in callbacks else {}
         with self.in_use():
-            return [function(self.root, self.layout, *args, **progress) for function, args in calls]
+            layout = self.layout
+            if store := self.live.opened.tower_outputs:
+                layout = {**layout, "tower_outputs": store}
+            return [function(self.root, layout, *args, **progress) for function, args in calls]
 
     def inputs(self, batch: Sequence[Encoded]) -> ModelInputs:
         """Return the inputs of a pass over a batch, padded as `row_starts` says."""

@@ -7,6 +7,7 @@ from mechdx.engine.checks import Checks
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.inputs.encoding import Encoder
 from mechdx.engine.live import Live
+from mechdx.engine.worker.types import Spelling
 from mechdx.models.base import Capability
 
 _REQUIRED_CHECKS = {
@@ -24,6 +25,11 @@ class CheckedModel(EngineModel):
     ) -> None:
         super().__init__(name=name, backend=backend, live=live, encoder=encoder, revision=revision, example=example)
         self.checks = Checks(self)
+
+    def choose_spelling(self, clean: Encoded, spellings: list[Spelling]) -> int:
+        if clean.media and not self.remote and self.live.opened.tower_outputs:
+            self.checks.of(clean, ["resid_pre"])  # the towers' outputs are kept only from the first check on
+        return super().choose_spelling(clean, spellings)
 
     def lacks(self, capability: Capability, prove: bool = True) -> str | None:
         """Return why the model lacks a capability, or None. Proving one takes a few short passes."""

@@ -31,6 +31,7 @@ R = TypeVar("R")
 _UNCHANGED = 1e-6
 _REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
 _REMEDIES["attend"] = ("`Attend` needs sdpa or eager attention",)
+_TOWERS_FALLBACK = "The media were encoded again for each call: the numbers are exact"
 _STEP_FALLBACKS = {"cached_steps": "Each token took a whole pass", "padded_steps": "Prompts were not batched"}
 
 
@@ -222,6 +223,7 @@ class Checks:
         }
         relied_on = [checks.get(name) for name in (*self._forward_verdicts[self._model.setup], *names)]
         journal.checks.update({check.name: check for check in chain(relied_on, *tried.values()) if check})
+        _note_shortcut(checks.get("tower_outputs"), _TOWERS_FALLBACK, journal)
         for name, at_sites in tried.items():
             if failed := next((check for check in at_sites if check and not check.passed), None):
                 fallback = "the plain path, one whole forward a site" if name == SHORTCUTS[0] else "a path without it"
@@ -252,13 +254,10 @@ class Checks:
             checks |= {name: _as_check(name, example, verdict) for name, verdict in verdicts.items()}
             journal.announce("")
         journal.checks.update({checks[name].name: checks[name] for name in self._needed})
+        _note_shortcut(checks.get("tower_outputs"), _TOWERS_FALLBACK, journal)
         passed = []
         for name, fallback in _STEP_FALLBACKS.items():
-            journal.checks[checks[name].name] = checks[name]
-            if not checks[name].passed:
-                journal.caveat(
-                    f"The shortcut {checks[name]}. {fallback}: the replies are the same, it was only slower."
-                )
+            if not _note_shortcut(checks[name], f"{fallback}: the replies are the same", journal):
                 break
             passed.append(name)
         return passed
@@ -317,6 +316,16 @@ class Checks:
         """Return the user's input, at a length that suits a probe, and one that differs from it."""
         encoder = self._model.encoder
         return encoder.probes(example, encoder.continuation("", TEXT))
+
+
+def _note_shortcut(check: Check | None, fallback: str, journal: Journal) -> bool:
+    """Put a shortcut's check in the journal, with a caveat if it failed. Return whether it was made and passed."""
+    if check is None:
+        return False
+    journal.checks[check.name] = check
+    if not check.passed:
+        journal.caveat(f"The shortcut {check}. {fallback}, it was only slower.")
+    return check.passed
 
 
 def _length_in(stack: int, encoded: Encoded) -> int:

@@ -12,7 +12,8 @@ from nnsight import Envoy
 from torch import nn
 
 from mechdx.engine.added_sites import keep_module_sites
-from mechdx.engine.user_code import seen_by_traces, user_code, user_hooks
+from mechdx.engine.tower_outputs import TowerOutputs
+from mechdx.engine.user_code import runs_user_code, seen_by_traces, user_code, user_hooks
 from mechdx.engine.worker.nnsight_compat import torch_module
 from mechdx.engine.worker.types import Layout
 
@@ -36,6 +37,8 @@ class Opened:
     """If the model was converted, some token ids and the original's logits for them."""
     proofs: dict[str, dict[Any, Any]] = field(default_factory=dict)
     """The tables of `Checks`."""
+    tower_outputs: TowerOutputs | None = None
+    """What its towers have made, if that may be kept."""
 
 
 class Live:
@@ -83,8 +86,20 @@ class Live:
         if root is not None:
             keep_module_sites(self._opened.layout, opened.layout)
         self._opened = opened
+        opened.tower_outputs = self._new_tower_outputs()
         self._tree = _module_tree(self._opened.root)
         self._fingerprint = fingerprint(self._models())
+
+    def _new_tower_outputs(self) -> TowerOutputs | None:
+        """Return an empty store; none if the weights cannot be read, or the user's code may read a switch."""
+        layout = self._opened.layout
+        if not self._watched or not layout["towers"] or "whole_calls" in layout:
+            return None
+        towers = [self.module.get_submodule(path) for path in layout["towers"]]
+        is_offloaded = any(weight.is_meta for tower in towers for weight in tower.parameters())
+        if is_offloaded or any(map(runs_user_code, _modules(towers))):
+            return None
+        return TowerOutputs(towers, self.remembered)
 
     @contextmanager
     def in_use(self, check_changes: bool = False) -> Iterator[None]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mechdx.core.digest import is_library
 from mechdx.engine.worker.nnsight_compat import (
     NO_SKIP,
     STATE,
@@ -41,6 +42,12 @@ def user_code(module: nn.Module) -> list[Callable[..., Any]]:
     if forward and is_users(forward):
         code.append(forward)
     return code
+
+
+def runs_user_code(module: nn.Module) -> bool:
+    """Return whether a module has `user_code`, or a class whose `forward` is of neither a library nor a checkpoint."""
+    home = _home_package(type(module).forward)
+    return bool(user_code(module)) or not (is_library(home) or home in (*_LIBRARIES, "transformers_modules"))
 
 
 def is_users(function: Any) -> bool:

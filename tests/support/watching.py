@@ -33,3 +33,16 @@ class Watch(TorchFunctionMode):
         self.queued |= any(one.untyped_storage().data_ptr() not in storages for one in made)
         self.there.update(dict.fromkeys(made))
         return out
+
+
+class WeightUses(TorchFunctionMode):
+    """Counts the `rows` that linear layers and convolutions with these weights are given. It is no hook."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.weights, self.rows = set(map(id, weights)), 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__.startswith(("linear", "conv")) and len(args) > 1 and id(args[1]) in self.weights:
+            self.rows += len(args[0])
+        return function(*args, **kwargs or {})

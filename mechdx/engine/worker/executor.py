@@ -50,6 +50,7 @@ from mechdx.engine.worker.sites import (
     unformed,
 )
 from mechdx.engine.worker.stacks import ARGUMENT, ENCODER_OUTPUT, narrow_head, own_arguments, scored_logits
+from mechdx.engine.worker.tower_calls import reuse_towers
 
 if TYPE_CHECKING:
     from mechdx.engine.worker.types import (
@@ -87,6 +88,8 @@ def forward(root: Envoy, layout: Layout, plan: Pass) -> PassOutput:
         inputs = _decoder_arguments(layout, plan["inputs"])
     with torch.set_grad_enabled(plan.get("gradients", False)):  # noqa: SIM117 - a trace needs its `with` to itself
         with module.trace(**inputs) as tracer:
+            if plan.get("reuse_towers"):
+                reuse_towers(root, layout, plan["inputs"], tracer)
             out = nnsight.save(_run_pass(root, layout, plan))
             stop(root, tracer)
     release(tracer)
@@ -121,14 +124,16 @@ def with_encoder_output(root: Envoy, layout: Layout, inputs: ModelInputs, action
 
 
 def decoder_inputs(root: Envoy, layout: Layout, inputs: ModelInputs) -> ModelInputs:
-    """Run the model, towers and all, up to its decoder, and return what the decoder was called with.
+    """Run the model up to its decoder, and return what the decoder was called with.
 
-    For any other stack, return the inputs of a pass with the entry "stack".
+    Towers that have seen the same media are skipped. For any other stack, return the inputs of a pass with the
+    entry "stack".
     """
     if "stack" in layout:
         return with_encoder_output(root, layout, inputs, {}) if "source" in layout["stack"] else inputs
     with torch.no_grad():  # noqa: SIM117
         with root.trace(**model_inputs(layout, inputs, 1)) as tracer:
+            reuse_towers(root, layout, inputs, tracer)
             edit_other_stacks(root, layout, inputs.get(FRAME), len(inputs["input_ids"]), later=False)
             call = nnsight.save(list(module_at(root, layout["decoder"]).inputs))
             stop(root, tracer)

@@ -63,7 +63,7 @@ def likeliest(spellings: list[Spelling], logits: Float[Tensor, "vocab"]) -> int:
 
 def choose_spelling(root: Envoy, layout: Layout, inputs: ModelInputs, spellings: list[Spelling]) -> int:
     """Run a prompt, and return the index of the likeliest spelling after it."""
-    out = forward(root, layout, {"entry": "model", "inputs": inputs, "scored": 1})
+    out = forward(root, layout, {"entry": "model", "inputs": inputs, "scored": 1, "reuse_towers": True})
     return likeliest(spellings, out["logits"][0, 0])
 
 

@@ -286,6 +286,8 @@ class Layout(OutputHead):
     """Whether gradients flow where worker code runs."""
     towers: list[str]
     """The paths of the media towers and their projectors."""
+    tower_outputs: NotRequired[Any]
+    """In a job that runs in the user's process, what the towers have made so far. See `worker.tower_calls`."""
     layers: list[Layer]
     probed: NotRequired[tuple[torch.dtype, torch.device]]
     """The dtype and device that the layout was found in."""
@@ -480,6 +482,8 @@ class Pass(PassInput, total=False):
     """The state of the positions before `offset`."""
     cache_rows: Tensor
     """For each row, the row of `cache` that it continues."""
+    reuse_towers: bool
+    """Whether a pass of the whole model skips the towers that have seen the same media."""
     stepping: bool
     """Whether a pass of the whole model keeps a cache, and returns the decoder's `positions`."""
     positions: Tensor | None

@@ -25,7 +25,10 @@ def verify_steps(
     `padded` has a longer prompt and then that one. Two rows go on from it with `tokens`, in opposite orders.
     """
     written = torch.tensor([tokens, tokens[::-1]])
-    plans: list[Pass] = [{"entry": "model", "inputs": followed(alone, row), "scored": len(tokens)} for row in written]
+    plans: list[Pass] = [
+        {"entry": "model", "inputs": followed(alone, row), "scored": len(tokens), "reuse_towers": True}
+        for row in written
+    ]
     whole = torch.cat([forward(root, layout, plan)["logits"] for plan in plans])
     trials = {
         "cached_steps": (alone, "stepping through a cache"),

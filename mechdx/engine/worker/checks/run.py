@@ -46,7 +46,7 @@ _LOOSEST = 0.1
 def verify(
     root: Envoy, layout: Layout, probe: list[ModelInputs], wanted: list[str], settings: CheckSettings
 ) -> dict[str, Verdict]:
-    """Return the verdicts on what is `wanted`, and on "decoder_entry".
+    """Return the verdicts on what is `wanted`, and on "decoder_entry"; and at first with media, on "tower_outputs".
 
     Args:
         root: The nnsight model.
@@ -56,7 +56,7 @@ def verify(
             "readout", "reinjection", or "sweep:NAME", which gives a verdict "SHORTCUT:NAME" for each shortcut.
         settings: In half precision, its tolerance is the least that is used.
     """
-    native = apply(root, _native_logits, root, layout, probe[0])
+    native, verdicts = _native_with_towers(root, layout, probe[0], settings["tolerance"])
     entry = attempt(_check_entry, root, layout, probe[0], native, settings["tolerance"])
     plan: Pass = {"entry": "model", "inputs": probe[0], "scored": _COMPARED}
     if entry["passed"]:
@@ -75,7 +75,7 @@ def verify(
     }
     if "stack" in layout:
         special_checks |= dict.fromkeys(("attend", "edges"), _refuse_off_a_decoder)
-    verdicts = {"decoder_entry": entry}
+    verdicts["decoder_entry"] = entry
     entered = None
     for name in wanted:
         if name in special_checks:
@@ -137,6 +137,32 @@ def _native_logits(root: Envoy, layout: Layout, inputs: ModelInputs) -> Tensor:
     """Return the plain transformers forward's: called from inside a trace, a module runs with nnsight switched off."""
     moved = {name: placed(value, root) for name, value in inputs.items()}
     return scored_logits(root(**model_inputs(layout, moved, _COMPARED))["logits"], inputs, _COMPARED)
+
+
+def _native_with_towers(
+    root: Envoy, layout: Layout, inputs: ModelInputs, tolerance: float
+) -> tuple[Tensor, dict[str, Verdict]]:
+    """Return the native logits, and any new verdict on the towers' stored outputs. Once it has passed, they serve."""
+    store = layout.get("tower_outputs")
+    reusing: Pass = {"entry": "model", "inputs": inputs, "scored": _COMPARED, "reuse_towers": True}
+    if store is not None and store.may_serve(inputs):
+        return forward(root, layout, reusing)["logits"], {}
+    native = apply(root, _native_logits, root, layout, inputs)
+    if store is None or not store.is_unchecked(inputs):
+        return native, {}
+    passed = None
+    try:
+        store.set_verdict(inputs, True)
+        verdict = attempt(_check_tower_outputs, root, layout, reusing, native, tolerance)
+        passed = verdict["passed"]
+    finally:
+        store.set_verdict(inputs, passed)
+    return native, {"tower_outputs": {"tolerance": tolerance, **verdict}}
+
+
+def _check_tower_outputs(root: Envoy, layout: Layout, reusing: Pass, native: Tensor, tolerance: float) -> Verdict:
+    decoder_inputs(root, layout, reusing["inputs"])  # stores them
+    return compare(difference(forward(root, layout, reusing)["logits"], native), tolerance, "skipping the towers")
 
 
 def _refuse_off_a_decoder(root: Envoy, layout: Layout, plan: Pass, native: Tensor, tolerance: float) -> Verdict:

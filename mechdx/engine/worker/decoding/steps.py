@@ -48,7 +48,7 @@ def begin(root: Envoy, layout: Layout, inputs: ModelInputs, cached: bool) -> Ste
     has_source = "stack" in layout and layout["stack"]["kind"] == "cross_decoder"
     if cached and has_source:
         inputs = with_encoder_output(root, layout, inputs, {})
-    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1}
+    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "reuse_towers": True}
     if cached:
         plan["stepping"] = True
     out = forward(root, layout, plan)
@@ -93,12 +93,8 @@ def _step_whole(
     root: Envoy, layout: Layout, state: StepState, tokens: Int[Tensor, "row 1"], rows: Tensor | None, actions: Actions
 ) -> StepState:
     written = torch.cat([state["written"] if rows is None else state["written"][rows], tokens], 1)
-    outs = [
-        forward(
-            root, layout, {"entry": "model", "inputs": followed(state["prompt"], row), "scored": 1, "actions": actions}
-        )
-        for row in written
-    ]
+    plan: Pass = {"entry": "model", "inputs": state["prompt"], "scored": 1, "actions": actions, "reuse_towers": True}
+    outs = [forward(root, layout, {**plan, "inputs": followed(state["prompt"], row)}) for row in written]
     reads = {site: torch.cat([out["reads"][site] for out in outs]) for site in outs[0]["reads"]}
     logits = torch.cat([out["logits"][:, 0].float() for out in outs])
     return {"logits": logits, "reads": reads, "prompt": state["prompt"], "written": written}

@@ -19,7 +19,8 @@ def next_tokens(
     """Return for each input the probability that one of its tokens comes next, and the entropy out of 1."""
     answers = []
     for inputs, tokens in questions:
-        logits = forward(root, layout, {"entry": "model", "inputs": inputs, "scored": 1})["logits"][0, 0]
+        out = forward(root, layout, {"entry": "model", "inputs": inputs, "scored": 1, "reuse_towers": True})
+        logits = out["logits"][0, 0]
         probabilities = logits.float().cpu().softmax(-1)
         chosen = probabilities[[token for token in tokens if token < len(logits)]].sum()
         answers.append((float(chosen), float(torch.special.entr(probabilities).sum()) / math.log(len(logits))))
