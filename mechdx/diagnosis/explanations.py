@@ -37,7 +37,7 @@ def explanations(study: Study, triage: Triage, results: Mapping[str, Result], le
 
     rows = np.flatnonzero(np.isfinite(study.failed))
     sample = study.sample(rows)
-    slips = _false_equations(results)
+    slips = _false_equations(results) | _wrong_steps(results)
     for place in np.flatnonzero(sample.failed).tolist():
         row = rows[place]
         if (name := str(study.cases[row].id)) not in reasons:
@@ -67,6 +67,13 @@ def _false_equations(results: Mapping[str, Result]) -> dict[str, str]:
         for name, equation, value in zip(table["id"], table["first_error"], table["correction"], strict=True)
         if isinstance(equation, str) and equation
     }
+
+
+def _wrong_steps(results: Mapping[str, Result]) -> dict[str, str]:
+    """Return a sentence on the step at which each chain of reasoning goes wrong, by id."""
+    if "wrong_step" not in results or "explanation" not in (table := results["wrong_step"].table):
+        return {}
+    return {name: said for name, said in zip(table["id"], table["explanation"], strict=True) if isinstance(said, str)}
 
 
 def _of_the_answer(sample: Sample, row: int, margin: float) -> Iterator[str]:

@@ -76,6 +76,16 @@ def chain_of(reply: GradedReply) -> Chain:
     return Chain(text, tuple(ranges), closing)
 
 
+def steps_of(text: str) -> list[Range]:
+    """Return the range of every step of a reply: those of its thoughts, and all that follow, the answer's too."""
+    steps: list[Range] = []
+    done = 0
+    for thought in find_thoughts(text):
+        steps += _steps(text, done, thought.start) + _steps(text, *thought.words)
+        done = thought.stop
+    return steps + _steps(text, done, len(text)) or [(0, len(text))]
+
+
 def with_mistake(step: str, seed: int) -> str | None:
     """Return the step with its last number changed, which is most often its result; None if it has no number."""
     numbering = [match.span() for match in _NUMBERING.finditer(step)]

@@ -261,9 +261,3 @@ CHOICE = "Which is a city?\nA. cat\nB. Paris\nC. dog"
 def test_a_wrong_reply_is_the_foil(model, case, wanted):
     made = contested(model, case)
     assert (made.response, made.expected, made.foil) == wanted
-
-
-def test_answers_after_a_chain_are_refused(model):
-    reply = "First we count them all, one by one. " * 5 + "The answer is 5."
-    study = study_of(model, [Case(f"Add 2 and 2, {n} times.", "4", observed=reply) for n in range(8)])
-    assert "chain of reasoning" in investigated(study).not_run["mechanism"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count as numbers_from
 from itertools import pairwise
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +17,7 @@ from mechdx.analyzers.base.estimates import decimal, format_estimate, mean_of, r
 from mechdx.analyzers.base.report_builder import Report
 from mechdx.analyzers.base.session import Inquiry
 from mechdx.analyzers.base.types import CaseData, Conclusion, Signal
+from mechdx.analyzers.reasoning.wrong_word import PROBES, find_fork
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError
 from mechdx.core.formatting import count, percent, shortened
@@ -34,6 +36,8 @@ Rollouts = Mapping[int, Sequence[bool]]
 """For each number of steps kept, whether each finished rollout is right."""
 
 _DERAILS = "one step derails the reasoning"
+_RETESTS = 2
+"""The word that decides, and the one in its place, each get this many times `n_samples` new rollouts."""
 _DEPTHS = np.linspace(0, 1, 5)
 
 
@@ -91,6 +95,13 @@ class StepRolloutValue(Asking):
             from_correctness=True,
             cause="beyond the model",
         ),
+        Signal(
+            "wrong_word_value",
+            "With `to_word`: the share of new rollouts that are right after `wrong_word`.",
+            from_correctness=True,
+        ),
+        Signal("right_word_value", "Likewise with `right_word` in its place.", from_correctness=True),
+        Signal("word_p", "The one-sided Fisher p of those two.", from_correctness=True),
         Signal("n_steps", "The chain's length in sentences."),
     )
 
@@ -100,6 +111,8 @@ class StepRolloutValue(Asking):
     """The most cut points that are probed, beside the empty prefix."""
     bisect: bool = False
     """Close in on the break by halving, in place of even cuts. It assumes that a hopeless chain stays so."""
+    to_word: bool = False
+    """In a failed reply, go on to the word that decides, and test it. It needs a model that can be prefilled."""
     temperature: NonNegative = 0.7
     """Of the rollouts."""
 
@@ -108,24 +121,55 @@ class StepRolloutValue(Asking):
 
     def cost(self, model: Model | None, prepared: Case) -> int:
         replies = 2 if prepared.observed is None else 0  # its own, and another if that has no chain
-        return replies + (1 + self.max_steps) * self.n_samples
+        prefixes = 1 + self.max_steps + (PROBES + 2 * _RETESTS if self.to_word else 0)
+        return replies + prefixes * self.n_samples
 
     def inquire(self, inquiry: Inquiry) -> CallGenerator[None]:
-        case, chain = yield from self._reasoned_chain(inquiry)
+        case, reply, chain = yield from self._reasoned_chain(inquiry)
+        solutions: list[str] = []
+        roll_out = partial(self._roll_out, inquiry, case, chain, solutions)
         n = len(chain.ranges)
         even = np.unique(np.linspace(0, n, min(n, self.max_steps) + 1).round().astype(int)).tolist()
-        rollouts = yield from self._roll_out(inquiry, case, chain, [0, n] if self.bisect else even)
+        rollouts = yield from roll_out([0, n] if self.bisect else even)
         if self.bisect and not any(map(any, rollouts.values())):  # nothing to close in on yet
-            rollouts |= yield from self._roll_out(inquiry, case, chain, even[1:-1])
+            rollouts |= yield from roll_out(even[1:-1])
         while self.bisect and len(rollouts) <= self.max_steps and (around := _break(rollouts)):
             if (middle := sum(around) // 2) in rollouts:
                 break
-            rollouts |= yield from self._roll_out(inquiry, case, chain, [middle])
+            rollouts |= yield from roll_out([middle])
         inquiry.signals["n_steps"] = n
         _note_values(inquiry, chain, dict(sorted(rollouts.items())))
+        if self.to_word and not inquiry.model.prefills:
+            inquiry.caveat("The model cannot be prefilled, so `to_word` was left out.")
+        elif self.to_word and solutions and reply.right is False:
+            yield from self._test_word(inquiry, case, chain, solutions, rollouts)
 
-    def _reasoned_chain(self, inquiry: Inquiry) -> CallGenerator[tuple[Case, Chain]]:
-        """Return a question and the chain of a reply to it. The model is asked to reason if its own reply has none."""
+    def _test_word(
+        self, inquiry: Inquiry, case: Case, chain: Chain, solutions: list[str], rollouts: Rollouts
+    ) -> CallGenerator[None]:
+        """Find the word at which the reply parts from right ones, and set the two words against each other anew."""
+        draws = numbers_from((len(chain.ranges) + 1) * self.n_samples)
+
+        def roll_out(starts: Sequence[str], n: int = self.n_samples) -> CallGenerator[list[list[GradedReply]]]:
+            forced = [replace(case, response=start) for start in starts]
+            replies = yield from inquiry.ask_all(
+                inquiry.call(one, temperature=self.temperature, draw=next(draws)) for one in forced for _ in range(n)
+            )
+            return [list(map(_as_one_reply, replies[first : first + n])) for first in range(0, len(replies), n)]
+
+        hopeless = [len(chain.first(cut)) for cut, rights in rollouts.items() if rights and not any(rights)]
+        if (fork := (yield from find_fork(chain.text, solutions, hopeless, roll_out))) is None:
+            return
+        groups = yield from roll_out([fork.before + fork.wrong, fork.before + fork.right], _RETESTS * self.n_samples)
+        wrong, right = ([reply.right for reply in group if reply.right is not None] for group in groups)
+        if wrong and right:
+            inquiry.texts |= {"before_word": fork.before, "wrong_word": fork.wrong.lstrip(" ")}
+            inquiry.texts["right_word"] = fork.right.lstrip(" ")
+            inquiry.signals |= {"wrong_word_value": np.mean(wrong), "right_word_value": np.mean(right)}
+            inquiry.signals["word_p"] = _fisher(right, wrong)
+
+    def _reasoned_chain(self, inquiry: Inquiry) -> CallGenerator[tuple[Case, GradedReply, Chain]]:
+        """Return a question, a reply to it and its chain. The model is asked to reason if its own reply has none."""
         case = inquiry.case
         stored = inquiry.stored()
         reply = stored or (yield from inquiry.ask())
@@ -136,12 +180,15 @@ class StepRolloutValue(Asking):
         if reply.outcome not in ("complete", "truncated") or not (chain := chain_of(reply)).ranges:
             raise CaseError(f"The reply is {reply.outcome}, and has no steps of reasoning before its answer.")
         inquiry.note(reply, fresh=stored is None)
-        return case, chain
+        return case, reply, chain
 
     def _roll_out(
-        self, inquiry: Inquiry, case: Case, chain: Chain, cuts: Sequence[int]
+        self, inquiry: Inquiry, case: Case, chain: Chain, solutions: list[str], cuts: Sequence[int]
     ) -> CallGenerator[dict[int, Sequence[bool]]]:
-        """Sample from each cut of the chain, and return whether each finished rollout is right."""
+        """Sample from each cut of the chain, and return whether each finished rollout is right.
+
+        The right ones are added to `solutions`, with their prefixes.
+        """
         n = self.n_samples
         varied = inquiry.data.varied
         starts = {cut: replace(case, response=_prefix(chain, cut)) if cut else case for cut in cuts}
@@ -157,6 +204,9 @@ class StepRolloutValue(Asking):
             cut: [_rollout_is_right(reply, chain, inquiry.model.prefills) for reply in group]
             for cut, group in groups.items()
         }
+        solutions += [
+            reply.whole for cut in cuts for reply, right in zip(groups[cut], graded[cut], strict=True) if right
+        ]
         return {cut: [right for right in rights if right is not None] for cut, rights in graded.items()}
 
     def sum_up(self, report: Report) -> Conclusion:
@@ -218,6 +268,12 @@ def _prefix(chain: Chain, cut: int) -> str:
     return kept + "\n" if chain.text.startswith("\n", len(kept)) else kept
 
 
+def _as_one_reply(graded: GradedReply) -> GradedReply:
+    """Return a rollout together with its prefix, to be graded as if the model had written both."""
+    rules = replace(graded.grading_rules, lead="", is_base_model=False)
+    return GradedReply(replace(graded.reply, text=graded.whole), rules)
+
+
 def _rollout_is_right(graded: GradedReply, chain: Chain, prefills: bool) -> bool | None:
     """Return whether a rollout is right; None if it is unfinished.
 
@@ -225,9 +281,7 @@ def _rollout_is_right(graded: GradedReply, chain: Chain, prefills: bool) -> bool
     there.
     """
     if prefills and graded.outcome == "empty" and graded.grading_rules.lead and not chain.closing:
-        return GradedReply(
-            replace(graded.reply, text=graded.whole), replace(graded.grading_rules, lead="", is_base_model=False)
-        ).right
+        return _as_one_reply(graded).right
     if not (prefills and chain.closing):
         graded = GradedReply(graded.reply, replace(graded.grading_rules, lead="", is_base_model=False))
     return (

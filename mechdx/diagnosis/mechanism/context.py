@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mechdx.core.case import Case
-from mechdx.core.errors import MechdxError, first_line, isolated
+from mechdx.core.errors import CaseError, MechdxError, first_line, isolated
 from mechdx.core.formatting import listed
 from mechdx.core.journal import Journal
 from mechdx.core.progress import progress_bar
@@ -74,6 +74,8 @@ class MechanismContext:
     """Those cases, encoded for a sweep. They keep what the model's towers made of their media."""
     untraceable: dict[int, str] = field(default_factory=dict)
     """Why other cases cannot be traced."""
+    chains: dict[int, Case | str] = field(default_factory=dict)
+    """The failed chains of reasoning, as `wrong_steps.locate` gives them."""
 
     @property
     def heads(self) -> list[Head]:
@@ -95,7 +97,9 @@ class MechanismContext:
                 break
             try:
                 if row not in self.pairs:
-                    case = contested(self.model, self.study.cases[row])
+                    case = self.chains.get(row) or contested(self.model, self.study.cases[row])
+                    if isinstance(case, str):
+                        raise CaseError(case)
                     self.pairs[row] = scored_pair(self.model, case)
                     self.cases[row] = case
                 kept.append(row)

@@ -1,16 +1,24 @@
-"""A graded case as a contest at one token: the right answer against the one that the model gave."""
+"""A graded case as a contest at one token: the right answer against the one that the model gave.
+
+An answer that follows a chain of reasoning was settled on the way, so the contest is at a step of the chain.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mechdx.core.case import Case, Label
+from mechdx.core.case import Answer, Case, Label
 from mechdx.core.errors import CaseError
+from mechdx.core.thoughts import after_thoughts
+from mechdx.diagnosis.mechanism import slips
 from mechdx.engine.inputs.spacing import after_prompt
-from mechdx.grading import extract
+from mechdx.grading import Extracted, extract
+from mechdx.grading.arithmetic import Equation
 from mechdx.grading.gold_answers import is_blank, read_options
+from mechdx.grading.graded_reply import MARKED
 from mechdx.prompts import multiple_choice
 from mechdx.prompts.messages import posed
 
@@ -20,16 +28,66 @@ if TYPE_CHECKING:
 LONGEST_OPENING = 100
 """Characters that a reply may have before its answer. Past that, the answer was settled on the way."""
 AFTER_A_CHAIN = (
-    "The answer comes after a chain of reasoning, which has already settled it, so no one token can be traced. "
-    "Ask for the answer first, or give a `response` that ends where the chain goes wrong, with `expected` and `foil`."
+    "The answer comes after a chain of reasoning in which no miscalculated result was found, so no one token can be "
+    "traced. Give a `response` that ends where the chain goes wrong, with `expected` and `foil`."
 )
 _OPPOSITE = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A case's reply, parted at its answer."""
+
+    case: Case
+    """As it is put to the model, with its options listed."""
+    reply: str
+    """With its forced start, which is the case's `response`."""
+    answer: Extracted | None
+    opening: str
+    """The reply up to its answer."""
+    written: str
+    """The answer as it stands there."""
+
+    @property
+    def prefill(self) -> str:
+        return self.case.response or ""
+
+    @cached_property
+    def equations(self) -> list[Equation]:
+        """Those that the model wrote on its way to the answer."""
+        return slips.equations_between(self.reply, len(self.prefill), len(self.opening))
+
+    @property
+    def has_chain(self) -> bool:
+        """Whether the answer follows a long text, or an equation of which it is not the result."""
+        is_long = len(self.opening) - len(self.prefill) > LONGEST_OPENING
+        return is_long or any(equation.stop <= len(self.opening) for equation in self.equations)
+
+    @property
+    def false_equation(self) -> slips.Slip | None:
+        return slips.first_false(self.reply, self.equations)
+
+    def at(self, slip: slips.Slip) -> Case:
+        """Return the contest at a place in the reasoning, with all before it forced."""
+        right, written = (slip.right, None) if slip.right == slip.written else slip.answers(self.reply)
+        return replace(self.forced(self.reply[: slip.start], right, written), options=None)
+
+    def forced(self, opening: str, expected: Answer | None, foil: Answer | None) -> Case:
+        """Return the case with this opening of the reply forced, and these answers to follow it."""
+        corrupted = self.case.corrupted_response
+        if corrupted is not None:  # it goes on as the reply does, so that the two runs end alike
+            corrupted += opening[len(self.prefill) :] if self.prefill else after_prompt(corrupted, opening)
+            corrupted = corrupted.rstrip(" ")
+        response = opening.rstrip(" ") or None
+        return replace(self.case, expected=expected, foil=foil, response=response, corrupted_response=corrupted)
 
 
 def contested(model: WhiteBoxModel, case: Case) -> Case:
     """Return the case with its reply's opening forced, and `expected` and `foil` written as the reply writes answers.
 
-    With no wrong answer to go by, the foil stays empty, which means the strongest rival.
+    With no wrong answer to go by, the foil stays empty, which means the strongest rival. A failed chain of reasoning
+    is forced up to the result of its first false equation, and a passing one up to that of a true one, or else to its
+    answer. No call is made; `wrong_steps` has what takes calls.
     """
     if is_blank(case.expected):
         raise CaseError("There is no `expected` answer to trace.")
@@ -37,33 +95,46 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
         return case
     if model.stack_kind.gives_one_answer:
         return replace(case, foil=case.observed if case.label == Label.FAIL else None)
+    reading = read_reply(case)
+    if reading.has_chain and case.label == Label.FAIL:
+        if (slip := reading.false_equation) is None:
+            raise CaseError(AFTER_A_CHAIN)
+        return reading.at(slip)
+    if reading.has_chain and (result := slips.middle_true(reading.reply, reading.equations)):
+        return reading.at(result)
+    return _at_the_answer(reading)
+
+
+def read_reply(case: Case) -> Reading:
+    """Part a case's reply at its answer, or raise a `CaseError` if it gives none."""
     shown = multiple_choice.with_options(posed(case))
-    options = read_options(shown.options) or {}
     prefill = case.response or ""
     reply = str(case.observed or "")
     if not reply.startswith(prefill):
         reply = prefill + reply
+    reply = slips.with_thought_opened(reply)
     answer = extract(reply, shown.expected, shown.options) if case.observed else None
     if case.observed is not None and (answer is None or answer.start < len(prefill)):
         raise CaseError("The reply gives no answer, so there is none to trace.")
-
-    # `opening` is the reply up to its answer, and `written` is the answer as it stands there.
-    opening = reply[: answer.start] if answer else prefill
-    written = reply[answer.start : answer.stop] if answer else ""
+    start, stop = (answer.start, answer.stop) if answer else (len(prefill), len(prefill))
     word = str(shown.expected).strip().lower()
-    if word in _OPPOSITE and not options:
-        either = re.search(rf"(?i)\b({word}|{_OPPOSITE[word]})\b", reply[len(prefill) :])
-        if either:
-            opening = reply[: len(prefill) + either.start()]
-            written = either[0]
-    if len(opening) - len(prefill) > LONGEST_OPENING:
-        raise CaseError(AFTER_A_CHAIN)
+    if word in _OPPOSITE and not read_options(shown.options):
+        either = re.compile(rf"(?i)\b({word}|{_OPPOSITE[word]})\b")
+        marked = either.match(reply, start) if answer and answer.source in MARKED else None
+        if said := marked or either.search(reply, max(len(prefill), len(reply) - len(after_thoughts(reply)))):
+            start, stop = said.span()
+    return Reading(shown, reply, answer, reply[:start], reply[start:stop])
 
-    expected = shown.expected
+
+def _at_the_answer(reading: Reading) -> Case:
+    """Return the contest at the reply's answer."""
+    case, answer, opening, written = reading.case, reading.answer, reading.opening, reading.written
+    word = str(case.expected).strip().lower()
+    expected = case.expected
     foil = [written] if answer and case.label == Label.FAIL else []
-    if options:
+    if options := read_options(case.options):
         labels = list(options)
-        right = multiple_choice.right_option_indices(shown)
+        right = multiple_choice.right_option_indices(case)
         bare = written.lstrip("([*")
         opening += written[: len(written) - len(bare)]
         forms = labels if answer is None or _starts_with_label(bare, answer.text) else list(options.values())
@@ -76,12 +147,7 @@ def contested(model: WhiteBoxModel, case: Case) -> Case:
         foil = [_cased(_OPPOSITE[word], written)]
     elif answer and case.label == Label.PASS:
         expected = written
-    corrupted = case.corrupted_response
-    if corrupted is not None:  # it goes on as the reply does, so that the two runs end alike
-        corrupted += opening[len(prefill) :] if prefill else after_prompt(corrupted, opening)
-        corrupted = corrupted.rstrip(" ")
-    response = opening.rstrip(" ") or None
-    return replace(shown, expected=expected, foil=foil or None, response=response, corrupted_response=corrupted)
+    return reading.forced(opening, expected, foil or None)
 
 
 def _starts_with_label(text: str, label: str) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from mechdx.core.case import Case
 from mechdx.core.edits import Scale
 from mechdx.core.errors import CheckFailed, MechdxError
 from mechdx.core.formatting import count
-from mechdx.diagnosis.mechanism import counterfactuals, head_search
+from mechdx.diagnosis.mechanism import counterfactuals, head_search, wrong_steps
 from mechdx.diagnosis.mechanism.context import BudgetSpent, Head, Heads, MechanismContext, heads_at, heads_text, name_of
 from mechdx.diagnosis.mechanism.result import KEY, QUESTION, factor_text, scaling_result
 from mechdx.diagnosis.records import PlanStep
@@ -86,6 +87,9 @@ def investigate(study: Study, step: PlanStep, so_far: StepOutput) -> StepOutput:
     """Search the discovery half for heads that cause the failures, within the step's calls."""
     model = cast("WhiteBoxModel", study.model)
     output = StepOutput()
+    made = study.evaluator.call_budget.made
+    chains = wrong_steps.locate(study, model, step.calls, output)
+    step = replace(step, calls=step.calls + made - study.evaluator.call_budget.made)
     rows = study.rows(confirming=False)
     failures = rows[study.failed[rows] == 1]
     if len(failures) < FEWEST_FAILURES:
@@ -94,7 +98,7 @@ def investigate(study: Study, step: PlanStep, so_far: StepOutput) -> StepOutput:
         )
     if (site := _finest_site(model, output)) is None:
         return _not_run(output, output.caveats.pop())
-    context = MechanismContext(study, model, site)
+    context = MechanismContext(study, model, site, chains=chains)
     failing = context.traceable(failures, 2 * counterfactuals.PROBED)
     if len(failing) < FEWEST_FAILURES:
         return _not_run(output, f"Too few failures can be traced. {context.refused.most_common(1)[0][0]}")

@@ -328,3 +328,28 @@ def test_rouge_l_against_the_definition():
     for _ in range(200):
         a, b = ("".join(draws.choices("abcd", k=draws.randint(1, 12))) for _ in range(2))
         assert rouge_l(a, b) == 2 * common(a, b) / (len(a) + len(b))
+
+
+ROUTE = "We set out at dawn. At the fork we take the {} road and walk on. We rest by the river. Answer: {}"
+
+
+def hiker(call):
+    """Writes the route, in its own words before the fork. At the fork it goes left, rightly, in half of the draws."""
+    start = call.case.response or ""
+    side = "left" if "left" in start or ("right" not in start and call.draw % 2) else "right"
+    reply = ROUTE.format(side, 100 if side == "left" else 7)
+    if len(start) < len("We set out at dawn. At the fork we") and "At the" not in start:
+        reply = reply.replace("At the", "Near the")
+    if len(start) < len("We set out at dawn. At the fork we take"):
+        reply = reply.replace("take", "choose")
+    return reply[len(start) :]
+
+
+def test_the_word_that_decides_is_told_from_rewordings():
+    cases = [
+        Case("Where to?", "100", observed=ROUTE.format(*end)) for end in (("right", 7), ("left", 7), ("left", 100))
+    ]
+    table = ask("step_rollout_value", Scripted(hiker), cases, to_word=True, bisect=True, n_samples=4).table
+    assert table["before_word"][0] == "We set out at dawn. At the fork we take the"
+    assert table[["wrong_word", "right_word"]][:2].values.tolist() == [["right", "left"], ["7", "100"]]
+    assert table["word_p"][:2].tolist() == pytest.approx([1 / 12870] * 2) and table["word_p"].isna()[2]
