@@ -22,7 +22,7 @@ OPERATIONS = (*_NAMES.values(), "mixed")
 _LINE = re.compile(r"[^\n]++(?:\n(?= {0,20}&?=)[^\n]++)*+")
 """A line, with any following lines that continue it from an equals sign."""
 _EQUALS = re.compile(r"[=≈]|equal|\\approx")
-_CALCULATOR = re.compile(r"<<([^<>\n]{1,400})>>")
+CALCULATOR = re.compile(r"<<([^<>\n]{1,400})>>")
 """GSM8K's calculator note, as in <<6*7=42>>."""
 _GOVERNED = re.compile(
     r"(?:\b(?:half|thirds?|quarters?|fourths?|fifths?|percent|roots?|square|cube|average|mean|double|twice|triple|times"
@@ -209,7 +209,7 @@ def written(value: Fraction) -> str:
 
 def _in_line(line: str) -> list[Equation]:
     """Return a line's equations, merging each calculator note with the equation that is written around it."""
-    notes = list(_CALCULATOR.finditer(line)) if "<<" in line else []
+    notes = list(CALCULATOR.finditer(line)) if "<<" in line else []
     if not notes:
         return list(_equations_in(line))
     prose = {equation.start: equation for equation in _equations_in(blank(line, [note.span() for note in notes]))}

@@ -8,6 +8,7 @@ import torch
 import mechdx
 from mechdx import Case
 from mechdx.core.errors import CaseError
+from mechdx.diagnosis.margins import scored_pair
 from mechdx.diagnosis.mechanism import wrong_steps
 from mechdx.diagnosis.mechanism.foils import contested
 from mechdx.diagnosis.study import StepOutput
@@ -24,6 +25,7 @@ WORDY = "First we count them all, one by one. " * 3
         ("It is 6 * 7 = $<<6*7=41>>41 in all.\n#### 41", ("It is 6 * 7 = $<<6*7=", "42", "41")),
         ("It is 6 * 7 = <<6*7=42>>41 in all.\n#### 41", ("It is 6 * 7 = <<6*7=42>>", "42", "41")),
         (r"\(300 \times 7 = \mathbf{2,400}\). Answer: 5", (r"\(300 \times 7 = \mathbf{", "2,100", "2,400")),
+        ("So 50*900 = 450,000. Answer: 5", ("So 50*900 =", "45000", "450,000")),
         ("So 3 - 8 = 5. Answer: 5", ("So 3 - 8 =", "-5", "5")),
         ("So 5 / 4 = 1.50. Answer: 5", ("So 5 / 4 =", "1.25", "1.50")),
         ("So 10 / 3 = 5. Answer: 5", ("So 10 / 3 =", "3.33", "5")),
@@ -44,7 +46,7 @@ def test_other_chains(model):
     assert (made.response, made.expected, made.foil) == ("2+4=6. 6×7=", "42", None)
     made = contested(model, Case("Is it?", "yes", observed=f"There is no doubt. {WORDY}Answer: Yes", label=True))
     assert (made.response, made.expected, made.foil) == (f"There is no doubt. {WORDY}Answer:", "Yes", ["No"])
-    for reply in (passing.observed, f"{WORDY}Answer: 50"):
+    for reply in (passing.observed, f"{WORDY}Answer: 50", "So 75 + 25 = <<2*25=50>>50.\n#### 50"):
         with pytest.raises(CaseError, match="no miscalculated result"):
             contested(model, replace(passing, expected="51", observed=reply, label=False))
 
@@ -66,6 +68,12 @@ def test_a_slip_is_traced_only_if_this_model_prefers_it(model, words):
         (margin,) = (one for one in spelled if one == pytest.approx(table["margin"][row], abs=1e-3))
         assert (chains[row] == wrong_steps.NOT_ITS_OWN) == (margin > 0)
     assert 0 < sum(isinstance(chain, Case) for chain in chains.values()) < 8
+
+
+def test_a_chat_models_thought_stays_open():
+    thinker = mechdx.load(tiny.llama(), tokenizer=tiny.tokenizer(chat=True), thinking=True)
+    made = contested(thinker, Case("Add.", "42", observed="<think>\n6*7=41\n</think>\n\nAnswer: 41", label=False))
+    assert scored_pair(thinker, made).clean.text.endswith("assistant\n<think>\n6*7=")
 
 
 def test_rollouts_stay_within_the_budget(model, tmp_path):

@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from os.path import commonprefix
 from typing import NamedTuple
 
 from mechdx.core.thoughts import OPEN, find_thoughts
-from mechdx.grading.arithmetic import Equation, equations, written
+from mechdx.grading.arithmetic import CALCULATOR, Equation, equations, written
 from mechdx.grading.normalization import plain
 from mechdx.prompts.chain_of_thought import NUMERAL
 
@@ -63,7 +64,13 @@ def middle_true(reply: str, steps: Sequence[Equation]) -> Slip | None:
 
 
 def _result_of(reply: str, equation: Equation) -> Slip | None:
-    """Return the first place at which an equation's result is written, which may be in a calculator's note."""
+    """Return the first place at which an equation's result is written, which may be in a calculator's note.
+
+    There is none if the note calculates something else, since the slip is then in its formula.
+    """
+    notes = CALCULATOR.findall(reply, equation.start, equation.stop)
+    if not equation.holds and any(inner.exact != equation.exact for note in notes for inner in equations(note)):
+        return None
     for match in _RESULT.finditer(plain(reply[: equation.stop]), equation.start):
         if Fraction(Decimal(match["value"].replace(",", ""))) == equation.stated:
             value = reply[slice(*match.span("value"))]
@@ -72,8 +79,13 @@ def _result_of(reply: str, equation: Equation) -> Slip | None:
 
 
 def _like(value: Fraction, numeral: str) -> str:
-    """Return a value with the separators of a numeral, and at least its decimal places."""
+    """Return a value with at least a numeral's decimal places, spelt so as to follow that numeral furthest.
+
+    The two then part where the numeral can no longer be the value, and not at a comma that may be left out.
+    """
     exact = Decimal(written(value))
     places = len(numeral.partition(".")[2])
     needed = -int(exact.as_tuple().exponent) if Fraction(exact) == value else 2
-    return format(exact, f"{',' if ',' in numeral else ''}.{max(places, needed)}f")
+    separators = (",", "") if "," in numeral else ("", ",")
+    spellings = [format(exact, f"{separator}.{max(places, needed)}f") for separator in separators]
+    return max(spellings, key=lambda spelling: len(commonprefix([spelling, numeral])))
