@@ -121,7 +121,7 @@ def _write_adapter(model: CheckedModel, merged: list[Merged], folder: Path) -> A
     module = model.module
     rank = max(1, *(one.rank for one in merged))
     has_bias = any(one.adds_bias for one in merged)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for one in merged:
         down, up = _factors(one, rank)
         prefix = f"base_model.model.{one.path}"

@@ -184,7 +184,7 @@ def _changed(part: Tensor, edit: Edit, rows: Tensor) -> Tensor:
         with torch.autocast(part.device.type, enabled=False):
             return part - (part.reshape(*part.shape[:2], -1) @ value.T @ value).reshape(part.shape)
     if op == "low_rank":
-        read, write = value
+        read, write = value[0], value[1]
         with torch.autocast(part.device.type, enabled=False):
             return part + (part.reshape(*part.shape[:2], -1) @ read.T @ write).reshape(part.shape)
     if op == "replace":
