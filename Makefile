@@ -75,6 +75,7 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(LENS3) $(BIN)/python -m benchmarks.runtimes
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.replies
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.report_page
 	$(BIN)/python -m benchmarks.planted

@@ -274,26 +274,35 @@ class EngineModel(Model):
     def inputs(self, batch: Sequence[Encoded]) -> ModelInputs:
         """Return the inputs of a pass over a batch, padded as `row_starts` says."""
         layout = self.layout
+        self.check_ids(batch)
+        pad = self.encoder.tokenizer.pad_token_id or 0
+        if "stack" in layout:
+            inputs = stack_inputs(batch, pad, self.dtype, masked=self.stack_kind == StackKind.MASKED)
+        else:
+            inputs = collate(batch, pad, self.dtype, layout["takes_positions"])
+        return {**inputs, FRAME: frame} if (frame := self.frame(batch)) else inputs
+
+    def check_ids(self, batch: Sequence[Encoded]) -> None:
+        """Raise a `CaseError` for a token of text that the model has no embedding for."""
+        layout = self.layout
         for encoded in batch:
             if not encoded.media and (token := max(encoded.ids)) >= layout["vocabulary"]:
                 raise CaseError(
                     f"The token {self.encoder.text.words([token])[0]!r} has the id {token}, and the model has only "
                     f"{layout['vocabulary']} embeddings. Use the model's own tokenizer, or `resize_token_embeddings`."
                 )
-        pad = self.encoder.tokenizer.pad_token_id or 0
-        if "stack" in layout:
-            inputs = stack_inputs(batch, pad, self.dtype, masked=self.stack_kind == StackKind.MASKED)
-        else:
-            inputs = collate(batch, pad, self.dtype, layout["takes_positions"])
+
+    def frame(self, batch: Sequence[Encoded]) -> Frame | None:
+        """Return what the edits of all stacks need to know of a batch; None if there are none."""
         if not self.edits:
-            return inputs
-        frame = self._frame(batch, lengths="stack" in layout)
+            return None
+        frame = self.own_frame(batch, lengths="stack" in self.layout)
         for other in self.edited_stacks:
             if theirs := other.as_received(batch):
-                frame |= {f"{other.stack_name}/{key}": rows for key, rows in other._frame(theirs, True).items()}
-        return {**inputs, FRAME: frame}
+                frame |= {f"{other.stack_name}/{key}": rows for key, rows in other.own_frame(theirs, True).items()}
+        return frame
 
-    def _frame(self, batch: Sequence[Encoded], lengths: bool) -> Frame:
+    def own_frame(self, batch: Sequence[Encoded], lengths: bool) -> Frame:
         """Return what this stack's standing edits need to know of a batch."""
         prompts = [encoded.ids[: len(encoded) - encoded.reply] for encoded in batch]
         frame = frame_of(self.layout, prompts, row_starts(batch)) | source_ranges(self.encoder.attended, batch)

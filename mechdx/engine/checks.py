@@ -19,6 +19,7 @@ from mechdx.engine.base import EngineModel
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.jobs import OutOfMemory
 from mechdx.engine.probe_inputs import TEXT
+from mechdx.engine.prompt_passes import first_cut
 from mechdx.engine.worker.checks.generation import verify_steps
 from mechdx.engine.worker.checks.run import logit_fingerprint, verify, verify_padding
 from mechdx.engine.worker.sweep.run import SHORTCUTS, difference, offered_shortcuts
@@ -32,7 +33,12 @@ _UNCHANGED = 1e-6
 _REMEDIES = dict.fromkeys(("attention", "edges", "gradients"), ("Try `causal_trace` or `path_patching`",))
 _REMEDIES["attend"] = ("`Attend` needs sdpa or eager attention",)
 _TOWERS_FALLBACK = "The media were encoded again for each call: the numbers are exact"
-_STEP_FALLBACKS = {"cached_steps": "Each token took a whole pass", "padded_steps": "Prompts were not batched"}
+_STEP_FALLBACKS = {
+    "cached_steps": "Each token took a whole pass",
+    "padded_steps": "Prompts were not batched",
+    "joined_rows": "No reply joined a running batch, and no prefix was shared",
+    "shared_prefix": "Each prompt was computed whole",
+}
 
 
 def _in_one_state(method: Callable[Concatenate[Checks, P], R]) -> Callable[Concatenate[Checks, P], R]:
@@ -234,8 +240,11 @@ class Checks:
         return [name for name, at_sites in tried.items() if all(check and check.passed for check in at_sites)]
 
     @_in_one_state
-    def before_generation(self, example: Encoded, journal: Journal) -> list[str]:
-        """Return the shortcuts of generation that pass on this kind of input. All go in the journal."""
+    def before_generation(self, example: Encoded, journal: Journal, several: bool = False) -> list[str]:
+        """Return the shortcuts of generation that pass on this kind of input. All go in the journal.
+
+        Those that save nothing on a single reply are tried only for `several`.
+        """
         self._recheck_user_code(example)
         model = self._model
         checks = self.of(example, ["resid_pre"])
@@ -244,23 +253,59 @@ class Checks:
             checks["cached_steps"] = _as_check("cached_steps", example, verdict)
         if model.stack_kind.gives_one_answer:  # there are no steps, and inputs of one shape share a batch
             return ["padded_steps"] if self.check_padding([example, example]).passed else []
-        if "cached_steps" not in checks:
-            journal.announce("checking generation against whole passes")
-            filler = list(dict.fromkeys(model.encoder.continuation("", TEXT)))[:3]
-            probe, _ = self._probe_inputs(example)
-            probe, longer = model.encoder.unequal_probes(probe, filler)
-            inputs = (model.inputs([probe]), model.inputs([longer, probe]))
-            verdicts = model.execute(verify_steps, *inputs, filler, self.tolerance(example))
-            checks |= {name: _as_check(name, example, verdict) for name, verdict in verdicts.items()}
-            journal.announce("")
         journal.checks.update({checks[name].name: checks[name] for name in self._needed})
         _note_shortcut(checks.get("tower_outputs"), _TOWERS_FALLBACK, journal)
-        passed = []
-        for name, fallback in _STEP_FALLBACKS.items():
-            if not _note_shortcut(checks[name], f"{fallback}: the replies are the same", journal):
+        wanted = self._step_shortcuts(example, several)
+        passed = self._passing_steps(example, wanted, journal)
+        if several and passed == ["cached_steps"] and "padded_steps" not in wanted:
+            return self._passing_steps(example, ["cached_steps", "padded_steps"], journal)
+        return passed
+
+    def _step_shortcuts(self, example: Encoded, several: bool) -> list[str]:
+        """Return the shortcuts of generation to try. Each rests on those before it."""
+        layout = self._model.layout
+        if "stack" in layout or layout["sandbox"]:
+            return ["cached_steps", "padded_steps"]
+        # A prompt with media is run alone and then joins the others, so that each picture is encoded once.
+        names = ["cached_steps"] if example.media else ["cached_steps", "padded_steps"]
+        if not several:
+            return names
+        # The user's code may take a pass for a whole prompt, and do so on some inputs alone.
+        has_user_code = "whole_calls" in layout or self._model.live.user_code()
+        return [*names, "joined_rows"] if has_user_code else [*names, "joined_rows", "shared_prefix"]
+
+    def _passing_steps(self, example: Encoded, names: list[str], journal: Journal) -> list[str]:
+        """Return `names` up to the first whose check fails."""
+        checks = self._checks_for(example)
+        passed: list[str] = []
+        for name in names:
+            if name not in checks:
+                journal.announce("checking generation against whole passes")
+                self._verify_steps(example, [name for name in names if name not in checks])
+                journal.announce("")
+            if not _note_shortcut(checks[name], f"{_STEP_FALLBACKS[name]}: the replies are the same", journal):
                 break
             passed.append(name)
         return passed
+
+    def _verify_steps(self, example: Encoded, names: list[str]) -> None:
+        model = self._model
+        filler = list(dict.fromkeys(model.encoder.continuation("", TEXT)))[:3]
+        alone, _ = self._probe_inputs(example)
+        cut = first_cut(alone) + 1 if alone.media else len(alone) // 2
+        if cut > len(alone) and "stack" not in model.layout:
+            alone = alone.followed_by(filler)
+        alone, longer = model.encoder.unequal_probes(alone, filler)
+        is_padded = "padded_steps" in names or not example.media
+        probe = {
+            "alone": model.inputs([alone]),
+            "padded": model.inputs([longer, alone] if is_padded else [alone]),
+            "tokens": filler,
+            "cut": min(cut, len(alone)),
+        }
+        for name, verdict in model.execute(verify_steps, probe, names, self.tolerance(example)).items():
+            self._facts[name, *example.media] = verdict.get("found")
+            self._checks_for(example)[name] = _as_check(name, example, verdict)
 
     @_in_one_state
     def check_padding(self, batch: Sequence[Encoded]) -> Check:

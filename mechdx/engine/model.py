@@ -85,14 +85,16 @@ class WhiteBoxModel(CheckedModel):
         """Return the text that the model writes next, greedily."""
         writer = self.stack("decoder") if encoded.final else self
         request = Request(encoded.final or encoded)
-        return generate(writer, [request], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
+        with writer.live.in_use():
+            return generate(writer, [request], Decoding(max_new_tokens=max_new_tokens), Journal())[0][0].text
 
     def answer(self, calls: Sequence[Call], journal: Journal) -> list[Reply | Exception]:
         if self.stack_kind == StackKind.INNER:
             decoder = self.stack("decoder")
             with decoder.in_use():
                 return decoder.answer(calls, journal)
-        return answer(self, calls, journal)
+        with self.live.in_use():  # or each look at the layout would search the whole model for a change
+            return answer(self, calls, journal)
 
     def prefetch_spellings(
         self, cases: Sequence[Case], encode: Callable[[Case], Encoded], names: Sequence[str]

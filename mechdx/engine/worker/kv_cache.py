@@ -28,40 +28,41 @@ def cropped(cache: KVCache, drop: int) -> KVCache | None:
     """Return the cache without its last `drop` positions; None if it cannot forget them, as recurrent state cannot."""
     if not all(type(layer).__name__ == "DynamicLayer" for layer in cache.layers):
         return None
-    private = _shallow_copy(cache)
-    private.layers = [_shallow_copy(layer) for layer in cache.layers]
+    private = shallow_copy(cache)
+    private.layers = [shallow_copy(layer) for layer in cache.layers]
     private.crop(-drop)
     return private
 
 
 def for_layer(cache: KVCache, index: int, rows: Tensor) -> KVCache:
     """Return the cache with one layer's state copied out to `rows`. The copy dies with that layer's call."""
-    private = _shallow_copy(cache)
-    private.layers[index] = _shallow_copy(cache.layers[index])
+    private = shallow_copy(cache)
+    private.layers[index] = shallow_copy(cache.layers[index])
     private.layers[index].reorder_cache(rows)
     return private
 
 
 def without_updates(cache: KVCache) -> KVCache:
     """Return a cache that stores nothing, and hands a layer's new keys and values straight back."""
-    private = _shallow_copy(cache)
+    private = shallow_copy(cache)
     private.update = lambda keys, values, *_, **__: (keys, values)
     return private
 
 
 def with_rows(cache: KVCache, rows: Tensor) -> KVCache:
     """Return a copy of these rows of the cache."""
-    private = _shallow_copy(cache)
+    private = shallow_copy(cache)
+    vars(private).pop("update", None)  # a joined cache's own, which writes into its layers
     if hasattr(cache, "cross_attention_cache"):
         private.self_attention_cache = with_rows(cache.self_attention_cache, rows)
         private.cross_attention_cache = with_rows(cache.cross_attention_cache, rows)
         return private
-    private.layers = [_shallow_copy(layer) for layer in cache.layers]
+    private.layers = [shallow_copy(layer) for layer in cache.layers]
     private.reorder_cache(rows)
     return private
 
 
-def _shallow_copy(holder: Any) -> Any:
+def shallow_copy(holder: Any) -> Any:
     """Return a cache, or a layer of one, with containers and counters of its own around the same tensors."""
     private = copy(holder)
     for name, value in vars(holder).items():

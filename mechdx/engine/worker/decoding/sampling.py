@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from mechdx.engine.worker.decoding.joined_cache import SPARE
+from mechdx.engine.worker.decoding.joining import begin_after, joined
 from mechdx.engine.worker.decoding.steps import begin, step
 
 if TYPE_CHECKING:
@@ -14,10 +16,13 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
     from torch import Tensor
 
-    from mechdx.engine.worker.decoding.types import StepSettings, WritingBatch, WrittenReply
+    from mechdx.engine.worker.decoding.steps import StepState
+    from mechdx.engine.worker.decoding.types import PromptGroup, StepSettings, WritingBatch, WrittenReply
     from mechdx.engine.worker.types import Advance, Envoy, Layout
 
     class SamplingSettings(StepSettings):
+        joining: bool
+        """Whether the rows of caches can be joined."""
         temperature: float
         """0 is greedy."""
         top_p: float
@@ -31,42 +36,95 @@ if TYPE_CHECKING:
         cases: list[list[WrittenReply]]
         passes: int
 
+    Running = tuple[list[StepState], list[int]]
+    """The state of some prompts and of their contrasts, and its row for each reply that continues it."""
+
 
 def write(
     root: Envoy, layout: Layout, cases: list[WritingBatch], settings: SamplingSettings, advance: Advance | None = None
 ) -> SamplingOutput:
-    """Write the replies of each batch. Rows leave their batch as they end."""
-    results = []
-    passes = 0
-    for batch in cases:
-        states = [begin(root, layout, inputs, settings["cached"]) for inputs in batch["inputs"]]
-        replies: list[WrittenReply] = [{"ids": [], "logprobs": [], "top": [], "ended": False} for _ in batch["rows"]]
-        generators = [torch.Generator().manual_seed(seed) for seed in batch["seeds"]]
-        active = list(range(len(replies)))
-        rows = torch.tensor(batch["rows"])  # for each active reply, its row of the states
-        longest = max(batch["room"])
-        steps = 0
-        while active:
-            logits = [state["logits"][rows.to(state["logits"].device)] for state in states]
-            tokens = _choose(logits, [generators[index] for index in active], settings)
-            _append_tokens([replies[index] for index in active], tokens, logits[0], settings)
-            continuing = [
-                place
-                for place, index in enumerate(active)
-                if not replies[index]["ended"] and len(replies[index]["ids"]) < batch["room"][index]
-            ]
-            active = [active[place] for place in continuing]
-            steps += 1
-            if active:
-                all_rows_stay = rows[continuing].tolist() == list(range(len(states[0]["logits"])))
-                kept_rows = None if all_rows_stay else rows[continuing]
-                states = [step(root, layout, state, tokens[continuing], kept_rows) for state in states]
-                rows = torch.arange(len(active))
-            if advance:
-                advance((1 if active else longest - steps + 1) / longest / len(cases))
-        passes += steps * len(states)
-        results.append(replies)
-    return {"cases": results, "passes": passes}
+    """Write the replies of each batch, in the order of its groups."""
+    written = [_write_batch(root, layout, batch, settings, advance, 1 / len(cases)) for batch in cases]
+    return {"cases": [replies for replies, _ in written], "passes": sum(passes for _, passes in written)}
+
+
+def _write_batch(
+    root: Envoy, layout: Layout, batch: WritingBatch, settings: SamplingSettings, advance: Advance | None, share: float
+) -> tuple[list[WrittenReply], int]:
+    """Return a batch's replies, and the number of passes. Rows leave as they end, and waiting ones take their place."""
+    groups = batch["groups"]
+    room = [size for group in groups for size in group["room"]]
+    generators = [torch.Generator().manual_seed(seed) for group in groups for seed in group["seeds"]]
+    replies: list[WrittenReply] = [{"ids": [], "logprobs": [], "top": [], "ended": False} for _ in room]
+    prefixes: dict[int, StepState] = {}
+    running: list[Running] = []
+    active: list[int] = []
+    n_groups = n_begun = passes = 0
+    while active or n_groups < len(groups):
+        while n_groups < len(groups) and len(active) + len(groups[n_groups]["rows"]) <= batch["most_rows"]:
+            group = groups[n_groups]
+            running.append((_begin_group(root, layout, groups, n_groups, prefixes, settings), group["rows"]))
+            active += range(n_begun, n_begun + len(group["rows"]))
+            n_begun += len(group["rows"])
+            passes += len(group["inputs"])
+            n_groups += 1
+        sides = range(len(running[0][0]))
+        logits = [torch.cat([states[side]["logits"][rows] for states, rows in running]) for side in sides]
+        tokens = _choose(logits, [generators[index] for index in active], settings)
+        left = sum(room[index] - len(replies[index]["ids"]) for index in active)
+        _append_tokens([replies[index] for index in active], tokens, logits[0], settings)
+        goes_on = [not replies[index]["ended"] and len(replies[index]["ids"]) < room[index] for index in active]
+        active = [index for index, kept in zip(active, goes_on, strict=True) if kept]
+        still_left = [room[index] - len(replies[index]["ids"]) for index in active]
+        flags = iter(goes_on)
+        running = [(states, kept) for states, rows in running if (kept := [row for row in rows if next(flags)])]
+        if active:
+            running = [_step_all(root, layout, running, tokens[goes_on], max(still_left), settings)]
+            passes += len(sides)
+        if advance:
+            advance(share * (left - sum(still_left)) / sum(room))
+    return replies, passes
+
+
+def _begin_group(
+    root: Envoy,
+    layout: Layout,
+    groups: list[PromptGroup],
+    index: int,
+    prefixes: dict[int, StepState],
+    settings: SamplingSettings,
+) -> list[StepState]:
+    """Run a group's prompts. `prefixes` is left with the states that later groups go on from."""
+    group = groups[index]
+    if group["continues"]:
+        before = [prefixes[prefix] for prefix in group["continues"]]
+        states = [begin_after(root, layout, group["inputs"][0], before, min(max(group["room"], default=0), SPARE))]
+    else:
+        states = [begin(root, layout, inputs, settings["cached"]) for inputs in group["inputs"]]
+    prefixes[index] = states[0]
+    for unneeded in prefixes.keys() - {prefix for later in groups[index + 1 :] for prefix in later["continues"]}:
+        del prefixes[unneeded]
+    return states
+
+
+def _step_all(
+    root: Envoy,
+    layout: Layout,
+    running: list[Running],
+    tokens: Int[Tensor, "row"],
+    left: int,
+    settings: SamplingSettings,
+) -> Running:
+    """Take one step of all replies together. The longest may have `left` more tokens."""
+    states, rows = running[0]
+    copied = None
+    if len(running) > 1 or rows != list(range(len(states[0]["logits"]))):
+        if settings["joining"]:
+            parts = [[(held[side], rows, 0) for held, rows in running] for side in range(len(states))]
+            states = [joined(layout, side, min(left, SPARE)) for side in parts]
+        else:
+            copied = torch.tensor(rows)
+    return [step(root, layout, state, tokens, copied) for state in states], list(range(len(tokens)))
 
 
 def _append_tokens(

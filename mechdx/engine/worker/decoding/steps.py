@@ -85,8 +85,9 @@ def step(
     actions: Actions | None = None,
 ) -> StepState:
     """Return the state after `tokens`, each continuing its one of the `rows`. Without `rows`, `state` is used up."""
-    take_step = _step_whole if "prompt" in state else _step_cached
-    return take_step(root, layout, state, tokens.cpu()[:, None], rows, actions or {})
+    if "prompt" in state:
+        return _step_whole(root, layout, state, tokens.cpu()[:, None], rows, actions or {})
+    return extend(root, layout, state if rows is None else _copied(state, rows), tokens.cpu()[:, None], actions or {})
 
 
 def _step_whole(
@@ -100,22 +101,28 @@ def _step_whole(
     return {"logits": logits, "reads": reads, "prompt": state["prompt"], "written": written}
 
 
-def _step_cached(
-    root: Envoy, layout: Layout, state: StepState, tokens: Int[Tensor, "row 1"], rows: Tensor | None, actions: Actions
+def _copied(state: StepState, rows: Int[Tensor, "row"]) -> StepState:
+    """Return a copy of these rows of a state that has a cache."""
+    positions, frame, source = state["positions"], state["frame"], state["source"]
+    return {
+        "logits": state["logits"],
+        "cache": {name: with_rows(held, rows) for name, held in state["cache"].items()},
+        "mask": state["mask"][rows],
+        "positions": None if positions is None else positions[..., rows.to(positions.device), :],
+        "frame": frame and {name: [by_row[row] for row in rows.tolist()] for name, by_row in frame.items()},
+        "source": {name: value[rows] if is_per_row(name, source) else value for name, value in source.items()},
+    }
+
+
+def extend(
+    root: Envoy, layout: Layout, state: StepState, tokens: Int[Tensor, "row position"], actions: Actions
 ) -> StepState:
-    cache, mask, positions, frame = state["cache"], state["mask"], state["positions"], state["frame"]
-    source = state["source"]
-    if rows is not None:
-        source = {name: value[rows] if is_per_row(name, source) else value for name, value in source.items()}
-        cache = {name: with_rows(held, rows) for name, held in cache.items()}
-        mask = mask[rows]
-        if positions is not None:
-            positions = positions[..., rows.to(positions.device), :]
-        if frame:
-            frame = {name: [by_row[row] for row in rows.tolist()] for name, by_row in frame.items()}
-    mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
+    """Return the state after some more tokens of text in each row. The given one, which has a cache, is used up."""
+    cache, positions, frame, source = state["cache"], state["positions"], state["frame"], state["source"]
+    offset = state["mask"].shape[1]
+    mask = torch.nn.functional.pad(state["mask"], (0, tokens.shape[1]), value=1)
     if positions is not None:
-        positions = positions + 1
+        positions = positions + torch.arange(1, tokens.shape[1] + 1, device=positions.device)
     # The mask goes along even if it hides nothing: nnsight would make up one that leaves out the cached positions.
     inputs = {"input_ids": tokens, "attention_mask": mask, **cache}
     if source:
@@ -123,17 +130,23 @@ def _step_cached(
         inputs = {**source, **own, "input_ids": tokens, REPLY_IDS: tokens, REPLY_MASK: mask}
     if frame:
         inputs[FRAME] = frame
-    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "stepping": True, "offset": mask.shape[1] - 1}
+    plan: Pass = {"entry": "model", "inputs": inputs, "scored": 1, "stepping": True, "offset": offset}
     out = forward(root, layout, {**plan, "actions": actions, "positions": positions})
     return {
         "logits": out["logits"][:, 0].float(),
         "reads": out["reads"],
         "cache": out["cache"],
         "mask": mask,
-        "positions": positions,
+        "positions": None if positions is None else positions[..., -1:],
         "frame": frame,
         "source": source,
     }
+
+
+def shortened(inputs: ModelInputs, stop: int) -> ModelInputs:
+    """Return the inputs of one unpadded prompt without the text from `stop` on."""
+    by_token = [name for name in inputs if name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")]
+    return inputs | {name: inputs[name][:, :stop] for name in by_token}
 
 
 def followed(inputs: ModelInputs, tokens: Int[Tensor, "position"]) -> ModelInputs:

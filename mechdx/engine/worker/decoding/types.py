@@ -18,16 +18,27 @@ class StepSettings(TypedDict):
     """The tokens that are never written."""
 
 
-class WritingBatch(TypedDict):
-    """A batch of prompts, as `sampling.write` takes it."""
+class PromptGroup(TypedDict):
+    """Prompts that are run in one pass. A group with no replies is a prefix that later ones go on from."""
 
     inputs: list[ModelInputs]
     """The prompts; and then, if there are any, the inputs to contrast them with."""
+    continues: list[int]
+    """For each prompt, the index of its prefix's group, with `inputs` as `joining.begin_after` takes them; or empty."""
     rows: list[int]
     """The row of `inputs` that each reply continues."""
     seeds: list[int]
     room: list[int]
     """How many tokens each reply may have."""
+
+
+class WritingBatch(TypedDict):
+    """A batch of prompts, as `sampling.write` takes it."""
+
+    groups: list[PromptGroup]
+    """Just one, unless the rows of caches can be joined."""
+    most_rows: int
+    """How many replies are written at once. A group waits until there is room for its own."""
     work: tuple[float, list[float]]
     """As in `worker.types.JobCase`."""
 
