@@ -147,3 +147,9 @@ def test_every_family(name, medium):
     _, journal, n_continued = assert_as_alone(model, cases)
     if name not in ("instructblip", "llama4"):  # one returns no cache, and the other scales queries from position 8
         assert n_continued == len(cases) and not journal.caveats
+
+
+def test_the_code_travels_to_a_server(words):
+    remote = mechdx.load(tiny.llama(), tokenizer=words, remote="local").edited(*EDITS["at a span"])
+    _, journal, n_continued = assert_as_alone(remote, CASES[:5:2])
+    assert n_continued == 3 and not journal.caveats
