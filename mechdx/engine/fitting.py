@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mechdx.core.errors import JobTimeout, MechdxError, first_line
+from mechdx.core.errors import JobTimeout, MechdxError
 from mechdx.core.journal import Check, Journal
 from mechdx.engine.inputs.attended_spans import note_absent
-from mechdx.engine.jobs import HALVED, OutOfMemory, Payload
+from mechdx.engine.jobs import Payload, in_jobs
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
@@ -59,41 +60,26 @@ class Fitting:
             settings: Those of `settings`, and the function's own.
             schedule: The steps of Adam, and their time limit.
         """
-        from mechdx.engine.worker.verdicts import out_of_memory
+        from mechdx.engine.worker.fitting import run_fits
 
         journal = self.journal
+        job = {"function": function, "examples": list(cases), "schedule": schedule, "work": (math.inf, [])}
         journal.announce("fitting")
         try:
-            out: dict[str, Any] = self.model.execute(
-                function,
-                list(cases),
-                settings,
-                schedule,
-                advance=lambda share: journal.advance(share * len(cases)),
-                announce=journal.announce,
-            )
+            ((_, done),) = in_jobs(self.model, run_fits, [job], settings, journal, len(cases))
         except JobTimeout as error:
             raise MechdxError(
                 "The fit outlasted the server's time limit. Set `max_seconds` below that, or take fewer `train_steps`."
             ) from error
-        except Exception as error:
-            if not out_of_memory(error):
-                raise
-            raise OutOfMemory(
-                f"Memory ran out in the fit. Give a lower `memory`, or fewer cases. ({first_line(error)})"
-            ) from error
+        out: dict[str, Any] = done["cases"][0]
         journal.announce("")
         losses = out["losses"]
         if not np.isfinite(losses).all():
             advice = " Load the model in float32." if self.model.half else ""
             raise MechdxError(f"At step {len(losses)} of the fit, the loss or its gradient is not finite.{advice}")
-        if len(losses) < schedule["steps"]:
+        if len(losses) < schedule["steps"] and "enough" not in schedule:
             journal.caveat(f"`max_seconds` ended the fit after {len(losses)} of its {schedule['steps']} steps.")
-        if out["halved"]:
-            journal.caveat(HALVED)
-        journal.count({"passes": out["passes"], "train_steps": len(losses)})
-        if self.model.remote:
-            journal.count({"jobs": 1})
+        journal.count({"train_steps": len(losses)})
         self.note_drifts(out["drifts"], settings["tolerance"])
         return out
 

@@ -21,6 +21,7 @@ from mechdx.engine.inputs.encoded import Encoded, Form
 if TYPE_CHECKING:
     from jaxtyping import Float
 
+    from mechdx.engine.checked_model import CheckedModel
     from mechdx.engine.model import WhiteBoxModel
 
 PROMPT_TOKENS = 8
@@ -72,7 +73,12 @@ def added_loss(
     return added
 
 
-def neutral_passages(model: WhiteBoxModel, text: Any = None) -> list[Passage]:
+def text_to_fit_on() -> str:
+    """Return the neutral text that fits are held to. It has none of the passages on which `added_loss` is measured."""
+    return files("mechdx").joinpath("data/neutral_fit.txt").read_text("utf-8")
+
+
+def neutral_passages(model: CheckedModel, text: Any = None) -> list[Passage]:
     """Return the start of each of the text's first paragraphs that is long enough, as a prompt and a reply."""
     if text is None:
         text = files("mechdx").joinpath("data/neutral.txt").read_text("utf-8")
@@ -88,7 +94,7 @@ def neutral_passages(model: WhiteBoxModel, text: Any = None) -> list[Passage]:
     return passages
 
 
-def _passage(model: WhiteBoxModel, paragraph: str) -> Passage | None:
+def _passage(model: CheckedModel, paragraph: str) -> Passage | None:
     encoder = copy(model.encoder)
     encoder.context = None  # the paragraph may be longer, and is cut below
     opening = paragraph[: _LONGEST_TOKEN * (PROMPT_TOKENS + SCORED_TOKENS)]

@@ -45,10 +45,23 @@ if TYPE_CHECKING:
         steps: int
         batch_size: int
         learning_rate: float
-        """At the first step. It falls linearly to zero."""
+        cooldown: NotRequired[int]
+        """Over this many last steps the learning rate falls linearly to zero; by default over all."""
+        enough: NotRequired[float]
+        """The cooldown begins early once the mean loss of the last few steps is below this."""
         seed: int
         max_seconds: float | None
-        """No step is begun once the steps have taken this long."""
+        """The steps are fewer if they would take longer than this."""
+        betas: NotRequired[tuple[float, float]]
+        clip: NotRequired[float]
+        """The greatest norm of a step's gradient."""
+
+    class Fit(TypedDict):
+        """A whole fit, which is one case of a job."""
+
+        function: Callable[..., Any]
+        examples: list[Any]
+        schedule: Schedule
 
     class StoredBatch(TypedDict):
         """Examples that can share a pass, with what such a pass starts from."""
@@ -69,6 +82,18 @@ if TYPE_CHECKING:
 
     Losses: TypeAlias = Callable[[StoredBatch, list[int]], Tensor]
     """Gives the loss of each of these rows of a stored batch, computed from the parameters as they are now."""
+
+_RECENT_STEPS = 8
+
+
+def run_fits(root: Envoy, layout: Layout, cases: list[Fit], settings: Settings, advance: Advance | None = None) -> Any:
+    """Run each fit's function on its examples."""
+    outs = [fit["function"](root, layout, fit["examples"], settings, fit["schedule"], advance) for fit in cases]
+    return {
+        "cases": outs,
+        "passes": sum(out["passes"] for out in outs),
+        "halved": [size for out in outs for size in out["halved"]],
+    }
 
 
 def example_batches(layout: Layout, runs: Sequence[Run], settings: Settings) -> Iterator[list[int]]:
@@ -175,39 +200,59 @@ def train(
     schedule: Schedule,
     settings: Settings,
     advance: Advance,
+    penalty: Callable[[int], Tensor] | None = None,
 ) -> list[float]:
-    """Lower the examples' mean loss by changing `parameters` in place, and return the loss at each step taken.
+    """Lower the examples' mean loss by changing `parameters` in place, and return that loss at each step taken.
 
-    A step's examples are drawn from all stored batches, and its gradient is summed over their passes. The steps end
-    early at the time limit; and at a loss or gradient that is not finite, for which the last entry is NaN.
+    A step's examples are drawn from all stored batches, and its gradient is summed over their passes. `penalty` gives
+    a further loss for each step, by its number. At a loss or gradient that is not finite the steps end, with a NaN.
     """
     n_examples = sum(len(batch["numbers"]) for batch in stored)
     generator = torch.Generator().manual_seed(schedule["seed"])
-    optimizer = torch.optim.Adam([parameter.requires_grad_(True) for parameter in parameters])
+    trained = [parameter.requires_grad_(True) for parameter in parameters]
+    optimizer = torch.optim.Adam(trained, betas=schedule.get("betas", (0.9, 0.999)))
     began = time.monotonic()
     history: list[float] = []
-    for step in range(schedule["steps"]):
-        if step and schedule["max_seconds"] is not None and time.monotonic() - began > schedule["max_seconds"]:
-            break
+    while (step := len(history)) < (end := _last_step(schedule, history, time.monotonic() - began)):
         drawn = set(torch.randperm(n_examples, generator=generator)[: schedule["batch_size"]].tolist())
         parts = []
         for batch in stored:
             rows = [row for row, number in enumerate(batch["numbers"]) if number in drawn]
-            parts += [part for _, part in halving([rows], partial(_summed, parameters, losses, batch), settings)]
+            work = partial(_with_gradients, parameters, partial(losses, batch))
+            parts += [part for _, part in halving([rows], work, settings)]
         loss, *gradients = (torch.stack(of_parts).sum(0) / len(drawn) for of_parts in zip(*parts, strict=True))
+        if penalty:
+            further = _with_gradients(parameters, penalty, step)[1:]
+            gradients = [own + other for own, other in zip(gradients, further, strict=True)]
         if not all(value.isfinite().all() for value in (loss, *gradients)):
             return [*history, torch.nan]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
-        optimizer.param_groups[0]["lr"] = schedule["learning_rate"] * (1 - step / schedule["steps"])
+        if "clip" in schedule:
+            torch.nn.utils.clip_grad_norm_(parameters, schedule["clip"])
+        cooldown = min(schedule.get("cooldown", end), end)
+        optimizer.param_groups[0]["lr"] = schedule["learning_rate"] * min(1, (end - step) / cooldown)
         optimizer.step()
         history.append(float(loss))
         advance(1 / schedule["steps"])
+    advance(1 - len(history) / schedule["steps"])
     return history
 
 
-def _summed(parameters: list[Tensor], losses: Losses, batch: StoredBatch, rows: list[int]) -> list[Tensor]:
-    """Return the summed loss of some rows, and then its gradient by each parameter."""
+def _last_step(schedule: Schedule, history: list[float], seconds: float) -> int:
+    """Return how many steps a fit is to take in all, given the losses of those so far and the time that they took."""
+    end = schedule["steps"]
+    for step in range(_RECENT_STEPS, len(history) + 1):
+        if sum(history[step - _RECENT_STEPS : step]) / _RECENT_STEPS < schedule.get("enough", -torch.inf):
+            end = min(end, step + schedule.get("cooldown", end))
+            break
+    if history and schedule["max_seconds"] is not None:
+        end = min(end, int(len(history) * schedule["max_seconds"] / max(seconds, 1e-6)))
+    return end
+
+
+def _with_gradients(parameters: list[Tensor], losses: Callable[[Any], Tensor], given: Any) -> list[Tensor]:
+    """Return the sum of `losses(given)`, and then its gradient by each parameter."""
     with torch.enable_grad():
-        total = losses(batch, rows).sum()
+        total = losses(given).sum()
     return [total.detach(), *torch.autograd.grad(total, parameters, materialize_grads=True)]
