@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
-from typing import Any
+from statistics import mean
+from typing import TYPE_CHECKING, Any, cast
 
+from mechdx.core.case import Case
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import count
+from mechdx.models.base import Model
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
 
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 
@@ -22,6 +29,8 @@ class Budget:
 
     calls: int | None = None
     seconds: float | None = None
+    fitting: int = 0
+    """Once a time has been turned into `calls`, those of them that are for fitting repairs. Their time is its own."""
 
     @classmethod
     def parse(cls, given: Any) -> Budget:
@@ -53,3 +62,18 @@ class Budget:
                 return f"a budget of {time}"
             return f"a budget of {time}, or about {self.calls:,} calls here"
         return "the default budget" if self.calls is None else f"a budget of {count(self.calls, 'call')}"
+
+
+def rows_within(work: float, open_model: Model, cases: Sequence[Case], most: int) -> int:
+    """Return the rows that a white-box step takes by default: `most` on a GPU or a server, and on a CPU maybe fewer.
+
+    There they are as many as make `work`, which is in rows × tokens × layers × width².
+    """
+    model = cast("WhiteBoxModel", open_model)
+    if model.remote or model.setup[1].type == "cuda":
+        return most
+    lengths = []
+    for case in cases[:: max(len(cases) // 8, 1)]:
+        with suppress(Exception):  # it is reported when the case is answered
+            lengths.append(len(model.encoder.encode_case(case)) * (1 if case.modalities == {"text"} else 2))
+    return min(int(work / (mean(lengths or [16]) * model.n_layers * model.layout["width"] ** 2)), most)

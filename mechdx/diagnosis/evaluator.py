@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,9 @@ from mechdx.models.wrappers import MemoizedModel
 from mechdx.prompts import multiple_choice
 from mechdx.prompts.messages import posed
 from mechdx.stats.bootstrap import Floats
+
+if TYPE_CHECKING:
+    from mechdx.diagnosis.margins import Margin
 
 MOST_UNGRADED = 0.9
 """The largest share of stored replies that may be ungradable before a diagnosis is refused."""
@@ -87,8 +90,24 @@ class Evaluator:
         )
         self.journal = Journal()
         """Holds the checks and caveats of all that was asked."""
-        self._margins: dict[Hashable, float | Exception] = {}
+        self._margins: dict[Hashable, Margin | Exception] = {}
         self._treated: dict[str, Model] = {}
+        self._asked_ids: set[str | None] = set()
+        self.seconds_a_call: float | None = None
+        """Under a budget in time, what answering one case was measured to take."""
+
+    def for_cases(self, cases: Sequence[Case]) -> Evaluator:
+        """Return an evaluator of other cases, with the same model, budget, grader and journal."""
+        other = Evaluator(
+            self.model,
+            cases,
+            self.call_budget,
+            grader=self.grader,
+            max_new_tokens=self.max_new_tokens,
+            progress=self.progress,
+        )
+        other.journal = self.journal
+        return other
 
     def by_margin(self, case: Case) -> bool:
         """Return whether the case is graded by its margin, with no reply written."""
@@ -99,13 +118,17 @@ class Evaluator:
         answered = case.label is not None or case.observed is not None or case.trajectory is not None
         return self.model is not None and not answered and self.gradable(case)
 
+    def was_asked(self, case: Case) -> bool:
+        """Return whether the model as it is has answered the case here, so that asking again costs nothing."""
+        return case.id in self._asked_ids
+
     def gradable(self, case: Case) -> bool:
         return self._needs_no_gold or not is_blank(case.expected)
 
     def graded(self, cases: Sequence[Case]) -> list[Graded]:
         """Grade the cases: stored labels stay, stored replies are graded, and the others are put to the model."""
         asked = [case for case in cases if self.needs_asking(case)]
-        fresh = iter(self._answer_afresh(asked, None))
+        fresh = iter(self.afresh(asked))
         if isinstance(self.grader, Judge):
             self._judge_together(self.grader, cases)
         graded = [next(fresh) if self.needs_asking(case) else self._grade_stored(case) for case in cases]
@@ -126,17 +149,23 @@ class Evaluator:
         grading_rules = GradingRules(grader=self.grader).of(replace(multiple_choice.with_options(case), response=None))
         return GradedReply(stored(str(case.observed), case.finish_reason), grading_rules)
 
-    def right(self, cases: Sequence[Case], treatment: Treatment | None = None) -> Floats:
+    def right(self, cases: Sequence[Case], treatment: Treatment | None = None, as_written: bool = False) -> Floats:
         """Answer the cases afresh, and return 1 for a right answer, 0 for any other and NaN for an error.
 
-        A reply that gives no answer is not right, or a remedy could win by evading.
+        A reply that gives no answer is not right, or a remedy could win by evading. `as_written` holds margins to that
+        too: where the model as it is would write one of the two answers, the treated one has to write the right one.
         """
-        outcomes = self._answer_afresh(cases, treatment)
-        return np.array(
+        outcomes = self.afresh(cases, treatment)
+        right = np.array(
             [np.nan if outcome.problem else outcome.case.label == Label.PASS for outcome in outcomes], float
         )
+        for row, (case, outcome) in enumerate(zip(cases, outcomes, strict=True)):
+            if as_written and outcome.margin > 0:
+                own, treated = (self._margins.get((name, case.id)) for name in ("", _cache_key(treatment)))
+                right[row] = getattr(treated, "is_written", True) or not getattr(own, "is_written", False)
+        return right
 
-    def margins(self, cases: Sequence[Case], treatment: Treatment | None = None) -> list[float | Exception]:
+    def margins(self, cases: Sequence[Case], treatment: Treatment | None = None) -> list[Margin | Exception]:
         """Return each case's margin under a treatment, or the error that kept it from being scored."""
         from mechdx.diagnosis.margins import margins
 
@@ -155,8 +184,10 @@ class Evaluator:
             return self.model
         return treatment.apply(self.model)
 
-    def _answer_afresh(self, cases: Sequence[Case], treatment: Treatment | None) -> list[Graded]:
+    def afresh(self, cases: Sequence[Case], treatment: Treatment | None = None) -> list[Graded]:
         """Put the cases to the model, whatever is stored with them, and grade each by its margin or its reply."""
+        if treatment is None:
+            self._asked_ids.update(case.id for case in cases)
         keeps_margins = treatment is None or treatment.kind == "edits"
         by_margin = [keeps_margins and self.by_margin(case) for case in cases]
         to_score = [case for case, scored in zip(cases, by_margin, strict=True) if scored]
@@ -171,7 +202,7 @@ class Evaluator:
             elif isinstance(outcome, Graded):
                 graded.append(outcome)
             else:
-                graded.append(Graded(replace(case, label=outcome > 0), margin=outcome, graded_here=True))
+                graded.append(Graded(replace(case, label=outcome.value > 0), margin=outcome.value, graded_here=True))
         return graded
 
     def _replies(self, cases: Sequence[Case], treatment: Treatment | None) -> list[Graded | Exception]:

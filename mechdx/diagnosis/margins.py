@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, CheckFailed, isolated
@@ -13,11 +13,20 @@ from mechdx.engine.capture import EncodedCase, with_margin
 from mechdx.engine.inputs.answer_tokens import Scoring
 from mechdx.engine.inputs.pairs import Pair, alone
 from mechdx.engine.inputs.prompt_form import AS_COMPLETION, pose
-from mechdx.engine.sweeps import Sweep
+from mechdx.engine.sweeps import Scores, Sweep
 from mechdx.models.batching import batched
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
+
+
+class Margin(NamedTuple):
+    """What one pass shows of a case."""
+
+    value: float
+    expected_token: int
+    is_written: bool
+    """Whether a greedy reply would begin with one of the two answers."""
 
 
 def scored_pair(model: WhiteBoxModel, case: Case) -> Pair:
@@ -27,10 +36,10 @@ def scored_pair(model: WhiteBoxModel, case: Case) -> Pair:
     return alone(encoded_case.encoded, Scoring(encoded_case.score))
 
 
-def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[float | Exception]:
+def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[Margin | Exception]:
     """Return each case's margin, or the error that kept it from being scored."""
     model.prefetch_spellings(cases, lambda case: scored_pair(model, case).clean, ["resid_pre", "sweep:resid_pre"])
-    results: list[float | Exception] = []
+    results: list[Margin | Exception] = []
     for batch in batched(cases, model):
         pairs: list[Pair | Exception] = []
         for case in batch:
@@ -46,7 +55,7 @@ def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[float |
     return results
 
 
-def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[float | Exception]:
+def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[Margin | Exception]:
     """Score the pairs together. If that fails, score each alone, so that one bad case costs no others."""
     try:
         swept = list(Sweep(direction="clean", weight=0).run(model, [(pair, ()) for pair in pairs], journal))
@@ -55,4 +64,11 @@ def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) ->
     except Exception as error:
         failure = isolated(error)
         return [_sweep_margins(model, [pair], journal)[0] for pair in pairs] if len(pairs) > 1 else [failure]
-    return [scores.clean if math.isfinite(scores.clean) else CaseError("Its margin is not finite.") for scores in swept]
+    return [_margin(scores) for scores in swept]
+
+
+def _margin(scores: Scores) -> Margin | Exception:
+    if not math.isfinite(scores.clean):
+        return CaseError("Its margin is not finite.")
+    tokens = scores.tokens
+    return Margin(scores.clean, tokens["for"][0], tokens["top"] in tokens["for"] + tokens["against"])

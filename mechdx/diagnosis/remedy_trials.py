@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mechdx.core.formatting import count, percent
 from mechdx.diagnosis.findings import bar, p_value
-from mechdx.diagnosis.remedies.treatment import Remedy, Treatment
+from mechdx.diagnosis.remedies.treatment import MOST_HARM, Outcomes, Remedy, Treatment
 from mechdx.diagnosis.selection import ALPHA, LeadSet, TestedLead
+from mechdx.diagnosis.side_effects import SideEffects
 from mechdx.diagnosis.study import Candidate, Rows, Study
 from mechdx.diagnosis.triage import CUT_OFF
 from mechdx.stats import one_sided
@@ -34,6 +37,7 @@ class _Trial(NamedTuple):
     before: Floats
     control: Floats
     after: Floats
+    kept: Outcomes | None
 
 
 def candidates(lead_set: LeadSet) -> list[Candidate]:
@@ -98,36 +102,72 @@ def _affordable_rows(study: Study, candidate: Candidate, confirming: bool, calls
     return study.rows(confirming=confirming, most=most, among=candidate.among, with_set_apart=with_set_apart)
 
 
-def confirm(study: Study, chosen: Sequence[Candidate]) -> list[Remedy]:
-    """Test the candidates on the confirmation half, and return them as remedies, the best first."""
+def confirm(study: Study, chosen: Sequence[Candidate], side_effects: SideEffects) -> list[Remedy]:
+    """Test the candidates on the confirmation half, and return them as remedies in the order of `Report.remedies`."""
     trials = []
-    for index, candidate in enumerate(chosen):
-        rows = _affordable_rows(study, candidate, True, study.evaluator.call_budget.left / (len(chosen) - index))
+    # A step offers its strongest candidate last, and that one should not be the one that runs out of budget.
+    for left, candidate in reversed(list(enumerate(chosen, 1))):
+        calls = (study.evaluator.call_budget.left - left * len(side_effects.others.keep)) / left
+        rows = _affordable_rows(study, candidate, True, max(calls, 0))
         before = study.right(rows)
-        after = study.right(rows, candidate.treatment)
+        after, *controls = (
+            study.evaluator.right(study.pick(rows), treatment, as_written=True)
+            for treatment in (candidate.treatment, *candidate.controls)
+        )
         with warnings.catch_warnings(action="ignore"):  # a case may have no outcome under any control
-            control = np.nanmean([study.right(rows, treatment) for treatment in candidate.controls] or [before], 0)
+            control = np.nanmean(controls or [before], 0)
         known = np.isfinite(before + after + control)
         if known.sum() >= _FEWEST:
-            trials.append(_Trial(candidate, rows[known], before[known], control[known], after[known]))
-    p_values = [
-        max(one_sided.gains(rival, trial.after, study.groups[trial.rows]) for rival in (trial.before, trial.control))
-        for trial in trials
+            kept = side_effects.on_kept(candidate.treatment)
+            trials.insert(0, _Trial(candidate, rows[known], before[known], control[known], after[known], kept))
+    ranked = [
+        (_remedy(study, trial, p, side_effects.harm(trial.candidate.treatment)), _gain(study, trial))
+        for trial, p in zip(trials, holm([_p(study, trial) for trial in trials]), strict=True)
     ]
-    remedies = [_remedy(study, trial, p) for trial, p in zip(trials, holm(p_values), strict=True)]
-    return sorted(remedies, key=lambda remedy: (not remedy.confirmed, len(remedy.broken) - len(remedy.fixed)))
+    ranked.sort(key=lambda entry: (not entry[0].confirmed, not entry[0].harmless, -entry[1]))
+    return [_with_reworded(remedy, side_effects) if remedy.confirmed else remedy for remedy, _ in ranked]
 
 
-def _remedy(study: Study, trial: _Trial, p: float) -> Remedy:
-    candidate, rows, before, control, after = trial
+def _p(study: Study, trial: _Trial) -> float:
+    """Return the p that a candidate is no better than one of its rivals. A fitted one has guessing for a rival too."""
+    groups = study.groups[trial.rows]
+    p_values = [one_sided.gains(rival, trial.after, groups) for rival in (trial.before, trial.control)]
+    if trial.candidate.is_fitted:
+        p_values.append(one_sided.exceeds(trial.after == 1, _best_guess(study, trial), groups))
+    return max(p_values)
+
+
+def _best_guess(study: Study, trial: _Trial) -> float:
+    """Return the share of a trial's cases that the best constant answer would get right."""
+    golds = Counter(str(case.expected).strip().lower() for case in study.pick(trial.rows))
+    return max(golds.values()) / len(trial.rows)
+
+
+def _gain(study: Study, trial: _Trial) -> float:
+    """Return the cases of the confirmation half that a candidate would gain, had it been tried on all that it suits."""
+    suited = study.rows(confirming=True, among=trial.candidate.among, with_set_apart=True)
+    return float((trial.after - trial.before).mean() * len(suited))
+
+
+def _remedy(study: Study, trial: _Trial, p: float, harm: float | None) -> Remedy:
+    candidate, rows, before, control, after, kept = trial
     fixed = [str(case.id) for case in study.pick(rows[after > before])]
     broken = [str(case.id) for case in study.pick(rows[after < before])]
     against = f", against {percent(control.mean())} with {candidate.control}" if candidate.controls else ""
-    text = (
+    if candidate.is_fitted and (guess := _best_guess(study, trial)) > max(before.mean(), control.mean()):
+        against += f" and {percent(guess)} for always giving the commonest answer"
+    sentences = [
         f"{candidate.name} takes the share that is right from {percent(before.mean())} to {percent(after.mean())} on "
-        f"{count(len(rows), 'held-out case')}{against}: it fixes {len(fixed):,} and breaks {len(broken):,}. "
-        f"{'Confirmed' if p <= ALPHA else 'Not confirmed'} (corrected {p_value(p)})."
-    )
+        f"{count(len(rows), 'held-out case')}{against}: it fixes {len(fixed):,} and breaks {len(broken):,}.",
+        f"{'Confirmed' if p <= ALPHA else 'Not confirmed'} (corrected {p_value(p)}).",
+    ]
+    if candidate.treatment.kind == "edits" and harm is not None:
+        sentences.append(f"It changes the loss on neutral text by {harm:+.3f} nats a token.".replace("-", "−"))
+    if kept and kept["n"]:
+        sentences.append(f"Of {count(kept['n'], 'case')} to keep, {_before_and_after(kept)}.")
+    objection = _objection(harm, kept)
+    if objection and p <= ALPHA:
+        sentences.append(f"It is not recommended, as it {objection}.")
     sides = {"as it is": before, "control": control, "remedy": after}
     if not candidate.controls:
         del sides["control"]
@@ -135,7 +175,7 @@ def _remedy(study: Study, trial: _Trial, p: float) -> Remedy:
         name=candidate.name.rstrip(","),
         treatment=candidate.treatment,
         control=candidate.control,
-        text=text,
+        text=" ".join(sentences),
         confirmed=p <= ALPHA,
         p=p,
         n=len(rows),
@@ -145,4 +185,31 @@ def _remedy(study: Study, trial: _Trial, p: float) -> Remedy:
         fixed=fixed,
         broken=broken,
         bars=[bar("confirmation", label, values) for label, values in sides.items()],
+        harm=harm,
+        keep=kept,
+        objection=objection,
     )
+
+
+def _objection(harm: float | None, kept: Outcomes | None) -> str:
+    """Return what completes "it ..." for a remedy that does harm, or else ""."""
+    if harm is not None and harm > MOST_HARM:
+        return f"adds more than {MOST_HARM} nats a token on neutral text"
+    if kept is not None and not kept["n"]:
+        return "could not be tried on the cases to keep"
+    if kept is not None and kept["p_worse"] <= ALPHA:
+        return f"hurts the cases to keep ({p_value(kept['p_worse'])})"
+    return ""
+
+
+def _with_reworded(remedy: Remedy, side_effects: SideEffects) -> Remedy:
+    """Return a remedy with its outcomes on reworded cases, if those can be had."""
+    if remedy.treatment.kind == "longer" or not (outcomes := side_effects.on_reworded(remedy.treatment)):
+        return remedy
+    how = "that you reworded" if side_effects.others.reworded else "with an opening sentence and other first names"
+    text = f"{remedy.text} Of {count(outcomes['n'], 'case')} {how}, {_before_and_after(outcomes)}."
+    return replace(remedy, reworded=outcomes, text=text)
+
+
+def _before_and_after(outcomes: Outcomes) -> str:
+    return f"it gets {outcomes['after']:,} right, and the model as it is {outcomes['before']:,}"

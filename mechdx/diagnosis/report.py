@@ -40,7 +40,7 @@ class Report:
     findings: list[Finding]
     """Confirmed ones first; then causes before symptoms and weaknesses; then by the failures they account for."""
     remedies: list[Remedy]
-    """The remedies that were tested on the confirmation half, the best first."""
+    """The remedies that were tested on the confirmation half: confirmed and harmless ones first, by their gain."""
     groups: list[Group]
     plan: DiagnosisPlan
     cases: pd.DataFrame
@@ -68,11 +68,11 @@ class Report:
 
     @property
     def remedy(self) -> Remedy | None:
-        """The best confirmed remedy, if there is one."""
-        return next((remedy for remedy in self.remedies if remedy.confirmed), None)
+        """The harmless confirmed remedy that gains most, if there is one."""
+        return next((remedy for remedy in self.remedies if remedy.confirmed and remedy.harmless), None)
 
     def apply(self, model: Any) -> Model:
-        """Return a model with the best confirmed remedy.
+        """Return a model with the harmless confirmed remedy that gains most.
 
         Args:
             model: Anything that `load` takes. It is not changed.
@@ -92,6 +92,8 @@ class Report:
     def _required_remedy(self) -> Remedy:
         if self.remedy is None:
             message = "No remedy was confirmed."
+            if self.remedies and self.remedies[0].confirmed:
+                message = f"No harmless remedy was confirmed. The best one {self.remedies[0].objection}."
             if self.remedies:
                 message += " To try one all the same, use `report.remedies[0].apply`."
             raise MechdxError(message)

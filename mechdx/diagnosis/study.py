@@ -117,6 +117,8 @@ class Candidate:
     """Test it on at most this many."""
     calls: int = 1
     """The calls that it takes for each case."""
+    is_fitted: bool = False
+    """Whether it was trained on the discovery half's answers. It could then gain by learning only what they look like."""
 
 
 @dataclass(kw_only=True)

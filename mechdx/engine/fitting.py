@@ -49,16 +49,17 @@ class Fitting:
         }
 
     def fit(
-        self, function: Callable[..., Any], cases: Sequence[Payload], settings: Payload, schedule: Schedule
+        self, function: Callable[..., Any], cases: Sequence[Payload], settings: Payload, schedule: Schedule, weight: float
     ) -> dict[str, Any]:
         """Run a fit as one job, since every step needs all the cases, and return its output.
 
         Args:
             function: Called with the root, the layout and the other arguments. It returns the `losses` of its steps,
                 the `drifts` of its stored batches, its `passes`, and the sizes that batches were `halved` to.
-            cases: What it is fitted on. Each stands for one case on the progress bar.
+            cases: What it is fitted on.
             settings: Those of `settings`, and the function's own.
             schedule: The steps of Adam, and their time limit.
+            weight: How much of the progress bar the fit stands for.
         """
         from mechdx.engine.worker.fitting import run_fits
 
@@ -66,7 +67,7 @@ class Fitting:
         job = {"function": function, "examples": list(cases), "schedule": schedule, "work": (math.inf, [])}
         journal.announce("fitting")
         try:
-            ((_, done),) = in_jobs(self.model, run_fits, [job], settings, journal, len(cases))
+            ((_, done),) = in_jobs(self.model, run_fits, [job], settings, journal, weight)
         except JobTimeout as error:
             raise MechdxError(
                 "The fit outlasted the server's time limit. Set `max_seconds` below that, or take fewer `train_steps`."

@@ -102,7 +102,7 @@ def learn(
     checked = fitting.settings(inputs, [site.name])
     controls = orthonormal(torch.stack(random))
     settings = {**checked, "site": site.key, "index": site.index, "random": controls, "basis": start}
-    fitted = fitting.fit(learn_subspace, [_job(model, one) for one in fit], settings, schedule)
+    fitted = fitting.fit(learn_subspace, [_job(model, one) for one in fit], settings, schedule, len(fit))
     pairs = list(fitted["cases"])
     settings["basis"] = fitted["basis"]
     for batch in batched(held_out, model):

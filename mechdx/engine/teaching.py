@@ -101,7 +101,7 @@ def teach(
     seed: int,
     held_out: Sequence[Lesson] = (),
     start: Taught | None = None,
-    max_seconds: float | None = None,
+    seconds: float | None = None,
 ) -> Taught:
     """Fit edits under which the model gives the lessons' answers. The steps end early once it does.
 
@@ -113,7 +113,7 @@ def teach(
         seed: Fixes where the edits start, and the lessons and passages of each step.
         held_out: Lessons that are only scored, afterwards.
         start: Edits of this form to go on from.
-        max_seconds: The most time that the steps may take.
+        seconds: The most time that the steps may take.
     """
     from mechdx.engine.worker import teaching
 
@@ -136,7 +136,7 @@ def teach(
         "cooldown": min(max(steps // 3, 1), 24),
         "enough": _LEARNED,
         "seed": seed,
-        "max_seconds": max_seconds,
+        "max_seconds": seconds,
         "betas": (0.8, 0.99),
         "clip": 1.0,
     }
@@ -145,7 +145,7 @@ def teach(
         *_examples(model, held_out, "held_out"),
         *_examples(model, neutral, "neutral"),
     ]
-    out = fitting.fit(teaching.teach, examples, settings, schedule)
+    out = fitting.fit(teaching.teach, examples, settings, schedule, 1)
     loss, right = np.mean(out["held_out"], 0) if held_out else (np.nan, np.nan)
     return Taught(form, out["values"], out["losses"], float(loss), float(right))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from mechdx.core.edits import ExportKind
 from mechdx.core.errors import MechdxError
@@ -13,6 +13,20 @@ from mechdx.core.formatting import printable
 from mechdx.diagnosis.records import Bar
 from mechdx.models.base import Model
 from mechdx.models.loading import load
+
+MOST_HARM = 0.1
+"""The loss, in nats a token, that a harmless remedy may add on neutral text."""
+
+
+class Outcomes(TypedDict):
+    """How `n` other cases fare: how many are right `before` and `after` a remedy, and the ids that it has `broken`."""
+
+    n: int
+    before: int
+    after: int
+    broken: list[str]
+    p_worse: float
+    """McNemar's one-sided p that the remedy does not hurt them."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,20 @@ class Remedy:
     broken: list[str]
     bars: list[Bar] = field(default_factory=list)
     """As a finding's: the share that is right as it is, under the control and with the remedy."""
+    harm: float | None = None
+    """The loss that it adds on neutral text that no fit has seen, in nats a token. It is 0 for a remedy that leaves the
+    model as it is, and None for a model that continues no text."""
+    keep: Outcomes | None = None
+    """On the user's `keep` cases, if there are any."""
+    reworded: Outcomes | None = None
+    """On reworded cases, if the remedy was confirmed and the budget had room."""
+    objection: str = ""
+    """Why `Report.apply` does not use it even if it is confirmed; empty for a harmless remedy."""
+
+    @property
+    def harmless(self) -> bool:
+        """Whether it adds at most 0.1 nats on neutral text, and does not significantly hurt the `keep` cases."""
+        return not self.objection
 
     def apply(self, model: Any) -> Model:
         """Return a model with this remedy, which is accepted wherever a model is.

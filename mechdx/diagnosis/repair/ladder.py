@@ -1,0 +1,292 @@
+"""The step that fits repairs, simplest first: a gate on every head, a vector, and a low-rank edit.
+
+Only the discovery half is looked at. Each repair becomes a candidate remedy, with a random edit of its size for a
+control. None becomes a lead: that a fitted edit helps is no evidence of a cause.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from mechdx.core.case import Case, Label
+from mechdx.core.errors import CheckFailed, isolated, message_of
+from mechdx.core.formatting import count, listed
+from mechdx.core.progress import progress_bar
+from mechdx.core.stacks import StackKind
+from mechdx.diagnosis.budget import rows_within
+from mechdx.diagnosis.records import PlanStep
+from mechdx.diagnosis.remedies.treatment import Treatment
+from mechdx.diagnosis.repair.lessons import lessons_of
+from mechdx.diagnosis.study import Candidate, StepOutput, Study
+from mechdx.engine.capture import measure_runs
+from mechdx.engine.fitting import Fitting
+from mechdx.engine.teaching import EditForm, Lesson, Taught, rows_taken, teach
+from mechdx.grading.gold_answers import is_blank
+from mechdx.models.base import Capability, Model
+from mechdx.models.resuming import as_first_measured
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+KEY = "repairs"
+QUESTION = "Does a small edit that is fitted to some of the cases fix the others?"
+GATES, VECTOR, LOW_RANK = RUNGS = ("head_gates", "steering_vector", "low_rank_edit")
+FEWEST_CALLS = 200
+MOST_CALLS = 4500
+
+_FEWEST_FAILURES = 3
+_MOST_LESSONS = 400
+_MOST_TESTED = 100
+_FEWEST_TESTED = 24
+_STEPS = {GATES: 20, VECTOR: 16, LOW_RANK: 150}
+"""The most steps of Adam."""
+_FEWEST_STEPS = 6
+_FAIR_STEPS = 80
+"""The low-rank edit is the likeliest to work, so nothing else is fitted unless this many steps are left for it."""
+_TRIAL_STEPS = 16
+"""For each of the low-rank edit's forms that are compared."""
+_TIMED_ROWS = 4
+_FORWARDS_A_ROW = 1.4
+"""A fit's row starts part of the way up the model, and comes back down."""
+_DEFAULT_WORK = 8000 * 16 * 12 * 768**2
+"""Rows × tokens × layers × width²: 8,000 short rows of GPT-2."""
+
+
+def planned(model: Model, cases: Sequence[Case], calls: int | None) -> PlanStep | str:
+    """Return the step, within `calls` (None for its default), or the reason why there is none. It runs nothing."""
+    if why := model.lacks(Capability.GRADIENTS, prove=False):
+        return f"It needs the gradients of {model.name}, but {why}."
+    if model.stack_kind != StackKind.DECODER:
+        return "It needs a decoder-only model, which can be held to its own predictions on neutral text."
+    if not (usable := [case for case in cases if not is_blank(case.expected) and case.trajectory is None]):
+        return "No case has an `expected` answer to fit to."
+    if calls is None and (calls := rows_within(_DEFAULT_WORK, model, usable, MOST_CALLS)) < FEWEST_CALLS:
+        return "On a CPU, a fit to prompts of this length would be slow on this model. Give a `budget` to have one."
+    if calls < FEWEST_CALLS:
+        return f"The budget leaves it {count(calls, 'call')}, and it needs at least {FEWEST_CALLS}."
+    return PlanStep(key=KEY, question=QUESTION, cases=len(usable), calls=min(calls, MOST_CALLS))
+
+
+def investigate(study: Study, step: PlanStep, so_far: StepOutput) -> StepOutput:
+    """Fit the repairs that the step's calls and time allow, and offer them as candidates."""
+    model = cast("WhiteBoxModel", study.model)
+    ladder = _Ladder(study, model, step.calls, so_far.candidates)
+    try:
+        why_not = ladder.climb()
+    except CheckFailed as refusal:
+        why_not = str(refusal)
+    output = ladder.output
+    output.not_run = {rung: output.not_run.get(rung, why_not) for rung in RUNGS if rung not in ladder.fitted}
+    output.caveats += [f"{count(n, 'case')} could not be fitted to: {why}" for why, n in ladder.refused.items()]
+    names = [f"{candidate.name[0].lower()}{candidate.name[1:]}" for candidate in output.candidates]
+    output.outcome = f"Fitted to {count(len(ladder.lessons), 'case')}: {listed(names)}." if names else why_not
+    return output
+
+
+@dataclass(eq=False)
+class _Ladder:
+    """The state of the step: its lessons, what it has fitted, and what it may still spend."""
+
+    study: Study
+    model: WhiteBoxModel
+    calls: int
+    """What is left of the step's calls, beside those that are set aside to test its candidates."""
+    earlier: Sequence[Candidate]
+    """The candidates of other steps, whose tests take time too."""
+    output: StepOutput = field(default_factory=StepOutput)
+    lessons: dict[int, list[Lesson]] = field(default_factory=dict)
+    """By the case's row."""
+    refused: Counter[str] = field(default_factory=Counter)
+    fitted: list[str] = field(default_factory=list)
+    tested: int = 0
+    """The cases on which a candidate will be tested."""
+    seconds_a_row: float | None = None
+
+    def climb(self) -> str:
+        """Fit what there is room for. Return why the other rungs were not fitted."""
+        study = self.study
+        self.tested = min(len(study.rows(confirming=True)), _MOST_TESTED, max(self.calls // 12, _FEWEST_TESTED))
+        if seconds_a_call := study.evaluator.seconds_a_call:
+            affordable = as_first_measured([KEY, "tested"], int(self._seconds() / 12 / seconds_a_call))
+            self.tested = min(self.tested, max(affordable, _FEWEST_TESTED))
+        to_test = study.pick(study.rows(confirming=True, most=self.tested))
+        self.calls -= sum(not study.evaluator.was_asked(case) for case in to_test)
+        failures = self._prepare_lessons()
+        if failures < _FEWEST_FAILURES:
+            return f"{count(failures, 'failure')} of the discovery half can be fitted to; it takes {_FEWEST_FAILURES}."
+        if study.evaluator.call_budget.deadline is not None:
+            self._time_rows()
+
+        lessons = [lesson for of_case in self.lessons.values() for lesson in of_case]
+        forms = _low_rank_forms(self.model)
+        fair = rows_taken(_FAIR_STEPS, len(lessons))
+        for rung, form in ((GATES, _gates(self.model)), (VECTOR, _vector(forms[0]))):
+            if form is None:
+                self.output.not_run[rung] = f"The heads of {self.model.name} cannot be reached."
+            elif self._rows(further=2) >= rows_taken(_STEPS[rung], len(self.lessons)) + fair:
+                self._offer(rung, self._teach(form, [of_case[0] for of_case in self.lessons.values()], _STEPS[rung]))
+
+        start = self._best_form(forms, self._rows(further=1) - fair)
+        rows = self._rows(further=1)
+        lessons = _spread(self.lessons)[: rows // 4]
+        steps = min((rows - len(lessons)) // (rows_taken(1, len(lessons)) - len(lessons)), _STEPS[LOW_RANK])
+        if steps >= _FEWEST_STEPS:
+            self._offer(LOW_RANK, self._teach(start.form if start else forms[0], lessons, steps, start=start))
+        return "The budget left no room for it."
+
+    def _prepare_lessons(self) -> int:
+        """Make the lessons of the discovery half, from the model's own replies. Return how many of its cases fail."""
+        study = self.study
+        evaluator = study.evaluator
+        rows = study.rows(confirming=False, most=min(_MOST_LESSONS, self.calls // 6)).tolist()
+        made = evaluator.call_budget.made
+        failures = 0
+        for row, outcome in zip(rows, evaluator.afresh(study.pick(rows)), strict=True):
+            if outcome.problem or sum(map(len, self.lessons.values())) >= _MOST_LESSONS:
+                continue
+            try:
+                self.lessons[row] = lessons_of(evaluator, self.model, outcome.case)
+                failures += outcome.case.label != Label.PASS
+            except Exception as error:
+                self.refused[message_of(isolated(error))] += 1
+        self.calls -= evaluator.call_budget.made - made
+        return failures
+
+    def _time_rows(self) -> None:
+        """Measure what a row takes. A reply's time says little of that, as it depends on the reply's length."""
+        from mechdx.engine.worker.measures.teacher_forcing import uncertainty
+
+        first, *others = (of_case[0] for of_case in list(self.lessons.values())[: 1 + _TIMED_ROWS])
+        for lessons in ([first], others):  # the first run takes the checks
+            began = time.monotonic()
+            work = [(prompt.followed_by(answer[:-1]), {"reply": answer}) for prompt, answer in lessons]
+            list(measure_runs(self.model, uncertainty, [], work, {"top": 1}, self.study.evaluator.journal, weight=0))
+        self.seconds_a_row = _FORWARDS_A_ROW * (time.monotonic() - began) / len(others)
+
+    def _seconds(self, further: int | None = None) -> float:
+        """Return the time that is left; with `further`, once so many more candidates and all others are tested."""
+        evaluator = self.study.evaluator
+        if evaluator.call_budget.deadline is None:
+            return np.inf
+        seconds = evaluator.call_budget.deadline - time.monotonic()
+        if further is not None:
+            offered = [*self.earlier, *self.output.candidates]
+            calls = 2 * self.tested * further + sum((one.most or 0) * (1 + len(one.controls)) for one in offered)
+            seconds -= calls * (evaluator.seconds_a_call or 0)
+        return seconds
+
+    def _rows(self, further: int) -> int:
+        """Return the rows that fits may still take, if they are to give so many further candidates."""
+        rows = self.calls - 2 * self.tested * further
+        if self.seconds_a_row is not None:
+            name = [KEY, "rows", self.calls, further]
+            rows = min(rows, as_first_measured(name, int(self._seconds(further) / self.seconds_a_row)))
+        return max(rows, 0)
+
+    def _best_form(self, forms: Sequence[EditForm], rows: int) -> Taught | None:
+        """Fit each form briefly to most of the cases, and return the one that does best on the rest.
+
+        Returns None if that would take more than `rows`.
+        """
+        groups = list(dict.fromkeys(self.study.clusters[list(self.lessons)]))
+        aside = {row for row in self.lessons if groups.index(self.study.clusters[row]) % 4 == 0}
+        held_out = [self.lessons[row][0] for row in self.lessons if row in aside][:32]
+        lessons = _spread({row: of_case for row, of_case in self.lessons.items() if row not in aside})[:64]
+        if len(forms) < 2 or not lessons or len(forms) * rows_taken(_TRIAL_STEPS, len(lessons), len(held_out)) > rows:
+            return None
+        trials = [self._teach(form, lessons, _TRIAL_STEPS, held_out) for form in forms]
+        return min(trials, key=lambda trial: trial.held_out_loss)
+
+    def _teach(
+        self,
+        form: EditForm,
+        lessons: Sequence[Lesson],
+        steps: int,
+        held_out: Sequence[Lesson] = (),
+        start: Taught | None = None,
+    ) -> Taught:
+        """Run a fit under a progress bar, and pay for it."""
+        study = self.study
+        journal = study.evaluator.journal
+        fitting = Fitting(model=self.model, journal=journal, shortcuts=True, memory=None)
+        storing = (len(lessons) + steps) * (self.seconds_a_row or 0) / _FORWARDS_A_ROW
+        seconds = None if self.seconds_a_row is None else max(self._seconds(further=1) - storing, 0)
+        with self.model.in_use(), progress_bar("fitting", 1, journal, study.progress):
+            taught = teach(
+                fitting, form, lessons, steps=steps, seed=study.seed, held_out=held_out, start=start, seconds=seconds
+            )
+        rows = rows_taken(len(taught.losses), len(lessons), len(held_out))
+        self.calls -= rows
+        study.evaluator.call_budget.take(rows)
+        return taught
+
+    def _offer(self, rung: str, taught: Taught) -> None:
+        """Add fitted edits as a candidate, and set aside the calls of its test."""
+        own, control = (
+            Treatment("edits", {"edits": [edit.to_dict() for edit in edits]})
+            for edits in (taught.edits, taught.random_like(self.study.seed))
+        )
+        self.output.candidates.append(
+            Candidate(
+                name=_name(taught),
+                treatment=own,
+                controls=[control],
+                control="the same gates on other heads" if rung == GATES else "a random edit of the same size",
+                most=self.tested,
+                is_fitted=True,
+            )
+        )
+        self.fitted.append(rung)
+        self.calls -= 2 * self.tested
+
+
+def _spread(lessons: dict[int, list[Lesson]]) -> list[Lesson]:
+    """Return each case's first lesson, then each one's second, and so on."""
+    most = max(map(len, lessons.values()), default=0)
+    return [of_case[index] for index in range(most) for of_case in lessons.values() if index < len(of_case)]
+
+
+def _layers_with(model: WhiteBoxModel, name: str) -> tuple[int, ...]:
+    """Return the layers that have a site of this name; none if the name fails its check."""
+    layers = tuple(index for index, layer in enumerate(model.layout["layers"]) if name in layer["sites"])
+    return layers if layers and model.check_failure(name) is None else ()
+
+
+def _gates(model: WhiteBoxModel) -> EditForm | None:
+    layers = _layers_with(model, "heads")
+    return EditForm("scale", "heads", layers) if layers else None
+
+
+def _vector(like: EditForm) -> EditForm:
+    return EditForm("add", like.name, like.layers[:1])
+
+
+def _low_rank_forms(model: WhiteBoxModel) -> list[EditForm]:
+    """Return the forms to compare, the usual best first.
+
+    They edit the output of attention where that can be reached, since such an edit folds into the weights.
+    """
+    name = "attn_out" if _layers_with(model, "attn_out") else "resid_pre"
+    layers = _layers_with(model, name) or (0,)
+
+    def at(*depths: float) -> tuple[int, ...]:
+        return tuple(sorted({min(layers, key=lambda layer: abs(layer - depth * model.n_layers)) for depth in depths}))
+
+    forms = [EditForm("low_rank", name, at(0.4, 0.47, 0.53, 0.6, 0.67), 2)]
+    forms += [EditForm("low_rank", name, at(depth), 4) for depth in (0.4, 0.6)]
+    return list(dict.fromkeys(forms))
+
+
+def _name(taught: Taught) -> str:
+    form = taught.form
+    if form.op == "scale":
+        return f"A fitted gate on each of {count(len(taught.edits), 'head')}"
+    layers = f"{'layers' if len(form.layers) > 1 else 'layer'} {listed(list(map(str, form.layers)))}"
+    where = f"the {'attention output' if form.name == 'attn_out' else 'residual stream'} in {layers}"
+    return f"A fitted vector added to {where}" if form.op == "add" else f"A fitted rank-{form.rank} edit of {where}"

@@ -1,0 +1,90 @@
+"""What a repair is fitted on: for each case, the input on which it is graded, and the tokens that would be right."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mechdx.core.case import Case
+from mechdx.core.errors import CaseError
+from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.diagnosis.margins import scored_pair
+from mechdx.diagnosis.mechanism.foils import contested
+from mechdx.engine.inputs.spacing import after_prompt
+from mechdx.engine.teaching import Lesson
+from mechdx.grading import extract
+from mechdx.grading.gold_answers import is_blank
+from mechdx.prompts import multiple_choice
+from mechdx.prompts.messages import posed
+
+if TYPE_CHECKING:
+    from mechdx.engine.model import WhiteBoxModel
+
+_LONGEST_ANSWER = 32
+"""Tokens of an answer that are taught."""
+_MOST_ORDERS = 4
+
+
+def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case) -> list[Lesson]:
+    """Return a graded case's lesson; and for a multiple-choice question, more with its options in other orders.
+
+    Those keep a fit from learning each question's letter by heart.
+    """
+    if is_blank(case.expected):
+        raise CaseError("There is no `expected` answer to fit to.")
+    if evaluator.by_margin(case):
+        (margin,) = evaluator.margins([case])
+        if isinstance(margin, Exception):
+            raise margin
+        return [Lesson(scored_pair(model, case).clean, [margin.expected_token])]
+
+    shown = multiple_choice.with_options(posed(replace(case, foil=None)))
+    if shown.observed is not None and extract(shown.observed, shown.expected, shown.options) is None:
+        shown = replace(shown, observed=None)  # a reply without an answer is no pattern to follow
+    contest = contested(model, shown)
+    gap, ending = _around_answer(contest)
+    lessons = [_lesson(model, contest, gap, ending)]
+    with suppress(CaseError):
+        listed, block = multiple_choice.listed(replace(contest, foil=None))
+        is_label = _first(contest.expected) in block.labels
+        if is_label and listed.asked == contest.asked and not multiple_choice.why_not_reorderable(block):
+            for order in multiple_choice.rotations(len(block.labels))[1:_MOST_ORDERS]:
+                lessons.append(_lesson(model, multiple_choice.reordered(listed, block, order), gap, ending))
+    return lessons
+
+
+def _lesson(model: WhiteBoxModel, contest: Case, gap: str | None, ending: str) -> Lesson:
+    """Return the lesson of a case whose `response` is its reply up to the answer.
+
+    One more token is taught after the answer, or 85 could as well go on to 850.
+    """
+    encoder = model.encoder
+    prompt = encoder.encode_case(contest, writing=True)
+    answer = _first(contest.expected)
+    text = after_prompt(prompt.text, answer) if gap is None else gap + answer
+    tokens = encoder.continuation(prompt.text, text)
+    if ending or model.is_base_model:
+        tokens = encoder.continuation(prompt.text, text + (ending or "\n"))[: len(tokens) + 1]
+    else:
+        end = encoder.tokenizer.eos_token_id
+        tokens += model.end_tokens[:1] if end is None else [end]
+    tokens = tokens[:_LONGEST_ANSWER]
+    encoder.fitting(prompt.followed_by(tokens))
+    return Lesson(prompt, tokens)
+
+
+def _around_answer(contest: Case) -> tuple[str | None, str]:
+    """Return the space that the model wrote before its own answer, if that is known, and the text just after it."""
+    reply, opening = contest.observed or "", contest.response or ""
+    if not reply.startswith(opening):
+        return None, ""
+    rest = reply[len(opening) :]
+    own = _first(contest.foil or contest.expected)
+    gap = rest[: len(rest) - len(rest.lstrip())]
+    ending = rest.lstrip().removeprefix(own)[:8] if rest.lstrip().startswith(own) else ""
+    return (gap if rest and (gap or opening) else None), ending
+
+
+def _first(answers: object) -> str:
+    return str(answers[0] if isinstance(answers, list | tuple) else answers).strip()
