@@ -77,6 +77,8 @@ def diagnose(
     topics: Annotated[bool, Option("--topics", help="Also look for topics by meaning.")] = False,
     judge: Annotated[str | None, Option(help="A model that proposes hypotheses and answers questions.")] = None,
     question: Annotated[list[str] | None, Option(help="A yes-or-no question for the judge about every case.")] = None,
+    keep: Annotated[Path | None, Option(help="A file of other cases that a remedy must not hurt.")] = None,
+    reworded: Annotated[Path | None, Option(help="A file of the same task in other words.")] = None,
     max_new_tokens: MaxNewTokens = None,
     grader: Grader = None,
     seed: Annotated[int, Option(help="Fixes the halves and every sample.")] = 0,
@@ -101,6 +103,8 @@ def diagnose(
         "grader": load_judge(grader, [model], loading),
         "judge": load_judge(judge, [model], loading),
         "questions": question or (),
+        "keep": keep,
+        "reworded": reworded,
         "max_new_tokens": max_new_tokens,
     }
     if dry_run:

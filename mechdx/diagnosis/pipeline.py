@@ -5,7 +5,8 @@
    rest into a discovery half and a confirmation half (`split`).
 3. Propose hypotheses from the discovery half (`proposing`, and with a judge `judging`), and collect those of the
    analyzers (`analyzer_runs`) and, in an open model, of its heads (`mechanism`). Measured on the cases, each is a lead.
-4. Choose remedies on the discovery half, and test them on the other (`remedy_trials`).
+4. Choose remedies on the discovery half, or fit them to it (`repair`). Test them on the other (`remedy_trials`), and
+   measure their harm (`side_effects`).
 5. Do the same for the leads (`selection`), put those in words (`findings`), and explain each failure (`explanations`).
 """
 
@@ -32,7 +33,7 @@ from mechdx.core.validation import Count, Natural, check_option
 from mechdx.core.versions import versions
 from mechdx.diagnosis import analyzer_runs, case_table, failure_groups, proposing, relatedness, remedy_trials, split
 from mechdx.diagnosis.budget import Budget
-from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.diagnosis.evaluator import Evaluator, is_open
 from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.explanations import explanations
 from mechdx.diagnosis.findings import ranked_findings, verdict
@@ -41,9 +42,11 @@ from mechdx.diagnosis.marking import check_features
 from mechdx.diagnosis.plan import WHITE_BOX_STEPS, PlannedAnalyzer, make_plan
 from mechdx.diagnosis.records import DiagnosisPlan, Finding, PlanStep, Status
 from mechdx.diagnosis.remedies.treatment import Remedy
+from mechdx.diagnosis.repair import ladder
 from mechdx.diagnosis.report import Report
 from mechdx.diagnosis.scores import Scoring
 from mechdx.diagnosis.selection import LeadSet
+from mechdx.diagnosis.side_effects import OtherCases, SideEffects
 from mechdx.diagnosis.study import StepOutput, Study
 from mechdx.diagnosis.triage import ENDINGS, GRADING, triage
 from mechdx.models.base import Model
@@ -62,6 +65,8 @@ _REMEDY_NAMES = {
 }
 _TIMED = 8
 """Cases that are answered to turn minutes into calls."""
+_FITTING_SHARE = 0.65
+"""Of a budget in time, the share for fitting and testing repairs. What other steps leave goes there too."""
 
 
 def diagnose(
@@ -77,6 +82,8 @@ def diagnose(
     topics: bool = False,
     judge: Any = None,
     questions: str | Sequence[str] = (),
+    keep: Any = None,
+    reworded: Any = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     max_new_tokens: int | None = None,
     seed: int = 0,
@@ -97,6 +104,9 @@ def diagnose(
         topics: Whether to look for topics by meaning. It needs the `local` extra, and downloads all-MiniLM-L6-v2.
         judge: A model, as `load` takes it, that proposes hypotheses in words and answers `questions`.
         questions: Your own yes-or-no questions, which the judge answers for every case.
+        keep: Other cases, as `read_cases` takes them, that a remedy must not hurt.
+        reworded: The same task in other words, to see how far a remedy carries over. By default held-out cases get an
+            opening sentence and other first names.
         options: Analyzers' own options, by the analyzer's key.
         max_new_tokens: The longest reply that is written.
         seed: Fixes the halves and every sample.
@@ -118,6 +128,8 @@ def diagnose(
         features={} if features is None else features,
         topics=topics,
         judging=Judging.of(judge, questions),
+        keep=keep,
+        reworded=reworded,
         seed=seed,
         progress=progress,
     )
@@ -140,6 +152,8 @@ def plan_diagnosis(
     *,
     judge: Any = None,
     questions: str | Sequence[str] = (),
+    keep: Any = None,
+    reworded: Any = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     max_new_tokens: int | None = None,
 ) -> DiagnosisPlan:
@@ -152,12 +166,24 @@ def plan_diagnosis(
         grader: A function or a judge model, as `grade` takes it.
         judge: A model that proposes hypotheses in words and answers `questions`. Its calls are counted too.
         questions: Your own yes-or-no questions about every case.
+        keep: Other cases that a remedy must not hurt.
+        reworded: The same task in other words.
         options: Analyzers' own options, by the analyzer's key.
         max_new_tokens: The longest reply that is written.
     """
-    judging = Judging.of(judge, questions)
-    diagnosis = _Diagnosis(model, cases, budget, grader, options or {}, max_new_tokens, features={}, judging=judging)
-    return make_plan(diagnosis.evaluator, diagnosis.cases, diagnosis.budget, diagnosis.options, judging)[0]
+    diagnosis = _Diagnosis(
+        model,
+        cases,
+        budget,
+        grader,
+        options or {},
+        max_new_tokens,
+        features={},
+        judging=Judging.of(judge, questions),
+        keep=keep,
+        reworded=reworded,
+    )
+    return diagnosis.planned()[0]
 
 
 class _Diagnosis:
@@ -174,6 +200,8 @@ class _Diagnosis:
         *,
         features: Features,
         judging: Judging | None,
+        keep: Any = None,
+        reworded: Any = None,
         group: str | None = None,
         score: str | None = None,
         scoring: Scoring | None = None,
@@ -227,11 +255,15 @@ class _Diagnosis:
         self.evaluator = Evaluator(
             loaded, self.cases, self.call_budget, grader=grader, max_new_tokens=max_new_tokens, progress=progress
         )
+        self.others = OtherCases.read(self.evaluator, keep, reworded, seed, self.output.caveats)
         self.deadline: float | None = None
+
+    def planned(self) -> tuple[DiagnosisPlan, dict[str, PlannedAnalyzer]]:
+        return make_plan(self.evaluator, self.cases, self.budget, self.options, self.judging, self.others)
 
     def run(self, meter: Meter) -> Report:
         self._convert_time_to_calls()
-        self.plan, analyzers = make_plan(self.evaluator, self.cases, self.budget, self.options, self.judging)
+        self.plan, analyzers = self.planned()
         if self.progress:
             notify(repr(self.plan))
         study = self._grade_and_split()
@@ -283,9 +315,14 @@ class _Diagnosis:
         made = self.call_budget.made
         self.evaluator.right(ordered[: 1 + max(_TIMED, self.evaluator.model.concurrency)])
         rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6)
-        calls = self.call_budget.made + int(0.8 * rate * max(self.deadline - time.monotonic(), 0))
-        calls = as_first_measured([self.budget.seconds, self.evaluator.model.name], calls)  # saved replies take no time
-        self.budget = replace(self.budget, calls=min(calls, 100_000))
+        self.evaluator.seconds_a_call = 1 / rate if rate else None
+        model = self.evaluator.model
+        repairs = is_open(model) and ladder.planned(model, self.cases, ladder.MOST_CALLS)
+        fitting = repairs.calls if isinstance(repairs, PlanStep) else 0
+        seconds = max(self.deadline - time.monotonic(), 0) * (1 - _FITTING_SHARE if fitting else 0.8)
+        calls = self.call_budget.made + int(rate * seconds)
+        calls = as_first_measured([self.budget.seconds, model.name], calls)  # saved replies take no time
+        self.budget = replace(self.budget, calls=min(calls, 100_000) + fitting, fitting=fitting)
         self.call_budget.limit = self.budget.calls
 
     @contextmanager
@@ -296,7 +333,8 @@ class _Diagnosis:
         promised = sum(later_step.calls for later_step in later)
         self.call_budget.limit = (self.plan.calls if self.budget.calls is None else self.budget.calls) - promised
         if self.deadline is not None:
-            share = min(1.5 * (step.calls + 1) / (step.calls + promised + 1), 1.0)
+            own, *others = map(self._time_needed, (step, *later))
+            share = min((1 if step.key == ladder.KEY else 1.5) * (own + 1) / (own + sum(others) + 1), 1.0)
             self.call_budget.deadline = time.monotonic() + share * max(self.deadline - time.monotonic(), 0)
         refused = self.call_budget.refused
         try:
@@ -310,6 +348,12 @@ class _Diagnosis:
         step.made = self.call_budget.paid - paid
         if self.call_budget.refused > refused:
             self.output.caveats.append(f"`{step.key}` ran out of budget, and saw fewer cases than planned.")
+
+    def _time_needed(self, step: PlanStep) -> float:
+        """Return the time that is planned for a step, in replies."""
+        if step.key != ladder.KEY:
+            return step.calls
+        return ((self.budget.calls or 0) - self.budget.fitting) * _FITTING_SHARE / (1 - _FITTING_SHARE)
 
     def _grade_and_split(self) -> Study:
         answers = next((step for step in self.plan.steps if step.key == "answers"), None)
@@ -388,7 +432,7 @@ class _Diagnosis:
             if result := analyzer_runs.run_without_phrase(study, lead_set):
                 self.output.results[analyzer_runs.WITHOUT_PHRASE] = result
             chosen += remedy_trials.candidates(lead_set)
-        tested = remedy_trials.confirm(study, chosen)
+        tested = remedy_trials.confirm(study, chosen, SideEffects(study, self.others))
         step.outcome = (
             f"{count(len(tested), 'remedy')} tested on the confirmation half."
             if chosen

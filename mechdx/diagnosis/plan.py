@@ -21,6 +21,8 @@ from mechdx.diagnosis.judging import Judging
 from mechdx.diagnosis.mechanism import attention_remedy
 from mechdx.diagnosis.mechanism import step as mechanism
 from mechdx.diagnosis.records import DiagnosisPlan, PlanStep
+from mechdx.diagnosis.repair import ladder
+from mechdx.diagnosis.side_effects import OtherCases
 from mechdx.diagnosis.triage import ENDINGS, GRADING
 from mechdx.models.base import Model
 
@@ -37,7 +39,7 @@ _CASES_PRICED = 24
 _CHEAP = 6
 """The most calls a case that an analyzer may take under the default budget."""
 _TOO_FEW = "There are too few cases to confirm what it might find."
-WHITE_BOX_STEPS = {"mechanism": mechanism, "attention_remedy": attention_remedy}
+WHITE_BOX_STEPS = {"mechanism": mechanism, "attention_remedy": attention_remedy, ladder.KEY: ladder}
 """The steps that need open weights. Each module has `planned` and `investigate`."""
 
 
@@ -61,25 +63,27 @@ def make_plan(
     cases: Sequence[Case],
     budget: Budget,
     options: Mapping[str, Mapping[str, Any]],
-    judging: Judging | None = None,
+    judging: Judging | None,
+    others: OtherCases,
 ) -> tuple[DiagnosisPlan, dict[str, PlannedAnalyzer]]:
     """Return the plan, and the analyzers in it by key.
 
-    The budget goes first to answering the cases, then to a judge, then to the white-box steps and the remedies, and
-    what is left to the analyzers.
+    The budget goes first to answering the cases, then to a judge and the cases to keep, then to the white-box steps
+    and the remedies, and what is left to the analyzers.
     """
     steps: list[PlanStep] = []
     not_run: dict[str, str] = {}
     unanswered = sum(map(evaluator.needs_asking, cases))
     asked = unanswered
-    if budget.calls is not None and asked > budget.calls * 2 / 3:
-        asked = min(asked, max(budget.calls // 2, min(budget.calls, _SMALLEST_SAMPLE)))
+    left = None if budget.calls is None else budget.calls - budget.fitting
+    if left is not None and asked > left * 2 / 3:
+        asked = min(asked, max(left // 2, min(left, _SMALLEST_SAMPLE)))
     if asked:
         steps.append(
             PlanStep(key="answers", question="Which cases does the model get right?", cases=asked, calls=asked)
         )
     graded = len(cases) - unanswered + asked
-    left = None if budget.calls is None else budget.calls - asked
+    left = None if left is None else left - asked
     if judging is not None:
         share = 1.0 if evaluator.model is None else 0.5
         judged = judging.planned(graded, None if left is None else int(share * left), not_run)
@@ -87,27 +91,33 @@ def make_plan(
         if left is not None:
             left -= sum(step.calls for step in judged)
 
+    keep_calls = others.calls_to_keep if left is None else min(others.calls_to_keep, left // 3)
+    left = None if left is None else left - keep_calls
     fitting = _fitting_analyzers(evaluator, cases, options, not_run)
     analyzers_make_calls = any(planned.price for planned in fitting)
-    white_box_steps = []
-    for key, module in WHITE_BOX_STEPS.items():
+    white_box = {}
+    for key in sorted(WHITE_BOX_STEPS, key=lambda key: key != ladder.KEY):  # it runs last, and is paid first
+        is_timed = key == ladder.KEY and budget.seconds is not None and left is not None
         step: PlanStep | str = "It needs a model with open weights."
         if evaluator.model is not None and is_open(evaluator.model):
             calls = None if left is None else int(left * _budget_share(key, analyzers_make_calls))
-            step = module.planned(evaluator.model, cases, calls)
-        if isinstance(step, str):
-            not_run[key] = step
-        elif graded < FEWEST:
-            not_run[key] = _TOO_FEW
+            step = WHITE_BOX_STEPS[key].planned(evaluator.model, cases, budget.fitting if is_timed else calls)
+        if isinstance(step, str) or graded < FEWEST:
+            parts = ladder.RUNGS if key == ladder.KEY else [key]
+            not_run |= dict.fromkeys(parts, step if isinstance(step, str) else _TOO_FEW)
         else:
-            white_box_steps.append(step)
-            if left is not None:
+            white_box[key] = step
+            if left is not None and not is_timed:
                 left -= step.calls
+    white_box_steps = [white_box[key] for key in WHITE_BOX_STEPS if key in white_box]
 
     remedy_cases = min(graded, 2 * remedy_trials.MOST)
     remedy_calls = 0
     if analyzers_make_calls:
         remedy_calls = 3 * remedy_cases if left is None else min(left // 5, 6 * remedy_trials.MOST)
+    if analyzers_make_calls or white_box_steps:
+        spare = None if left is None else (left - remedy_calls) // (10 if analyzers_make_calls else 1)
+        remedy_calls += others.calls_to_reword if spare is None else min(others.calls_to_reword, spare)
     allowance = min(graded, SAMPLE) * CALLS_A_CASE if left is None else left - remedy_calls
     chosen = _choose_within(fitting, allowance if graded >= FEWEST else 0, graded, left is not None, not_run)
     for planned in sorted(chosen, key=lambda planned: (planned.price, planned.analyzer.key not in (GRADING, ENDINGS))):
@@ -117,7 +127,7 @@ def make_plan(
     steps += white_box_steps
     if graded >= FEWEST and (remedy_calls or white_box_steps):
         question = "Does what helps on one half of the cases help on the other, more than a control?"
-        steps.append(PlanStep(key="remedies", question=question, cases=remedy_cases, calls=remedy_calls))
+        steps.append(PlanStep(key="remedies", question=question, cases=remedy_cases, calls=remedy_calls + keep_calls))
     elif evaluator.model is None:
         not_run["remedies"] = "It needs a model."
     plan = DiagnosisPlan(budget=str(budget), steps=steps, not_run=not_run)
@@ -126,8 +136,10 @@ def make_plan(
 
 def _budget_share(key: str, analyzers_make_calls: bool) -> float:
     """Return the share of the remaining calls that a white-box step may take."""
+    if key == ladder.KEY:
+        return 0.3 if analyzers_make_calls else 0.45
     if key == "mechanism":
-        return 0.4 if analyzers_make_calls else 0.8
+        return 0.45 if analyzers_make_calls else 0.9
     return 0.2 if analyzers_make_calls else 1.0
 
 

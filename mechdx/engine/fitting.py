@@ -49,7 +49,12 @@ class Fitting:
         }
 
     def fit(
-        self, function: Callable[..., Any], cases: Sequence[Payload], settings: Payload, schedule: Schedule, weight: float
+        self,
+        function: Callable[..., Any],
+        cases: Sequence[Payload],
+        settings: Payload,
+        schedule: Schedule,
+        weight: float,
     ) -> dict[str, Any]:
         """Run a fit as one job, since every step needs all the cases, and return its output.
 

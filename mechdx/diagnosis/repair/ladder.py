@@ -278,8 +278,11 @@ def _low_rank_forms(model: WhiteBoxModel) -> list[EditForm]:
     def at(*depths: float) -> tuple[int, ...]:
         return tuple(sorted({min(layers, key=lambda layer: abs(layer - depth * model.n_layers)) for depth in depths}))
 
-    forms = [EditForm("low_rank", name, at(0.4, 0.47, 0.53, 0.6, 0.67), 2)]
-    forms += [EditForm("low_rank", name, at(depth), 4) for depth in (0.4, 0.6)]
+    forms = [
+        EditForm("low_rank", name, at(0.4, 0.47, 0.53, 0.6, 0.67), 2),
+        EditForm("low_rank", name, at(0.2, 0.27, 0.33, 0.4, 0.47), 2),
+        EditForm("low_rank", name, at(0.5), 4),
+    ]
     return list(dict.fromkeys(forms))
 
 
