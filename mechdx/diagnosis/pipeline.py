@@ -311,17 +311,25 @@ class _Diagnosis:
         usable = [case for case in self.cases if self.evaluator.gradable(case) and case.trajectory is None]
         ordered = sorted(usable, key=lambda case: case.seed(self.seed, "answered"))
         self.evaluator.right(ordered[:1])
-        start = time.monotonic()
-        made = self.call_budget.made
-        self.evaluator.right(ordered[: 1 + max(_TIMED, self.evaluator.model.concurrency)])
-        rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6)
-        self.evaluator.seconds_a_call = 1 / rate if rate else None
         model = self.evaluator.model
+        answered, rate = 1, 0.0
+        for size in (max(_TIMED, model.concurrency), 4 * _TIMED):
+            start = time.monotonic()
+            made = self.call_budget.made
+            self.evaluator.right(ordered[answered : (answered := answered + size)])
+            rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6) or rate
+            # A local model is much faster on a full batch, which is worth timing if there is time for it.
+            if not is_open(model) or 4 * _TIMED > rate * self.budget.seconds / 6:
+                break
+        self.evaluator.seconds_a_call = 1 / rate if rate else None
         repairs = is_open(model) and ladder.planned(model, self.cases, ladder.MOST_CALLS)
         fitting = repairs.calls if isinstance(repairs, PlanStep) else 0
-        seconds = max(self.deadline - time.monotonic(), 0) * (1 - _FITTING_SHARE if fitting else 0.8)
-        calls = self.call_budget.made + int(rate * seconds)
-        calls = as_first_measured([self.budget.seconds, model.name], calls)  # saved replies take no time
+        calls = int(0.8 * rate * max(self.deadline - time.monotonic(), 0))
+        if fitting:  # the cases are answered first, if that leaves a fair part of the time
+            answering = min(sum(map(self.evaluator.needs_asking, ordered[answered:])), calls // 2)
+            calls = answering + int((calls - answering) * (1 - _FITTING_SHARE))
+        # Saved replies take no time.
+        calls = as_first_measured([self.budget.seconds, model.name], self.call_budget.made + calls)
         self.budget = replace(self.budget, calls=min(calls, 100_000) + fitting, fitting=fitting)
         self.call_budget.limit = self.budget.calls
 
@@ -334,7 +342,10 @@ class _Diagnosis:
         self.call_budget.limit = (self.plan.calls if self.budget.calls is None else self.budget.calls) - promised
         if self.deadline is not None:
             own, *others = map(self._time_needed, (step, *later))
-            share = min((1 if step.key == ladder.KEY else 1.5) * (own + 1) / (own + sum(others) + 1), 1.0)
+            leeway = 1.0 if step.key == ladder.KEY else 1.5  # a fit would use up any that it was given
+            share = min(leeway * (own + 1) / (own + sum(others) + 1), 1.0)
+            if step.key == "answers" and self.budget.fitting:
+                share = max(share, 0.6)
             self.call_budget.deadline = time.monotonic() + share * max(self.deadline - time.monotonic(), 0)
         refused = self.call_budget.refused
         try:
@@ -353,7 +364,8 @@ class _Diagnosis:
         """Return the time that is planned for a step, in replies."""
         if step.key != ladder.KEY:
             return step.calls
-        return ((self.budget.calls or 0) - self.budget.fitting) * _FITTING_SHARE / (1 - _FITTING_SHARE)
+        others = sum(other.calls for other in self.plan.steps if other.key not in ("answers", ladder.KEY))
+        return (others + 1) * _FITTING_SHARE / (1 - _FITTING_SHARE)
 
     def _grade_and_split(self) -> Study:
         answers = next((step for step in self.plan.steps if step.key == "answers"), None)

@@ -76,8 +76,8 @@ def make_plan(
     unanswered = sum(map(evaluator.needs_asking, cases))
     asked = unanswered
     left = None if budget.calls is None else budget.calls - budget.fitting
-    if left is not None and asked > left * 2 / 3:
-        asked = min(asked, max(left // 2, min(left, _SMALLEST_SAMPLE)))
+    if left is not None and asked > left * (1 if budget.fitting else 2 / 3):
+        asked = min(asked, max(left * 3 // 4 if budget.fitting else left // 2, min(left, _SMALLEST_SAMPLE)))
     if asked:
         steps.append(
             PlanStep(key="answers", question="Which cases does the model get right?", cases=asked, calls=asked)

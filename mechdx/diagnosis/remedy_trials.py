@@ -206,10 +206,10 @@ def _with_reworded(remedy: Remedy, side_effects: SideEffects) -> Remedy:
     """Return a remedy with its outcomes on reworded cases, if those can be had."""
     if remedy.treatment.kind == "longer" or not (outcomes := side_effects.on_reworded(remedy.treatment)):
         return remedy
-    how = "that you reworded" if side_effects.others.reworded else "with an opening sentence and other first names"
-    text = f"{remedy.text} Of {count(outcomes['n'], 'case')} {how}, {_before_and_after(outcomes)}."
+    how = "" if side_effects.others.reworded else " (an opening sentence, and other first names)"
+    text = f"{remedy.text} Of {count(outcomes['n'], 'reworded case')}{how}, {_before_and_after(outcomes)}."
     return replace(remedy, reworded=outcomes, text=text)
 
 
 def _before_and_after(outcomes: Outcomes) -> str:
-    return f"it gets {outcomes['after']:,} right, and the model as it is {outcomes['before']:,}"
+    return f"{outcomes['before']:,} are right without it and {outcomes['after']:,} with it"

@@ -118,7 +118,7 @@ class Candidate:
     calls: int = 1
     """The calls that it takes for each case."""
     is_fitted: bool = False
-    """Whether it was trained on the discovery half's answers. It could then gain by learning only what they look like."""
+    """Whether it was trained on the discovery half. It could then gain by learning only what answers look like."""
 
 
 @dataclass(kw_only=True)

@@ -75,7 +75,7 @@ def test_the_loss_of_a_fit_is_that_of_the_edits_that_it_returns(family, form, wo
             with m.trace(prompt.ids + answer[:-1]):
                 logits = m.logits.save()
             total += torch.nn.functional.cross_entropy(logits[0, -len(answer) :], torch.tensor(answer), reduction="sum")
-        return float(total) / len(given)
+        return float(total.detach()) / len(given)
 
     assert taught.losses[0] == pytest.approx(loss(model), abs=1e-4), "a fit starts from no change"
     assert taught.held_out_loss == pytest.approx(loss(model.edited(*taught.edits)), abs=1e-4)
@@ -194,7 +194,7 @@ def test_without_a_harmless_remedy_apply_says_why(model, repaired):
     harmful = [replace(remedy, objection="adds too much") for remedy in repaired.remedies]
     report = replace(repaired, remedies=harmful)
     assert report.remedy is None
-    with pytest.raises(MechdxError, match="No harmless remedy was confirmed. The best one adds too much"):
+    with pytest.raises(MechdxError, match=r"No harmless remedy was confirmed\. The best one adds too much"):
         report.apply(model)
 
 
