@@ -84,7 +84,7 @@ def planted(seed: int) -> tuple[Any, list[Case], str]:
     for draw in rng.permutation(144 * len(FACTORS)):
         (layer, head), factor = divmod(int(draw) % 144, 12), FACTORS[draw // 144]
         model = sound().edited(mechdx.Scale(f"{layer}.{head}", factor))
-        if np.mean(np.array(margins(model, probes, Journal())) > 0) <= BREAKS:
+        if np.mean([margin.value > 0 for margin in margins(model, probes, Journal())]) <= BREAKS:
             return in_weights(layer, head, factor) if seed % 2 else model, cases, f"{layer}.{head}"
     raise RuntimeError("No sabotage breaks the task.")
 

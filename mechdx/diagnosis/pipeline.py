@@ -319,7 +319,7 @@ class _Diagnosis:
             self.evaluator.right(ordered[answered : (answered := answered + size)])
             rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6) or rate
             # A local model is much faster on a full batch, which is worth timing if there is time for it.
-            if not is_open(model) or 4 * _TIMED > rate * self.budget.seconds / 6:
+            if not is_open(model) or rate * self.budget.seconds / 6 < 4 * _TIMED:
                 break
         self.evaluator.seconds_a_call = 1 / rate if rate else None
         repairs = is_open(model) and ladder.planned(model, self.cases, ladder.MOST_CALLS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -48,12 +48,16 @@ class Lesson(NamedTuple):
 
 @dataclass(frozen=True)
 class EditForm:
-    """Which edits are fitted: a factor for each head, a vector or a low-rank map, at one name in some layers."""
+    """Which edits are fitted: a factor for each head, a vector or a low-rank map, at some names in some layers."""
 
     op: Op
-    name: str
+    names: tuple[str, ...]
     layers: tuple[int, ...]
     rank: int = 0
+
+    @property
+    def sites(self) -> list[tuple[int, str]]:
+        return [(layer, name) for layer in self.layers for name in self.names]
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Taught:
 
     form: EditForm
     values: list[Tensor] = field(repr=False)
-    """One for each layer."""
+    """One for each of the form's sites."""
     losses: list[float]
     """The mean loss of each step's answers."""
     held_out_loss: float
@@ -122,9 +126,9 @@ def teach(
     drawn = np.random.default_rng(seed).permutation(len(passages))[:steps]
     neutral = [Lesson(*passages[number]) for number in drawn]
     settings = {
-        **fitting.settings((lesson.prompt for lesson in (*lessons, *neutral)), [form.name]),
+        **fitting.settings((lesson.prompt for lesson in (*lessons, *neutral)), form.names),
         "op": form.op,
-        "sites": [(layer, form.name) for layer in form.layers],
+        "sites": form.sites,
         "rank": form.rank,
         "start": start and start.values,
         "neutral_weight": NEUTRAL_WEIGHT,
@@ -132,7 +136,7 @@ def teach(
     schedule: Schedule = {
         "steps": steps,
         "batch_size": BATCH_SIZE,
-        "learning_rate": _LEARNING_RATES[form.op] / (len(form.layers) ** 0.25 if form.op == "low_rank" else 1),
+        "learning_rate": _LEARNING_RATES[form.op] / (len(form.sites) ** 0.25 if form.op == "low_rank" else 1),
         "cooldown": min(max(steps // 3, 1), 24),
         "enough": _LEARNED,
         "seed": seed,
@@ -176,13 +180,13 @@ def _examples(model: CheckedModel, lessons: Sequence[Lesson], role: str) -> list
 
 
 def _edits(form: EditForm, values: Sequence[np.ndarray]) -> list[Edit]:
-    by_layer = list(zip(form.layers, values, strict=True))
+    by_site = [(Site(name, layer), value) for (layer, name), value in zip(form.sites, values, strict=True)]
     if form.op == "scale":
         return [
-            Scale(Site(form.name, layer, head), float(factor))
-            for layer, factors in by_layer
+            Scale(replace(site, index=head), float(factor))
+            for site, factors in by_site
             for head, factor in enumerate(factors[:, 0])
         ]
     if form.op == "add":
-        return [Add(Site(form.name, layer), vector) for layer, vector in by_layer]
-    return [LowRank(Site(form.name, layer), read, write) for layer, (read, write) in by_layer]
+        return [Add(site, vector) for site, vector in by_site]
+    return [LowRank(site, read, write) for site, (read, write) in by_site]

@@ -91,7 +91,7 @@ def test_margins_scalings_and_slopes_agree_with_hooks(family, words):
     model, twin = family
     pair, journal = scored_pair(model, CASE), Journal()
     bad, good = margins(model, [replace(CASE, foil="Mary"), CASE], journal)
-    assert isinstance(bad, CaseError) and good == pytest.approx(hooked(twin, words, []), abs=1e-3)
+    assert isinstance(bad, CaseError) and good.value == pytest.approx(hooked(twin, words, []), abs=1e-3)
 
     trials = [(mechdx.Scale("0.1", 0),), (mechdx.Scale("1.0", -1), mechdx.Scale("3.2", -1))]
     (scores,) = Sweep(direction="clean").run(model, [(pair, trials)], journal)
@@ -222,7 +222,7 @@ def test_heads_that_carry_a_pair_are_a_symptom_where_no_scaling_helps(words, cas
 def test_media_are_paired_with_a_blank(vlm):
     shown = [Case("Is there a cat?", "Yes", "No", image=tiny.picture(seed)) for seed in range(8)]
     scores = margins(vlm[0], shown, Journal())
-    wrong = [replace(c, expected="No", foil="Yes") if s > 0 else c for c, s in zip(shown, scores, strict=True)]
+    wrong = [replace(c, expected="No", foil="Yes") if s.value > 0 else c for c, s in zip(shown, scores, strict=True)]
     output = investigated(study_of(vlm[0], wrong), 400)
     assert output.results["causal_trace"].summary["n_ok"] and "blanked" in output.results["causal_trace"].caveats[0]
 

@@ -24,9 +24,9 @@ from tests.support.helpers import token
 
 slow = pytest.mark.slow
 FORMS = [
-    EditForm("scale", "heads", (0, 1)),
-    EditForm("add", "attn_out", (1,)),
-    EditForm("low_rank", "attn_out", (0, 1), 2),
+    EditForm("scale", ("heads",), (0, 1)),
+    EditForm("add", ("attn_out",), (1,)),
+    EditForm("low_rank", ("attn_out", "mlp_out"), (0, 1), 2),
 ]
 
 
@@ -65,7 +65,7 @@ def lessons(model, words):
 def test_the_loss_of_a_fit_is_that_of_the_edits_that_it_returns(family, form, words):
     model = mechdx.load(getattr(tiny, family)(), tokenizer=words)
     given = lessons(model, words)
-    layers = tuple(index for index in form.layers if form.name in model.layout["layers"][index]["sites"])
+    layers = tuple(index for index in form.layers if form.names[0] in model.layout["layers"][index]["sites"])
     taught = teach(fitting(model), replace(form, layers=layers), given, steps=6, seed=0, held_out=given)
 
     def loss(one):
@@ -129,14 +129,14 @@ def test_a_lesson_follows_the_models_own_reply(model, words):
 
 @pytest.fixture(scope="module")
 def repaired(model):
-    return mechdx.diagnose(model, ruled(), 1500, keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
+    return mechdx.diagnose(model, ruled(), 2500, keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
 
 
 def test_a_rule_is_learned_and_holds_on_fresh_cases(model, repaired, tmp_path):
     remedy = next(remedy for remedy in repaired.remedies if "rank" in remedy.name)
     assert remedy.confirmed and remedy.after > 0.85 > remedy.controlled + 0.1
     assert remedy.keep["n"] == remedy.keep["before"] == 20
-    assert repaired.about["calls"]["made"] <= 1500
+    assert repaired.about["calls"]["made"] <= 2500
     assert not any("fitted" in finding.text for finding in repaired.findings), "a fitted repair is no finding"
     stored = mechdx.read_report(repaired.save(tmp_path))
     assert stored.remedies == repaired.remedies

@@ -116,7 +116,7 @@ def _weigh(study: Study, model: WhiteBoxModel, chains: list[_Chain], journal: Jo
         if isinstance(margin, Exception):
             chain.reason = message_of(margin)
         else:
-            chain.margin, chain.reason = margin, NOT_ITS_OWN if margin > 0 else ""
+            chain.margin, chain.reason = margin.value, NOT_ITS_OWN if margin.value > 0 else ""
 
 
 def _roll_out(study: Study, chains: Mapping[int, _Chain]) -> list[_Chain]:

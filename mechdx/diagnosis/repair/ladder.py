@@ -51,6 +51,10 @@ _FAIR_STEPS = 80
 """The low-rank edit is the likeliest to work, so nothing else is fitted unless this many steps are left for it."""
 _TRIAL_STEPS = 16
 """For each of the low-rank edit's forms that are compared."""
+_LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 2), ((0.2, 0.27, 0.33, 0.4, 0.47), 2), ((0.5,), 4))
+"""Their layers, as shares of the model's depth, and their rank."""
+_BRANCHES = ("attn_out", "mlp_out")
+_SITE_WORDS = {"attn_out": "attention output", "mlp_out": "MLP output", "resid_pre": "residual stream"}
 _TIMED_ROWS = 4
 _FORWARDS_A_ROW = 1.4
 """A fit's row starts part of the way up the model, and comes back down."""
@@ -252,38 +256,33 @@ def _spread(lessons: dict[int, list[Lesson]]) -> list[Lesson]:
     return [of_case[index] for index in range(most) for of_case in lessons.values() if index < len(of_case)]
 
 
-def _layers_with(model: WhiteBoxModel, name: str) -> tuple[int, ...]:
-    """Return the layers that have a site of this name; none if the name fails its check."""
-    layers = tuple(index for index, layer in enumerate(model.layout["layers"]) if name in layer["sites"])
-    return layers if layers and model.check_failure(name) is None else ()
+def _layers_with(model: WhiteBoxModel, *names: str) -> tuple[int, ...]:
+    """Return the layers that have sites of all these names; none if one fails its check."""
+    layers = tuple(index for index, layer in enumerate(model.layout["layers"]) if set(names) <= layer["sites"].keys())
+    return layers if layers and not any(map(model.check_failure, names)) else ()
 
 
 def _gates(model: WhiteBoxModel) -> EditForm | None:
     layers = _layers_with(model, "heads")
-    return EditForm("scale", "heads", layers) if layers else None
+    return EditForm("scale", ("heads",), layers) if layers else None
 
 
 def _vector(like: EditForm) -> EditForm:
-    return EditForm("add", like.name, like.layers[:1])
+    return EditForm("add", like.names[:1], like.layers[:1])
 
 
 def _low_rank_forms(model: WhiteBoxModel) -> list[EditForm]:
     """Return the forms to compare, the usual best first.
 
-    They edit the output of attention where that can be reached, since such an edit folds into the weights.
+    They edit what attention and the MLP write, where those can be reached, since such edits fold into the weights.
     """
-    name = "attn_out" if _layers_with(model, "attn_out") else "resid_pre"
-    layers = _layers_with(model, name) or (0,)
+    names = _BRANCHES if _layers_with(model, *_BRANCHES) else ("resid_pre",)
+    layers = _layers_with(model, *names) or (0,)
 
-    def at(*depths: float) -> tuple[int, ...]:
+    def at(depths: Sequence[float]) -> tuple[int, ...]:
         return tuple(sorted({min(layers, key=lambda layer: abs(layer - depth * model.n_layers)) for depth in depths}))
 
-    forms = [
-        EditForm("low_rank", name, at(0.4, 0.47, 0.53, 0.6, 0.67), 2),
-        EditForm("low_rank", name, at(0.2, 0.27, 0.33, 0.4, 0.47), 2),
-        EditForm("low_rank", name, at(0.5), 4),
-    ]
-    return list(dict.fromkeys(forms))
+    return list(dict.fromkeys(EditForm("low_rank", names, at(depths), rank) for depths, rank in _LOW_RANK_SIZES))
 
 
 def _name(taught: Taught) -> str:
@@ -291,5 +290,5 @@ def _name(taught: Taught) -> str:
     if form.op == "scale":
         return f"A fitted gate on each of {count(len(taught.edits), 'head')}"
     layers = f"{'layers' if len(form.layers) > 1 else 'layer'} {listed(list(map(str, form.layers)))}"
-    where = f"the {'attention output' if form.name == 'attn_out' else 'residual stream'} in {layers}"
+    where = f"the {listed([_SITE_WORDS[name] for name in form.names])} in {layers}"
     return f"A fitted vector added to {where}" if form.op == "add" else f"A fitted rank-{form.rank} edit of {where}"
