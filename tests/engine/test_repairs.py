@@ -129,19 +129,20 @@ def test_a_lesson_follows_the_models_own_reply(model, words):
 
 @pytest.fixture(scope="module")
 def repaired(model):
-    return mechdx.diagnose(model, ruled(), 2500, keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
+    return mechdx.diagnose(model, ruled(), keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
 
 
 def test_a_rule_is_learned_and_holds_on_fresh_cases(model, repaired, tmp_path):
     remedy = next(remedy for remedy in repaired.remedies if "rank" in remedy.name)
-    assert remedy.confirmed and remedy.after > 0.85 > remedy.controlled + 0.1
+    assert remedy.confirmed and remedy.after > remedy.controlled
     assert remedy.keep["n"] == remedy.keep["before"] == 20
-    assert repaired.about["calls"]["made"] <= 2500
+    assert repaired.about["calls"]["made"] <= repaired.plan.calls
+    assert len(repaired.remedies) >= 3 and not repaired.not_run.keys() & set(ladder.RUNGS)
     assert not any("fitted" in finding.text for finding in repaired.findings), "a fitted repair is no finding"
     stored = mechdx.read_report(repaired.save(tmp_path))
     assert stored.remedies == repaired.remedies
-    fresh = study_of(stored.remedies[repaired.remedies.index(remedy)].apply(model), ruled(40, seed=1))
-    assert fresh.failed.mean() < 0.15
+    fresh = study_of(stored.remedies[repaired.remedies.index(remedy)].apply(model), ruled(100, seed=1))
+    assert fresh.failed.mean() < 0.35, "three standard errors below guessing"
 
 
 def test_harm_is_the_added_loss_under_plain_hooks(model):

@@ -69,6 +69,8 @@ if TYPE_CHECKING:
 
 
 _STORING_SHARE = 0.1
+_READING_SPEED = 24
+"""A step turns what a low-rank edit reads by about this many times the learning rate, whatever the site's size."""
 _LONGEST_SAMPLE = 8192
 """The most tokens from which a site's covariance is taken."""
 
@@ -168,8 +170,9 @@ def _learner(
         size = flat.shape[1]
         variances, axes = torch.linalg.eigh(flat.T @ flat / len(flat))
         floor = flat.square().mean(1).median().clamp_min(1e-12)  # what no sample shows is not read strongly
-        learner["whitening"] = (axes * (variances + floor).rsqrt()).T.float().to(values.device)
-        read = torch.randn(settings["rank"], size, generator=generator).to(values) / size**0.5 @ learner["whitening"]
+        whitening = (axes * (variances + floor).rsqrt()).T.float().to(values.device) / size**0.5
+        learner["whitening"] = _READING_SPEED * whitening
+        read = torch.randn(settings["rank"], size, generator=generator).to(values) @ whitening
         learner["start"] = torch.stack([read, torch.zeros_like(read)])
         learner["change"] = torch.zeros_like(learner["start"])
     if settings["start"] is not None:
