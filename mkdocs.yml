@@ -16,6 +16,7 @@ nav:
       - Overview: index.md
       - diagnose.md
       - hypotheses.md
+      - mechanisms.md
       - repairs.md
       - choosing.md
       - transformerlens-nnsight.md

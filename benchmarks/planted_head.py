@@ -1,5 +1,6 @@
 """Is a sabotaged head of GPT-2 the top confirmed finding? python -m benchmarks.planted_head --seeds 10
 
+With --neuron a neuron is sabotaged instead.
 With --random nothing is sabotaged and the failures are labels swapped at random, so nothing should be confirmed.
 """
 
@@ -27,6 +28,7 @@ TEMPLATES = (
     "After {0} and {1} got to the {place}, {giver} handed a {thing} to",
 )
 FACTORS = (-8.0, -4.0, 8.0)
+NEURON_FACTOR = 1000.0
 BREAKS = 0.5
 """A sabotage counts if it leaves at most this share of a dozen other prompts of the task right."""
 
@@ -89,15 +91,31 @@ def planted(seed: int) -> tuple[Any, list[Case], str]:
     raise RuntimeError("No sabotage breaks the task.")
 
 
+def planted_neuron(seed: int) -> tuple[Any, list[Case], str]:
+    """The first neuron, in a seeded order, that breaks the task when its output weights are multiplied."""
+    rng = np.random.default_rng(seed)
+    probes = task(rng, 12)
+    cases = shuffled(rng, task(rng, 70) + unrelated(rng, 30))
+    for draw in rng.permutation(12 * 3072):
+        layer, neuron = divmod(int(draw), 3072)
+        model = sound().edited(mechdx.Scale(f"neurons.{layer}.{neuron}", NEURON_FACTOR))
+        if np.mean(np.array(margins(model, probes, Journal())) > 0) <= BREAKS:
+            module = copy.deepcopy(pristine())
+            with torch.no_grad():
+                module.transformer.h[layer].mlp.c_proj.weight[neuron] *= NEURON_FACTOR
+            return mechdx.load(module, tokenizer=sound().encoder.tokenizer), cases, f"{layer}.{neuron}"
+    raise RuntimeError("No sabotage breaks the task.")
+
+
 def at_random(seed: int) -> tuple[Any, list[Case]]:
     rng = np.random.default_rng(seed)
     return sound(), shuffled(rng, [swapped(case) if rng.random() < 0.35 else case for case in task(rng, 100)])
 
 
-def found(report: Any, head: str) -> bool:
-    """Whether the top finding is confirmed, and names that head first."""
+def found(report: Any, unit: str, kind: str = "heads") -> bool:
+    """Whether the top finding is confirmed, and names that head or neuron first."""
     top = report.findings[0] if report.findings else None
-    return top is not None and top.confirmed and top.details.get("heads", [])[:1] == [head]
+    return top is not None and top.confirmed and top.details.get(kind, [])[:1] == [unit]
 
 
 def main() -> None:
@@ -105,18 +123,20 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--random", action="store_true")
+    parser.add_argument("--neuron", action="store_true")
     parser.add_argument("--budget", type=int, help="rows through the model")
     args = parser.parse_args()
+    plant, kind = (planted_neuron, "neuron") if args.neuron else (planted, "head")
     hits = 0
     for seed in range(args.first, args.first + args.seeds):
-        model, cases, head = (*at_random(seed), None) if args.random else planted(seed)
+        model, cases, head = (*at_random(seed), None) if args.random else plant(seed)
         start = time.perf_counter()
         report = mechdx.diagnose(model, cases, args.budget, seed=seed, progress=False)
-        hit = any(one.confirmed for one in report.findings) if head is None else found(report, head)
+        hit = any(one.confirmed for one in report.findings) if head is None else found(report, head, f"{kind}s")
         hits += hit
         top = report.findings[0].headline if report.findings else "no finding"
-        print(f"seed {seed}, head {head}: {hit} in {time.perf_counter() - start:.0f} s. {top}", flush=True)
-    print(f"{'Something was confirmed' if args.random else 'The head was found'} in {hits} of {args.seeds} runs.")
+        print(f"seed {seed}, {kind} {head}: {hit} in {time.perf_counter() - start:.0f} s. {top}", flush=True)
+    print(f"{'Something was confirmed' if args.random else 'The cause was found'} in {hits} of {args.seeds} runs.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import mechdx
 from mechdx.core.stacks import StackKind
 from mechdx.diagnosis import triage
-from mechdx.diagnosis.mechanism import counterfactuals, step
+from mechdx.diagnosis.mechanism import counterfactuals, offers
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTES = Path(__file__).with_name("analyzers.toml")
@@ -75,8 +75,8 @@ def shared_options() -> dict[str, tuple[str, str, str]]:
 def in_diagnosis(analyzer: Kind) -> str:
     if analyzer.key in (triage.GRADING, triage.ENDINGS):
         return "Always, to set apart failures that are not wrong answers."
-    if analyzer in (*vars(step).values(), *vars(counterfactuals).values()):
-        return "On an open model, in the search for [the heads](diagnose.md#the-mechanism)."
+    if analyzer in (*vars(offers).values(), *vars(counterfactuals).values()):
+        return "On an open model, in the search for [the heads](mechanisms.md)."
     case = mechdx.Case("A question?", "yes", context="A passage.")
     if not isinstance(given := analyzer.for_diagnosis([case]), str):
         return "Where it fits the model, the cases and the budget."

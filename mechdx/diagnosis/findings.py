@@ -79,7 +79,7 @@ def _sides(tested: TestedLead, rows: Mask) -> dict[str, Floats]:
     if isinstance(lead, Flag):
         return {lead.where: failed[rows & tested.marked], "the others": failed[rows & ~tested.marked]}
     assert isinstance(lead, Share)
-    if lead.clause:
+    if lead.clause or lead.internal:
         return {"observed": tested.marked[rows].astype(float), "by chance": tested.chance[rows]}
     return {lead.what: tested.marked[rows].astype(float)}
 
@@ -101,7 +101,7 @@ def _evidence(tested: TestedLead) -> str:
         return text
     assert isinstance(lead, Share)
     if not lead.clause:
-        return f"In {_count_and_share(sides[lead.what])} {lead.among}, {lead.what}."
+        return f"In {_count_and_share(next(iter(sides.values())))} {lead.among}, {lead.what}."
     observed, chance = sides.values()
     rival = "sound replies would show it in at most" if np.isscalar(lead.floor) else "chance would give"
     if tested.scale == 1 and np.array_equal(tested.known, study.failed == 1) and not study.set_apart:
@@ -144,6 +144,8 @@ def _reach(tested: TestedLead) -> str:
         return "This shows in cases that pass, so how many of the failures it causes is not known."
     if lead.role == "symptom" and isinstance(lead, Flag):
         return "This goes with failure, and does not say why."
+    if lead.internal:
+        return "" if lead.intervention else "This is an observation: it does not show that the model uses it."
     if lead.clause or not (tested.confirmed and failures):
         return ""
     seen = int(study.failed[tested.known].sum())

@@ -33,7 +33,7 @@ def scored_pair(model: WhiteBoxModel, case: Case) -> Pair:
     """Return the case as a sweep scores it: a pair with no corrupted side."""
     encoded_case = with_margin(model, EncodedCase(case, pose(model.encoder, case), {}), "gold")
     assert encoded_case.score is not None
-    return alone(encoded_case.encoded, Scoring(encoded_case.score))
+    return alone(encoded_case.encoded, Scoring(encoded_case.score, encoded_case.lead))
 
 
 def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[Margin | Exception]:

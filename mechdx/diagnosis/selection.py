@@ -273,6 +273,8 @@ def _says_the_same(main: TestedLead, other: TestedLead, among: Mask) -> bool:
     """Return whether two leads name one cause, or mark much the same cases with `other` adding nothing."""
     if main.lead.cause == other.lead.cause or other.lead.cause == main.lead.details.get("follows"):
         return True
+    if main.lead.internal or other.lead.internal:
+        return False
     if other.lead.clause:
         return bool(main.lead.clause) and _describes_the_same(main, other, among)
     rows = main.known & other.known & among

@@ -13,7 +13,7 @@ from mechdx.core.errors import CaseError
 from mechdx.core.journal import Journal
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.margins import margins, scored_pair
-from mechdx.diagnosis.mechanism import counterfactuals, head_search
+from mechdx.diagnosis.mechanism import counterfactuals, unit_search
 from mechdx.diagnosis.mechanism import step as mechanism
 from mechdx.diagnosis.mechanism.context import MechanismContext
 from mechdx.diagnosis.mechanism.foils import contested
@@ -55,12 +55,14 @@ def study_of(model, cases):
 
 
 def investigated(study, calls=1000):
+    """The step's output, without what it only observed."""
     step, made = mechanism.planned(study.model, study.cases, calls), study.evaluator.call_budget.made
     output = mechanism.investigate(study, step, StepOutput())
     for candidate in output.candidates:
         for treatment in (None, candidate.treatment, *candidate.controls):
             study.right(study.rows(confirming=True, most=candidate.most), treatment)
     assert study.evaluator.call_budget.made - made <= step.calls <= calls
+    output.leads = [(key, lead) for key, lead in output.leads if lead.intervention]
     return output
 
 
@@ -117,6 +119,24 @@ def test_a_head_sabotaged_in_the_weights_is_named_first(words, cases, layer, hea
     assert output.results["head_scaling"].plot() and output.results["head_scaling"].plot("trials")
 
 
+@pytest.mark.parametrize(
+    "layer, neuron, factor",
+    [(1, 7, -400), *(pytest.param(*one, marks=pytest.mark.slow) for one in [(0, 20, 400), (2, 33, 400), (3, 5, -400)])],
+)
+def test_a_neuron_sabotaged_in_the_weights_is_named_first(words, cases, layer, neuron, factor):
+    module = tiny.llama()
+    with torch.no_grad():
+        module.model.layers[layer].mlp.down_proj.weight[:, neuron] *= factor
+    output = investigated(study_of(mechdx.load(module, tokenizer=words), cases))
+    ((_, lead),) = output.leads
+    assert lead.details["neurons"] == [f"{layer}.{neuron}"] and not lead.details["heads"]
+    assert lead.after.mean() > max(lead.before.mean(), lead.own.mean()) + 0.1
+    (candidate,) = output.candidates
+    for control in candidate.controls:
+        (edit,) = control.settings["edits"]
+        assert edit["site"].startswith(f"neurons.{layer}.") and edit["site"] != f"neurons.{layer}.{neuron}"
+
+
 def test_the_confirmation_half_chooses_nothing(sabotaged, cases):
     turned = [replace(c, expected=c.foil, foil=c.expected) if at % 2 else c for at, c in enumerate(cases)]
     first, second = (investigated(study_of(sabotaged, variant)) for variant in (cases, turned))
@@ -157,7 +177,7 @@ def test_a_hybrid_and_transformer_lens(words, family, backend):
 
 def test_a_small_budget_and_no_gradients(sabotaged, cases, monkeypatch):
     monkeypatch.setitem(sabotaged.layout, "gradients", False)
-    assert "at least" in mechanism.planned(sabotaged, cases, 50)
+    assert "at least" in mechanism.planned(sabotaged, cases, 30)
     assert investigated(study_of(sabotaged, cases), 500).leads[0][1].details["heads"][0] == "1.2"
 
 
@@ -180,10 +200,10 @@ def test_a_wrecked_model_earns_nothing(model, cases):
     """A margin that rises while the answer grows less likely is no gain."""
     study = study_of(model, [replace(case, expected=case.foil, foil=case.expected) for case in cases[:20]])
     context = MechanismContext(study, model, "heads")
-    search = head_search.Search()
-    head_search.search(context, search, 2000, ())
-    trial = max(search.trials, key=lambda trial: len(trial.heads))
-    edited = model.edited(*(mechdx.Scale(head, trial.factor) for head in trial.heads))
+    search = unit_search.Search()
+    unit_search.search(context, search, 2000, ())
+    trial = max(search.trials, key=lambda trial: len(trial.units))
+    edited = model.edited(*(mechdx.Scale(head, trial.factor) for head in trial.units))
     for row in search.tried:
         case, chances = study.cases[row], []
         for variant in (model, edited):

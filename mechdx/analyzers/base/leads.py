@@ -50,6 +50,8 @@ class Lead:
     """A symptom goes with failure without saying why. A weakness breaks cases that pass as they are."""
     intervention: bool = False
     """Whether it rests on changing the input or the model."""
+    internal: bool = False
+    """Whether it is about the model's inside. It then says something else than a lead that marks the same cases."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain data for the finding, such as the `heads`."""
     plot: tuple[str, str | None] | None = None

@@ -4,59 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mechdx.core.case import Case
 from mechdx.core.errors import CaseError, MechdxError, first_line, isolated
-from mechdx.core.formatting import listed
 from mechdx.core.journal import Journal
 from mechdx.core.progress import progress_bar
 from mechdx.core.sites import Site
 from mechdx.diagnosis.margins import scored_pair
+from mechdx.diagnosis.mechanism.candidates import Candidates, candidates_of, vocabulary_of
 from mechdx.diagnosis.mechanism.foils import contested
+from mechdx.diagnosis.mechanism.units import Units, heads_at
 from mechdx.diagnosis.study import Study
 from mechdx.engine.inputs.pairs import Pair
 from mechdx.engine.interventions import Variant
 from mechdx.engine.sweeps import Scores, Sweep
+from mechdx.engine.units import n_units
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
 
-Head = tuple[int, int | None]
-"""A layer and a head in it; None for all of the layer's attention, where its heads cannot be reached."""
-Heads = tuple[Head, ...]
-
 
 class BudgetSpent(Exception):
     """The diagnosis has no calls, or no time, left for a round."""
-
-
-def heads_at(model: WhiteBoxModel, site: str) -> list[Head]:
-    """Return the heads that can be reached at a site: "heads", or "attn_out" for whole layers."""
-    heads: list[Head] = []
-    for index, layer in enumerate(model.layout["layers"]):
-        if not (place := layer["sites"].get(site)):
-            continue
-        if site == "heads":
-            heads += [(index, head) for head in range(place["heads"])]
-        else:
-            heads.append((index, None))
-    return heads
-
-
-def name_of(head: Head) -> str:
-    return str(head[0]) if head[1] is None else f"{head[0]}.{head[1]}"
-
-
-def heads_text(heads: Sequence[Head]) -> str:
-    """Return the heads in words, as in "heads 9.6 and 9.9"."""
-    noun = "attention layer" if heads[0][1] is None else "head"
-    if len(heads) > 1:
-        noun += "s"
-    return f"{noun} {listed([name_of(head) for head in heads])}"
 
 
 @dataclass(eq=False)
@@ -78,16 +52,13 @@ class MechanismContext:
     """The failed chains of reasoning, as `wrong_steps.locate` gives them."""
 
     @property
-    def heads(self) -> list[Head]:
+    def heads(self) -> list[Site]:
         return heads_at(self.model, self.site)
 
     @property
     def refused(self) -> Counter[str]:
         """Failures that could not be traced, by the reason."""
         return Counter(why for row, why in self.untraceable.items() if self.study.failed[row])
-
-    def site_of(self, head: Head) -> Site:
-        return Site(self.site, *head)
 
     def traceable(self, rows: Iterable[int], most: int) -> list[int]:
         """Prepare and return the first `most` of the rows that can be scored at one token."""
@@ -107,6 +78,14 @@ class MechanismContext:
                 self.untraceable[row] = str(error) if isinstance(isolated(error), MechdxError) else first_line(error)
         return kept
 
+    def candidates(self, row: int) -> Candidates | None:
+        """Return the answers that a traceable case's prompt offers, if the right one and another are among them."""
+        return candidates_of(self.cases[row], bool(self.study.failed[row]), self._vocabulary)
+
+    @cached_property
+    def _vocabulary(self) -> list[str]:
+        return vocabulary_of(self.study.pick(self.study.rows(confirming=False)))
+
     def spend(self, rows: int) -> None:
         """Take this many forward rows from the budget, or raise `BudgetSpent`."""
         call_budget = self.study.evaluator.call_budget
@@ -119,8 +98,12 @@ class MechanismContext:
         with self.model.in_use(), progress_bar(title, len(work), self.journal, self.study.progress):
             return list(sweep.run(self.model, work, self.journal))
 
-    def random_sets(self, like: Heads, n: int) -> list[Heads]:
-        """Return `n` seeded sets of other heads, each as large as `like`."""
-        others = [head for head in self.heads if head not in like]
+    def random_sets(self, like: Units, n: int) -> list[Units]:
+        """Return `n` seeded sets of other units, each as large as `like`. Neurons are drawn from the same layers."""
+        pool = self.heads
+        if like[0].name == "neurons":
+            layers = dict.fromkeys(replace(unit, index=None) for unit in like)
+            pool = [replace(site, index=index) for site in layers for index in range(n_units(self.model, site))]
+        others = [unit for unit in pool if unit not in like]
         rng = np.random.default_rng([self.study.seed, len(like)])
         return [tuple(others[index] for index in sorted(rng.permutation(len(others))[: len(like)])) for _ in range(n)]

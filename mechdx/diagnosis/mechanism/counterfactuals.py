@@ -1,12 +1,13 @@
 """A second run to set beside a failing one, and the layers and heads that carry the difference.
 
-No rewrite looks at which answer is the right one. One that did would fix any model's failures, random ones too.
+No rewrite here looks at which answer is the right one. One that did would fix any model's failures, random ones too, so
+`moves`, whose rewrites do, is judged otherwise.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,9 @@ from mechdx.analyzers.patching.attribution_patching import AttributionPatching
 from mechdx.analyzers.patching.causal_trace import CausalTrace
 from mechdx.core.case import MEDIA, Case
 from mechdx.core.errors import CaseError, isolated
-from mechdx.diagnosis.mechanism.context import Head, Heads, MechanismContext
+from mechdx.core.sites import Site
+from mechdx.diagnosis.mechanism.context import MechanismContext
+from mechdx.diagnosis.mechanism.units import Units
 from mechdx.diagnosis.study import Candidate
 from mechdx.engine.inputs.pairs import Pair, make_pair
 from mechdx.engine.interventions import Copy
@@ -61,13 +64,13 @@ class Trace:
     results: dict[str, Result] = field(default_factory=dict)
     key: str = ""
     """The key in `results` of the trace by head."""
-    shares: dict[Head, float] = field(default_factory=dict)
+    shares: dict[Site, float] = field(default_factory=dict)
     """The share of the difference between the two runs that each head carries."""
 
-    def carriers(self, most: int) -> Heads:
-        """Return the heads that carry most, leaving out those with under a fifth of the first one's share."""
+    def carriers(self, most: int, least: float = 0.2) -> Units:
+        """Return the heads that carry most, leaving out those with under `least` of the first one's share."""
         ranked = sorted(self.shares, key=lambda head: -self.shares[head])[:most]
-        return tuple(head for head in ranked if self.shares[head] > max(self.shares[ranked[0]] / 5, 0))
+        return tuple(head for head in ranked if self.shares[head] > max(self.shares[ranked[0]] * least, 0))
 
 
 def most_rows(n_heads: int, n_layers: int, cases: int) -> int:
@@ -76,13 +79,13 @@ def most_rows(n_heads: int, n_layers: int, cases: int) -> int:
 
 
 def trace(
-    context: MechanismContext, traced: Trace, failing: Sequence[int], candidates: Sequence[Candidate], allowance: int
+    context: MechanismContext, traced: Trace, failing: Sequence[int], pairings: Iterable[Pairing], allowance: int
 ) -> None:
     """Fill in `traced`, with at most `allowance` forward rows. What is filled in stays if the budget runs out."""
     call_budget = context.study.evaluator.call_budget
     model = context.model
     stop = call_budget.made + allowance
-    pairing, rows = _best_pairing(context, failing, candidates, allowance // 3)
+    pairing, rows = _best_pairing(context, failing, pairings, allowance // 3)
     if pairing is None:
         return
     traced.pairing = pairing
@@ -110,22 +113,23 @@ def trace(
         shares = arrays["recovery"].to_series().dropna()
         traced.key = analyzer.key
         traced.shares = {
-            (index if isinstance(index, tuple) else (index, None)): float(share) for index, share in shares.items()
+            Site(context.site, *np.atleast_1d(index).tolist()): float(share) for index, share in shares.items()
         }
     if n := min(TRACED, (stop - call_budget.made) // layer_rows):
         run("causal_trace_layers", CausalTrace(**shared, by="span"), n)
 
 
 def patched(
-    context: MechanismContext, pairing: Pairing, rows: Sequence[int], sets: Sequence[Heads]
-) -> tuple[list[int], Floats]:
-    """Return the rows that have a pair, and their margins: as they are, then with each set of heads patched in."""
+    context: MechanismContext, pairing: Pairing, rows: Sequence[int], sets: Sequence[Units]
+) -> tuple[list[int], Floats, Floats]:
+    """Return the rows that have a pair, the other run's margins, and their own: as they are, then with each set in."""
     pairs = _pairs(context, pairing, rows)
-    variants = [tuple(Copy(context.site_of(head)) for head in heads) for heads in sets]
+    variants = [tuple(Copy(head) for head in heads) for heads in sets]
     work = [(pair, variants) for pair in pairs.values()]
     swept = context.sweep("patching heads", Sweep(direction=pairing.direction), work)
-    margins = [[pairing.margins(scores.clean, scores.corrupted)[0], *scores.patched] for scores in swept]
-    return list(pairs), np.reshape(margins, (len(pairs), 1 + len(sets)))
+    margins = [[*pairing.margins(scores.clean, scores.corrupted)[::-1], *scores.patched] for scores in swept]
+    table = np.reshape(margins, (len(pairs), 2 + len(sets)))
+    return list(pairs), table[:, 0], table[:, 1:]
 
 
 def _layer_rows(n_layers: int, spans: int = 0) -> int:
@@ -133,7 +137,7 @@ def _layer_rows(n_layers: int, spans: int = 0) -> int:
 
 
 def _best_pairing(
-    context: MechanismContext, failing: Sequence[int], candidates: Sequence[Candidate], allowance: int
+    context: MechanismContext, failing: Sequence[int], pairings: Iterable[Pairing], allowance: int
 ) -> tuple[Pairing | None, list[int]]:
     """Return the first pairing that flips most of the answers, or else the best one, with the rows to trace.
 
@@ -142,7 +146,7 @@ def _best_pairing(
     best = None
     best_merit = 0.0
     best_rows: list[int] = []
-    for pairing in _pairings(candidates):
+    for pairing in pairings:
         pairs = _pairs(context, pairing, failing, min(PROBED, allowance // 3))
         if not pairs:
             continue
@@ -184,35 +188,38 @@ def _pairs(
     return pairs
 
 
-def _pairings(candidates: Sequence[Candidate]) -> Iterator[Pairing]:
-    """Yield the pairings to try, in order."""
+def pairings_to_try(candidates: Sequence[Candidate], move: Pairing | None) -> Iterator[Pairing]:
+    """Yield the pairings, in order. A `move` follows from what the model does, so no rewrite is tried after it."""
     yield Pairing(_OWN_PAIR, lambda case: case if case.counterfactual else None, "noising")
     yield Pairing("with its media blanked", _blanked, "noising")
-    yield Pairing("with the last mention of either answer changed to the other", partial(_rewritten, _exchanged))
-    yield Pairing("without the last sentence that names either answer", partial(_rewritten, _without_sentence))
-    yield Pairing("with the two answers' options in each other's place", partial(_rewritten, _reordered))
+    if move is not None:
+        yield move
+        return
+    yield Pairing("with the last mention of either answer changed to the other", partial(rewritten, _exchanged))
+    yield Pairing("without the last sentence that names either answer", partial(rewritten, _without_sentence))
+    yield Pairing("with the two answers' options in each other's place", partial(rewritten, _reordered))
     for candidate in [candidate for candidate in candidates if candidate.treatment.kind == "prompt"][:2]:
         template = candidate.treatment.settings["template"]
-        yield Pairing(f"in the prompt {template!r}", partial(_rewritten, partial(_in_template, template)))
+        yield Pairing(f"in the prompt {template!r}", partial(rewritten, partial(_in_template, template)))
 
 
 def _blanked(case: Case) -> Case | None:
     """Return a case with one medium without its counterfactual, so that its pair is made by blanking the medium."""
-    return _bare(case) if len(case.modalities) == 2 else None
+    return bare(case) if len(case.modalities) == 2 else None
 
 
-def _bare(case: Case) -> Case:
+def bare(case: Case) -> Case:
     """Return the case without its spans and corrupted inputs."""
     cleared: dict[str, Any] = {f"corrupted_{name}": None for name in ("response", *MEDIA)}
     return replace(case, corrupted=None, spans={}, **cleared)
 
 
-def _rewritten(rewrite: Callable[[Case], str | None], case: Case) -> Case | None:
+def rewritten(rewrite: Callable[[Case], str | None], case: Case) -> Case | None:
     """Return a pair whose clean side is the rewritten prompt, or None if the rewrite does not apply."""
     text = rewrite(case)
     if text is None or text == case.asked:
         return None
-    return replace(_bare(case), prompt=case.asking(text).prompt, corrupted=case.prompt, label=None, observed=None)
+    return replace(bare(case), prompt=case.asking(text).prompt, corrupted=case.prompt, label=None, observed=None)
 
 
 def _answers(case: Case) -> tuple[str, str]:

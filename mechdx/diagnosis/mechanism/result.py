@@ -1,4 +1,4 @@
-"""The search for heads as a Result. Every number that it draws is exact; gradients only chose what to try."""
+"""The search for units as a Result. Every number that it draws is exact; gradients only chose what to try."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ import pandas as pd
 import xarray as xr
 
 from mechdx.core.formatting import count, listed
-from mechdx.diagnosis.mechanism.context import Head, MechanismContext, heads_text, name_of
-from mechdx.diagnosis.mechanism.head_search import Scaled, Search, silenced
+from mechdx.core.sites import Site
+from mechdx.diagnosis.mechanism.context import MechanismContext
+from mechdx.diagnosis.mechanism.unit_search import Scaled, Search, silenced
+from mechdx.diagnosis.mechanism.units import name_of, unit_details, units_text
 from mechdx.results.result import Result
 from mechdx.stats import binary, bootstrap
 from mechdx.views.spec import View
 
 KEY = "head_scaling"
-QUESTION = "Which heads push the wrong answer, and does scaling them mend it?"
+QUESTION = "Which heads or neurons push the wrong answer, and does scaling them mend it?"
 
 
 def factor_text(factor: float) -> str:
@@ -30,14 +32,14 @@ def scaling_result(context: MechanismContext, search: Search) -> Result:
     margins = np.array([search.margins[row] for row in rows])
     ids = [str(context.study.cases[row].id) for row in rows]
     arrays = _silencing_arrays(context, search, rows).assign_coords(case=ids).assign(margin=("case", margins))
-    views = [_silencing_view(context, arrays)]
+    views = [_silencing_view(context, arrays)] if arrays["change_mean"].count() else []
     if search.trials:
         arrays.update(_trial_arrays(search))
         views.append(
             View(
                 name="trials",
                 kind="bars",
-                title="Scaling sets of heads",
+                title="Scaling sets of heads or neurons",
                 subtitle=f"{context.model.name} · {count(len(search.tried), 'case')} of the discovery half",
                 value="right",
                 value_label="share where the right answer leads",
@@ -47,16 +49,16 @@ def scaling_result(context: MechanismContext, search: Search) -> Result:
             )
         )
     table = pd.DataFrame({"id": ids, "status": "ok", "reason": None, "margin": margins})
-    caveats = [*context.journal.caveats, "These cases chose the heads, so they flatter them; most are failures."]
+    caveats = [*context.journal.caveats, "These cases chose the units, so they flatter them; most are failures."]
     caveats.append("A failure counts as mended only if its right answer also grows no less likely.")
     if (chosen := search.chosen) is not None:
         table["scaled_margin"] = [search.scaled[chosen].get(row, np.nan) for row in rows]
     summary = {
         "n_cases": len(rows),
         "n_ok": len(rows),
-        "heads": [name_of(head) for head in chosen.heads] if chosen else [],
+        **unit_details(chosen.units if chosen else ()),
         "factor": chosen and chosen.factor,
-        "change_when_silenced": {name_of(head): search.change(head) for head in search.shortlist},
+        "change_when_silenced": {_short_name(unit): search.change(unit) for unit in search.shortlist},
     }
     return Result(
         analyzer=KEY,
@@ -70,7 +72,7 @@ def scaling_result(context: MechanismContext, search: Search) -> Result:
         about={
             "question": QUESTION,
             "evidence": "interventional",
-            "signals": {"margin": "The margin as it is.", "scaled_margin": "The margin with the chosen heads scaled."},
+            "signals": {"margin": "The margin as it is.", "scaled_margin": "The margin with the chosen units scaled."},
             "options": {"seed": context.study.seed},
             "model": context.model.describe(),
             "calls": context.journal.calls,
@@ -80,15 +82,13 @@ def scaling_result(context: MechanismContext, search: Search) -> Result:
 
 def _silencing_arrays(context: MechanismContext, search: Search, rows: list[int]) -> xr.Dataset:
     """Return the change in each case's margin when each head is silenced, and its mean over the failures."""
-    shape = (context.model.n_layers, 1 + max(head or 0 for _, head in context.heads))
+    shape = (context.model.n_layers, 1 + max(head.index or 0 for head in context.heads))
     change = np.full((len(rows), *shape), np.nan)
     chosen = np.zeros(shape, bool)
-    for layer, head in context.heads:
-        after = search.scaled.get(silenced((layer, head)), {})
-        change[:, layer, head or 0] = [after.get(row, np.nan) - search.margins[row] for row in rows]
-    if search.chosen:
-        for layer, head in search.chosen.heads:
-            chosen[layer, head or 0] = True
+    for head in context.heads:
+        after = search.scaled.get(silenced(head), {})
+        change[:, head.layer, head.index or 0] = [after.get(row, np.nan) - search.margins[row] for row in rows]
+        chosen[head.layer, head.index or 0] = search.chosen is not None and head in search.chosen.units
     with warnings.catch_warnings(action="ignore"):  # heads that were not tried
         mean = bootstrap.mean(change[[search.margins[row] <= 0 for row in rows]], context.study.seed)
     variables: dict[str, Any] = bootstrap.with_interval("change_mean", ("layer", "head"), mean)
@@ -124,7 +124,9 @@ def _silencing_view(context: MechanismContext, arrays: xr.Dataset) -> View:
 
 def _trial_arrays(search: Search) -> xr.Dataset:
     """Return the share of cases that is right under each trial."""
-    trials = sorted(search.trials, key=lambda trial: (trial.factor > 1, len(trial.heads), trial.heads, -trial.factor))
+    trials = sorted(
+        search.trials, key=lambda trial: (trial.factor > 1, len(trial.units), str(trial.units), -trial.factor)
+    )
     outcomes = [search.margins, *(search.earned[trial] for trial in trials)]
     rates = [binary.rate([margins[row] > 0 for row in search.tried]) for margins in outcomes]
     values = np.array([[rate["value"], *rate["interval"]] for rate in rates]).T
@@ -132,18 +134,22 @@ def _trial_arrays(search: Search) -> xr.Dataset:
     return xr.Dataset(bootstrap.with_interval("right", ("trial",), values), {"trial": names})
 
 
+def _short_name(unit: Site) -> str:
+    return f"neuron {name_of(unit)}" if unit.name == "neurons" else name_of(unit)
+
+
 def _label(trial: Scaled, chosen: bool) -> str:
-    names = [name_of(head) for head in trial.heads]
-    heads = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
-    label = f"{heads} × {factor_text(trial.factor)}"
+    names = [_short_name(unit) for unit in trial.units]
+    units = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+    label = f"{units} × {factor_text(trial.factor)}"
     return f"{label} (chosen)" if chosen else label
 
 
 def _finding(search: Search) -> str:
-    def changes(heads: list[Head]) -> str:
-        return f"{heads_text(heads)} ({listed([f'{search.change(head):+.2f}' for head in heads])})"
+    def changes(units: list[Site]) -> str:
+        return listed([f"{units_text([unit])} ({search.change(unit):+.2f})" for unit in units])
 
-    raising = sorted((head for head in search.shortlist if search.change(head) > 0), key=search.change, reverse=True)[
+    raising = sorted((unit for unit in search.shortlist if search.change(unit) > 0), key=search.change, reverse=True)[
         :3
     ]
     parts = []
@@ -154,5 +160,5 @@ def _finding(search: Search) -> str:
     if search.chosen is None:
         return " ".join([*parts, "No scaling that was tried mends more cases than it breaks."])
     fixed, broken = (int((search.flips(search.chosen) == side).sum()) for side in (1, -1))
-    scaling = f"Scaling {heads_text(search.chosen.heads)} by {factor_text(search.chosen.factor)}"
+    scaling = f"Scaling {units_text(search.chosen.units)} by {factor_text(search.chosen.factor)}"
     return " ".join([*parts, f"{scaling} mends {fixed} and breaks {broken} of {count(len(search.tried), 'case')}."])

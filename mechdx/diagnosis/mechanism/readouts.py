@@ -1,0 +1,173 @@
+"""Readouts: ways to ask the inside of a model which candidate answer it holds, all from one pass a case.
+
+A head picks the candidate that it attends to most, the logit lens the one that it ranks first, and a probe the one that
+it reads from the residual or from a medium's tokens.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from mechdx.core.progress import progress_bar
+from mechdx.diagnosis.mechanism.candidates import Candidates
+from mechdx.diagnosis.mechanism.chance import UNREAD, Lineup, picks_of
+from mechdx.diagnosis.mechanism.context import MechanismContext
+from mechdx.diagnosis.mechanism.units import layers_with
+from mechdx.engine.capture import measure_runs
+from mechdx.engine.job_types import MeasureRequest
+from mechdx.stats import probes
+
+Kind = Literal["head", "lens", "probe", "tower"]
+Picks = Int[np.ndarray, "case readout"]
+
+_FEWEST_OF_A_CLASS = 4
+"""The cases that a probe must have been fitted on, of each answer that it chooses among."""
+_FOLDS = 5
+_INVERSE_PENALTY = 0.01
+
+
+class Readout(NamedTuple):
+    kind: Kind
+    layer: int
+    """A head's layer; else the number of layers passed."""
+    head: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one pass showed of one case."""
+
+    row: int
+    lineup: Lineup
+    picks: dict[Readout, int]
+    """Of the heads and the lens, where they apply."""
+    features: dict[Readout, Float[np.ndarray, " d"]]
+    """What each probe reads."""
+
+
+def read(context: MechanismContext, rows: Sequence[int]) -> list[Reading]:
+    """Run these traceable cases, at one call each."""
+    from mechdx.engine.worker.measures.readouts import readouts
+
+    model = context.model
+    work = [(context.pairs[row].clean, _request(context, row)) for row in rows]
+    layers = layers_with(model, "pattern") if any(request["evidence"] for _, request in work) else []
+    if layers and (why := model.check_failure("pattern")):
+        context.journal.caveat(f"Attention was not read: {why}.")
+        layers = []
+    checks = ["resid_post", "unembed", *(["pattern"] if layers else [])]
+    context.spend(len(rows))
+    with model.in_use(), progress_bar("reading layers", len(rows), context.journal, context.study.progress):
+        outputs = list(measure_runs(model, readouts, checks, work, {"layers": layers}, context.journal))
+
+    readings = []
+    for row, (_, request), out in zip(rows, work, outputs, strict=True):
+        failed = bool(context.study.failed[row])
+        picks: dict[Readout, int] = {}
+        if request["evidence"] and (candidates := context.candidates(row)):
+            lengths = tuple(map(len, request["evidence"]))
+            lineup = Lineup(candidates.answers, candidates.right, candidates.given, failed, lengths)
+            for layer, masses in zip(layers, out["attention"], strict=True):
+                picks |= {Readout("head", layer, head): pick for head, pick in enumerate(picks_of(masses.numpy()))}
+        else:
+            lineup = Lineup(tuple(out["contest"]), 0, int(failed), failed)
+        if request["tokens"] or not request["evidence"]:
+            # Before the first layer nothing is known of the prompt, and after the last comes the answer itself.
+            depths = picks_of(out["logits"].numpy())
+            picks |= {Readout("lens", depth): depths[depth] for depth in range(1, model.n_layers)}
+        features = {Readout("probe", depth): out["states"][depth].numpy() for depth in range(1, model.n_layers + 1)}
+        if "media" in out:
+            features[Readout("tower", 0)] = out["media"].numpy()
+        if all(np.isfinite(vector).all() for vector in features.values()):
+            readings.append(Reading(row, lineup, picks, features))
+    return readings
+
+
+def _request(context: MechanismContext, row: int) -> MeasureRequest:
+    """Return what the measure needs to know of a case. Without `evidence` its candidates are its margin's two sides."""
+    pair = context.pairs[row]
+    media = [position for positions in pair.clean.media.values() for position in positions]
+    request: MeasureRequest = {"score": pair.score, "media": media, "evidence": [], "tokens": []}
+    request["entered"] = [] if context.model.remote else pair.entered
+    if (candidates := context.candidates(row)) and (evidence := _evidence(context, row, candidates)):
+        request |= {"evidence": evidence, "tokens": _first_tokens(context, row, candidates)}
+    return request
+
+
+def _evidence(context: MechanismContext, row: int, candidates: Candidates) -> list[list[int]]:
+    """Return the positions of each candidate's mentions; none unless all have some."""
+    case, encoded = context.cases[row], context.pairs[row].clean
+    starts = [start for start, text in context.model.encoder.locate(case.prompt, encoded) if text == case.asked]
+    if not starts:
+        return []
+    positions = [
+        [
+            position
+            for position, (start, stop) in enumerate(encoded.offsets)
+            if any(max(start, starts[-1] + first) < min(stop, starts[-1] + last) for first, last in mentions)
+        ]
+        for mentions in candidates.mentions
+    ]
+    return positions if all(positions) else []
+
+
+def _first_tokens(context: MechanismContext, row: int, candidates: Candidates) -> list[list[int]]:
+    """Return the tokens with which each candidate may go on from the input; none unless they tell all apart."""
+    encoder, pair = context.model.encoder, context.pairs[row]
+    lead = pair.scoring.lead
+    natural = {token for spelling in pair.score["spellings"] if spelling["natural"] for token in spelling["for"]}
+    spellings = []
+    for gap in (" ", ""):
+        written = [encoder.continuation(pair.clean.text, gap + answer) for answer in candidates.answers]
+        tokens = [ids[len(lead)] for ids in written if ids[: len(lead)] == lead and len(ids) > len(lead)]
+        if len(set(tokens)) == len(written) and tokens[candidates.right] in natural:
+            spellings.append(tokens)
+    return [list(own) for own in zip(*spellings, strict=True)]
+
+
+def all_picks(
+    context: MechanismContext,
+    readouts: Sequence[Readout],
+    discovery: Sequence[Reading],
+    held_out: Sequence[Reading] = (),
+) -> Picks:
+    """Return these readouts' picks in the `held_out` cases, or without those in the `discovery` ones.
+
+    Probes are fitted on the discovery cases alone, and pick in those out of fold.
+    """
+    readings = held_out or discovery
+    picks = np.array([[reading.picks.get(readout, UNREAD) for readout in readouts] for reading in readings])
+    folds = np.unique(context.study.clusters[[one.row for one in discovery]], return_inverse=True)[1] % _FOLDS
+    for column, readout in enumerate(readouts):
+        if readout.kind not in ("probe", "tower"):
+            continue
+        if held_out:
+            picks[:, column] = _probe_picks(readout, discovery, held_out)
+            continue
+        for fold in np.unique(folds):
+            train, test = ([discovery[at] for at in np.flatnonzero(side)] for side in (folds != fold, folds == fold))
+            picks[folds == fold, column] = _probe_picks(readout, train, test)
+    return picks
+
+
+def _probe_picks(readout: Readout, train: Sequence[Reading], test: Sequence[Reading]) -> list[int]:
+    """Fit a probe for the right answer, and return its picks where it has learned all of a case's candidates."""
+    train = [reading for reading in train if readout in reading.features]
+    golds = [reading.lineup.names[reading.lineup.right] for reading in train]
+    classes: list[Hashable] = [name for name, n in Counter(golds).items() if n >= _FEWEST_OF_A_CLASS]
+    usable = [at for at, one in enumerate(test) if readout in one.features and set(one.lineup.names) <= set(classes)]
+    picks = [UNREAD] * len(test)
+    if usable:
+        targets = np.array([[gold == name for name in classes] for gold in golds])
+        fitted, asked = (
+            np.stack([one.features[readout] for one in side]) for side in (train, [test[at] for at in usable])
+        )
+        for at, odds in zip(usable, probes.logistic(fitted, targets, asked, _INVERSE_PENALTY), strict=True):
+            picks[at] = int(picks_of(odds[None, [classes.index(name) for name in test[at].lineup.names]])[0])
+    return picks
