@@ -145,7 +145,7 @@ def _in_passes(
 
 def _with_prefixes(last: PromptPass) -> list[PromptPass]:
     """Return a pass after all that it goes on from."""
-    passes = []
+    passes: list[PromptPass] = []
     for prefix in dict.fromkeys(last.continues):
         chain = [prefix]
         while chain[-1].continues:
