@@ -41,7 +41,7 @@ QUESTION = "Where is the right answer lost, and which heads or neurons push the 
 FEWEST_FAILURES = 3
 _READ = 60
 """The most failures in whose text a habit is looked for."""
-_KEPT_FOR_SEARCH = 400
+_KEPT_FOR_SEARCH = 300
 """Where each failure is a contest of two, observation shows little, and takes only the calls beyond these."""
 
 
