@@ -39,17 +39,15 @@ def contests(prompts, lists, logits, golds):
     return [Case(p, w[gold], w[rival]) for p, w, gold, rival in zip(prompts, lists, golds, rivals, strict=True)]
 
 
-def test_heads_and_the_lens_pick_what_plain_transformers_shows(model, words):
+def test_heads_and_the_lens_read_what_plain_transformers_shows(model, words):
     prompts, lists, attention, logits = listings(words, 6)
     context = MechanismContext(study_of(model, contests(prompts, lists, logits, [0] * 6)), model, "heads")
     context._vocabulary = WORDS
     for reading in readouts.read(context, context.traceable(range(6), 6)):
-        assert reading.lineup.names == tuple(lists[reading.row]) and len(reading.picks) == 16 + 3
-        for (kind, layer, head), pick in reading.picks.items():
-            if kind == "head":
-                assert pick == attention[reading.row, layer, head].argmax()
-    lens = [reading.picks["lens", 2, None] for reading in readouts.read(context, range(6))]
-    assert lens == logits[:, 2].argmax(-1).tolist()
+        assert reading.lineup.names == tuple(lists[reading.row]) and len(reading.scores) == 16 + 3
+        for (kind, layer, head, _), scores in reading.scores.items():
+            wanted = np.log(attention[reading.row, layer, head]) if kind == "head" else logits[reading.row, layer]
+            np.testing.assert_allclose(scores, wanted, atol=1e-3)
 
 
 @pytest.mark.parametrize("planted", ["head", pytest.param("lens", marks=pytest.mark.slow)])

@@ -16,10 +16,12 @@ import xarray as xr
 
 from mechdx.analyzers.base.leads import Share, sentence
 from mechdx.core.formatting import count, listed, percent
+from mechdx.core.sites import Site
 from mechdx.core.stacks import StackKind
 from mechdx.diagnosis.mechanism.chance import UNREAD, hit_rates
 from mechdx.diagnosis.mechanism.context import MechanismContext
 from mechdx.diagnosis.mechanism.readouts import Kind, Reading, Readout, all_picks, read
+from mechdx.diagnosis.mechanism.units import unit_details, units_text
 from mechdx.diagnosis.study import StepOutput
 from mechdx.results.result import Result
 from mechdx.stats import one_sided
@@ -34,6 +36,8 @@ _FEWEST_FAILURES = 8
 _FALSE_LEADS = 0.25
 """A readout goes on to the confirmation half if so many as good are expected by luck, or fewer, among its kind."""
 _SHOWN = 0.05
+_MOST_JOINED = 2
+"""So many runners-up may join the best head. Together they are a steadier readout than any one."""
 _NAMES: dict[Kind, str] = {
     "head": "the heads' attention",
     "lens": "the logit lens",
@@ -49,6 +53,10 @@ class Rate(NamedTuple):
     chance: float
     hits: dict[int, bool]
     """By row."""
+
+    @property
+    def excess(self) -> float:
+        return self.share - self.chance
 
     def p(self, groups: one_sided.Groups) -> float:
         """Return the p that the share is no higher than chance. `groups` are those of all the study's cases."""
@@ -68,8 +76,10 @@ class Scan:
 
     rates: dict[Readout, Rate]
     best: Readout
+    rate: Rate
+    """That of the `best`, which may be several heads."""
     p: float
-    """Of the best, uncorrected."""
+    """Of the best single readout, uncorrected."""
 
     @property
     def is_promising(self) -> bool:
@@ -152,21 +162,33 @@ def _rates(
 
 
 def _scans(context: MechanismContext, discovery: Sequence[Reading]) -> dict[Kind, Scan]:
-    readouts = dict.fromkeys(readout for reading in discovery for readout in (*reading.picks, *reading.features))
+    readouts = dict.fromkeys(readout for reading in discovery for readout in (*reading.scores, *reading.features))
     scans: dict[Kind, Scan] = {}
     for kind in _NAMES:
         alike = [readout for readout in readouts if readout.kind == kind]
         if alike and (rates := _rates(context, alike, discovery)):
-            best = max(rates, key=lambda readout: rates[readout].share - rates[readout].chance)
-            scans[kind] = Scan(rates, best, rates[best].p(context.study.groups))
+            first, *others = sorted(rates, key=lambda readout: -rates[readout].excess)
+            tried = {first: rates[first]}
+            if kind == "head":
+                sets = [first._replace(joined=tuple(others[: 1 + more])) for more in range(_MOST_JOINED)]
+                tried |= _rates(context, sets, discovery)
+            best = max(tried, key=lambda readout: tried[readout].excess)
+            scans[kind] = Scan(rates, best, tried[best], rates[first].p(context.study.groups))
     return scans
+
+
+def _heads(readout: Readout) -> list[Site]:
+    return [Site("heads", member.layer, member.head) for member in readout.members if member.kind == "head"]
 
 
 def _evidence(context: MechanismContext, readout: Readout) -> str:
     """Return what a readout does when it points to the right answer, which is "it"."""
+    attending = (
+        f"{units_text(_heads(readout))} {'together attend' if readout.joined else 'attends'}" if _heads(readout) else ""
+    )
     depth = f"after {readout.layer} of {count(context.model.n_layers, 'layer')}"
     return {
-        "head": f"head {readout.layer}.{readout.head} attends to it more than to any other candidate in the prompt",
+        "head": f"{attending} to it more than to any other candidate in the prompt",
         "lens": f"{depth}, the logit lens ranks it first of the candidates",
         "probe": f"{depth}, a linear probe reads it from the residual",
         "tower": "a linear probe reads it from what the tower hands to the decoder",
@@ -183,7 +205,7 @@ def _figures(context: MechanismContext, readout: Readout, rate: Rate) -> str:
 def _lead(context: MechanismContext, scan: Scan, held_out: Rate) -> Share:
     study = context.study
     readout = scan.best
-    halves = (scan.rates[readout], held_out)
+    halves = (scan.rate, held_out)
     marked = {row: float(hit) for rate in halves for row, hit in rate.hits.items()}
     floor = {row: rate.chance for rate in halves for row in rate.hits}
     # The passes that these failures stand beside, so that the lead is scaled by the share of failures examined.
@@ -192,7 +214,9 @@ def _lead(context: MechanismContext, scan: Scan, held_out: Rate) -> Share:
     is_lens = readout.kind == "lens"
     what = "the right answer leads at first and is overruled" if is_lens else "the right answer is found and then lost"
     clause = f"{what}: {_evidence(context, readout)}"
-    layers = {"head": [readout.layer], "tower": []}.get(readout.kind, [readout.layer - 1])
+    where = unit_details(_heads(readout))
+    if readout.kind in ("lens", "probe"):
+        where["layers"] = [readout.layer - 1]
     return Share(
         cause=what,
         headline=sentence(clause),
@@ -207,8 +231,7 @@ def _lead(context: MechanismContext, scan: Scan, held_out: Rate) -> Share:
         details={
             "state": "overruled" if is_lens else "lost",
             "readout": readout.kind,
-            "heads": [f"{readout.layer}.{readout.head}"] if readout.kind == "head" else [],
-            "layers": layers,
+            **where,
             "share": held_out.share,
             "chance": held_out.chance,
         },
@@ -217,7 +240,7 @@ def _lead(context: MechanismContext, scan: Scan, held_out: Rate) -> Share:
 
 
 def _nothing_found(scans: dict[Kind, Scan]) -> str:
-    failures = max(len(scan.rates[scan.best].hits) for scan in scans.values())
+    failures = max(len(scan.rate.hits) for scan in scans.values())
     return (
         f"No sign was seen that the model finds the right answer: searched on {count(failures, 'failure')}, it did not "
         f"show beyond chance on both halves in {listed([_NAMES[kind] for kind in scans])}. That is an absence "
@@ -229,7 +252,7 @@ def _excess(context: MechanismContext, scan: Scan) -> Floats:
     """Return each readout's share less its chance, by layer and head."""
     table = np.full((context.model.n_layers + 1, 1 + max(readout.head or 0 for readout in scan.rates)), np.nan)
     for readout, rate in scan.rates.items():
-        table[readout.layer, readout.head or 0] = rate.share - rate.chance
+        table[readout.layer, readout.head or 0] = rate.excess
     return table
 
 
@@ -262,7 +285,8 @@ def _result(context: MechanismContext, discovery: Sequence[Reading], scans: dict
     if "head" in scans:
         by_head = tables["head"][:-1]
         chosen = np.zeros(by_head.shape, bool)
-        chosen[scans["head"].best.layer, scans["head"].best.head] = scans["head"].is_promising
+        for member in scans["head"].best.members:
+            chosen[member.layer, member.head] = scans["head"].is_promising
         arrays = arrays.assign_coords(layer=range(len(by_head)), head=range(by_head.shape[1]))
         arrays = arrays.assign(head_above_chance=(("layer", "head"), by_head), chosen=(("layer", "head"), chosen))
         views.append(
@@ -282,9 +306,9 @@ def _result(context: MechanismContext, discovery: Sequence[Reading], scans: dict
     )
     best = {}
     for kind, scan in scans.items():
-        rate = scan.rates[scan.best]
+        rate = scan.rate
         table[kind] = [float(rate.hits.get(row, np.nan)) for row in failures]
-        best[kind] = {"layer": scan.best.layer, "head": scan.best.head, "share": rate.share, "chance": rate.chance}
+        best[kind] = {"readout": _evidence(context, scan.best), "share": rate.share, "chance": rate.chance}
     return Result(
         analyzer=KEY,
         finding=finding,

@@ -1,7 +1,7 @@
 """Readouts: ways to ask the inside of a model which candidate answer it holds, all from one pass a case.
 
-A head picks the candidate that it attends to most, the logit lens the one that it ranks first, and a probe the one that
-it reads from the residual or from a medium's tokens.
+A head picks the candidate that it attends to most by the token, the logit lens the one that it ranks first, and a probe
+the one that it reads from the residual or from a medium's tokens.
 """
 
 from __future__ import annotations
@@ -37,6 +37,12 @@ class Readout(NamedTuple):
     layer: int
     """A head's layer; else the number of layers passed."""
     head: int | None = None
+    joined: tuple[Readout, ...] = ()
+    """Further heads that pick together with this one, by the product of their attention."""
+
+    @property
+    def members(self) -> list[Readout]:
+        return [self._replace(joined=()), *self.joined]
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,16 @@ class Reading:
 
     row: int
     lineup: Lineup
-    picks: dict[Readout, int]
-    """Of the heads and the lens, where they apply."""
+    scores: dict[Readout, Float[np.ndarray, " candidate"]]
+    """Where they apply, each head's log attention and the lens's logits."""
     features: dict[Readout, Float[np.ndarray, " d"]]
     """What each probe reads."""
+
+    def pick(self, readout: Readout) -> int:
+        """Return the candidate that heads, or the lens, pick."""
+        if not all(member in self.scores for member in readout.members):
+            return UNREAD
+        return int(picks_of(np.sum([self.scores[member] for member in readout.members], 0)[None])[0])
 
 
 def read(context: MechanismContext, rows: Sequence[int]) -> list[Reading]:
@@ -69,23 +81,23 @@ def read(context: MechanismContext, rows: Sequence[int]) -> list[Reading]:
     readings = []
     for row, (_, request), out in zip(rows, work, outputs, strict=True):
         failed = bool(context.study.failed[row])
-        picks: dict[Readout, int] = {}
+        scores: dict[Readout, np.ndarray] = {}
         if request["evidence"] and (candidates := context.candidates(row)):
             lengths = tuple(map(len, request["evidence"]))
             lineup = Lineup(candidates.answers, candidates.right, candidates.given, failed, lengths)
             for layer, masses in zip(layers, out["attention"], strict=True):
-                picks |= {Readout("head", layer, head): pick for head, pick in enumerate(picks_of(masses.numpy()))}
+                by_token = np.log(masses.numpy() / lengths + 1e-30)  # or a long candidate would win by its length
+                scores |= {Readout("head", layer, head): own for head, own in enumerate(by_token)}
         else:
             lineup = Lineup(tuple(out["contest"]), 0, int(failed), failed)
         if request["tokens"] or not request["evidence"]:
             # Before the first layer nothing is known of the prompt, and after the last comes the answer itself.
-            depths = picks_of(out["logits"].numpy())
-            picks |= {Readout("lens", depth): depths[depth] for depth in range(1, model.n_layers)}
+            scores |= {Readout("lens", depth): out["logits"][depth].numpy() for depth in range(1, model.n_layers)}
         features = {Readout("probe", depth): out["states"][depth].numpy() for depth in range(1, model.n_layers + 1)}
         if "media" in out:
             features[Readout("tower", 0)] = out["media"].numpy()
         if all(np.isfinite(vector).all() for vector in features.values()):
-            readings.append(Reading(row, lineup, picks, features))
+            readings.append(Reading(row, lineup, scores, features))
     return readings
 
 
@@ -142,7 +154,7 @@ def all_picks(
     Probes are fitted on the discovery cases alone, and pick in those out of fold.
     """
     readings = held_out or discovery
-    picks = np.array([[reading.picks.get(readout, UNREAD) for readout in readouts] for reading in readings])
+    picks = np.array([[reading.pick(readout) for readout in readouts] for reading in readings])
     folds = np.unique(context.study.clusters[[one.row for one in discovery]], return_inverse=True)[1] % _FOLDS
     for column, readout in enumerate(readouts):
         if readout.kind not in ("probe", "tower"):
