@@ -33,8 +33,8 @@ QUESTION = "On the failures, is the right answer present inside the model?"
 MOST_CALLS = 300
 FEWEST_CALLS = 40
 _FEWEST_FAILURES = 8
-_FALSE_LEADS = 0.25
-"""A readout goes on to the confirmation half if so many as good are expected by luck, or fewer, among its kind."""
+_PROMISING = 0.005
+"""The p on the discovery half, which the choice among readouts flatters, below which the other half is run."""
 _SHOWN = 0.05
 _MOST_JOINED = 2
 """So many runners-up may join the best head. Together they are a steadier readout than any one."""
@@ -79,11 +79,11 @@ class Scan:
     rate: Rate
     """That of the `best`, which may be several heads."""
     p: float
-    """Of the best single readout, uncorrected."""
+    """Of the best, uncorrected."""
 
     @property
     def is_promising(self) -> bool:
-        return self.p <= min(_FALSE_LEADS / len(self.rates), _SHOWN)
+        return self.p <= _PROMISING
 
 
 def investigate(context: MechanismContext, allowance: int, has_choices: bool, output: StepOutput) -> Seen:
@@ -173,7 +173,7 @@ def _scans(context: MechanismContext, discovery: Sequence[Reading]) -> dict[Kind
                 sets = [first._replace(joined=tuple(others[: 1 + more])) for more in range(_MOST_JOINED)]
                 tried |= _rates(context, sets, discovery)
             best = max(tried, key=lambda readout: tried[readout].excess)
-            scans[kind] = Scan(rates, best, tried[best], rates[first].p(context.study.groups))
+            scans[kind] = Scan(rates, best, tried[best], tried[best].p(context.study.groups))
     return scans
 
 
