@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,8 @@ _LEARNING_RATES: dict[Op, float] = {"scale": 0.06, "add": 0.02, "low_rank": 0.00
 _LEARNED = 0.05
 """The loss of an answer, in nats, at which a fit cools down."""
 _MOST_PADDING = 0.2
+_WORTH_A_PASS = 12
+"""Tokens that all prompts begin with, such as a system prompt, are run once a step if they are this many."""
 _NEUTRAL_STRIDE = 3
 """The divergence is taken at every so many tokens, as the output head is a good part of a small model's work."""
 
@@ -165,18 +168,31 @@ def _examples(model: CheckedModel, lessons: Sequence[Lesson], role: str) -> list
             buckets.append([])
         buckets[-1].append(lesson)
     examples: list[Payload] = []
+    shared = _shared_tokens([lesson.prompt for lesson in lessons])
     for bucket in buckets:
         length = bucket[0].length
         scored = length + 1 - min(len(lesson.prompt) for lesson in bucket)
         for lesson in bucket:
             padded = lesson.prompt.followed_by(lesson.answer[:-1] + lesson.answer[-1:] * (length - lesson.length))
             positions = list(range(len(lesson.prompt) - 1 - length, lesson.length - length))
-            job = {"inputs": [model.inputs([padded])], "runs": [{"input": 0}], "score": {"scored": scored}}
+            job: dict[str, Any] = {
+                "inputs": [model.inputs([padded])],
+                "runs": [{"input": 0}],
+                "score": {"scored": scored},
+            }
+            job |= {"role": role, "shared": shared}
             if role == "neutral":
-                examples.append({**job, "role": role, "positions": positions[::_NEUTRAL_STRIDE]})
+                examples.append({**job, "positions": positions[::_NEUTRAL_STRIDE]})
             else:
-                examples.append({**job, "role": role, "positions": positions, "answer": lesson.answer})
+                examples.append({**job, "positions": positions, "answer": lesson.answer})
     return examples
+
+
+def _shared_tokens(prompts: Sequence[Encoded]) -> int:
+    """Return how many first tokens all prompts have in common, before any medium; 0 if they are too few to matter."""
+    media = [positions[0] for prompt in prompts for positions in prompt.media.values()]
+    shared = min([len(commonprefix([prompt.ids for prompt in prompts])), *media])
+    return shared if shared >= _WORTH_A_PASS else 0
 
 
 def _edits(form: EditForm, values: Sequence[np.ndarray]) -> list[Edit]:

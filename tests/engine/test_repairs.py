@@ -46,14 +46,16 @@ def fitting(model, shortcuts=True):
 
 
 def lessons(model, words):
-    """Prompts and answers of unequal lengths, so that some are padded."""
+    """Prompts and answers of unequal lengths, so that some are padded, after an opening that they share."""
     texts = [
         ("So Mary and John and Tom", ["Paris"]),
         ("So the cat and dog and Tom", ["Rome", "book"]),
         ("So Anna", ["cat"]),
     ]
     return [
-        Lesson(model.encoder.encode_case(Case(text)), [token(words, f" {word}") for word in answer])
+        Lesson(
+            model.encoder.encode_case(Case(f"{' '.join(WORDS)} {text}")), [token(words, f" {word}") for word in answer]
+        )
         for text, answer in texts
     ]
 
@@ -137,7 +139,7 @@ def test_a_rule_is_learned_and_holds_on_fresh_cases(model, repaired, tmp_path):
     assert remedy.confirmed and remedy.after > remedy.controlled
     assert remedy.keep["n"] == remedy.keep["before"] == 20
     assert repaired.about["calls"]["made"] <= repaired.plan.calls
-    assert len(repaired.remedies) >= 3 and not repaired.not_run.keys() & set(ladder.RUNGS)
+    assert "did not help on the discovery half" in repaired.not_run[ladder.VECTOR], "no vector can hold that rule"
     assert not any("fitted" in finding.text for finding in repaired.findings), "a fitted repair is no finding"
     stored = mechdx.read_report(repaired.save(tmp_path))
     assert stored.remedies == repaired.remedies

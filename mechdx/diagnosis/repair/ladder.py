@@ -49,8 +49,12 @@ _STEPS = {GATES: 20, VECTOR: 16, LOW_RANK: 150}
 _FEWEST_STEPS = 6
 _FAIR_STEPS = 80
 """The low-rank edit is the likeliest to work, so nothing else is fitted unless this many steps are left for it."""
-_TRIAL_STEPS = 16
+_TRIAL_STEPS = 12
 """For each of the low-rank edit's forms that are compared."""
+_BRIEF_LESSONS = 48
+_SCORED = 24
+"""A brief fit takes so many lessons, and is scored on so many."""
+_CLEARLY = 0.2
 _LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 2), ((0.2, 0.27, 0.33, 0.4, 0.47), 2), ((0.5,), 4))
 """Their layers, as shares of the model's depth, and their rank."""
 _BRANCHES = ("attn_out", "mlp_out")
@@ -106,6 +110,7 @@ class _Ladder:
     output: StepOutput = field(default_factory=StepOutput)
     lessons: dict[int, list[Lesson]] = field(default_factory=dict)
     """By the case's row."""
+    failing: set[int] = field(default_factory=set)
     refused: Counter[str] = field(default_factory=Counter)
     fitted: list[str] = field(default_factory=list)
     tested: int = 0
@@ -121,8 +126,8 @@ class _Ladder:
             self.tested = min(self.tested, max(affordable, _FEWEST_TESTED))
         to_test = study.pick(study.rows(confirming=True, most=self.tested))
         self.calls -= sum(not study.evaluator.was_asked(case) for case in to_test)
-        failures = self._prepare_lessons()
-        if failures < _FEWEST_FAILURES:
+        self._prepare_lessons()
+        if (failures := len(self.failing)) < _FEWEST_FAILURES:
             return f"{count(failures, 'failure')} of the discovery half can be fitted to; it takes {_FEWEST_FAILURES}."
         if study.evaluator.call_budget.deadline is not None:
             self._time_rows()
@@ -133,8 +138,8 @@ class _Ladder:
         for rung, form in ((GATES, _gates(self.model)), (VECTOR, _vector(forms[0]))):
             if form is None:
                 self.output.not_run[rung] = f"The heads of {self.model.name} cannot be reached."
-            elif self._rows(further=2) >= rows_taken(_STEPS[rung], len(self.lessons)) + fair:
-                self._offer(rung, self._teach(form, [of_case[0] for of_case in self.lessons.values()], _STEPS[rung]))
+            elif self._rows(further=2) >= rows_taken(_STEPS[rung], _BRIEF_LESSONS, _SCORED) + fair:
+                self._try_simpler(rung, form)
 
         start = self._best_form(forms, self._rows(further=1) - fair)
         rows = self._rows(further=1)
@@ -144,23 +149,22 @@ class _Ladder:
             self._offer(LOW_RANK, self._teach(start.form if start else forms[0], lessons, steps, start=start))
         return "The budget left no room for it."
 
-    def _prepare_lessons(self) -> int:
-        """Make the lessons of the discovery half, from the model's own replies. Return how many of its cases fail."""
+    def _prepare_lessons(self) -> None:
+        """Make the lessons of the discovery half, from the model's own replies."""
         study = self.study
         evaluator = study.evaluator
         rows = study.rows(confirming=False, most=min(_MOST_LESSONS, self.calls // 6)).tolist()
         made = evaluator.call_budget.made
-        failures = 0
         for row, outcome in zip(rows, evaluator.afresh(study.pick(rows)), strict=True):
             if outcome.problem or sum(map(len, self.lessons.values())) >= _MOST_LESSONS:
                 continue
             try:
                 self.lessons[row] = lessons_of(evaluator, self.model, outcome.case)
-                failures += outcome.case.label != Label.PASS
+                if outcome.case.label != Label.PASS:
+                    self.failing.add(row)
             except Exception as error:
                 self.refused[message_of(isolated(error))] += 1
         self.calls -= evaluator.call_budget.made - made
-        return failures
 
     def _time_rows(self) -> None:
         """Measure what a row takes. A reply's time says little of that, as it depends on the reply's length."""
@@ -193,6 +197,16 @@ class _Ladder:
             rows = min(rows, as_first_measured(name, int(self._seconds(further) / self.seconds_a_row)))
         return max(rows, 0)
 
+    def _try_simpler(self, rung: str, form: EditForm) -> None:
+        """Fit gates or a vector, and offer them if they get clearly more of the discovery cases right."""
+        rows = list(self.lessons)[:_BRIEF_LESSONS]
+        lessons = [self.lessons[row][0] for row in rows]
+        taught = self._teach(form, lessons, _STEPS[rung], lessons[:_SCORED])
+        if taught.held_out_right >= np.mean([row not in self.failing for row in rows[:_SCORED]]) + _CLEARLY:
+            self._offer(rung, taught)
+        else:
+            self.output.not_run[rung] = f"{_name(taught)} did not help on the discovery half, so it was not tested."
+
     def _best_form(self, forms: Sequence[EditForm], rows: int) -> Taught | None:
         """Fit each form briefly to most of the cases, and return the one that does best on the rest.
 
@@ -200,8 +214,8 @@ class _Ladder:
         """
         groups = list(dict.fromkeys(self.study.clusters[list(self.lessons)]))
         aside = {row for row in self.lessons if groups.index(self.study.clusters[row]) % 4 == 0}
-        held_out = [self.lessons[row][0] for row in self.lessons if row in aside][:32]
-        lessons = _spread({row: of_case for row, of_case in self.lessons.items() if row not in aside})[:64]
+        held_out = [self.lessons[row][0] for row in self.lessons if row in aside][:_SCORED]
+        lessons = _spread({row: of_case for row, of_case in self.lessons.items() if row not in aside})[:_BRIEF_LESSONS]
         if len(forms) < 2 or not lessons or len(forms) * rows_taken(_TRIAL_STEPS, len(lessons), len(held_out)) > rows:
             return None
         trials = [self._teach(form, lessons, _TRIAL_STEPS, held_out) for form in forms]

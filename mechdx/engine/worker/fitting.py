@@ -18,7 +18,7 @@ import torch
 
 from mechdx.engine.worker.executor import forward
 from mechdx.engine.worker.sweep.baselines import prefixes
-from mechdx.engine.worker.sweep.batches import after_prefix, group_runs, halving, in_batches, stacked
+from mechdx.engine.worker.sweep.batches import after_prefix, group_runs, grow, halving, in_batches, stacked
 from mechdx.engine.worker.sweep.run import difference
 
 if TYPE_CHECKING:
@@ -178,10 +178,16 @@ def edited_pass(
     rows: list[int],
     edits: Mapping[SiteKey, Callable[[Tensor], Any]],
     unembed: bool,
+    in_prefix: bool = False,
 ) -> PassOutput:
-    """Run some rows of a stored batch. Each of `edits` changes its site's value in place, which starts at the `cut`."""
+    """Run some rows of a stored batch. Each of `edits` changes its site's value in place, which starts at the `cut`.
+
+    With `in_prefix`, the edits also change the tokens before the cut. The rows must then have those in common, as they
+    are run once for all.
+    """
     runs = [batch["runs"][row] for row in rows]
-    plan = whole_pass(runs, {site: [{"op": "call", "function": edit}] for site, edit in edits.items()})
+    actions: Actions = {site: [{"op": "call", "function": edit}] for site, edit in edits.items()}
+    plan = whole_pass(runs, actions)
     plan["unembed"] = unembed
     plan["gradients"] = torch.is_grad_enabled()
     if "residuals" in batch:
@@ -189,7 +195,9 @@ def edited_pass(
             plan["inputs"] = runs[0]["inputs"]
         plan["joins"] = {batch["layer"]: [batch["residuals"][row] for row in rows]}
     if cut := batch["cut"]:
-        plan = {**plan, **after_prefix(plan["inputs"], cut, runs[0]["length"], batch["prefix"], torch.tensor(rows))}
+        prefix = grow(root, layout, runs[:1], None, 0, cut, actions) if in_prefix else batch["prefix"]
+        prefix_rows = torch.tensor([0] * len(rows) if in_prefix else rows)
+        plan = {**plan, **after_prefix(plan["inputs"], cut, runs[0]["length"], prefix, prefix_rows)}
     return forward(root, layout, plan)
 
 

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
         role: Literal["fit", "held_out", "neutral"]
         positions: list[int]
         """Those whose next token counts, from the end."""
+        shared: int
+        """How many first tokens it has in common with all examples of its role."""
         answer: NotRequired[list[int]]
         """The token wanted after each of them. A neutral passage has none."""
         reference: NotRequired[Tensor]
@@ -133,7 +135,9 @@ def _store(
         numbers = [number for number, example in enumerate(examples) if example["role"] == role]
         runs = [start_runs(root, layout, examples[number], settings["shortcuts"])[0] for number in numbers]
         stored[role] = []
-        for batch, out in store_examples(root, layout, runs, layer, [0] * len(runs), reads, settings):
+        shared = [examples[number]["shared"] for number in numbers]
+        for batch, out in store_examples(root, layout, runs, layer, shared, reads, settings):
+            batch.pop("prefix", None)  # the edits change it
             batch["numbers"] = [numbers[number] for number in batch["numbers"]]
             stored[role].append(batch)
             for site, values in samples.items():
@@ -205,7 +209,7 @@ def _logprobs(
     """Run some rows under the edits, and return each one's log-probabilities at its `positions`."""
     op = settings["op"]
     edits = {site: partial(_edit, op, _value(one, op)) for site, one in zip(settings["sites"], learners, strict=True)}
-    out = edited_pass(root, layout, batch, rows, edits, False)
+    out = edited_pass(root, layout, batch, rows, edits, False, in_prefix=True)
     states = [_states(out, place, examples[batch["numbers"][row]]) for place, row in enumerate(rows)]
     return list(_read_out(root, layout, batch, torch.cat(states)).split([len(one) for one in states]))
 

@@ -158,13 +158,25 @@ def stacked(group: Sequence[Run]) -> ModelInputs:
     return inputs
 
 
-def grow(root: Envoy, layout: Layout, group: Sequence[Run], cache: KVCache, start: int, stop: int) -> KVCache:
-    """Return the group's cache of the positions before `stop`, from the `cache` of those before `start`."""
+def grow(
+    root: Envoy,
+    layout: Layout,
+    group: Sequence[Run],
+    cache: KVCache,
+    start: int,
+    stop: int,
+    edits: Actions | None = None,
+) -> KVCache:
+    """Return the group's cache of the positions before `stop`, from the `cache` of those before `start`.
+
+    `edits` are made in place of the runs' noise, and gradients pass from the cache to them.
+    """
     inputs = _window(stacked(group), start, stop, group[0]["length"])
     plan: Pass = {
         "entry": "decoder",
         "inputs": {**inputs, "cache": cache, "use_cache": True},
-        "actions": noise_actions(list(enumerate(group))),
+        "actions": edits or noise_actions(list(enumerate(group))),
+        "gradients": bool(edits) and torch.is_grad_enabled(),
         "offset": start,
         "scored": 1,
         "unembed": False,
