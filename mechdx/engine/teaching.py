@@ -30,6 +30,8 @@ NEUTRAL_WEIGHT = 2.0
 _LEARNING_RATES: dict[Op, float] = {"scale": 0.06, "add": 0.02, "low_rank": 0.006}
 _LEARNED = 0.05
 """The loss of an answer, in nats, at which a fit cools down."""
+_SAMPLED_ROWS = 16
+"""Lessons that are run unedited, to measure the sites."""
 _MOST_PADDING = 0.2
 _WORTH_A_PASS = 12
 """Tokens that all prompts begin with, such as a system prompt, are run once a step if they are this many."""
@@ -95,8 +97,8 @@ class Taught:
 
 
 def rows_taken(steps: int, n_lessons: int, n_held_out: int = 0) -> int:
-    """Return the rows that `teach` puts through the model: those that it stores, and those of its steps."""
-    return 2 * n_held_out + n_lessons + steps * (min(BATCH_SIZE, n_lessons) + 2)
+    """Return the rows that `teach` puts through the model: a sample, those of its steps, and the held-out ones."""
+    return min(n_lessons, _SAMPLED_ROWS) + n_held_out + steps * (min(BATCH_SIZE, n_lessons) + 2)
 
 
 def teach(
@@ -134,6 +136,7 @@ def teach(
         "sites": form.sites,
         "rank": form.rank,
         "start": start and start.values,
+        "sampled_rows": _SAMPLED_ROWS,
         "neutral_weight": NEUTRAL_WEIGHT,
     }
     schedule: Schedule = {

@@ -123,6 +123,9 @@ def test_a_lesson_follows_the_models_own_reply(model, words):
         ("Who? The answer is", " Mary.")
     ]
     assert texts(Case("So Tom and", "Mary", observed="", label=False)) == [("So Tom and", " Mary\n")]
+    assert texts(Case("So", "cat", observed="cat, and Tom has the dog.", label=True)) == [("So", " cat,")]
+    repeated = Case("Sum?", 3, observed="The answer is 4. I am sure that the answer is 4.", label=False)
+    assert texts(repeated) == [("Sum? The answer is", " 3.")]
     asked = Case("Which?\nA. cat\nB. dog\nC. Tom\n", "B", observed="A", label=False)
     assert [(text.split("\n")[1 + "ABC".index(answer[0])][3:], answer[0]) for text, answer in texts(asked)] == [
         ("dog", letter) for letter in "BAC"
@@ -131,7 +134,7 @@ def test_a_lesson_follows_the_models_own_reply(model, words):
 
 @pytest.fixture(scope="module")
 def repaired(model):
-    return mechdx.diagnose(model, ruled(), keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
+    return mechdx.diagnose(model, ruled(200), keep=known_to(tiny.llama(), tiny.tokenizer(), 20), progress=False)
 
 
 def test_a_rule_is_learned_and_holds_on_fresh_cases(model, repaired, tmp_path):

@@ -21,6 +21,7 @@ from mechdx.grading.gold_answers import is_blank, read_options
 from mechdx.grading.graded_reply import MARKED
 from mechdx.prompts import multiple_choice
 from mechdx.prompts.messages import posed
+from mechdx.prompts.segments import sentences
 
 if TYPE_CHECKING:
     from mechdx.engine.model import WhiteBoxModel
@@ -116,6 +117,7 @@ def read_reply(case: Case) -> Reading:
     answer = extract(reply, shown.expected, shown.options) if case.observed else None
     if case.observed is not None and (answer is None or answer.start < len(prefill)):
         raise CaseError("The reply gives no answer, so there is none to trace.")
+    answer = answer and _first_statement(shown, reply, answer, len(prefill))
     start, stop = (answer.start, answer.stop) if answer else (len(prefill), len(prefill))
     word = str(shown.expected).strip().lower()
     if word in _OPPOSITE and not read_options(shown.options):
@@ -124,6 +126,16 @@ def read_reply(case: Case) -> Reading:
         if said := marked or either.search(reply, max(len(prefill), len(reply) - len(after_thoughts(reply)))):
             start, stop = said.span()
     return Reading(shown, reply, answer, reply[:start], reply[start:stop])
+
+
+def _first_statement(case: Case, reply: str, answer: Extracted, start: int) -> Extracted:
+    """Return the answer where the reply's first sentence states it already. A later mention only repeats that."""
+    stop = next((stop for _, stop in sentences(reply) if stop > start), len(reply))
+    first = extract(reply[:stop], case.expected, case.options) if stop <= answer.start else None
+    if first is None or first.text != answer.text or first.start < start:
+        return answer
+    is_stated = first.source in (*MARKED, "opening") or not re.search(r"\w", reply[first.stop : stop])
+    return first if is_stated else answer
 
 
 def _at_the_answer(reading: Reading) -> Case:
@@ -146,7 +158,10 @@ def _at_the_answer(reading: Reading) -> Case:
         expected = _cased(word, written)
         foil = [_cased(_OPPOSITE[word], written)]
     elif answer and case.label == Label.PASS:
-        expected = written
+        # A text answer may go on, as in "ball, and Ann has the hat". Only the gold's own words are the answer.
+        golds = [case.expected] if isinstance(case.expected, str) else case.expected or ()
+        opened = (match for gold in golds if (match := re.match(rf"(?i){re.escape(gold.strip())}(?=\W* )", written)))
+        expected = next((match[0] for match in opened), written)
     return reading.forced(opening, expected, foil or None)
 
 

@@ -51,9 +51,8 @@ _FAIR_STEPS = 80
 """The low-rank edit is the likeliest to work, so nothing else is fitted unless this many steps are left for it."""
 _TRIAL_STEPS = 12
 """For each of the low-rank edit's forms that are compared."""
-_BRIEF_LESSONS = 48
 _SCORED = 24
-"""A brief fit takes so many lessons, and is scored on so many."""
+"""A brief fit is scored on so many cases."""
 _CLEARLY = 0.2
 _LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 2), ((0.2, 0.27, 0.33, 0.4, 0.47), 2), ((0.5,), 4))
 """Their layers, as shares of the model's depth, and their rank."""
@@ -138,13 +137,12 @@ class _Ladder:
         for rung, form in ((GATES, _gates(self.model)), (VECTOR, _vector(forms[0]))):
             if form is None:
                 self.output.not_run[rung] = f"The heads of {self.model.name} cannot be reached."
-            elif self._rows(further=2) >= rows_taken(_STEPS[rung], _BRIEF_LESSONS, _SCORED) + fair:
-                self._try_simpler(rung, form)
+            elif self._rows(further=2) >= rows_taken(_STEPS[rung], len(lessons), _SCORED) + fair:
+                self._try_simpler(rung, form, lessons)
 
         start = self._best_form(forms, self._rows(further=1) - fair)
-        rows = self._rows(further=1)
-        lessons = _spread(self.lessons)[: rows // 4]
-        steps = min((rows - len(lessons)) // (rows_taken(1, len(lessons)) - len(lessons)), _STEPS[LOW_RANK])
+        fixed, a_step = rows_taken(0, len(lessons)), rows_taken(1, len(lessons)) - rows_taken(0, len(lessons))
+        steps = min((self._rows(further=1) - fixed) // a_step, _STEPS[LOW_RANK])
         if steps >= _FEWEST_STEPS:
             self._offer(LOW_RANK, self._teach(start.form if start else forms[0], lessons, steps, start=start))
         return "The budget left no room for it."
@@ -197,12 +195,11 @@ class _Ladder:
             rows = min(rows, as_first_measured(name, int(self._seconds(further) / self.seconds_a_row)))
         return max(rows, 0)
 
-    def _try_simpler(self, rung: str, form: EditForm) -> None:
+    def _try_simpler(self, rung: str, form: EditForm, lessons: Sequence[Lesson]) -> None:
         """Fit gates or a vector, and offer them if they get clearly more of the discovery cases right."""
-        rows = list(self.lessons)[:_BRIEF_LESSONS]
-        lessons = [self.lessons[row][0] for row in rows]
-        taught = self._teach(form, lessons, _STEPS[rung], lessons[:_SCORED])
-        if taught.held_out_right >= np.mean([row not in self.failing for row in rows[:_SCORED]]) + _CLEARLY:
+        rows = list(self.lessons)[:_SCORED]
+        taught = self._teach(form, lessons, _STEPS[rung], [self.lessons[row][0] for row in rows])
+        if taught.held_out_right >= np.mean([row not in self.failing for row in rows]) + _CLEARLY:
             self._offer(rung, taught)
         else:
             self.output.not_run[rung] = f"{_name(taught)} did not help on the discovery half, so it was not tested."
@@ -215,7 +212,7 @@ class _Ladder:
         groups = list(dict.fromkeys(self.study.clusters[list(self.lessons)]))
         aside = {row for row in self.lessons if groups.index(self.study.clusters[row]) % 4 == 0}
         held_out = [self.lessons[row][0] for row in self.lessons if row in aside][:_SCORED]
-        lessons = _spread({row: of_case for row, of_case in self.lessons.items() if row not in aside})[:_BRIEF_LESSONS]
+        lessons = [lesson for row, of_case in self.lessons.items() if row not in aside for lesson in of_case]
         if len(forms) < 2 or not lessons or len(forms) * rows_taken(_TRIAL_STEPS, len(lessons), len(held_out)) > rows:
             return None
         trials = [self._teach(form, lessons, _TRIAL_STEPS, held_out) for form in forms]
@@ -233,7 +230,7 @@ class _Ladder:
         study = self.study
         journal = study.evaluator.journal
         fitting = Fitting(model=self.model, journal=journal, shortcuts=True, memory=None)
-        storing = (len(lessons) + steps) * (self.seconds_a_row or 0) / _FORWARDS_A_ROW
+        storing = (rows_taken(0, len(lessons)) + min(steps, 48)) * (self.seconds_a_row or 0) / _FORWARDS_A_ROW
         seconds = None if self.seconds_a_row is None else max(self._seconds(further=1) - storing, 0)
         with self.model.in_use(), progress_bar("fitting", 1, journal, study.progress):
             taught = teach(
@@ -262,12 +259,6 @@ class _Ladder:
         )
         self.fitted.append(rung)
         self.calls -= 2 * self.tested
-
-
-def _spread(lessons: dict[int, list[Lesson]]) -> list[Lesson]:
-    """Return each case's first lesson, then each one's second, and so on."""
-    most = max(map(len, lessons.values()), default=0)
-    return [of_case[index] for index in range(most) for of_case in lessons.values() if index < len(of_case)]
 
 
 def _layers_with(model: WhiteBoxModel, *names: str) -> tuple[int, ...]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mechdx.core.case import Case
+from mechdx.core.case import Answer, Case
 from mechdx.core.errors import CaseError
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.margins import scored_pair
@@ -47,8 +48,10 @@ def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case) -> list[L
     lessons = [_lesson(model, contest, gap, ending)]
     with suppress(CaseError):
         listed, block = multiple_choice.listed(replace(contest, foil=None))
-        is_label = _first(contest.expected) in block.labels
-        if is_label and listed.asked == contest.asked and not multiple_choice.why_not_reorderable(block):
+        is_label = _answers(contest.expected)[0] in block.labels
+        opening = (contest.response or "").lower()
+        is_neutral = not any(re.search(rf"\b{re.escape(text.lower())}\b", opening) for text in block.options.values())
+        if is_label and is_neutral and listed.asked == contest.asked and not multiple_choice.why_not_reorderable(block):
             for order in multiple_choice.rotations(len(block.labels))[1:_MOST_ORDERS]:
                 lessons.append(_lesson(model, multiple_choice.reordered(listed, block, order), gap, ending))
     return lessons
@@ -61,7 +64,7 @@ def _lesson(model: WhiteBoxModel, contest: Case, gap: str | None, ending: str) -
     """
     encoder = model.encoder
     prompt = encoder.encode_case(contest, writing=True)
-    answer = _first(contest.expected)
+    answer = _answers(contest.expected)[0]
     text = after_prompt(prompt.text, answer) if gap is None else gap + answer
     tokens = encoder.continuation(prompt.text, text)
     if ending or model.is_base_model:
@@ -80,11 +83,12 @@ def _around_answer(contest: Case) -> tuple[str | None, str]:
     if not reply.startswith(opening):
         return None, ""
     rest = reply[len(opening) :]
-    own = _first(contest.foil or contest.expected)
     gap = rest[: len(rest) - len(rest.lstrip())]
-    ending = rest.lstrip().removeprefix(own)[:8] if rest.lstrip().startswith(own) else ""
+    answers = [answer for side in (contest.expected, contest.foil) for answer in _answers(side)]
+    own = max((answer for answer in answers if rest.lstrip().startswith(answer)), key=len, default=None)
+    ending = "" if own is None else rest.lstrip().removeprefix(own)[:8]
     return (gap if rest and (gap or opening) else None), ending
 
 
-def _first(answers: object) -> str:
-    return str(answers[0] if isinstance(answers, list | tuple) else answers).strip()
+def _answers(side: Answer | None) -> list[str]:
+    return [answer.strip() for answer in ([side] if isinstance(side, str) else side or ())]

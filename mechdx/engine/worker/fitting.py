@@ -77,6 +77,8 @@ if TYPE_CHECKING:
         """The keys and values before `cut`, if that is not 0."""
         residuals: NotRequired[Tensor]
         """What enters `layer`, from `cut` on. Without them a pass starts at the first layer."""
+        most_rows: NotRequired[int]
+        """How many of its rows a pass has memory for; by default all."""
         drift: NotRequired[float]
         """How far an unedited pass from the stored values strayed from the whole one."""
 
@@ -227,7 +229,7 @@ def train(
         for batch in stored:
             rows = [row for row, number in enumerate(batch["numbers"]) if number in drawn]
             work = partial(_with_gradients, parameters, partial(losses, batch))
-            parts += [part for _, part in halving([rows], work, settings)]
+            parts += [part for _, part in halving(in_parts(batch, rows), work, settings)]
         loss, *gradients = (torch.stack(of_parts).sum(0) / len(drawn) for of_parts in zip(*parts, strict=True))
         if penalty:
             further = _with_gradients(parameters, penalty, step)[1:]
@@ -245,6 +247,12 @@ def train(
         advance(1 / schedule["steps"])
     advance(1 - len(history) / schedule["steps"])
     return history
+
+
+def in_parts(batch: StoredBatch, rows: list[int]) -> list[list[int]]:
+    """Return some rows of a batch, in parts that a pass has memory for."""
+    most = batch.get("most_rows", len(batch["numbers"]))
+    return [rows[start : start + most] for start in range(0, len(rows), most)]
 
 
 def _last_step(schedule: Schedule, history: list[float], seconds: float) -> int:

@@ -11,6 +11,7 @@ few directions that dominate a site, such as an attention sink's, would take all
 from __future__ import annotations
 
 from functools import partial
+from math import ceil
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,9 +19,9 @@ import torch
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.edits import apply_edits
 from mechdx.engine.worker.executor import apply
-from mechdx.engine.worker.fitting import edited_pass, store_examples, train
+from mechdx.engine.worker.fitting import edited_pass, example_batches, in_parts, store_examples, train
 from mechdx.engine.worker.sites import unembed
-from mechdx.engine.worker.sweep.batches import start_runs
+from mechdx.engine.worker.sweep.batches import group_runs, start_runs
 
 if TYPE_CHECKING:
     from typing import Literal, NotRequired, TypedDict
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
         rank: int
         start: list[Tensor] | None
         """For each site, the value to go on from. By default the edits start as no change."""
+        sampled_rows: int
         neutral_weight: float
 
     class Learner(TypedDict):
@@ -73,8 +75,9 @@ if TYPE_CHECKING:
 _STORING_SHARE = 0.1
 _READING_SPEED = 24
 """A step turns what a low-rank edit reads by about this many times the learning rate, whatever the site's size."""
-_LONGEST_SAMPLE = 8192
-"""The most tokens from which a site's covariance is taken."""
+_SAMPLED_TOKENS = 64
+_SAMPLED_BATCHES = 64
+"""A site's covariance is taken from at most so many tokens of an example, and so many batches."""
 
 
 def teach(
@@ -106,16 +109,17 @@ def teach(
         )
         scores = {}
         for batch in stored["held_out"]:
-            for number, rows in zip(batch["numbers"], logprobs(batch, list(range(len(batch["runs"])))), strict=True):
-                answer = examples[number]["answer"]
-                scores[number] = (float(_surprisal(rows, answer)), rows.argmax(-1).tolist() == answer)
+            for rows in in_parts(batch, list(range(len(batch["runs"])))):
+                for row, predicted in zip(rows, logprobs(batch, rows), strict=True):
+                    answer = examples[number := batch["numbers"][row]]["answer"]
+                    scores[number] = (float(_surprisal(predicted, answer)), predicted.argmax(-1).tolist() == answer)
         batches = [batch for of_role in stored.values() for batch in of_role]
         return {
             "values": [_value(learner, settings["op"]).cpu() for learner in learners],
             "losses": history,
             "held_out": [scores[number] for number in sorted(scores)],
             "passes": 2 * (len(batches) + len(history)),
-            "drifts": [batch["drift"] for batch in batches if "drift" in batch],
+            "drifts": [batch["drift"] for batch in batches if batch["cut"] or batch["drift"]],
             "halved": settings["halved"],
         }
 
@@ -123,28 +127,46 @@ def teach(
 def _store(
     root: Envoy, layout: Layout, examples: list[Example], settings: TeachingSettings
 ) -> tuple[dict[str, list[StoredBatch]], dict[SiteKey, Tensor]]:
-    """Run the examples unedited. Return their batches by role, and some tokens' values at the sites and residuals."""
+    """Return the examples' batches by role, and some tokens' values at the sites and the residuals before them.
+
+    An example is drawn only a few times, so storing its residual would cost more than it saves. Only the neutral ones
+    are all run here, for their `reference`; of each other batch a sample is, which also checks its shared prefix.
+    """
     sites = settings["sites"]
-    layer = min(layer for layer, _ in sites)
-    kept = max(_LONGEST_SAMPLE // len(examples), 8)
     wanted = sites if settings["op"] == "scale" else [*sites, *((layer, "resid_pre") for layer, _ in sites)]
-    reads: Actions = {site: [{"op": "read", "keep": partial(_some_tokens, kept)}] for site in wanted}
+    reads: Actions = {site: [{"op": "read", "keep": partial(_some_tokens, _SAMPLED_TOKENS)}] for site in wanted}
+    whole: Settings = {**settings, "shortcuts": [name for name in settings["shortcuts"] if name != "skip_layers"]}
     stored: dict[str, list[StoredBatch]] = {}
     samples: dict[SiteKey, list[Tensor]] = {site: [] for site in reads}
     for role in ("fit", "held_out", "neutral"):
         numbers = [number for number, example in enumerate(examples) if example["role"] == role]
         runs = [start_runs(root, layout, examples[number], settings["shortcuts"])[0] for number in numbers]
+        number_of = {id(run): number for number, run in zip(numbers, runs, strict=True)}
         stored[role] = []
-        shared = [examples[number]["shared"] for number in numbers]
-        for batch, out in store_examples(root, layout, runs, layer, shared, reads, settings):
-            batch.pop("prefix", None)  # the edits change it
-            batch["numbers"] = [numbers[number] for number in batch["numbers"]]
-            stored[role].append(batch)
-            for site, values in samples.items():
-                if role != "held_out" and not (values and settings["op"] == "scale"):  # gates need only the shape
-                    values.append(out["reads"][site].flatten(0, 1))
-            for row, number in enumerate(batch["numbers"] if role == "neutral" else ()):
-                examples[number]["reference"] = _states(out, row, examples[number]).clone()
+        for group in group_runs(runs, "share_batches" in settings["shortcuts"]):
+            n_sampled = {"fit": ceil(settings["sampled_rows"] * len(group) / len(runs)), "held_out": 1}.get(
+                role, len(group)
+            )
+            shared = [examples[number_of[id(run)]]["shared"] for run in group]
+            checked = []
+            for batch, out in store_examples(root, layout, group[:n_sampled], 0, shared, reads, whole):
+                checked.append(batch)
+                for site, values in samples.items():
+                    if role != "held_out" and len(values) < (1 if settings["op"] == "scale" else _SAMPLED_BATCHES):
+                        values.append(out["reads"][site].flatten(0, 1))
+                for row, run in enumerate(batch["runs"] if role == "neutral" else ()):
+                    example = examples[number_of[id(run)]]
+                    example["reference"] = _states(out, row, example).clone()
+            stored[role].append(
+                {
+                    "numbers": [number_of[id(run)] for run in group],
+                    "runs": group,
+                    "layer": 0,
+                    "cut": min(batch["cut"] for batch in checked),
+                    "drift": max(batch.get("drift", 0.0) for batch in checked),
+                    "most_rows": max(map(len, example_batches(layout, group, settings))),
+                }
+            )
     return stored, {site: torch.cat(values) for site, values in samples.items()}
 
 
