@@ -22,7 +22,7 @@ from mechdx.core.stacks import StackKind
 from mechdx.diagnosis.budget import rows_within
 from mechdx.diagnosis.records import PlanStep
 from mechdx.diagnosis.remedies.treatment import Treatment
-from mechdx.diagnosis.repair.lessons import lessons_of
+from mechdx.diagnosis.repair.lessons import lessons_of, usual_ending
 from mechdx.diagnosis.study import Candidate, StepOutput, Study
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.fitting import Fitting
@@ -49,7 +49,7 @@ _STEPS = {GATES: 20, VECTOR: 16, LOW_RANK: 150}
 _FEWEST_STEPS = 6
 _FAIR_STEPS = 80
 """The low-rank edit is the likeliest to work, so nothing else is fitted unless this many steps are left for it."""
-_TRIAL_STEPS = 12
+_TRIAL_STEPS = 10
 """For each of the low-rank edit's forms that are compared."""
 _SCORED = 24
 """A brief fit is scored on so many cases."""
@@ -153,11 +153,13 @@ class _Ladder:
         evaluator = study.evaluator
         rows = study.rows(confirming=False, most=min(_MOST_LESSONS, self.calls // 6)).tolist()
         made = evaluator.call_budget.made
-        for row, outcome in zip(rows, evaluator.afresh(study.pick(rows)), strict=True):
+        outcomes = evaluator.afresh(study.pick(rows))
+        ending = usual_ending(self.model, [outcome.case for outcome in outcomes if outcome.case.observed])
+        for row, outcome in zip(rows, outcomes, strict=True):
             if outcome.problem or sum(map(len, self.lessons.values())) >= _MOST_LESSONS:
                 continue
             try:
-                self.lessons[row] = lessons_of(evaluator, self.model, outcome.case)
+                self.lessons[row] = lessons_of(evaluator, self.model, outcome.case, ending)
                 if outcome.case.label != Label.PASS:
                     self.failing.add(row)
             except Exception as error:
@@ -207,6 +209,7 @@ class _Ladder:
     def _best_form(self, forms: Sequence[EditForm], rows: int) -> Taught | None:
         """Fit each form briefly to most of the cases, and return the one that does best on the rest.
 
+        Short fits on few cases are noisy, so the first form stays unless another is clearly better.
         Returns None if that would take more than `rows`.
         """
         groups = list(dict.fromkeys(self.study.clusters[list(self.lessons)]))
@@ -216,7 +219,8 @@ class _Ladder:
         if len(forms) < 2 or not lessons or len(forms) * rows_taken(_TRIAL_STEPS, len(lessons), len(held_out)) > rows:
             return None
         trials = [self._teach(form, lessons, _TRIAL_STEPS, held_out) for form in forms]
-        return min(trials, key=lambda trial: trial.held_out_loss)
+        best = min(trials, key=lambda trial: trial.held_out_loss)
+        return best if best.held_out_loss < (1 - _CLEARLY) * trials[0].held_out_loss else trials[0]
 
     def _teach(
         self,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -27,10 +29,23 @@ _LONGEST_ANSWER = 32
 _MOST_ORDERS = 4
 
 
-def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case) -> list[Lesson]:
+def usual_ending(model: WhiteBoxModel, cases: Sequence[Case]) -> str | None:
+    """Return what follows the answer in most of these replies, if one thing does.
+
+    Teaching it for all spares a fit from learning by heart which answer took a comma and which a full stop.
+    """
+    endings: Counter[str] = Counter()
+    for case in cases:
+        with suppress(CaseError):
+            endings[_around_answer(_contest(model, case))[1]] += 1
+    return next((ending for ending, n in endings.items() if 2 * n > endings.total()), None)
+
+
+def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case, ending: str | None = None) -> list[Lesson]:
     """Return a graded case's lesson; and for a multiple-choice question, more with its options in other orders.
 
-    Those keep a fit from learning each question's letter by heart.
+    Those keep a fit from learning each question's letter by heart. `ending` is what follows the answer; by default,
+    what followed it in the case's own reply.
     """
     if is_blank(case.expected):
         raise CaseError("There is no `expected` answer to fit to.")
@@ -40,11 +55,9 @@ def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case) -> list[L
             raise margin
         return [Lesson(scored_pair(model, case).clean, [margin.expected_token])]
 
-    shown = multiple_choice.with_options(posed(replace(case, foil=None)))
-    if shown.observed is not None and extract(shown.observed, shown.expected, shown.options) is None:
-        shown = replace(shown, observed=None)  # a reply without an answer is no pattern to follow
-    contest = contested(model, shown)
-    gap, ending = _around_answer(contest)
+    contest = _contest(model, case)
+    gap, own_ending = _around_answer(contest)
+    ending = own_ending if ending is None else ending
     lessons = [_lesson(model, contest, gap, ending)]
     with suppress(CaseError):
         listed, block = multiple_choice.listed(replace(contest, foil=None))
@@ -55,6 +68,14 @@ def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case) -> list[L
             for order in multiple_choice.rotations(len(block.labels))[1:_MOST_ORDERS]:
                 lessons.append(_lesson(model, multiple_choice.reordered(listed, block, order), gap, ending))
     return lessons
+
+
+def _contest(model: WhiteBoxModel, case: Case) -> Case:
+    """Return the case with its reply forced up to the place where the right answer should come."""
+    shown = multiple_choice.with_options(posed(replace(case, foil=None)))
+    if shown.observed is not None and extract(shown.observed, shown.expected, shown.options) is None:
+        shown = replace(shown, observed=None)  # a reply without an answer is no pattern to follow
+    return contested(model, shown)
 
 
 def _lesson(model: WhiteBoxModel, contest: Case, gap: str | None, ending: str) -> Lesson:
@@ -78,7 +99,7 @@ def _lesson(model: WhiteBoxModel, contest: Case, gap: str | None, ending: str) -
 
 
 def _around_answer(contest: Case) -> tuple[str | None, str]:
-    """Return the space that the model wrote before its own answer, if that is known, and the text just after it."""
+    """Return the space that the model wrote before its own answer, if that is known, and the word or mark after it."""
     reply, opening = contest.observed or "", contest.response or ""
     if not reply.startswith(opening):
         return None, ""
@@ -86,7 +107,8 @@ def _around_answer(contest: Case) -> tuple[str | None, str]:
     gap = rest[: len(rest) - len(rest.lstrip())]
     answers = [answer for side in (contest.expected, contest.foil) for answer in _answers(side)]
     own = max((answer for answer in answers if rest.lstrip().startswith(answer)), key=len, default=None)
-    ending = "" if own is None else rest.lstrip().removeprefix(own)[:8]
+    following = None if own is None else re.match(r"(?s) ?\w+|.", rest.lstrip().removeprefix(own))
+    ending = following[0] if following else ""
     return (gap if rest and (gap or opening) else None), ending
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mechdx.engine.worker.fitting import Schedule, StoredBatch
-    from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, Layout, PassOutput, Settings, SiteKey
+    from mechdx.engine.worker.types import Actions, Advance, Envoy, JobCase, Layout, PassOutput, Run, Settings, SiteKey
 
     class Example(JobCase):
         role: Literal["fit", "held_out", "neutral"]
@@ -157,14 +157,16 @@ def _store(
                 for row, run in enumerate(batch["runs"] if role == "neutral" else ()):
                     example = examples[number_of[id(run)]]
                     example["reference"] = _states(out, row, example).clone()
+            cut = min(batch["cut"] for batch in checked)
+            computed: list[Run] = [{**run, "length": run["length"] - cut} for run in group]
             stored[role].append(
                 {
                     "numbers": [number_of[id(run)] for run in group],
                     "runs": group,
                     "layer": 0,
-                    "cut": min(batch["cut"] for batch in checked),
+                    "cut": cut,
                     "drift": max(batch.get("drift", 0.0) for batch in checked),
-                    "most_rows": max(map(len, example_batches(layout, group, settings))),
+                    "most_rows": max(map(len, example_batches(layout, computed, settings))),
                 }
             )
     return stored, {site: torch.cat(values) for site, values in samples.items()}
