@@ -52,7 +52,7 @@ def problems(path: Path | None) -> list[tuple[str, str]]:
     rng = random.Random(0)
     made = []
     for index in range(27):
-        counts = [rng.randint(2, 99) for _ in range(rng.randint(2, 7))]
+        counts = [rng.randint(2, 99) for _ in range(rng.randint(2, 7) if index > 2 else 5)]
         days = " ".join(f"On day {day + 1} the shop sells {count} loaves." for day, count in enumerate(counts))
         steps = [f"After day {day + 1} it has sold {sum(counts[: day + 1])}.\n" for day in range(len(counts))]
         made.append((f"Shop {index} opens. {days} How many is that in all?", f"{''.join(steps)}#### {sum(counts)}"))

@@ -64,7 +64,7 @@ EDITS = {
     "at the prompt's end": [Add("resid_pre.1", VECTOR, at=[-3, -1]), Ablate("1.1", on="generated")],
     "at a span": [Add("resid_pre.1", VECTOR, at="it")],
     "attention to a span": [Attend("it", 5)],
-    "a template's means": [Ablate("mlp_out.1", "mean", over=[CASES[0], CASES[0].prompt.replace("ten", "two")])],
+    "a template's means": [Ablate("mlp_out.1", "mean", over=[" So So" + CASES[4].prompt])],
 }
 
 

@@ -1,5 +1,7 @@
 """Models on two simulated devices without float64 give the CPU's numbers. `test_devices.py` runs this file."""
 
+import re
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -115,11 +117,11 @@ def test_traces(name):
 
 @models("llama")
 def test_replies(name):
-    cases = [PICTURED] if name in SEEING else [tiny.CASES[0], tiny.SHORT]
+    cases = [PICTURED, replace(PICTURED, prompt="So")] if name in SEEING else [tiny.CASES[0], tiny.SHORT]
     ours, reference = (model.replies(cases, max_new_tokens=4) for model in loaded(name))
     assert [reply.ids for (reply,) in ours] == [reply.ids for (reply,) in reference]
-    steps = [check for check in loaded(name)[0].checks.known() if "_steps" in check.name]
-    assert steps
+    steps = [check for check in loaded(name)[0].checks.known() if re.search("_steps|joined|shared|tower", check.name)]
+    assert len(steps) == 4
     assert [str(check) for check in steps if not check.passed] == []
 
 
