@@ -81,6 +81,7 @@ bench: .venv/.dev .venv/lens3 chromium
 	$(BIN)/python -m benchmarks.planted
 	$(BIN)/python -m benchmarks.chance
 	$(BIN)/python -m benchmarks.chat_failures
+	$(BIN)/python -m benchmarks.repairs
 	$(BIN)/python -m benchmarks.diagnosis_scale
 	$(BIN)/python -m benchmarks.startup
 

@@ -12,6 +12,8 @@ from random import Random
 import mechdx
 from benchmarks.chat_failures import MODEL, TASKS, Row
 from mechdx import Case
+from mechdx.diagnosis.evaluator import Evaluator
+from mechdx.models.budget import CallBudget
 
 REWORDINGS = {
     "owners": [(r"(\w+) has the (\w+)\.", r"The \2 belongs to \1."), (r"So (\w+) has the", r"What \1 owns is the")],
@@ -27,6 +29,11 @@ def case_of(row: Row, rewordings: list[tuple[str, str]]) -> Case:
     for pattern, replacement in rewordings:
         prompt = re.sub(pattern, replacement, prompt)
     return Case(prompt, row["expected"], response=row.get("start"))
+
+
+def accuracy(model: mechdx.Model, cases: list[Case]) -> float:
+    """Return the share of the cases whose generated reply is graded right."""
+    return float(Evaluator(model, cases, CallBudget(), progress=False).right(cases).mean())
 
 
 def main() -> None:
@@ -47,20 +54,20 @@ def main() -> None:
             began = time.monotonic()
             report = mechdx.diagnose(model, cases, args.budget, seed=seed, progress=False)
             print(f"\n{task}, seed {seed}, {time.monotonic() - began:.0f} s: {report.verdict}")
-            for line in (*(finding.headline for finding in report.findings if finding.confirmed), *report.remedies):
-                print(f"- {line}")
+            for finding in report.findings:
+                if finding.confirmed:
+                    print(f"- {finding.headline} {finding.sureness}")
+            for remedy in report.remedies:
+                print(f"- {remedy.text}")
             if args.out:
                 report.save(f"{args.out}/{task}-{seed}")
             if report.remedy is None:
                 continue
             repaired = report.apply(model)
-            sets = {"fresh": [case_of(row, []) for row in fresh]}
+            print(f"fresh: {accuracy(repaired, [case_of(row, []) for row in fresh]):.1%} of {len(fresh)}")
             if task in REWORDINGS:
-                sets["reworded"] = [case_of(row, REWORDINGS[task]) for row in fresh[:REWORDED]]
-            for name, others in sets.items():
-                tokens = None if model.chat else rows[0]["tokens"] + 2
-                changes = mechdx.compare(model, repaired, others, max_new_tokens=tokens, progress=False)
-                print(f"{name}: {changes.finding}", flush=True)
+                reworded = [case_of(row, REWORDINGS[task]) for row in fresh[:REWORDED]]
+                print(f"reworded: {accuracy(model, reworded):.0%} to {accuracy(repaired, reworded):.0%}")
             print(f"harm: {report.remedy.harm:+.3f} nats", flush=True)
 
 

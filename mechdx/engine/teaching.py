@@ -27,7 +27,9 @@ Op = Literal["scale", "add", "low_rank"]
 BATCH_SIZE = 8
 NEUTRAL_WEIGHT = 2.0
 """A nat of divergence for each token of neutral text weighs as much as this many nats of an answer's loss."""
-_LEARNING_RATES: dict[Op, float] = {"scale": 0.06, "add": 0.02, "low_rank": 0.006}
+_LEARNING_RATES: dict[Op, float] = {"scale": 0.06, "add": 0.02, "low_rank": 0.0027}
+_USUAL_STEPS = 60
+"""A low-rank fit with fewer takes longer ones. Smaller steps generalise better, where there is time for them."""
 _LEARNED = 0.05
 """The loss of an answer, in nats, at which a fit cools down."""
 _SAMPLED_ROWS = 16
@@ -142,7 +144,7 @@ def teach(
     schedule: Schedule = {
         "steps": steps,
         "batch_size": BATCH_SIZE,
-        "learning_rate": _LEARNING_RATES[form.op] / (len(form.sites) ** 0.25 if form.op == "low_rank" else 1),
+        "learning_rate": _learning_rate(form, steps),
         "cooldown": min(max(steps // 3, 1), 24),
         "enough": _LEARNED,
         "seed": seed,
@@ -158,6 +160,13 @@ def teach(
     out = fitting.fit(teaching.teach, examples, settings, schedule, 1)
     loss, right = np.mean(out["held_out"], 0) if held_out else (np.nan, np.nan)
     return Taught(form, out["values"], out["losses"], float(loss), float(right))
+
+
+def _learning_rate(form: EditForm, steps: int) -> float:
+    rate = _LEARNING_RATES[form.op]
+    if form.op == "low_rank":
+        rate *= max(_USUAL_STEPS / steps, 1) ** 0.5 / len(form.sites) ** 0.25
+    return rate
 
 
 def _examples(model: CheckedModel, lessons: Sequence[Lesson], role: str) -> list[Payload]:

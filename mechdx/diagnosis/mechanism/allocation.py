@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from mechdx.core.case import Case
+from mechdx.diagnosis.budget import rows_within
 from mechdx.diagnosis.mechanism import counterfactuals, unit_search
 from mechdx.diagnosis.mechanism.units import heads_at
 
@@ -46,14 +44,7 @@ class Allocation(NamedTuple):
 
 def default_calls(model: WhiteBoxModel, cases: Sequence[Case]) -> int:
     """Return the step's calls by default: fewer for long prompts and large models, unless on a GPU or a server."""
-    if model.remote or model.setup[1].type == "cuda":
-        return _DEFAULT_CALLS[1]
-    lengths = []
-    for case in cases[:: max(len(cases) // 8, 1)]:
-        with suppress(Exception):  # it is reported when the case is answered
-            lengths.append(len(model.encoder.encode_case(case)) * (1 if case.modalities == {"text"} else 2))
-    work = np.mean(lengths or [16]) * model.n_layers * model.layout["width"] ** 2
-    return int(np.clip(_DEFAULT_WORK / work, *_DEFAULT_CALLS))
+    return max(rows_within(_DEFAULT_WORK, model, cases, _DEFAULT_CALLS[1]), _DEFAULT_CALLS[0])
 
 
 def calls_in_time(model: WhiteBoxModel, cases: Sequence[Case]) -> int:

@@ -44,7 +44,7 @@ _FEWEST_FAILURES = 3
 _MOST_LESSONS = 400
 _MOST_TESTED = 100
 _FEWEST_TESTED = 24
-_STEPS = {GATES: 20, VECTOR: 16, LOW_RANK: 150}
+_STEPS = {GATES: 20, VECTOR: 16, LOW_RANK: 120}
 """The most steps of Adam."""
 _FEWEST_STEPS = 6
 _FAIR_STEPS = 80
@@ -54,7 +54,7 @@ _TRIAL_STEPS = 10
 _SCORED = 24
 """A brief fit is scored on so many cases."""
 _CLEARLY = 0.2
-_LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 2), ((0.2, 0.27, 0.33, 0.4, 0.47), 2), ((0.5,), 4))
+_LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 8), ((0.2, 0.27, 0.33, 0.4, 0.47), 8), ((0.5,), 4))
 """Their layers, as shares of the model's depth, and their rank."""
 _BRANCHES = ("attn_out", "mlp_out")
 _SITE_WORDS = {"attn_out": "attention output", "mlp_out": "MLP output", "resid_pre": "residual stream"}
