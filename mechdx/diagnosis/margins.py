@@ -70,5 +70,5 @@ def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) ->
 def _margin(scores: Scores) -> Margin | Exception:
     if not math.isfinite(scores.clean):
         return CaseError("Its margin is not finite.")
-    tokens = scores.tokens
-    return Margin(scores.clean, tokens["for"][0], tokens["top"] in tokens["for"] + tokens["against"])
+    right, wrong = scores.tokens["for"] or [], scores.tokens["against"] or []
+    return Margin(scores.clean, right[0], scores.tokens["top"] in right + wrong)

@@ -37,6 +37,8 @@ class _Trial(NamedTuple):
     before: Floats
     control: Floats
     after: Floats
+    unwritten: int
+    """The cases that it wins by their margin alone."""
     kept: Outcomes | None
 
 
@@ -104,7 +106,7 @@ def _affordable_rows(study: Study, candidate: Candidate, confirming: bool, calls
 
 def confirm(study: Study, chosen: Sequence[Candidate], side_effects: SideEffects) -> list[Remedy]:
     """Test the candidates on the confirmation half, and return them as remedies in the order of `Report.remedies`."""
-    trials = []
+    trials: list[_Trial] = []
     # A step offers its strongest candidate last, and that one should not be the one that runs out of budget.
     for left, candidate in reversed(list(enumerate(chosen, 1))):
         calls = (study.evaluator.call_budget.left - left * len(side_effects.others.keep)) / left
@@ -119,13 +121,23 @@ def confirm(study: Study, chosen: Sequence[Candidate], side_effects: SideEffects
         known = np.isfinite(before + after + control)
         if known.sum() >= _FEWEST:
             kept = side_effects.on_kept(candidate.treatment)
-            trials.insert(0, _Trial(candidate, rows[known], before[known], control[known], after[known], kept))
+            outcomes = before[known], control[known], after[known]
+            unwritten = _unwritten(study, candidate, rows[after == 0])
+            trials.insert(0, _Trial(candidate, rows[known], *outcomes, unwritten, kept))
     ranked = [
         (_remedy(study, trial, p, side_effects.harm(trial.candidate.treatment)), _gain(study, trial))
         for trial, p in zip(trials, holm([_p(study, trial) for trial in trials]), strict=True)
     ]
     ranked.sort(key=lambda entry: (not entry[0].confirmed, not entry[0].harmless, -entry[1]))
     return [_with_reworded(remedy, side_effects) if remedy.confirmed else remedy for remedy, _ in ranked]
+
+
+def _unwritten(study: Study, candidate: Candidate, wrong: Rows) -> int:
+    """Return in how many of the cases that count as `wrong` under an edit the right answer leads all the same."""
+    if candidate.treatment.kind != "edits":
+        return 0
+    by_margin = [row for row in wrong if study.evaluator.by_margin(study.cases[row])]
+    return int(study.right(by_margin, candidate.treatment).sum())
 
 
 def _p(study: Study, trial: _Trial) -> float:
@@ -150,7 +162,7 @@ def _gain(study: Study, trial: _Trial) -> float:
 
 
 def _remedy(study: Study, trial: _Trial, p: float, harm: float | None) -> Remedy:
-    candidate, rows, before, control, after, kept = trial
+    candidate, rows, before, control, after, unwritten, kept = trial
     fixed = [str(case.id) for case in study.pick(rows[after > before])]
     broken = [str(case.id) for case in study.pick(rows[after < before])]
     against = f", against {percent(control.mean())} with {candidate.control}" if candidate.controls else ""
@@ -161,6 +173,8 @@ def _remedy(study: Study, trial: _Trial, p: float, harm: float | None) -> Remedy
         f"{count(len(rows), 'held-out case')}{against}: it fixes {len(fixed):,} and breaks {len(broken):,}.",
         f"{'Confirmed' if p <= ALPHA else 'Not confirmed'} (corrected {p_value(p)}).",
     ]
+    if unwritten:
+        sentences.append(f"In {unwritten:,} more the right answer leads the foil, but the model would write neither.")
     if candidate.treatment.kind == "edits" and harm is not None:
         sentences.append(f"It changes the loss on neutral text by {harm:+.3f} nats a token.".replace("-", "−"))
     if kept and kept["n"]:

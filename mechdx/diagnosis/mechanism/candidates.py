@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -45,7 +44,8 @@ class Candidates:
         return index - len(self.answers) if from_end else index
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """A place among the candidates."""
 
     index: int

@@ -163,7 +163,9 @@ def all_picks(
             picks[:, column] = _probe_picks(readout, discovery, held_out)
             continue
         for fold in np.unique(folds):
-            train, test = ([discovery[at] for at in np.flatnonzero(side)] for side in (folds != fold, folds == fold))
+            train, test = (
+                [discovery[int(at)] for at in np.flatnonzero(side)] for side in (folds != fold, folds == fold)
+            )
             picks[folds == fold, column] = _probe_picks(readout, train, test)
     return picks
 

@@ -134,7 +134,7 @@ def _intervene(
     search = unit_search.Search()
     try:
         try:
-            pairings = counterfactuals.pairings_to_try(so_far.candidates, move and move.pairing)
+            pairings = counterfactuals.pairings_to_try(so_far.candidates, move.pairing if move else None)
             counterfactuals.trace(context, trace, failing, pairings, shares.pairs)
         except CheckFailed as refusal:
             output.caveats.append(f"The pairs were not traced. {refusal}")

@@ -73,8 +73,10 @@ def planned(model: Model, cases: Sequence[Case], calls: int | None) -> PlanStep 
         return "It needs a decoder-only model, which can be held to its own predictions on neutral text."
     if not (usable := [case for case in cases if not is_blank(case.expected) and case.trajectory is None]):
         return "No case has an `expected` answer to fit to."
-    if calls is None and (calls := rows_within(_DEFAULT_WORK, model, usable, MOST_CALLS)) < FEWEST_CALLS:
-        return "On a CPU, a fit to prompts of this length would be slow on this model. Give a `budget` to have one."
+    if calls is None:
+        calls = rows_within(_DEFAULT_WORK, model, usable, MOST_CALLS)
+        if calls < FEWEST_CALLS:
+            return "On a CPU, a fit to prompts this long would be slow on this model. Give a `budget` to have one."
     if calls < FEWEST_CALLS:
         return f"The budget leaves it {count(calls, 'call')}, and it needs at least {FEWEST_CALLS}."
     return PlanStep(key=KEY, question=QUESTION, cases=len(usable), calls=min(calls, MOST_CALLS))

@@ -135,7 +135,10 @@ def _store(
     sites = settings["sites"]
     wanted = sites if settings["op"] == "scale" else [*sites, *((layer, "resid_pre") for layer, _ in sites)]
     reads: Actions = {site: [{"op": "read", "keep": partial(_some_tokens, _SAMPLED_TOKENS)}] for site in wanted}
-    whole: Settings = {**settings, "shortcuts": [name for name in settings["shortcuts"] if name != "skip_layers"]}
+    whole: TeachingSettings = {
+        **settings,
+        "shortcuts": [name for name in settings["shortcuts"] if name != "skip_layers"],
+    }
     stored: dict[str, list[StoredBatch]] = {}
     samples: dict[SiteKey, list[Tensor]] = {site: [] for site in reads}
     for role in ("fit", "held_out", "neutral"):
