@@ -129,7 +129,10 @@ def confirm(study: Study, chosen: Sequence[Candidate], side_effects: SideEffects
         for trial, p in zip(trials, holm([_p(study, trial) for trial in trials]), strict=True)
     ]
     ranked.sort(key=lambda entry: (not entry[0].confirmed, not entry[0].harmless, -entry[1]))
-    return [_with_reworded(remedy, side_effects) if remedy.confirmed else remedy for remedy, _ in ranked]
+    remedies = [remedy for remedy, _ in ranked]
+    if remedies and remedies[0].confirmed:
+        remedies[0] = _with_reworded(remedies[0], side_effects)
+    return remedies
 
 
 def _unwritten(study: Study, candidate: Candidate, wrong: Rows) -> int:

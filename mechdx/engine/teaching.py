@@ -111,7 +111,6 @@ def teach(
     steps: int,
     seed: int,
     held_out: Sequence[Lesson] = (),
-    start: Taught | None = None,
     seconds: float | None = None,
 ) -> Taught:
     """Fit edits under which the model gives the lessons' answers. The steps end early once it does.
@@ -123,7 +122,6 @@ def teach(
         steps: The most steps of Adam.
         seed: Fixes where the edits start, and the lessons and passages of each step.
         held_out: Lessons that are only scored, afterwards.
-        start: Edits of this form to go on from.
         seconds: The most time that the steps may take.
     """
     from mechdx.engine.worker import teaching
@@ -137,7 +135,6 @@ def teach(
         "op": form.op,
         "sites": form.sites,
         "rank": form.rank,
-        "start": start and start.values,
         "sampled_rows": _SAMPLED_ROWS,
         "neutral_weight": NEUTRAL_WEIGHT,
     }

@@ -12,7 +12,7 @@ from mechdx.core.journal import Journal
 from mechdx.diagnosis import remedy_trials
 from mechdx.diagnosis.remedies.treatment import Treatment
 from mechdx.diagnosis.repair import ladder
-from mechdx.diagnosis.repair.lessons import lessons_of
+from mechdx.diagnosis.repair.lessons import lessons_of, usual_phrasing
 from mechdx.diagnosis.side_effects import OtherCases, SideEffects
 from mechdx.diagnosis.study import Candidate
 from mechdx.engine.fitting import Fitting
@@ -116,8 +116,14 @@ def test_no_fit_sees_the_text_on_which_harm_is_measured(model):
 def test_a_lesson_follows_the_models_own_reply(model, words):
     evaluator = study_of(model, ruled(2)).evaluator
 
-    def texts(case):
-        return [(one.prompt.text, words.decode(one.answer)) for one in lessons_of(evaluator, model, case)]
+    def texts(case, usual=None):
+        return [(one.prompt.text, words.decode(one.answer)) for one in lessons_of(evaluator, model, case, usual)]
+
+    replies = [" John.", " Tom. So Mary", " Tom, and Anna", " cat.\nThe answer is John"]
+    log = [Case("So", "Mary", observed=reply, label=False) for reply in replies]
+    log += [Case("So", 3, observed=f" {n}.", label=False) for n in (4, 5, 6)]
+    usual = usual_phrasing(model, log)
+    assert [texts(case, usual) for case in log[:4]] == [[("So", " Mary.</s>")]] * 4
 
     assert texts(Case("Who?", "Mary", observed="The answer is John. Yes", label=False)) == [
         ("Who? The answer is", " Mary.")

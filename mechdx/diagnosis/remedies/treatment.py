@@ -82,7 +82,7 @@ class Remedy:
     keep: Outcomes | None = None
     """On the user's `keep` cases, if there are any."""
     reworded: Outcomes | None = None
-    """On reworded cases, if the remedy was confirmed and the budget had room."""
+    """On reworded cases, for the first confirmed remedy, if the budget had room."""
     objection: str = ""
     """Why `Report.apply` does not use it even if it is confirmed; empty for a harmless remedy."""
 

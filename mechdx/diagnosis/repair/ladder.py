@@ -22,7 +22,7 @@ from mechdx.core.stacks import StackKind
 from mechdx.diagnosis.budget import rows_within
 from mechdx.diagnosis.records import PlanStep
 from mechdx.diagnosis.remedies.treatment import Treatment
-from mechdx.diagnosis.repair.lessons import lessons_of, usual_ending
+from mechdx.diagnosis.repair.lessons import lessons_of, usual_phrasing
 from mechdx.diagnosis.study import Candidate, StepOutput, Study
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.fitting import Fitting
@@ -142,11 +142,11 @@ class _Ladder:
             elif self._rows(further=2) >= rows_taken(_STEPS[rung], len(lessons), _SCORED) + fair:
                 self._try_simpler(rung, form, lessons)
 
-        start = self._best_form(forms, self._rows(further=1) - fair)
+        chosen = self._best_form(forms, self._rows(further=1) - fair)
         fixed, a_step = rows_taken(0, len(lessons)), rows_taken(1, len(lessons)) - rows_taken(0, len(lessons))
         steps = min((self._rows(further=1) - fixed) // a_step, _STEPS[LOW_RANK])
         if steps >= _FEWEST_STEPS:
-            self._offer(LOW_RANK, self._teach(start.form if start else forms[0], lessons, steps, start=start))
+            self._offer(LOW_RANK, self._teach(chosen, lessons, steps))
         return "The budget left no room for it."
 
     def _prepare_lessons(self) -> None:
@@ -156,12 +156,12 @@ class _Ladder:
         rows = study.rows(confirming=False, most=min(_MOST_LESSONS, self.calls // 6)).tolist()
         made = evaluator.call_budget.made
         outcomes = evaluator.afresh(study.pick(rows))
-        ending = usual_ending(self.model, [outcome.case for outcome in outcomes if outcome.case.observed])
+        usual = usual_phrasing(self.model, [outcome.case for outcome in outcomes if outcome.case.observed])
         for row, outcome in zip(rows, outcomes, strict=True):
             if outcome.problem or sum(map(len, self.lessons.values())) >= _MOST_LESSONS:
                 continue
             try:
-                self.lessons[row] = lessons_of(evaluator, self.model, outcome.case, ending)
+                self.lessons[row] = lessons_of(evaluator, self.model, outcome.case, usual)
                 if outcome.case.label != Label.PASS:
                     self.failing.add(row)
             except Exception as error:
@@ -208,21 +208,21 @@ class _Ladder:
         else:
             self.output.not_run[rung] = f"{_name(taught)} did not help on the discovery half, so it was not tested."
 
-    def _best_form(self, forms: Sequence[EditForm], rows: int) -> Taught | None:
+    def _best_form(self, forms: Sequence[EditForm], rows: int) -> EditForm:
         """Fit each form briefly to most of the cases, and return the one that does best on the rest.
 
         Short fits on few cases are noisy, so the first form stays unless another is clearly better.
-        Returns None if that would take more than `rows`.
+        It also stays if the fits would take more than `rows`.
         """
         groups = list(dict.fromkeys(self.study.clusters[list(self.lessons)]))
         aside = {row for row in self.lessons if groups.index(self.study.clusters[row]) % 4 == 0}
         held_out = [self.lessons[row][0] for row in self.lessons if row in aside][:_SCORED]
         lessons = [lesson for row, of_case in self.lessons.items() if row not in aside for lesson in of_case]
         if len(forms) < 2 or not lessons or len(forms) * rows_taken(_TRIAL_STEPS, len(lessons), len(held_out)) > rows:
-            return None
+            return forms[0]
         trials = [self._teach(form, lessons, _TRIAL_STEPS, held_out) for form in forms]
         best = min(trials, key=lambda trial: trial.held_out_loss)
-        return best if best.held_out_loss < (1 - _CLEARLY) * trials[0].held_out_loss else trials[0]
+        return best.form if best.held_out_loss < (1 - _CLEARLY) * trials[0].held_out_loss else forms[0]
 
     def _teach(
         self,
@@ -230,7 +230,6 @@ class _Ladder:
         lessons: Sequence[Lesson],
         steps: int,
         held_out: Sequence[Lesson] = (),
-        start: Taught | None = None,
     ) -> Taught:
         """Run a fit under a progress bar, and pay for it."""
         study = self.study
@@ -239,9 +238,7 @@ class _Ladder:
         storing = (rows_taken(0, len(lessons)) + min(steps, 48)) * (self.seconds_a_row or 0) / _FORWARDS_A_ROW
         seconds = None if self.seconds_a_row is None else max(self._seconds(further=1) - storing, 0)
         with self.model.in_use(), progress_bar("fitting", 1, journal, study.progress):
-            taught = teach(
-                fitting, form, lessons, steps=steps, seed=study.seed, held_out=held_out, start=start, seconds=seconds
-            )
+            taught = teach(fitting, form, lessons, steps=steps, seed=study.seed, held_out=held_out, seconds=seconds)
         rows = rows_taken(len(taught.losses), len(lessons), len(held_out))
         self.calls -= rows
         study.evaluator.call_budget.take(rows)

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mechdx.core.case import Answer, Case
 from mechdx.core.errors import CaseError
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.margins import scored_pair
-from mechdx.diagnosis.mechanism.foils import contested
+from mechdx.diagnosis.mechanism.foils import contested, read_reply
 from mechdx.engine.inputs.spacing import after_prompt
 from mechdx.engine.teaching import Lesson
 from mechdx.grading import extract
@@ -29,23 +29,41 @@ _LONGEST_ANSWER = 32
 _MOST_ORDERS = 4
 
 
-def usual_ending(model: WhiteBoxModel, cases: Sequence[Case]) -> str | None:
-    """Return what follows the answer in most of these replies, if one thing does.
+class Phrasing(NamedTuple):
+    """What a reply has around its answer."""
 
-    Teaching it for all spares a fit from learning by heart which answer took a comma and which a full stop.
+    opening: str
+    """After any forced start, and without the `gap`."""
+    gap: str | None
+    """The white space before the answer, if it is known."""
+    ending: str
+    """The word or mark after the answer."""
+    is_last: bool = False
+    """Whether the reply is taught to stop there."""
+
+
+def usual_phrasing(model: WhiteBoxModel, cases: Sequence[Case]) -> Phrasing | None:
+    """Return the phrasing of these replies, if most of them open alike.
+
+    It is taught for all, so that a fit need not learn each reply's quirks by heart. If it closes a sentence the reply
+    is to stop there, since a small model that writes on often takes its answer back.
     """
-    endings: Counter[str] = Counter()
+    phrasings = []
     for case in cases:
         with suppress(CaseError):
-            endings[_around_answer(_contest(model, case))[1]] += 1
-    return next((ending for ending, n in endings.items() if 2 * n > endings.total()), None)
+            phrasings.append(_phrasing(case, _contest(model, case)))
+    openings = Counter(phrasing.opening for phrasing in phrasings)
+    alike = [phrasing for phrasing in phrasings if 2 * openings[phrasing.opening] > len(cases)]
+    if not alike:
+        return None
+    usual = Counter(alike).most_common(1)[0][0]
+    return usual._replace(is_last=usual.ending in (".", "!", "。"))
 
 
-def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case, ending: str | None = None) -> list[Lesson]:
-    """Return a graded case's lesson; and for a multiple-choice question, more with its options in other orders.
+def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case, usual: Phrasing | None = None) -> list[Lesson]:
+    """Return a graded case's lesson, in the `usual` phrasing or else in that of its own reply.
 
-    Those keep a fit from learning each question's letter by heart. `ending` is what follows the answer; by default,
-    what followed it in the case's own reply.
+    A multiple-choice question gives more, with its options in other orders, so that its letter is not learned by heart.
     """
     if is_blank(case.expected):
         raise CaseError("There is no `expected` answer to fit to.")
@@ -55,10 +73,18 @@ def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case, ending: s
             raise margin
         return [Lesson(scored_pair(model, case).clean, [margin.expected_token])]
 
-    contest = _contest(model, case)
-    gap, own_ending = _around_answer(contest)
-    ending = own_ending if ending is None else ending
-    lessons = [_lesson(model, contest, gap, ending)]
+    try:
+        contest = _contest(model, case)
+        phrasing = _phrasing(case, contest)
+    except CaseError:
+        if usual is None:
+            raise
+        phrasing = None
+    if usual is not None and (phrasing is None or phrasing.opening != usual.opening):
+        contest = _contest(model, replace(case, observed=None, response=(case.response or "") + usual.opening or None))
+    phrasing = usual or phrasing
+    assert phrasing is not None
+    lessons = [_lesson(model, contest, phrasing)]
     with suppress(CaseError):
         listed, block = multiple_choice.listed(replace(contest, foil=None))
         is_label = _answers(contest.expected)[0] in block.labels
@@ -66,7 +92,7 @@ def lessons_of(evaluator: Evaluator, model: WhiteBoxModel, case: Case, ending: s
         is_neutral = not any(re.search(rf"\b{re.escape(text.lower())}\b", opening) for text in block.options.values())
         if is_label and is_neutral and listed.asked == contest.asked and not multiple_choice.why_not_reorderable(block):
             for order in multiple_choice.rotations(len(block.labels))[1:_MOST_ORDERS]:
-                lessons.append(_lesson(model, multiple_choice.reordered(listed, block, order), gap, ending))
+                lessons.append(_lesson(model, multiple_choice.reordered(listed, block, order), phrasing))
     return lessons
 
 
@@ -75,41 +101,47 @@ def _contest(model: WhiteBoxModel, case: Case) -> Case:
     shown = multiple_choice.with_options(posed(replace(case, foil=None)))
     if shown.observed is not None and extract(shown.observed, shown.expected, shown.options) is None:
         shown = replace(shown, observed=None)  # a reply without an answer is no pattern to follow
-    return contested(model, shown)
+    contest = contested(model, shown)
+    golds = {gold.casefold() for gold in _answers(shown.expected)}
+    if shown.options is None and _answers(contest.expected)[0].casefold() not in golds:
+        # A passing reply may have the gold answer among other words, and only the gold answer is taught.
+        is_at_answer = (contest.response or "") == read_reply(shown).opening.rstrip(" ")
+        return replace(contest, expected=shown.expected) if is_at_answer else contest
+    return contest
 
 
-def _lesson(model: WhiteBoxModel, contest: Case, gap: str | None, ending: str) -> Lesson:
+def _phrasing(case: Case, contest: Case) -> Phrasing:
+    """Return what the model wrote around its own answer."""
+    reply, forced = contest.observed or "", contest.response or ""
+    opening = forced.removeprefix((case.response or "").rstrip(" "))
+    if not reply.startswith(forced):
+        return Phrasing(opening, None, "")
+    rest = reply[len(forced) :]
+    gap = rest[: len(rest) - len(rest.lstrip())]
+    answers = [answer for side in (contest.expected, contest.foil) for answer in _answers(side)]
+    own = max((answer for answer in answers if rest.lstrip().startswith(answer)), key=len, default=None)
+    following = None if own is None else re.match(r"(?s) ?\w+|.", rest.lstrip().removeprefix(own))
+    return Phrasing(opening, gap if rest and (gap or forced) else None, following[0] if following else "")
+
+
+def _lesson(model: WhiteBoxModel, contest: Case, phrasing: Phrasing) -> Lesson:
     """Return the lesson of a case whose `response` is its reply up to the answer.
 
-    One more token is taught after the answer, or 85 could as well go on to 850.
+    At least one more token is taught after the answer, or 85 could as well go on to 850.
     """
     encoder = model.encoder
     prompt = encoder.encode_case(contest, writing=True)
     answer = _answers(contest.expected)[0]
-    text = after_prompt(prompt.text, answer) if gap is None else gap + answer
+    text = after_prompt(prompt.text, answer) if phrasing.gap is None else phrasing.gap + answer
     tokens = encoder.continuation(prompt.text, text)
-    if ending or model.is_base_model:
-        tokens = encoder.continuation(prompt.text, text + (ending or "\n"))[: len(tokens) + 1]
-    else:
+    if ending := phrasing.ending or ("\n" if model.is_base_model else ""):
+        tokens = encoder.continuation(prompt.text, text + ending)[: len(tokens) + 1]
+    if phrasing.is_last or not ending:
         end = encoder.tokenizer.eos_token_id
         tokens += model.end_tokens[:1] if end is None else [end]
     tokens = tokens[:_LONGEST_ANSWER]
     encoder.fitting(prompt.followed_by(tokens))
     return Lesson(prompt, tokens)
-
-
-def _around_answer(contest: Case) -> tuple[str | None, str]:
-    """Return the space that the model wrote before its own answer, if that is known, and the word or mark after it."""
-    reply, opening = contest.observed or "", contest.response or ""
-    if not reply.startswith(opening):
-        return None, ""
-    rest = reply[len(opening) :]
-    gap = rest[: len(rest) - len(rest.lstrip())]
-    answers = [answer for side in (contest.expected, contest.foil) for answer in _answers(side)]
-    own = max((answer for answer in answers if rest.lstrip().startswith(answer)), key=len, default=None)
-    following = None if own is None else re.match(r"(?s) ?\w+|.", rest.lstrip().removeprefix(own))
-    ending = following[0] if following else ""
-    return (gap if rest and (gap or opening) else None), ending
 
 
 def _answers(side: Answer | None) -> list[str]:

@@ -47,8 +47,6 @@ if TYPE_CHECKING:
         op: Literal["scale", "add", "low_rank"]
         sites: list[SiteKey]
         rank: int
-        start: list[Tensor] | None
-        """For each site, the value to go on from. By default the edits start as no change."""
         sampled_rows: int
         neutral_weight: float
 
@@ -184,7 +182,7 @@ def _some_tokens(most: int, value: Float[Tensor, "row position ..."]) -> Tensor:
 def _learner(
     samples: dict[SiteKey, Tensor], number: int, settings: TeachingSettings, generator: torch.Generator
 ) -> Learner:
-    """Return the edit of one of the sites as it starts."""
+    """Return the edit of one of the sites as it starts, which is as no change."""
     site = settings["sites"][number]
     values = samples[site]
     learner: Learner
@@ -206,8 +204,6 @@ def _learner(
         read = torch.randn(settings["rank"], size, generator=generator).to(values) @ whitening
         learner["start"] = torch.stack([read, torch.zeros_like(read)])
         learner["change"] = torch.zeros_like(learner["start"])
-    if settings["start"] is not None:
-        learner["start"] = settings["start"][number].to(values)
     return learner
 
 
