@@ -113,7 +113,7 @@ def trace(
         shares = arrays["recovery"].to_series().dropna()
         traced.key = analyzer.key
         traced.shares = {
-            Site(context.site, *map(int, np.atleast_1d(index))): float(share)
+            Site(context.site, *np.atleast_1d(index).tolist()): float(share)
             for index, share in zip(shares.index, shares, strict=True)
         }
     if n := min(TRACED, (stop - call_budget.made) // layer_rows):
