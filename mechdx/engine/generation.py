@@ -10,16 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
 from mechdx.engine.inputs.attended_spans import note_absent
-from mechdx.engine.inputs.collation import collate
 from mechdx.engine.inputs.encoded import Encoded
 from mechdx.engine.job_types import JobOptions
 from mechdx.engine.jobs import HALVED, OutOfMemory, in_jobs
-from mechdx.engine.prompt_passes import Limits, PromptPass, prompt_passes
-from mechdx.engine.worker.decoding.steps import shortened
-from mechdx.engine.worker.edits import FRAME
 
 if TYPE_CHECKING:
     from mechdx.engine.checked_model import CheckedModel
+    from mechdx.engine.prompt_passes import PromptPass
     from mechdx.engine.worker.decoding.types import PromptGroup, StepSettings, WritingBatch, WrittenReply
     from mechdx.engine.worker.types import ModelInputs, Settings
 
@@ -241,6 +238,8 @@ def _job(
     model: CheckedModel, requests: Sequence[Request], batch: Batch, options: JobOptions
 ) -> tuple[WritingBatch, list[int]]:
     """Return a batch as `worker.decoding.sampling.write` takes it, and the rows in the order of its replies."""
+    from mechdx.engine.prompt_passes import Limits, PromptPass, prompt_passes
+
     most_rows = len(batch)
     settings = model.settings()
     if options["joining"]:
@@ -284,6 +283,10 @@ def _job(
 
 def _pass_inputs(model: CheckedModel, members: Sequence[Request], one: PromptPass) -> list[ModelInputs]:
     """Return the inputs of a pass over these requests' prompts, and then those of their contrasts, if they have any."""
+    from mechdx.engine.inputs.collation import collate
+    from mechdx.engine.worker.decoding.steps import shortened
+    from mechdx.engine.worker.edits import FRAME
+
     prompts = [request.prompt for request in members]
     if not one.continues:
         contrasts = [request.contrast for request in members if request.contrast]

@@ -7,15 +7,17 @@ from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mechdx.core.edits import ExportKind
 from mechdx.core.errors import MechdxError
 from mechdx.core.journal import Journal
 from mechdx.core.reply import Reply
 from mechdx.core.stacks import StackKind
 from mechdx.core.validation import Count, NonNegative, check_option
 from mechdx.models.protocol import Call
+
+if TYPE_CHECKING:
+    from mechdx.core.edits import ExportKind
 
 INSPECTORS: dict[str, Callable[[Model], Any]] = {}
 """What the packages above this one add to `Model.inspect`, by key: the registry says which analyzers can run."""

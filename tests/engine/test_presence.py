@@ -73,7 +73,7 @@ def test_random_answers_give_an_absence_of_evidence(model, words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["mentions", "swapped"])
-def test_random_labels_confirm_a_mechanism_in_at_most_one_run_of_twenty(model, words, task):
+def test_random_labels_confirm_a_mechanism_or_a_repair_in_at_most_one_run_of_twenty(model, words, task):
     alarms = []
     for seed in range(20):
         rng = np.random.default_rng(100 + seed)
@@ -86,6 +86,8 @@ def test_random_labels_confirm_a_mechanism_in_at_most_one_run_of_twenty(model, w
         report = mechdx.diagnose(model, cases, budget=1000, seed=seed, progress=False)
         assert {presence.KEY, "head_scaling"} <= report.results.keys()
         alarms.append([one.text for one in report.findings if one.confirmed and "layers" in one.details])
+        assert any("rank" in remedy.name for remedy in report.remedies), "a repair is fitted and tested"
+        alarms[-1] += [remedy.text for remedy in report.remedies if remedy.confirmed]
     print(task, alarms)
     assert sum(map(bool, alarms)) <= 1
 

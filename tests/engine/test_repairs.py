@@ -95,6 +95,13 @@ def test_a_fit_is_the_same_without_shortcuts_and_with_pictures(model, words, vlm
     assert taught.held_out_loss < taught.losses[0]
 
 
+@slow
+def test_a_fit_travels_to_a_simulated_server(model, words):
+    remote = mechdx.load(tiny.llama(), tokenizer=words, remote="local")
+    here, there = (teach(fitting(one), FORMS[2], lessons(one, words), steps=3, seed=0) for one in (model, remote))
+    np.testing.assert_allclose(there.losses, here.losses, atol=1e-3)
+
+
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.op)
 def test_the_control_has_the_size_of_the_edit(model, words, form):
     taught = teach(fitting(model), form, lessons(model, words), steps=2, seed=0)

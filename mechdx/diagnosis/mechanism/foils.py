@@ -131,7 +131,9 @@ def read_reply(case: Case) -> Reading:
 def _first_statement(case: Case, reply: str, answer: Extracted, start: int) -> Extracted:
     """Return the answer where the reply's first sentence states it already. A later mention only repeats that."""
     stop = next((stop for _, stop in sentences(reply) if stop > start), len(reply))
-    first = extract(reply[:stop], case.expected, case.options) if stop <= answer.start else None
+    if stop > answer.start or "=" in reply[start:stop]:  # an equation is a step of a chain, and no statement
+        return answer
+    first = extract(reply[:stop], case.expected, case.options)
     if first is None or first.text != answer.text or first.start < start:
         return answer
     is_stated = first.source in (*MARKED, "opening") or not re.search(r"\w", reply[first.stop : stop])

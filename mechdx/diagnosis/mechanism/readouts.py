@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from mechdx.core.progress import progress_bar
 from mechdx.diagnosis.mechanism.candidates import Candidates
@@ -22,6 +21,9 @@ from mechdx.diagnosis.mechanism.units import layers_with
 from mechdx.engine.capture import measure_runs
 from mechdx.engine.job_types import MeasureRequest
 from mechdx.stats import probes
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
 
 Kind = Literal["head", "lens", "probe", "tower"]
 Picks = Int[np.ndarray, "case readout"]

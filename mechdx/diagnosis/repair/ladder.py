@@ -54,6 +54,7 @@ _TRIAL_STEPS = 10
 _SCORED = 24
 """A brief fit is scored on so many cases."""
 _CLEARLY = 0.2
+"""A gain in the share that is right, or a share of a loss, that is more than the noise of so few cases."""
 _LOW_RANK_SIZES = (((0.4, 0.47, 0.53, 0.6, 0.67), 8), ((0.2, 0.27, 0.33, 0.4, 0.47), 8), ((0.5,), 4))
 """Their layers, as shares of the model's depth, and their rank."""
 _BRANCHES = ("attn_out", "mlp_out")
