@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
 Kind = Literal["head", "lens", "probe", "tower"]
-Picks = Int[np.ndarray, "case readout"]
+Picks: TypeAlias = 'Int[np.ndarray, "case readout"]'
 
 _FEWEST_OF_A_CLASS = 4
 """The cases that a probe must have been fitted on, of each answer that it chooses among."""
