@@ -30,7 +30,7 @@ class Budget:
     calls: int | None = None
     seconds: float | None = None
     fitting: int = 0
-    """Once a time has been turned into `calls`, those of them that are for fitting repairs. Their time is its own."""
+    """Once a time has been turned into `calls`, those of them that are rows of an open model, mostly for fits."""
 
     @classmethod
     def parse(cls, given: Any) -> Budget:

@@ -63,8 +63,8 @@ _REMEDY_NAMES = {
     "longer": "longer replies",
     "edits": "edits",
 }
-_TIMED = 8
-"""Cases that are answered to turn minutes into calls."""
+_TIMED, _MOST_TIMED = 8, 64
+"""The cases of the first and of the largest batch that is answered to turn minutes into calls."""
 _FITTING_SHARE = 0.65
 """Of a budget in time, the share for fitting and testing repairs. What other steps leave goes there too."""
 
@@ -304,23 +304,14 @@ class _Diagnosis:
         return self._report(study, lead_set, remedies, meter)
 
     def _convert_time_to_calls(self) -> None:
-        """Turn a time into calls, by the speed of a few replies. The first one warms the model up."""
+        """Turn a time into calls, by the speed of some replies."""
         if self.budget.seconds is None or self.evaluator.model is None:
             return
         self.deadline = time.monotonic() + self.budget.seconds
         usable = [case for case in self.cases if self.evaluator.gradable(case) and case.trajectory is None]
         ordered = sorted(usable, key=lambda case: case.seed(self.seed, "answered"))
-        self.evaluator.right(ordered[:1])
         model = self.evaluator.model
-        answered, rate = 1, 0.0
-        for size in (max(_TIMED, model.concurrency), 4 * _TIMED):
-            start = time.monotonic()
-            made = self.call_budget.made
-            self.evaluator.right(ordered[answered : (answered := answered + size)])
-            rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6) or rate
-            # A local model is much faster on a full batch, which is worth timing if there is time for it.
-            if not is_open(model) or rate * self.budget.seconds / 6 < 4 * _TIMED:
-                break
+        answered, rate = self._time_replies(model, ordered, self.budget.seconds)
         self.evaluator.seconds_a_call = 1 / rate if rate else None
         repairs = is_open(model) and ladder.planned(model, self.cases, ladder.MOST_CALLS)
         fitting = repairs.calls if isinstance(repairs, PlanStep) else 0
@@ -332,6 +323,26 @@ class _Diagnosis:
         calls = as_first_measured([self.budget.seconds, model.name], self.call_budget.made + calls)
         self.budget = replace(self.budget, calls=min(calls, 100_000) + fitting, fitting=fitting)
         self.call_budget.limit = self.budget.calls
+
+    def _time_replies(self, model: Model, cases: Sequence[Case], seconds: float) -> tuple[int, float]:
+        """Answer some of the cases, and return how many, and the replies a second of the last batch.
+
+        The first reply warms the model up. An open model goes on getting faster, as batches fill and its checks and
+        pictures are remembered. So its batches double for up to a third of the time, while cases need an answer.
+        """
+        began = time.monotonic()
+        self.evaluator.right(cases[:1])
+        answered, size, rate = 1, max(_TIMED, model.concurrency), 0.0
+        while True:
+            start, made = time.monotonic(), self.call_budget.made
+            self.evaluator.right(cases[answered : answered + size])
+            rate = (self.call_budget.made - made) / max(time.monotonic() - start, 1e-6) or rate
+            answered += size
+            size *= 2
+            is_needed = sum(map(self.evaluator.needs_asking, cases[answered : answered + size])) >= size / 2
+            spare = seconds / 3 - (time.monotonic() - began)
+            if not (is_open(model) and is_needed and size <= _MOST_TIMED and size < rate * spare):
+                return answered, rate
 
     @contextmanager
     def _running(self, step: PlanStep) -> Iterator[None]:
