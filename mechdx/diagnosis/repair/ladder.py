@@ -61,7 +61,7 @@ _BRANCHES = ("attn_out", "mlp_out")
 _SITE_WORDS = {"attn_out": "attention output", "mlp_out": "MLP output", "resid_pre": "residual stream"}
 _TIMED_ROWS = 4
 _FORWARDS_A_ROW = 1.4
-"""A fit's row starts part of the way up the model, and comes back down."""
+"""A fit's row goes up the model, and back down as far as its first edit."""
 _DEFAULT_WORK = 8000 * 16 * 12 * 768**2
 """Rows × tokens × layers × width²: 8,000 short rows of GPT-2."""
 

@@ -249,6 +249,12 @@ def train(
     return history
 
 
+def advance_share(advance: Advance | None, weight: float, done: float) -> None:
+    """Report progress in a part of a job that stands for `weight` of it."""
+    if advance:
+        advance(weight * done)
+
+
 def in_parts(batch: StoredBatch, rows: list[int]) -> list[list[int]]:
     """Return some rows of a batch, in parts that a pass has memory for."""
     most = batch.get("most_rows", len(batch["numbers"]))

@@ -13,7 +13,7 @@ import torch
 
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.executor import forward
-from mechdx.engine.worker.fitting import edited_pass, example_batches, store_examples, train, whole_pass
+from mechdx.engine.worker.fitting import advance_share, edited_pass, example_batches, store_examples, train, whole_pass
 from mechdx.engine.worker.scores import aim, score_of
 from mechdx.engine.worker.sites import by_token
 from mechdx.engine.worker.sweep.batches import start_runs
@@ -90,10 +90,12 @@ def learn_subspace(
     """Fit a basis on these pairs. Return it, each step's loss, and what `score_subspace` gives for the pairs."""
     settings = {**settings, "halved": []}
     with torch.no_grad():
-        pairs, stored = _store_pairs(root, layout, cases, settings, partial(_advance, advance, _STORING_SHARE))
+        pairs, stored = _store_pairs(root, layout, cases, settings, partial(advance_share, advance, _STORING_SHARE))
         weights = settings["basis"].clone()
         losses = partial(_losses, root, layout, pairs, weights, settings)
-        history = train([weights], stored, losses, schedule, settings, partial(_advance, advance, 1 - _STORING_SHARE))
+        history = train(
+            [weights], stored, losses, schedule, settings, partial(advance_share, advance, 1 - _STORING_SHARE)
+        )
         basis = orthonormal(weights.detach())
         return {**_scored(root, layout, pairs, stored, {**settings, "basis": basis}), "basis": basis, "losses": history}
 
@@ -107,7 +109,7 @@ def score_subspace(
 ) -> InterchangeOutput:
     """Run each pair with the basis interchanged, with the whole site, and with each random basis."""
     with torch.no_grad():
-        pairs, stored = _store_pairs(root, layout, cases, settings, partial(_advance, advance, 1))
+        pairs, stored = _store_pairs(root, layout, cases, settings, partial(advance_share, advance, 1))
         return _scored(root, layout, pairs, stored, settings)
 
 
@@ -242,8 +244,3 @@ def _note_outcomes(root: Envoy, layout: Layout, pairs: list[StoredPair], out: Pa
     tops = out["logits"][:, 0].argmax(-1).tolist()
     for pair, margin, top in zip(pairs, _margins(root, layout, pairs, out).tolist(), tops, strict=True):
         pair["outcomes"].append((margin, top in pair["aim"]["against"]))
-
-
-def _advance(advance: Advance | None, weight: float, share: float) -> None:
-    if advance:
-        advance(weight * share)

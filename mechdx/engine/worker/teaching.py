@@ -19,7 +19,7 @@ import torch
 from mechdx.engine.worker.attention import to_device
 from mechdx.engine.worker.edits import apply_edits
 from mechdx.engine.worker.executor import apply
-from mechdx.engine.worker.fitting import edited_pass, example_batches, in_parts, store_examples, train
+from mechdx.engine.worker.fitting import advance_share, edited_pass, example_batches, in_parts, store_examples, train
 from mechdx.engine.worker.sites import unembed
 from mechdx.engine.worker.sweep.batches import group_runs, start_runs
 
@@ -91,7 +91,7 @@ def teach(
     examples = [example.copy() for example in examples]
     with torch.no_grad():
         stored, samples = _store(root, layout, examples, settings)
-        _advance(advance, _STORING_SHARE, 1)
+        advance_share(advance, _STORING_SHARE, 1)
         generator = torch.Generator().manual_seed(schedule["seed"])
         learners = [_learner(samples, number, settings, generator) for number in range(len(settings["sites"]))]
         logprobs = partial(_logprobs, root, layout, examples, learners, settings)
@@ -102,7 +102,7 @@ def teach(
             partial(_answer_losses, examples, logprobs),
             schedule,
             settings,
-            partial(_advance, advance, 1 - _STORING_SHARE),
+            partial(advance_share, advance, 1 - _STORING_SHARE),
             partial(_divergence, root, layout, examples, logprobs, passages, settings["neutral_weight"]),
         )
         scores = {}
@@ -280,8 +280,3 @@ def _divergence(
     reference = _read_out(root, layout, batch, examples[batch["numbers"][row]]["reference"])
     terms = reference.exp() * (reference - logprobs(batch, [row])[0])
     return weight * terms.masked_fill(reference.isneginf(), 0).sum(-1).mean()
-
-
-def _advance(advance: Advance | None, weight: float, share: float) -> None:
-    if advance:
-        advance(weight * share)

@@ -9,6 +9,7 @@ import torch
 
 from mechdx.engine.worker.checks.run import unembed_residual
 from mechdx.engine.worker.executor import apply
+from mechdx.engine.worker.fitting import advance_share
 from mechdx.engine.worker.measures.lenses import divergence, residuals, translate
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def train(
     together = max(1, settings["store_bytes"] // (20 * width * width))
     best: list[Snapshot] = []
     for depths in torch.arange(n_depths - 1).split(together):
-        report = partial(_advance_share, advance, len(depths) / (n_depths - 1))
+        report = partial(advance_share, advance, len(depths) / (n_depths - 1))
         best += _train_depths(readout, data, depths.tolist(), settings, report)
     maps = {depth: [snapshot["weight"], snapshot["bias"]] for depth, snapshot in enumerate(best)}
     tuned_kl = _losses(readout, data["test"], maps, settings)
@@ -105,11 +106,6 @@ def train(
         "tuned_kl": torch.tensor(list(tuned_kl.values())),
         "plain_kl": torch.tensor(list(plain_kl.values())),
     }
-
-
-def _advance_share(advance: Advance | None, share: float, done: float) -> None:
-    if advance:
-        advance(done * share)
 
 
 def _train_depths(
