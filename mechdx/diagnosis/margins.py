@@ -46,12 +46,7 @@ def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[Margin 
     model.prefetch_spellings(cases, lambda case: scored_pair(model, case).clean, ["resid_pre", "sweep:resid_pre"])
     results: list[Margin | Exception] = []
     for batch in batched(cases, model):
-        pairs: list[Pair | Exception] = []
-        for case in batch:
-            try:
-                pairs.append(scored_pair(model, case))
-            except Exception as error:
-                pairs.append(isolated(error))
+        pairs = [_pair_or_error(model, case) for case in batch]
         if model.encoder.chat and any(isinstance(pair, Pair) and not pair.clean.form.chat for pair in pairs):
             journal.caveat(AS_COMPLETION)
         scores = iter(_sweep_margins(model, [pair for pair in pairs if isinstance(pair, Pair)], journal))
@@ -62,17 +57,21 @@ def margins(model: Any, cases: Sequence[Case], journal: Journal) -> list[Margin 
 
 def time_rows(model: WhiteBoxModel, cases: Sequence[Case], journal: Journal) -> tuple[float, float] | None:
     """Return the seconds that a case's row takes, and its tokens; None if fewer than two of the cases can be run."""
-    pairs = []
     with model.in_use(), suppress(CheckFailed):
-        for case in cases:
-            with suppress(CaseError):
-                pairs.append(scored_pair(model, case))
+        pairs = [pair for case in cases if isinstance(pair := _pair_or_error(model, case), Pair)]
         if len(pairs) > 1:
             _sweep_margins(model, pairs[:1], journal)  # it takes the checks
             began = time.monotonic()
             _sweep_margins(model, timed := pairs[1:], journal)
             return (time.monotonic() - began) / len(timed), mean(len(pair.clean) for pair in timed)
     return None
+
+
+def _pair_or_error(model: WhiteBoxModel, case: Case) -> Pair | Exception:
+    try:
+        return scored_pair(model, case)
+    except Exception as error:
+        return isolated(error)
 
 
 def _sweep_margins(model: WhiteBoxModel, pairs: list[Pair], journal: Journal) -> list[Margin | Exception]:

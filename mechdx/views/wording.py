@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from markupsafe import Markup, escape
 
-from mechdx.core.formatting import capitalized, count
+from mechdx.core.formatting import capitalized, count, fine_percent
 
 _NAME = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")
 _CHECK = re.compile(
@@ -31,14 +31,8 @@ def spelled_out(key: object) -> str:
 
 
 def share(value: float | None) -> str:
-    """Return a share in percent, never rounded to all or none."""
-    if value is None or value != value:
-        return "not measured"
-    if 0 < value <= 0.005:
-        return "<1%"
-    if 0.995 <= value < 1:
-        return ">99%"
-    return f"{value:.0%}"
+    """Return a share in percent, or say that there is none."""
+    return "not measured" if value is None or value != value else fine_percent(value)
 
 
 def check_lines(checks: Iterable[object]) -> list[tuple[bool, str]]:

@@ -9,7 +9,7 @@ import torch
 import mechdx
 from mechdx import Case, MechdxError
 from mechdx.core.journal import Journal
-from mechdx.diagnosis import remedy_trials
+from mechdx.diagnosis import margins, remedy_trials
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.plan import make_plan
 from mechdx.diagnosis.remedies.treatment import Treatment
@@ -239,6 +239,13 @@ def test_slow_replies_do_not_price_the_look_inside_out_of_a_budget_in_time(model
     calls = {step.key: step.calls for step in plan.steps}
     assert calls["answers"] == 80 and calls["mechanism"] > 200 and calls["repairs"] > 4000
     assert plan.calls <= budget.calls
+
+
+def test_a_case_that_cannot_be_encoded_does_not_end_the_timing_of_rows(model, monkeypatch):
+    cases, scored_pair = ruled(4), margins.scored_pair
+    monkeypatch.setattr(margins, "scored_pair", lambda model, case: scored_pair(model, case if case in cases else None))
+    seconds, tokens = margins.time_rows(model, [replace(cases[0], prompt="odd"), *cases], Journal())
+    assert seconds > 0 and tokens > 1
 
 
 def test_rungs_that_cannot_run_are_listed_with_the_reason(model):

@@ -475,4 +475,4 @@ def test_a_notebook_is_kept_small_and_its_marks_stay_in_place(monkeypatch):
 
 def test_a_share_is_never_rounded_to_all_or_none():
     shares = [wording.share(value) for value in (0, 0.001, 0.5, 0.999, 1, None, float("nan"))]
-    assert shares == ["0%", "<1%", "50%", ">99%", "100%", "not measured", "not measured"]
+    assert shares == ["0%", "0.1%", "50%", "99.9%", "100%", "not measured", "not measured"]
