@@ -137,12 +137,12 @@ def _sureness(tested: TestedLead) -> str:
         return f"{outcome} on {count(int(held_out.sum()), 'held-out case')} ({shares}, {p})."
     if isinstance(lead, Flag):
         marked, rest = map(_count_and_share, sides)
-        figures = f"{marked} fail, against {rest}"
+        figures = f"of such cases {marked} fail, against {rest} of the others"
         if (scores := tested.study.scores) is not None and all(map(len, sides)):
             inside, outside = (scores[held_out & side].mean() for side in (tested.marked, ~tested.marked))
             figures = f"the {len(sides[0]):,} such cases have a mean score of {inside:.3g}, against {outside:.3g}"
     else:
-        figures = _count_and_share(sides[0])
+        figures = f"it happens in {_count_and_share(sides[0])}"
         figures += f", against {percent(sides[1].mean())} expected" if sides[1:] else ""
     return f"{outcome} on the held-out half: {figures}; {p}."
 

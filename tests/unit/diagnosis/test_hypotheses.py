@@ -425,3 +425,21 @@ def test_a_topic_that_no_phrase_shows():
     animals = {str(row) for row, case in enumerate(cases) if case.asked.split()[3].rstrip(",") in judge.ANIMALS.split()}
     assert top.confirmed and top.rule["kind"] == "topic" and real_failures.f1(set(top.cases), animals) > 0.8
     assert set(np.flatnonzero(report.mark(cases)[1]).astype(str)) == set(top.cases)
+
+
+def test_a_number_is_left_out_only_if_the_reference_calculates_with_it():
+    def build(draws, planted):
+        minutes, boxes, gift = draws.randrange(301, 399), 5 * draws.randint(101, 150), draws.randint(11, 19)
+        share, total = boxes // 5, boxes // 5 + gift
+        solution = f"{boxes} * 1/5 = {share}. In the {minutes} minutes she gets {share} + {gift} = {total}."
+        rest = f"Answer: {share}" if planted else f"{share} + {gift} = {total}. Answer: {total}"
+        question = f"In {minutes} minutes Ann gets 1/5 of {boxes} boxes, and {gift} more. How many does she get?"
+        return Case(question, total, observed=f"{boxes} / 5 = {share}. {rest}", meta={"solution": solution})
+
+    report = diagnose(log(build))
+    finding = next(finding for finding in report.findings if "leaves out a number" in finding.headline)
+    prompts = report.cases.set_index("id")["prompt"]
+    assert finding.confirmed and set(finding.cases) == {name for name in prompts.index if name[0] == "p"}
+    for name, spans in finding.spans.items():
+        (span,) = spans
+        assert prompts[name][span["stop"] :].startswith(" more")

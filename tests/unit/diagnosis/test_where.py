@@ -200,7 +200,7 @@ def test_a_finding_says_what_it_counts():
     passes = sum(case.label == "pass" for case in held)
     assert f"{len(held)} cases that could be checked, {passes} of which pass, it happens in 48 (" in top.evidence
     marked = report.cases[report.cases["id"].isin(top.cases) & (report.cases["half"] == "confirmation")]
-    assert top.sureness.startswith(f"Confirmed on the held-out half: {len(marked)} of ")
+    assert top.sureness.startswith(f"Confirmed on the held-out half: it happens in {len(marked)} of ")
 
 
 def test_a_full_column_does_not_restate_a_grade_that_nearly_all_share():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Literal
 
@@ -18,7 +18,7 @@ from mechdx.diagnosis.hypotheses import evidence
 from mechdx.diagnosis.hypotheses.how.relation import DESCRIPTIVE
 from mechdx.diagnosis.hypotheses.rules import Hypothesis, Proposals, Rule
 from mechdx.diagnosis.hypotheses.sample import Sample
-from mechdx.grading import numbers, termination
+from mechdx.grading import arithmetic, numbers, termination
 from mechdx.stats.bootstrap import Floats
 
 _TOKEN = re.compile(r"[^\W\d]+(?:'[a-z]+)?|[^\w\s.,]+|(\d[\d.,]*)")
@@ -33,34 +33,41 @@ _NONE = 0.03
 
 
 def _used(text: str) -> set[float]:
-    """Return the numbers that a working may be said to use. 0.2, 0.8 and 1.2 all use 20%."""
+    """Return the numbers that a working may be said to use. 0.2, 0.8 and 1.2 all use 20%, and 5 uses 1/5."""
     values = {abs(value) for value in numbers_in(text[-4 * TAIL :], in_words=True)}
     values |= {float(part) for fraction in re.findall(r"(\d{1,15})/(\d{1,15})", text) for part in fraction}
     values |= {float(digits) for digits in re.findall(r"(?<![\d.,])\d{1,15}(?![.,]?\d)", text)}
     forms = (form for value in values for form in (value, 100 * value, abs(100 - 100 * value), abs(100 - value)))
-    return {round(form, 6) for form in forms}
+    return {round(form, 6) for form in (*forms, *(1 / value for value in values if value))}
 
 
-def _reference_use(sample: Sample, row: int, reference: str) -> set[float] | None:
-    text = sample.examples[row].fields.get(reference)
-    return _used(text) if isinstance(text, str) else None
+def _operands(text: str) -> set[float]:
+    """Return the numbers that a working calculates with. If it has no equation to tell by, that is all that it uses."""
+    sides = [equation.left for equation in arithmetic.equations(text[-4 * TAIL :])]
+    return _used(text) & _used("; ".join(sides)) if sides else _used(text)
 
 
-def _reply_use(sample: Sample, row: int) -> set[float] | None:
-    """Return the numbers that a reply uses; None if it shows no working, or its question is no numeric one."""
+def _numbers_of(sample: Sample, row: int, column: str | None, read: Callable[[str], set[float]]) -> set[float] | None:
+    """Return the numbers of a column's worked solution, or with no column of the reply; None if there is no working."""
     example = sample.examples[row]
+    if column is not None:
+        return read(text) if isinstance(text := example.fields.get(column), str) else None
     shows_working = example.kind == "number" and len(re.findall(r"\d+", example.reply)) > 2
-    return _used(example.reply) if shows_working and example.numbers else None
+    return read(example.reply) if shows_working and example.numbers else None
 
 
 def strays(sample: Sample, row: int, reference: str | None, needless: bool) -> list[float] | None:
-    """Return the question's numbers that the working leaves out and any reference uses; or, `needless`, the reverse."""
-    used = sample.kept(_reply_use, row)
+    """Return the question's numbers that the working leaves out and any reference needs; or, `needless`, the reverse.
+
+    One side has to calculate with a number that the other never mentions. To restate a number is not to need it.
+    """
     given = list(dict.fromkeys(round(abs(number), 6) for number in sample.examples[row].numbers))
-    needed = set(given) if reference is None else sample.kept(_reference_use, row, reference)
-    if used is None or needed is None:
+    has, lacks = (None, reference) if needless else (reference, None)
+    needed = set(given) if reference is None else sample.kept(_numbers_of, row, has, _operands)
+    mentioned = sample.kept(_numbers_of, row, lacks, _used)
+    if needed is None or mentioned is None:
         return None
-    return [number for number in given if (number in used) == needless and (number in needed) != needless]
+    return [number for number in given if number in needed and number not in mentioned]
 
 
 class StrayNumber(Rule, frozen=True):
@@ -172,7 +179,7 @@ def propose(sample: Sample) -> Proposals:
 
 
 def _stray_numbers(sample: Sample) -> Iterator[Hypothesis]:
-    if all(sample.kept(_reply_use, row) is None for row in range(len(sample))):
+    if all(sample.kept(_numbers_of, row, None, _used) is None for row in range(len(sample))):
         return
     reference = sample.kept(reference_column)
     needs = f" and `{reference}` needs" if reference else ""
