@@ -12,6 +12,7 @@ import torch
 
 import mechdx
 from mechdx import Case, MechdxError
+from mechdx.engine.weights import promotion
 from tests.support import oracle, tiny
 from tests.support.contract import TEXT_ANALYZERS, assert_same_result, enough, quick
 from tests.support.helpers import analyze, token, trace
@@ -226,9 +227,17 @@ def test_two_hundred_traces_do_not_grow_the_process(model, work):
     assert memory - memory_before < 8e6
 
 
+def unwatched(function, *args, **kwargs):
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
+
+
 @TEXT_ANALYZERS
 @pytest.mark.slow
-def test_the_device_is_not_waited_for_layer_by_layer(words, analyzer):
+def test_the_device_is_not_waited_for_layer_by_layer(words, analyzer, monkeypatch):
+    # To label units, each layer's weights are proved on the CPU. That is done once a run, and in no pass.
+    monkeypatch.setattr(promotion, "with_weights", partial(unwatched, promotion.with_weights))
+
     def waits(depth):
         model = mechdx.load(tiny.llama(num_hidden_layers=depth), tokenizer=words)
         run = partial(analyzer(**quick(analyzer)).run, model, enough(analyzer, tiny.WIDE), progress=False)

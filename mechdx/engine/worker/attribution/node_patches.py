@@ -21,7 +21,7 @@ from mechdx.engine.worker.scores import score_of
 from mechdx.engine.worker.sweep.batches import after_prefix, grow, in_batches, stacked, with_embedding_std
 
 if TYPE_CHECKING:
-    from typing import TypedDict
+    from typing import TypeAlias, TypedDict
 
     from jaxtyping import Float
     from torch import Tensor
@@ -50,6 +50,9 @@ if TYPE_CHECKING:
         slopes: Gradients
         explained: dict[SiteKey | None, Tensor]
         """In the running pass, what has reached a dictionary's features, to be taken off its error term."""
+
+    Arrivals: TypeAlias = list[tuple[dict[int, Node], Float[Tensor, "row position target"]]]
+    """For each site, some of its nodes by their numbers, and the (clean − value) · gradient that reached them."""
 
 
 def patch_nodes(
@@ -155,19 +158,21 @@ def _effects(
     row = patched["row"]
     first = int("share_batches" in settings["shortcuts"])
     plan = _plan(layout, settings, patched, sources, first)
-    arriving = torch.zeros(first + len(sources), len(settings["nodes"]) + 1)
     holders = settings["node_sites"]
     patches: Actions = {}
     held: Actions = {}
+    arrivals: Arrivals = []
     for index, holder in enumerate(holders):
         # An error term's site is not held in the rows of its own units, which act through it.
         n_earlier = sum(own < index and holders[own]["site"] != holder.get("units") for own, _, _ in sources)
-        holds = _holds(layout, settings, index, patched, arriving[: first + n_earlier]) if n_earlier else {}
+        holds = _holds(layout, settings, index, patched, first + n_earlier, arrivals) if n_earlier else {}
         rows = {number: node for number, node in enumerate(sources, first) if node[0] == index}
         own_patches = _patches(layout, holder, patched, rows)
         patches, held = joined(patches, own_patches), joined(held, holds, own_patches)
     outs = (forward(root, layout, {**plan, "actions": actions}) for actions in (patches, held))
     scores = [score_of(root, layout, row["aim"], out, slice(None)).cpu() for out in outs]
+    arriving = torch.zeros(first + len(sources), len(settings["nodes"]) + 1)
+    _enter(arrivals, patched["cut"], arriving)
     exact, arriving[:, -1] = (row["clean_score"] - score for score in scores)
     if first:
         exact, arriving = exact[1:] - exact[0], arriving[1:] - arriving[0]
@@ -233,19 +238,22 @@ def _add(part: tuple[int | slice, ...], step: Tensor, target: Tensor) -> None:
     target[part] += step
 
 
-def _holds(layout: Layout, settings: AttributionSettings, index: int, patched: Patched, arriving: Tensor) -> Actions:
-    """Return the actions that note what reaches a site's nodes, and hold them, in as many rows as `arriving` has.
+def _holds(
+    layout: Layout, settings: AttributionSettings, index: int, patched: Patched, n_rows: int, arrivals: Arrivals
+) -> Actions:
+    """Return the actions that note what reaches a site's nodes, and hold them, in the first `n_rows` rows.
 
     Features are held with their error term, at the site that they write. They are encoded where they are read.
     """
     holder = settings["node_sites"][index]
     site = holder["site"]
-    targets = {number: node for number, node in enumerate(settings["nodes"]) if node[0] == index}
+    own = {number: node for number, node in enumerate(settings["nodes"]) if node[0] == index}
+    targets = {number: node for number, node in own.items() if not 0 <= node[1] < patched["cut"]}
     if holder["kind"] == "feature":
         dictionary = layout["dictionaries"][site[0]]
-        note = partial(_note_features, patched, site, dictionary["encode"], targets, arriving)
+        note = partial(_note_features, patched, site, dictionary["encode"], targets, n_rows, arrivals)
         return {(site[0], dictionary["reads"]): [{"op": "call", "function": note}]}
-    return {site: [{"op": "call", "function": partial(_hold, patched, holder, targets, arriving)}]}
+    return {site: [{"op": "call", "function": partial(_hold, patched, holder, targets, n_rows, arrivals)}]}
 
 
 def _note_features(
@@ -253,36 +261,38 @@ def _note_features(
     site: SiteKey,
     encode: Callable[[Tensor], Tensor],
     targets: dict[int, Node],
-    arriving: Tensor,
+    n_rows: int,
+    arrivals: Arrivals,
     read: Tensor,
 ) -> None:
-    products = (patched["clean"][site] - encode(read[: len(arriving)])) * patched["slopes"][site]
+    products = (patched["clean"][site] - encode(read[:n_rows])) * patched["slopes"][site]
     patched["explained"][site] = products.sum(-1, keepdim=True)
-    _note(products, patched["cut"], targets, arriving)
+    _note(products, targets, arrivals)
 
 
-def _hold(patched: Patched, holder: NodeSite, targets: dict[int, Node], arriving: Tensor, value: Tensor) -> None:
+def _hold(
+    patched: Patched, holder: NodeSite, targets: dict[int, Node], n_rows: int, arrivals: Arrivals, value: Tensor
+) -> None:
     site = holder["site"]
-    rows = value[: len(arriving)]
+    rows = value[:n_rows]
     if targets:
         products = (patched["clean"][site].float() - rows).mul_(patched["slopes"][site])
         if holder["kind"] in WHOLE_VECTORS:
             products = products.flatten(2).sum(-1, keepdim=True) - patched["explained"].pop(holder.get("units"), 0)
-        _note(products, patched["cut"], targets, arriving)
+        _note(products, targets, arrivals)
     rows.copy_(patched["clean"][site])
 
 
-def _note(
-    products: Float[Tensor, "row position unit"],
-    cut: int,
-    targets: dict[int, Node],
-    arriving: Float[Tensor, "row node"],
-) -> None:
-    """Write each target's (clean − value) · gradient into its column of `arriving`."""
-    reached = {number: node for number, node in targets.items() if not 0 <= node[1] < cut}
-    if not reached:
-        return
-    own = products[..., to_device([unit for _, _, unit in reached.values()], products)].cpu()
-    own = torch.cat([own, own.sum(1, keepdim=True)], 1)  # the sum is for the position -1
-    positions = [max(position - cut, -1) for _, position, _ in reached.values()]
-    arriving[:, list(reached)] = own[:, positions, list(range(len(reached)))]
+def _note(products: Float[Tensor, "row position unit"], targets: dict[int, Node], arrivals: Arrivals) -> None:
+    """Keep the targets' products. They stay on their device, so that the pass does not wait for it."""
+    if targets:
+        arrivals.append((targets, products[..., to_device([unit for _, _, unit in targets.values()], products)]))
+
+
+def _enter(arrivals: Arrivals, cut: int, arriving: Float[Tensor, "row node"]) -> None:
+    """Write what reached each target into its column of `arriving`."""
+    for targets, products in arrivals:
+        own = products.cpu()
+        own = torch.cat([own, own.sum(1, keepdim=True)], 1)  # the sum is for the position -1
+        positions = [max(position - cut, -1) for _, position, _ in targets.values()]
+        arriving[: len(own), list(targets)] = own[:, positions, list(range(len(targets)))]

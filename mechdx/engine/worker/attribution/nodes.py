@@ -116,7 +116,8 @@ def node_estimates(
             totals[index] = totals[index] + (products if settings["by_position"] else products.sum(1, keepdim=True))
     before = batch["cut"] if settings["by_position"] else 0  # the two runs are the same there
     steps = max(settings["midpoints"], 1)
-    return [torch.nn.functional.pad(total / steps, (0, 0, before, 0)).cpu() for total in totals]
+    estimates = [torch.nn.functional.pad(total / steps, (0, 0, before, 0)) for total in totals]
+    return [estimate.cpu() for estimate in estimates]  # in a row, so that the device is waited for once
 
 
 def slopes_under(root: Envoy, layout: Layout, batch: PairBatch, actions: Actions, sites: list[SiteKey]) -> Gradients:

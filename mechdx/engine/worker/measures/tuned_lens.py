@@ -67,6 +67,8 @@ if TYPE_CHECKING:
 PARTS = ("train", "stop", "test")
 _PATIENCE = 3
 """Evaluations without a gain, after which a depth is left as it was at its best."""
+_STARTS_SHARE = 0.25
+"""About how much of a fit's time goes to choosing where it starts."""
 _RIDGES = (0.01, 0.1, 1.0)
 """The penalties that a regression is tried with, as multiples of the residuals' mean variance."""
 _SAMPLED = 4096
@@ -127,9 +129,11 @@ def train(
     if settings["steps"]:
         best = []
         for depths in torch.arange(n_depths - 1).split(max(1, settings["store_bytes"] // (20 * width * width))):
-            report = partial(advance_share, advance, len(depths) / (n_depths - 1))
-            starts = _best_starts(head, data, dict.fromkeys(depths.tolist(), zero), settings)
-            best += _train_depths(head, data, starts, settings, report)
+            share = len(depths) / (n_depths - 1)
+            starting = partial(advance_share, advance, share * _STARTS_SHARE)
+            training = partial(advance_share, advance, share * (1 - _STARTS_SHARE))
+            starts = _best_starts(head, data, dict.fromkeys(depths.tolist(), zero), settings, starting)
+            best += _train_depths(head, data, starts, settings, training)
         maps = {depth: [snapshot["weight"], snapshot["bias"]] for depth, snapshot in enumerate(best)}
         tuned_kl = _losses(exact, data["test"], maps, settings)
     return {
@@ -141,7 +145,9 @@ def train(
     }
 
 
-def _best_starts(head: Head, data: dict[str, Tensor], zero_maps: Maps, settings: FitSettings) -> dict[int, Snapshot]:
+def _best_starts(
+    head: Head, data: dict[str, Tensor], zero_maps: Maps, settings: FitSettings, advance: Advance
+) -> dict[int, Snapshot]:
     """Return for each depth of `zero_maps` whichever does best on the "stop" part: that map, or a regression."""
     states = data["train"]
     losses = _losses(head, data["stop"], zero_maps, settings)
@@ -151,6 +157,7 @@ def _best_starts(head: Head, data: dict[str, Tensor], zero_maps: Maps, settings:
         for depth, loss in _losses(head, data["stop"], maps, settings).items():
             if loss < best[depth]["loss"]:
                 best[depth] = _snapshot(maps[depth], loss, 0)
+        advance(1 / len(_RIDGES))
     return best
 
 
