@@ -103,7 +103,7 @@ def test_ioi_circuit(run):
 @pytest.mark.slow
 def test_false_yes(run):
     shown = run("03_false_yes")
-    assert "Yes, there is a bee" in shown.text and "the image carries most of the effect up to layer 8" in shown.text
+    assert "Yes, there is a bee" in shown.text and "The image carries most of the effect up to layer 8" in shown.text
     assert 0 < shown.number("no bud:") < shown.number("a bee in the dahlia photo:") < 1 and shown.plots == 2
     for refused in ("a cat in the dahlia photo:", "a bee in the pagoda photo:", "no blooms:", "the bloom alone:"):
         assert shown.number(refused) < 0
