@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mechdx.core.case import MEDIA, Case, Label, is_token_ids
+from mechdx.core.case import Case, Label, is_token_ids
 from mechdx.core.errors import MechdxError
 from mechdx.core.formatting import abridged_list, count
 from mechdx.core.journal import Journal
-from mechdx.diagnosis.case_texts import cell_text, earlier_messages, prompt_of, reply_of
+from mechdx.diagnosis.case_texts import cell_text, earlier_messages, media_names, prompt_of, reply_of
 from mechdx.diagnosis.columns import columns_of, spelled
 from mechdx.diagnosis.evaluator import Evaluator, Graded
 from mechdx.diagnosis.examples import Example
@@ -80,7 +78,7 @@ def case_table(study: Study, explanations: Sequence[str]) -> pd.DataFrame:
         "steps": [len(example.trajectory.steps) if example.trajectory else 0 for example in study.examples],
         "earlier_messages": list(map(earlier_messages, cases)),
         "foil": [cell_text(case.foil) for case in cases],
-        "media": list(map(_media_names, cases)),
+        "media": list(map(media_names, cases)),
     }
     columns |= {name: values for name, values in optional.items() if any(values)}
     if pd.notna(study.margins).any():
@@ -97,8 +95,3 @@ def metadata(examples: Sequence[Example]) -> dict[str, Any]:
         if len(set(values)) > 1 and (2 * values.count(None) < len(values) or len(set(values)) <= 20):
             table[f"meta.{name}"] = pd.Series(values, dtype=object)
     return table
-
-
-def _media_names(case: Case) -> str:
-    media = [(name, medium) for name in MEDIA if (medium := getattr(case, name)) is not None]
-    return ", ".join(Path(medium).name if isinstance(medium, str | PathLike) else f"({name})" for name, medium in media)

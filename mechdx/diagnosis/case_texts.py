@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from os import PathLike
+from pathlib import Path
 
 from mechdx.agents.rendering import step_texts, trajectory_of
-from mechdx.core.case import Case, last_turn, texts_of
+from mechdx.core.case import MEDIA, Case, last_turn, texts_of
 from mechdx.core.errors import CaseError
+from mechdx.media.items import items_of
 from mechdx.prompts.messages import posed
 
 
@@ -31,6 +34,16 @@ def earlier_messages(case: Case) -> str:
     if isinstance(messages, str) or case.trajectory is not None:
         return ""
     return "\n".join(f"{turn['role']}: {' '.join(texts_of(turn))}" for turn in messages[: last_turn(messages)])
+
+
+def media_names(case: Case) -> str:
+    """Return the names of a case's media files, and the kind of each item that is no file."""
+    names = []
+    for medium in MEDIA:
+        with suppress(CaseError):
+            items = items_of(medium, getattr(case, medium))
+            names += [Path(item).name if isinstance(item, str | PathLike) else f"({medium})" for item in items]
+    return ", ".join(names)
 
 
 def steps_of(case: Case) -> list[str]:

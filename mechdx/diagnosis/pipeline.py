@@ -32,6 +32,7 @@ from mechdx.core.validation import Count, Natural, check_option
 from mechdx.core.versions import versions
 from mechdx.diagnosis import analyzer_runs, case_table, failure_groups, proposing, relatedness, remedy_trials, split
 from mechdx.diagnosis.budget import Budget
+from mechdx.diagnosis.case_pictures import pictures_of
 from mechdx.diagnosis.evaluator import Evaluator
 from mechdx.diagnosis.examples import Features, read_examples
 from mechdx.diagnosis.explanations import explanations
@@ -135,6 +136,7 @@ def diagnose(
     with resumable("diagnose", diagnosis.cases, checkpoint) as meter:
         report = diagnosis.run(meter)
     report.about["evaluation"] = name or name_of(cases)
+    report.pictures = pictures_of(diagnosis.cases, (report.cases["label"] == "fail").tolist())
     return report
 
 

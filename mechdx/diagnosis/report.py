@@ -55,6 +55,8 @@ class Report:
     `calls`: those `made` and `shared`, and any `requests`, `cache_hits` and replies `reused` to resume a run."""
     incomplete: str | None = None
     """If an outage cut the run short, a sentence that says so. The `verdict` then begins with it."""
+    pictures: dict[str, str] = field(default_factory=dict)
+    """By id, a small JPEG of a case's images, in base64, for the page. Up to 500 cases have one, failures first."""
 
     @property
     def not_run(self) -> dict[str, str]:
@@ -144,6 +146,7 @@ class Report:
                 "caveats": self.caveats,
                 "about": self.about,
                 "cases": self.cases.to_dict("records"),
+                "pictures": self.pictures,
             }
         )
         return record

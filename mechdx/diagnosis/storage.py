@@ -96,6 +96,7 @@ def read_fields(path: Path) -> dict[str, Any]:
         return dict(
             **{name: manifest[name] for name in ("status", "verdict", "counts", "caveats", "about")},
             incomplete=manifest.get("incomplete"),
+            pictures=dict(manifest.get("pictures", {})),
             findings=[_finding(entry) for entry in manifest["findings"]],
             remedies=[
                 Remedy(**entry | {"treatment": Treatment(**entry["treatment"])}) for entry in manifest["remedies"]

@@ -28,8 +28,8 @@ def local_file(item: Any, what: str) -> Path:
     return path
 
 
-def read_image(item: Any) -> Image:
-    """Open a path, a PIL image or an array."""
+def read_image(item: Any, least_side: int | None = None) -> Image:
+    """Open a path, a PIL image or an array. A JPEG file may be decoded smaller, down to `least_side`."""
     from PIL import Image
 
     if isinstance(item, Image.Image):
@@ -44,6 +44,8 @@ def read_image(item: Any) -> Image:
         ):
             if file.width * file.height > MAX_PIXELS:
                 raise CaseError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+            if least_side:
+                file.draft(None, (least_side, least_side))
             return _upright_rgb(file)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise CaseError(f"{path} cannot be read as an image ({first_line(error)}).") from error

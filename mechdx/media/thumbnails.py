@@ -1,16 +1,17 @@
-"""Small copies of a case's media, each with the patches that lie on it: what an overlay is drawn from."""
+"""Small copies of a case's media, for a case's card on a page, and with their patches for an overlay."""
 
 from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mechdx.media.grids import Grid
+from mechdx.media.images import read_image
 from mechdx.media.items import MediaItem
 from mechdx.media.token_maps import Map
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _LONGEST_SIDE = {"image": 512, "video": 256}
 _WAVEFORM = (1024, 128)
+_CARD_SIDE, _GAP = 256, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,20 @@ def pictures(token_map: Map) -> list[Picture]:
             jpeg = _jpeg(image, _LONGEST_SIDE.get(token_map.medium, _WAVEFORM[0]))
             thumbnails.append(Picture(index, jpeg, aspect, caption, seconds, positions[shown], boxes[shown]))
     return thumbnails
+
+
+def side_by_side(images: Sequence[Any]) -> str:
+    """Return small copies of a case's images in a row, as one JPEG in base64. It has none of their files' metadata."""
+    from PIL import Image
+
+    copies = [read_image(image, _CARD_SIDE) for image in images]
+    for copy in copies:
+        copy.thumbnail((_CARD_SIDE, _CARD_SIDE))
+    lefts = np.cumsum([0, *(copy.width + _GAP for copy in copies)]).tolist()
+    row = Image.new("RGB", (lefts[-1] - _GAP, max(copy.height for copy in copies)), "white")
+    for copy, left in zip(copies, lefts, strict=False):
+        row.paste(copy, (left, 0))
+    return _jpeg(row, max(row.size)).decode()
 
 
 def _parts(medium: str, item: MediaItem, grids: list[Grid]) -> Iterator[tuple[PilImage, str, np.ndarray, np.ndarray]]:

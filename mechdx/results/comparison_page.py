@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mechdx.views.axes import texts_of
 from mechdx.views.case_browser import CaseBrowser, Side
 from mechdx.views.documents import document
 
@@ -23,7 +24,11 @@ def comparison_page(result: Any, notes: Sequence[object], *, in_notebook: bool =
     table: pd.DataFrame = result.table
     first, second = (str(result.about.get(side, side.upper())) for side in "ab")
     filters = {"change": "Change", "label_a": "Before", "label_b": "After"}
-    browser = CaseBrowser(table.drop(columns="status"), filters, [Side(first, "_a"), Side(second, "_b")])
+    pictures = {}
+    if "picture_jpeg" in result.arrays:
+        ids, jpegs = (texts_of(result.arrays, name, ["pictured_case"]) for name in ("pictured_case", "picture_jpeg"))
+        pictures = dict(zip(ids, jpegs, strict=True))
+    browser = CaseBrowser(table.drop(columns="status"), filters, pictures, [Side(first, "_a"), Side(second, "_b")])
     findings = result.summary.get("findings", [])
     for number, finding in enumerate(findings, 1):
         spans = {

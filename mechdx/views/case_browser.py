@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -45,14 +46,21 @@ class Selection:
 class CaseBrowser:
     """A table of cases as text, with the selections that the page links to."""
 
-    def __init__(self, table: pd.DataFrame, filters: Mapping[str, str], sides: Sequence[Side] = (Side(),)) -> None:
-        """`filters` has the titles of the columns that always have a filter."""
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        filters: Mapping[str, str],
+        pictures: Mapping[str, str],
+        sides: Sequence[Side] = (Side(),),
+    ) -> None:
+        """`filters` has the titles of the columns that always have a filter, and `pictures` base64 JPEGs by id."""
         self.columns = {str(name): [_cell(value) for value in column.tolist()] for name, column in table.items()}
         self.numeric = [str(name) for name in table.select_dtypes("number")]
         self.filters = {name: title for name, title in filters.items() if any(self.columns.get(name, ()))}
         self.sides = sides
         self.selections: dict[str, Selection] = {}
         self.row_of = {case_id: row for row, case_id in enumerate(self.columns.get("id", ()))}
+        self.pictures = {self.row_of[name]: str(jpeg) for name, jpeg in pictures.items() if name in self.row_of}
 
     def cell(self, column: str, row: int) -> str:
         """Return a cell, which is empty if there is no such column."""
@@ -97,7 +105,7 @@ class CaseBrowser:
         def drawbacks(row: int) -> tuple[bool, ...]:
             is_marked = any(span["start"] < span["stop"] for span in selection.spans.get(row, ()))
             is_clear = self.cell(f"prediction{last}", row) in ("", self.cell("foil", row))
-            return self.cell(f"label{last}", row) != "fail", not is_marked, not is_clear
+            return self.cell(f"label{last}", row) != "fail", row not in self.pictures, not is_marked, not is_clear
 
         def length(row: int) -> int:
             names = ("prompt", "expected", f"reply{last}", "explanation")
@@ -112,6 +120,7 @@ class CaseBrowser:
     def packed(self, paths: LocalPaths, max_bytes: int | None) -> str:
         """Return all that the script needs. Long texts are cut until it fits in `max_bytes`."""
         columns = {name: [paths.hidden(cell) for cell in cells] for name, cells in self.columns.items()}
+        pictures = self._rows_by_picture(None if max_bytes is None else max_bytes // 2)
         for limit in _TEXT_LIMITS:
             selections = [
                 {
@@ -130,6 +139,7 @@ class CaseBrowser:
                     "filters": list(self.filters.items()),
                     "sides": [{"name": paths.hidden(side.name), "suffix": side.suffix} for side in self.sides],
                     "selections": selections,
+                    "pictures": list(pictures.items()),
                     "limit": limit,
                     "longestCell": LONGEST_CELL,
                 }
@@ -137,6 +147,14 @@ class CaseBrowser:
             if max_bytes is None or len(pack) <= max_bytes:
                 break
         return pack
+
+    def _rows_by_picture(self, max_bytes: int | None) -> dict[str, list[int]]:
+        """Return the rows that have each picture, for as many of the first pictures as fit in `max_bytes`."""
+        rows: dict[str, list[int]] = {}
+        for row, jpeg in self.pictures.items():
+            rows.setdefault(jpeg, []).append(row)
+        sizes = zip(rows, accumulate(map(len, rows)), strict=True)
+        return {jpeg: rows[jpeg] for jpeg, size in sizes if max_bytes is None or size <= max_bytes}
 
     def _placed(self, row: int, spans: Sequence[CellSpan], paths: LocalPaths, limit: int | None) -> list[CellSpan]:
         """Return spans as places in the cells that the script gets, in the UTF-16 units that JavaScript counts."""

@@ -10,12 +10,15 @@ import re
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 import mechdx
 from mechdx.agents.rendering import trajectory_of
 from mechdx.core.files import as_csv
+from mechdx.diagnosis import case_pictures
 from mechdx.diagnosis.page import html as reports
 from mechdx.diagnosis.records import DiagnosisPlan, Group, PlanStep
 from mechdx.results import html as results
@@ -476,3 +479,59 @@ def test_a_notebook_is_kept_small_and_its_marks_stay_in_place(monkeypatch):
 def test_a_share_is_never_rounded_to_all_or_none():
     shares = [wording.share(value) for value in (0, 0.001, 0.5, 0.999, 1, None, float("nan"))]
     assert shares == ["0%", "0.1%", "50%", "99.9%", "100%", "not measured", "not measured"]
+
+
+def photographed(folder):
+    """Cases that fail on a red photo. One has a second image, and the last one's file is missing."""
+    for colour in ("red", "blue"):
+        Image.new("RGB", (1200, 800), colour).save(folder / f"{colour}.jpg", comment="my address")
+    cases = [
+        mechdx.Case(f"Is there thing {at}?", "no", observed=("yes", "no")[at % 2], id=f"c{at}", image=folder / name)
+        for at, name in enumerate(["red.jpg", "blue.jpg"] * 20)
+    ]
+    both = [folder / "blue.jpg", Image.new("RGB", (100, 100), "lime")]
+    return [*cases[:-3], replace(cases[-3], image=both), cases[-2], replace(cases[-1], image=folder / "gone.jpg")]
+
+
+def drawn(picture):
+    """The size at which the browser has decoded a picture, and the strongest channel at its left and right edge."""
+    jpeg = base64.b64decode(picture.get_attribute("src").removeprefix("data:image/jpeg;base64,"))
+    assert b"my address" not in jpeg
+    edges = np.asarray(Image.open(io.BytesIO(jpeg)))[5, [0, -1]]
+    size = picture.evaluate("image => image.decode().then(() => [image.naturalWidth, image.naturalHeight])")
+    return size, "".join("rgb"[channel] for channel in edges.argmax(1))
+
+
+def test_a_stored_report_shows_each_cases_own_images(opened, tmp_path):
+    mechdx.diagnose(None, photographed(tmp_path), progress=False).save(tmp_path / "report")
+    (tmp_path / "red.jpg").unlink()
+    report = mechdx.read_report(tmp_path / "report")
+    with opened(without_plots(report), width=390) as page:
+        assert drawn(page.locator("header .picture")) == ([256, 171], "rr")
+        for name, expected in {"c1": ([256, 171], "bb"), "c37": ([364, 171], "bg"), "c39": None}.items():
+            page.evaluate(f"location.hash = 'cases?case={name}'")
+            expect(page.locator(".case .id")).to_have_text([name])
+            assert [drawn(one) for one in page.locator(".case .picture").all()] == ([expected] if expected else [])
+            assert fits(page, 390)
+        assert page.inner_text("[data-column=media]") == "gone.jpg"
+    report.pictures.clear()
+    assert "base64,/9j/" not in without_plots(report)
+
+
+def test_a_stored_comparison_shows_them_too(opened, tmp_path):
+    before = photographed(tmp_path)
+    mechdx.compare(before, [replace(case, observed="no") for case in before]).save(tmp_path / "compared")
+    mechdx.read_result(tmp_path / "compared").save_html(tmp_path / "page.html")
+    with opened((tmp_path / "page.html").read_text(), "#cases?case=c2") as page:
+        assert drawn(page.locator(".case .picture")) == ([256, 171], "rr")
+
+
+def test_failures_get_the_pictures_that_there_is_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(case_pictures, "MOST_CASES", 21)
+    report = mechdx.diagnose(None, photographed(tmp_path), progress=False)
+    assert list(report.pictures) == [*(f"c{at}" for at in range(0, 40, 2)), "c1"]
+    monkeypatch.setattr(documents, "MOST_INLINE", 2 * len(report.pictures["c0"]))
+    pack = re.search(r'id="pack-cases">([\w+/=]+)', reports.inline(report))[1]
+    assert json.loads(gzip.decompress(base64.b64decode(pack)))["pictures"] == [
+        [report.pictures["c0"], [*range(0, 40, 2)]]
+    ]

@@ -18,7 +18,8 @@ from mechdx.core.journal import Check
 from mechdx.core.validation import Count, check_option
 from mechdx.core.versions import versions
 from mechdx.diagnosis import case_table, relatedness
-from mechdx.diagnosis.case_texts import cell_text, earlier_messages, prompt_of, reply_of, steps_of
+from mechdx.diagnosis.case_pictures import pictures_of
+from mechdx.diagnosis.case_texts import cell_text, earlier_messages, media_names, prompt_of, reply_of, steps_of
 from mechdx.diagnosis.comparison import differences, pairing
 from mechdx.diagnosis.evaluator import Evaluator, Graded
 from mechdx.diagnosis.examples import read_examples
@@ -161,6 +162,9 @@ def compare(
     groups = relatedness.relations(kept, np.asarray(table["label_a"][ok] == "fail", float), group, caveats).clusters
     findings = _why_broken(table, shared, sides[1], grader, group, scoring)
     conclusion = differences.conclude(names, kept, table[ok], groups, findings)
+    if pictures := pictures_of(shared, table["change"].isin(["broken", "fixed"]).tolist()):
+        conclusion.arrays.coords["pictured_case"] = list(pictures)
+        conclusion.arrays["picture_jpeg"] = ("pictured_case", np.array(list(pictures.values()), dtype=bytes))
     return Comparison(
         analyzer=KEY,
         finding=conclusion.finding,
@@ -276,7 +280,7 @@ def _table(
         row |= {"reason": problems[0] if problems else None, "change": None if problems else change}
         row |= {"label_a": str(labels[0]), "label_b": str(labels[1])}
         row |= {"prompt": prompt_of(case), "expected": cell_text(case.expected) or None}
-        row["earlier_messages"] = earlier_messages(case) or None
+        row |= {"earlier_messages": earlier_messages(case) or None, "media": media_names(case) or None}
         for name, outcome, note in zip("ab", pair, notes, strict=True):
             row |= {f"reply_{name}": reply_of(outcome.case) or None, f"note_{name}": note}
             row[f"steps_{name}"] = len(steps_of(outcome.case)) or None

@@ -27,3 +27,4 @@ class ReportContent(Protocol):
     caveats: list[str]
     about: dict[str, Any]
     incomplete: str | None
+    pictures: dict[str, str]

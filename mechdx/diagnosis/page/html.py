@@ -41,7 +41,7 @@ def _page(report: ReportContent, in_notebook: bool) -> str:
 
 def _browser(report: ReportContent) -> CaseBrowser:
     """Return the report's cases, with a selection for each finding and group, and two for each remedy."""
-    browser = CaseBrowser(_with_predictions(report.cases), {"label": "Outcome", "half": "Half"})
+    browser = CaseBrowser(_with_predictions(report.cases), {"label": "Outcome", "half": "Half"}, report.pictures)
     for number, finding in enumerate(report.findings, 1):
         title = f"Finding {number}{'' if finding.confirmed else ' (not confirmed)'}: {finding.headline}"
         browser.select(f"finding-{number}", title, finding.cases, finding.spans, is_finding=finding.confirmed)

@@ -13,9 +13,10 @@ const SCOPES = [
 ];
 const brief = (text, most) => text.length > most ? `${[...text].slice(0, most - 1).join("")}…` : text;
 
-function readTable({ columns, filters, selections, ...rest }) {
+function readTable({ columns, filters, selections, pictures, ...rest }) {
   const table = { ...rest, columns: new Map(columns), titles: new Map(filters), selections };
   table.rows = Array.from(columns[0]?.[1] ?? [], (_, row) => row);
+  table.pictures = new Map(pictures.flatMap(([jpeg, rows]) => rows.map(row => [row, jpeg])));
   for (const selection of selections) selection.members = new Set(selection.rows);
   return table;
 }

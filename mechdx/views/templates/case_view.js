@@ -124,8 +124,11 @@ function caseView(view, row) {
   const side = (name, label, entries) =>
     element("div", { className: "side" }, element("div", {}, element("b", {}, name), " ", outcomeTag(label)), list(...entries));
   const isRun = table.sides.some(({ suffix }) => Number(value(`steps${suffix}`)));
+  const jpeg = table.pictures.get(row);
+  const picture = jpeg ? [element("img", { className: "picture", src: `data:image/jpeg;base64,${jpeg}`, alt: "The case’s image" })] : [];
   const asked = [
-    ...field("Earlier messages", "earlier_messages"), ...field(isRun ? "Task" : "Prompt", "prompt"), ...field("Shown with", "media"),
+    ...field("Earlier messages", "earlier_messages"), ...field(isRun ? "Task" : "Prompt", "prompt"),
+    ...field("Shown with", "media", { after: picture }),
     ...field("Right answer", "expected"), ...field("Wrong answer on offer", "foil"),
   ];
   let sides = table.sides.map(({ name, suffix }) => [name, value(`label${suffix}`), answer(suffix)]);
