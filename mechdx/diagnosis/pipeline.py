@@ -339,6 +339,8 @@ class _Diagnosis:
             with self._running(answers):
                 graded = case_table.graded_within(self.evaluator, self.cases, answers.cases, self.seed)
             answers.made = self.call_budget.paid
+            passed = sum(outcome.case.label == Label.PASS for outcome in graded)
+            answers.outcome = f"It gets {passed:,} of {count(len(graded), 'case')} right."
         if self.scoring is not None:
             graded = self.scoring.with_reasons(graded)
         caveats = self.output.caveats

@@ -179,7 +179,7 @@ def _remedy(study: Study, trial: _Trial, p: float, harm: float | None) -> Remedy
     if unwritten:
         sentences.append(f"In {unwritten:,} more the right answer leads the foil, but the model would write neither.")
     if candidate.treatment.kind == "edits" and harm is not None:
-        sentences.append(f"It changes the loss on neutral text by {harm:+.3f} nats a token.".replace("-", "−"))
+        sentences.append(f"It changes the loss on neutral text by {harm:+z.3f} nats a token.".replace("-", "−"))
     if kept and kept["n"]:
         sentences.append(f"Of {count(kept['n'], 'case')} to keep, {_before_and_after(kept)}.")
     objection = _objection(harm, kept)

@@ -196,7 +196,7 @@ class Analyzer(ABC, Generic[Prepared]):
         """
         if cls.causes() or cls.leads is not Analyzer.leads:
             return {}
-        return "It declares no signal that can be tested as a cause of failure. Run it by hand to look closer."
+        return "It measures nothing that a diagnosis could test as a cause. Run it by hand to look closer."
 
     def leads(self, result: Result, cases: Mapping[str, Case]) -> Iterable[Lead]:
         """Yield hypotheses about why cases fail. By default, those that the signals and arms declare.

@@ -311,7 +311,7 @@ class PatchingAnalyzer(OfAStack, Analyzer[Prepared]):
         sentence = f"{self.contrast_phrase(model, clean, corrupted)}, an effect of {effect:.2f}{figures}."
         if weak:
             cancel = "" if all(case.weak for case in cases) else "The cases' effects cancel or are diluted. "
-            limit = f"`min_effect` is {self.threshold:g}"
+            limit = f"It has to reach {self.threshold:g} (`min_effect`)"
             if self.threshold < noise:
                 limit = f"Rounding alone moves it by {noise:.2g}"
             sentence = f"There is too little to trace: {sentence} {cancel}{limit}."

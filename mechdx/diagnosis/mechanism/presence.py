@@ -331,7 +331,7 @@ def _result(context: MechanismContext, discovery: Sequence[Reading], scans: dict
         checks=list(context.journal.checks.values()),
         caveats=[
             *context.journal.caveats,
-            "The plots and `best` are of the cases that chose the readouts, so they flatter the best ones.",
+            "The plots and the best scores are of the cases that chose the readouts, so they flatter those.",
             "That the right answer can be read does not show that the model uses it.",
         ],
         views=views,

@@ -219,7 +219,7 @@ def _copies(sample: Sample, row: int, answer: str) -> Iterator[Trait]:
 def _copy_meaning(_: Sample, trait: Trait) -> Meaning:
     name, column = trait
     if name == "step":
-        return Meaning(f"the answer is an intermediate result of `{column}`: the model stops before the last step")
+        return Meaning(f"the answer is an intermediate result of `{column}`, as if the model stopped early")
     if name == "named":
         return Meaning(f"the model gives the answer that `{column}` names", 1.1)
     if column:
