@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mechdx.core.case import Case
@@ -19,7 +19,7 @@ _MOST_IMAGES = 4
 def pictures_of(cases: Sequence[Case], is_wanted_most: Sequence[bool]) -> dict[str, str]:
     """Return a JPEG in base64 by id, for up to `MOST_CASES` cases. One whose images cannot be read has none."""
     ranked = sorted(zip(cases, is_wanted_most, strict=True), key=lambda pair: not pair[1])
-    drawn: dict[tuple[Hashable, ...], str] = {}
+    drawn: dict[tuple[object, ...], str] = {}
     pictures = {}
     for case in [case for case, _ in ranked if case.image is not None][:MOST_CASES]:
         with suppress(CaseError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -29,7 +30,11 @@ class Altered:
 
 def read_media(case: Case, audio_rate: int | None, prefix: str = "") -> Media:
     """Open the case's media, or with `prefix="corrupted_"` their counterfactuals."""
-    readers = {"image": read_image, "audio": lambda item: read_audio(item, audio_rate), "video": read_video}
+    readers: dict[str, Callable[[Any], MediaItem]] = {
+        "image": read_image,
+        "audio": lambda item: read_audio(item, audio_rate),
+        "video": read_video,
+    }
     listed = {medium: items_of(medium, getattr(case, prefix + medium)) for medium in MEDIA}
     return {
         medium: [readers[medium](item.item if isinstance(item, Altered) else item) for item in items]

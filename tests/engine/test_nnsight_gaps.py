@@ -75,7 +75,7 @@ def test_an_unknown_keyword_is_dropped_in_silence(root):
 
 
 def test_a_trace_leaves_dropout_on(words):
-    """Needs the `evaluating` in `tracing.model._Tracer.execute`."""
+    """Needs the `evaluating` in `tracing.tracers.Tracer.execute`."""
     module = tiny.gpt2()
     root = nnsight.TransformersModel(module, tokenizer=copy.deepcopy(words), device="cpu")
     module.train()

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+from collections.abc import Sequence
+from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Literal, cast
-from weakref import WeakValueDictionary
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechdx.core.case import MEDIA, Case
-from mechdx.core.errors import CheckFailed, MechdxError, suggest
-from mechdx.core.journal import Check, Journal
+from mechdx.core.errors import MechdxError, suggest
+from mechdx.core.journal import Check
 from mechdx.core.positions import ENDLESS
 from mechdx.core.sites import NAMES, Site
 from mechdx.core.stacks import STACK_NAMES
 from mechdx.core.validation import Count, check_option
-from mechdx.engine.base import evaluating
-from mechdx.engine.inputs.attended_spans import note_absent, sources_of
+from mechdx.engine.inputs.attended_spans import sources_of
 from mechdx.engine.inputs.encoded import Encoded, row_starts
 from mechdx.engine.inputs.spans import case_spans
-from mechdx.engine.live import Opened
 from mechdx.engine.model import WhiteBoxModel
 from mechdx.engine.module_sites import module_site
 from mechdx.engine.tracing.cache import Cache, parse_site, run_with_cache
+from mechdx.engine.tracing.inputs import (
+    as_lists,
+    encode,
+    is_batch,
+    is_ragged,
+    is_tokenized,
+    refuse_raw_media,
+    tokenized_inputs,
+    unpadded,
+    warn_of_absences,
+)
 from mechdx.engine.tracing.keywords import forward_keywords, generate_keywords, refuse_unknown
-from mechdx.engine.tracing.order import name_gradient
+from mechdx.engine.tracing.local_state import PADDED_SPANS, LocalState
 from mechdx.engine.tracing.other_stacks import OtherStack, names_in
 from mechdx.engine.tracing.sites import Names
 from mechdx.engine.tracing.sizes import SIZES
+from mechdx.engine.tracing.tracers import SPAN_IN_INVOKE, RemoteTracer, Tracer
 from mechdx.engine.weights.access import prepare_for_trace, read_weight, with_weights
 from mechdx.engine.weights.composition import composition
 from mechdx.engine.weights.folded import Folded
@@ -42,15 +49,11 @@ from mechdx.engine.worker.checks.run import unembed_outside_trace
 from mechdx.engine.worker.edits import FRAME, with_edits
 from mechdx.engine.worker.executor import generate, generation_options
 from mechdx.engine.worker.nnsight_compat import (
-    InterleavingTracer,
-    Invoker,
-    OutOfOrderError,
     WithBlockNotFoundError,
     is_tracing,
-    torch_module,
 )
 from mechdx.engine.worker.stacks import own_arguments
-from mechdx.engine.worker.types import Envoy, ModelInputs
+from mechdx.engine.worker.types import ModelInputs
 from mechdx.media.grids import Grid
 
 if TYPE_CHECKING:
@@ -60,10 +63,8 @@ if TYPE_CHECKING:
 Spans = dict[str, list[int]]
 
 _NNSIGHT_KEYWORDS = {"backend", "remote"}
-_PADDED_SPANS = "`m.spans(cases)` and `m.mask(cases, span)`, given the trace's whole list, count the padding."
 _ONE_AT_A_TIME = "Trace prompts of unequal length one at a time"
 _STOCK_PROMPTS = ["One, two.", "One, two, three, four, five."]
-_SPAN_IN_INVOKE = "An edit cannot follow a span or a medium among invokes. Trace a list of the cases instead."
 _NO_CACHE = (
     "In NDIF's sandbox, a layer whose input is touched keeps no keys and values for later steps. While generating, "
     "use the `resid_post` of the layer before, or pass use_cache=False."
@@ -81,7 +82,7 @@ class Patched(Names):
 
     def __init__(self, model: WhiteBoxModel) -> None:
         self.loaded = model
-        self._local = _LocalState()
+        self._local = LocalState()
         self.follow_model()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,8 +206,8 @@ class Patched(Names):
             chat: False leaves the chat template out.
         """
         refuse_unknown("tokens", unknown, ())
-        words = [self.loaded.encoder.position_labels(encoded) for encoded in self._encode(x, chat)]
-        return words if _is_batch(_as_lists(x)) else words[0]
+        words = [self.loaded.encoder.position_labels(encoded) for encoded in encode(self.loaded, x, chat)]
+        return words if is_batch(as_lists(x)) else words[0]
 
     def spans(self, cases: Case | Sequence[Case], *, chat: bool | None = None, **unknown: Any) -> Spans | list[Spans]:
         """Return the positions of each medium, each named span, the `last` token and a text pair's `source`.
@@ -219,11 +220,11 @@ class Patched(Names):
         listed = list(cases) if isinstance(cases, Sequence) else [cases]
         if not all(isinstance(case, Case) for case in listed):
             raise MechdxError(f"`spans` takes a Case or a list of them; got {cases!r:.80}.")
-        batch = self._encode(listed, chat)
+        batch = encode(self.loaded, listed, chat)
         width = max(map(len, batch))
         starts = row_starts(batch)
         if is_tracing(self.nnsight) and any(self._local.is_padded(encoded, width) for encoded in batch):
-            raise MechdxError(f"This trace pads its prompts, so these positions would be off. {_PADDED_SPANS}")
+            raise MechdxError(f"This trace pads its prompts, so these positions would be off. {PADDED_SPANS}")
         rows = [
             {
                 name: [start + position for position in positions]
@@ -248,7 +249,7 @@ class Patched(Names):
             chat: False leaves the chat template out.
         """
         refuse_unknown("mask", unknown, ())
-        batch = self._encode(x, chat)
+        batch = encode(self.loaded, x, chat)
         self._local.unpadded_spans.clear()
         own_positions = torch.arange(max(map(len, batch))) - torch.tensor(row_starts(batch))[:, None]
         tokens = (own_positions >= 0) & (own_positions < torch.tensor(list(map(len, batch)))[:, None])
@@ -272,7 +273,7 @@ class Patched(Names):
         refuse_unknown("grids", unknown, ())
         if not isinstance(case, Case):
             raise MechdxError(f"`grids` takes one Case; got {case!r:.80}.")
-        (encoded,) = self._encode(case, chat)
+        (encoded,) = encode(self.loaded, case, chat)
         return {medium: self.loaded.encoder.grids(encoded, medium) for medium in encoded.media}
 
     @property
@@ -300,14 +301,16 @@ class Patched(Names):
             self._local.stacks[name] = OtherStack(self.loaded.stack(name))
         return self._local.stacks[name]
 
-    def _prepare_stacks(self, code: CodeType, batch: Sequence[Encoded]) -> None:
-        """Check the other stacks' names that a trace's body may use. No check can run once it has begun."""
+    def _begin(self, batch: Sequence[Encoded], code: CodeType) -> list[tuple[str, Tensor, int]]:
+        """Check the other stacks' names that a trace's body may use, as no check can run in it. Return `packed`."""
+        self.packed = []
         words = names_in(code)
         for name in words & self.loaded.stacks.keys() if len(self.loaded.stacks) > 1 else ():
             self._open_stack(name).wanted.update(words & set(NAMES))
         for stack in self._local.stacks.values():
             if stack.loaded.stack_name != self.loaded.stack_name:
                 stack.start_trace(batch, self.packed)
+        return self.packed
 
     def __repr__(self) -> str:
         return f"Patched({self.loaded.name!r}, {len(self.layers)} layers)"
@@ -340,10 +343,10 @@ class Patched(Names):
         if x is None and "input_ids" in kwargs:
             x = {name: kwargs.pop(name) for name in list(kwargs) if isinstance(kwargs[name], Tensor)}
         attends_media = any(source.name in MEDIA for source in sources_of(self.loaded.encoder.attended))
-        _refuse_raw_media(attends_media, x, kwargs)
+        refuse_raw_media(attends_media, x, kwargs)
         n_new = (kwargs.get("max_new_tokens") or ENDLESS) if generating else 0
         layout = self.loaded.layout
-        is_encoded_here = not (x is None or _is_tokenized(x))
+        is_encoded_here = not (x is None or is_tokenized(x))
         if "stack" in layout and x is None:
             raise MechdxError("This model's inputs cannot be split among invokes. Trace a list of them instead.")
         if not is_encoded_here and self.loaded.edits and ("stack" in layout or "other_stacks" in layout):
@@ -363,7 +366,7 @@ class Patched(Names):
             inputs = {name: value for name, value in own_arguments(layout, inputs).items() if name != "use_cache"}
         self._local.traced = with_edits(self.loaded.root, self.layout, frame)
         tracer = self._local.traced.trace(
-            **{**inputs, **kwargs}, backend=backend, tracer_cls=_RemoteTracer if self.loaded.remote else _Tracer
+            **{**inputs, **kwargs}, backend=backend, tracer_cls=RemoteTracer if self.loaded.remote else Tracer
         )
         tracer.padding_refusal = padding_refusal
         tracer.chat = self.loaded.encoder.chat and chat is not False
@@ -374,8 +377,8 @@ class Patched(Names):
         if self.loaded.remote:
             tracer.keywords = forward_keywords(self.loaded.module)
         else:
-            tracer.patched = self
-            tracer.batch = self._local.batch
+            tracer.loaded, tracer.local = self.loaded, self._local
+            tracer.begin = partial(self._begin, self._local.batch)
         return tracer
 
     def _prepare_inputs(
@@ -383,43 +386,30 @@ class Patched(Names):
     ) -> tuple[ModelInputs, str | None]:
         """Run the checks for this input. Return the model's inputs, and why invokes may not be padded, if so."""
         checks = self.loaded.checks
-        if x is None or _is_tokenized(x):
+        if x is None or is_tokenized(x):
             # Prompts given to `invoke` arrive inside the trace, where no check can run, and a tokenizer's own output
             # is passed on as it is. Stock prompts stand in for both.
             batch = [self.loaded.example]
             if not self.loaded.example.items:
-                batch = self._encode(_STOCK_PROMPTS, chat, generating)
+                batch = encode(self.loaded, _STOCK_PROMPTS, chat, generating)
             self._local.start_trace([])
             self._check_names(batch[0])
-            padding = checks.check_padding(batch) if _is_ragged(batch) else None
+            padding = checks.check_padding(batch) if is_ragged(batch) else None
             self.media_sites = {}
             if x is not None:
-                self._warn_of_absences(_unpadded(x), n_new)
+                warn_of_absences(self.loaded, unpadded(x), n_new)
             elif self.loaded.remote and sources_of(self.loaded.encoder.attended):
-                raise MechdxError(_SPAN_IN_INVOKE)
-            return self._tokenized_inputs(x or {}), checks.refusal(padding, _ONE_AT_A_TIME) if padding else None
-        batch = self._encode(x, chat, generating)
+                raise MechdxError(SPAN_IN_INVOKE)
+            return tokenized_inputs(self.loaded, x or {}), checks.refusal(padding, _ONE_AT_A_TIME) if padding else None
+        batch = encode(self.loaded, x, chat, generating)
         self._local.start_trace(batch)
         self._check_names(batch[0])
-        if _is_ragged(batch) and (padding := checks.check_padding(batch)):
+        if is_ragged(batch) and (padding := checks.check_padding(batch)):
             checks.require(padding, _ONE_AT_A_TIME)
-        self._warn_of_absences(batch, n_new)
+        warn_of_absences(self.loaded, batch, n_new)
         inputs = self.loaded.inputs(batch)
         self.media_sites = self.loaded.media_sites(batch)
         return inputs, None
-
-    def _warn_of_absences(self, batch: Sequence[Encoded], n_new: int) -> None:
-        """Warn if an edit names tokens that an input lacks."""
-        note_absent(self.loaded.encoder.attended, batch, Journal(), n_new)
-
-    def _tokenized_inputs(self, tokenized: Mapping[str, Any]) -> ModelInputs:
-        """Return a tokenizer's own output as inputs. Its pad token may be one that the model has no embedding for."""
-        inputs = dict(tokenized)
-        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
-        if isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape:
-            unknown_padding = (mask == 0) & (ids >= self.layout["vocabulary"])
-            inputs["input_ids"] = ids.masked_fill(unknown_padding, self.tokenizer.pad_token_id or 0)
-        return inputs
 
     def _check_names(self, example: Encoded) -> None:
         """Check every name on this kind of input, and note why any of them may not be used."""
@@ -430,178 +420,3 @@ class Patched(Names):
         self.refusals = {name: self.loaded.checks.refusal(verdicts[name]) for name in names}
         measured = {name for name, _ in SIZES.values() if name in present and not self.refusals[name]}
         self.shapes = {name: self.loaded.checks.found(example, name) for name in measured}
-
-    def _encode(self, x: Any, chat: bool | None, writing: bool = False) -> list[Encoded]:
-        """Return one encoded prompt for each row. `writing` is for generation, which leaves a thought open."""
-        if chat is not None and not isinstance(chat, bool):
-            raise MechdxError(f"`chat` is True or False; got {chat!r:.80}.")
-        if chat and not self.loaded.encoder.chat:
-            raise MechdxError("`chat=True` was given, but the model has no chat template, or was loaded without it.")
-        x = _as_lists(x)
-        if isinstance(x, list | tuple) and not x:
-            raise MechdxError("There is nothing to trace: the input is empty.")
-        return [self._encode_one(_as_lists(item), chat, writing) for item in (x if _is_batch(x) else [x])]
-
-    def _encode_one(self, item: Any, chat: bool | None, writing: bool) -> Encoded:
-        encoder = self.loaded.encoder
-        if isinstance(item, list | tuple) and item and all(isinstance(token, Integral) for token in item):
-            size = self.layout["vocabulary"]
-            if not all(0 <= token < size for token in item):
-                raise MechdxError(f"Token ids run from 0 to {size - 1}; got {min(item)} to {max(item)}.")
-            return encoder.encode([int(token) for token in item])
-        is_messages = isinstance(item, list | tuple) and not _is_batch(item)
-        if not isinstance(item, Case | str) and not is_messages:
-            raise MechdxError(f"A trace takes text, messages, token ids, a Case or a list of them; got {item!r:.80}.")
-        return encoder.encode_case(item if isinstance(item, Case) else Case(item), chat=chat, writing=writing)
-
-
-@dataclass
-class _LocalState:
-    """What a `Patched` keeps on this machine, when its traces run elsewhere."""
-
-    stacks: dict[str, OtherStack] = field(default_factory=dict)
-    batch: Sequence[Encoded] = ()
-    """The latest trace's inputs, if they were encoded here."""
-    opened: Opened | None = None
-    """The state of the model that the names were taken from."""
-    traced: Envoy = None
-    """The envoy of the latest trace, which holds an edited model's edits for that trace's input."""
-    prompts: set[tuple[int, ...]] = field(default_factory=set)
-    """The token ids of the latest trace's prompts."""
-    unpadded_spans: set[tuple[int, ...]] = field(default_factory=set)
-    """Prompts whose spans were asked for one by one since then, and so count no padding."""
-    handed_out: WeakValueDictionary[tuple[int, str], Tensor] = field(default_factory=WeakValueDictionary)
-    """The tensors that traces were given and that are still alive, by their `id` and name."""
-
-    def start_trace(self, batch: Sequence[Encoded]) -> None:
-        """Note a new trace's prompts, and warn if it pads one whose spans were asked for alone."""
-        self.batch = batch
-        self.prompts = {tuple(encoded.ids) for encoded in batch}
-        if any(
-            tuple(encoded.ids) in self.unpadded_spans and self.is_padded(encoded, len(encoded)) for encoded in batch
-        ):
-            warnings.warn(
-                f"`m.spans(case)` counts no padding, and this trace pads that case. {_PADDED_SPANS}", stacklevel=5
-            )
-        self.unpadded_spans.clear()
-
-    def is_padded(self, encoded: Encoded, width: int) -> bool:
-        """Return whether the latest trace has this prompt, and pads it beyond `width`."""
-        is_left_padded = encoded.answer_at is None
-        return is_left_padded and tuple(encoded.ids) in self.prompts and max(map(len, self.prompts)) > width
-
-
-class _Tracer(InterleavingTracer):  # type: ignore[misc]
-    """nnsight's tracer, with our encoding for `invoke` and dropout off while it runs."""
-
-    patched: Patched
-    batch: Sequence[Encoded]
-    padding_refusal: str | None
-    chat: bool
-    generating: bool
-    n_new: int
-    """The most tokens that the trace may generate."""
-    attends_media: bool
-
-    def invoke(self, x: Any = None, *, chat: bool | None = None, **kwargs: Any) -> Any:
-        """Add prompts to the trace's batch. They are given as `Patched.trace` takes them."""
-        known = generate_keywords if self.generating else forward_keywords
-        refuse_unknown("invoke", kwargs, known(self.patched.loaded.module))
-        _refuse_raw_media(self.attends_media, x, kwargs)
-        if x is None or _is_tokenized(x):
-            tokenized = {**(x or {}), **kwargs}
-            self.patched._warn_of_absences(_unpadded(tokenized), self.n_new)
-            return Invoker(self, **self.patched._tokenized_inputs(tokenized))
-        batch = self.patched._encode(x, self.chat if chat is None else chat, self.generating)
-        if batch[0].media:
-            raise MechdxError("nnsight cannot batch invokes that have media. Trace a list of the cases instead.")
-        if any(encoded.sources for encoded in batch):
-            raise MechdxError(_SPAN_IN_INVOKE)
-        self.patched._warn_of_absences(batch, self.n_new)
-        prompts = self.patched._local.prompts
-        prompts.update(tuple(encoded.ids) for encoded in batch)
-        if self.padding_refusal and len(set(map(len, prompts))) > 1:
-            raise CheckFailed(self.padding_refusal)
-        inputs = self.patched.loaded.inputs(batch)
-        inputs.pop(FRAME, None)
-        if self.patched.loaded.edits and any(encoded.reply for encoded in batch):
-            raise MechdxError("An edited model takes a forced `response` in `trace`, and not in an invoke.")
-        inputs.pop("position_ids", None)  # nnsight counts them once it has padded all the invokes together
-        return Invoker(self, **inputs, **kwargs)
-
-    def execute(self, code: CodeType) -> None:
-        """Run the trace, and warn of any name that was edited after it had gone back into the model."""
-        packed: list[tuple[str, Tensor, int]] = []
-        self.patched.packed = packed
-        self.patched._prepare_stacks(code, self.batch)
-        with self.patched.loaded.live.running_passes(), evaluating(torch_module(self.patched.nnsight)):
-            try:
-                InterleavingTracer.execute(self, code)
-            except OutOfOrderError as error:
-                name_gradient(error, dict(self.patched._local.handed_out.keys()))
-                raise
-            except PermissionError as error:  # code that travels cannot name our own errors
-                if error.errno is not None:
-                    raise
-                raise MechdxError(f"{error.args[0]}.") from None
-        for name in {name for name, alias, version in packed if alias._version != version}:
-            warnings.warn(
-                f"`{name}` was changed in place after the trace had moved on, which has no effect on the model. "
-                "Edit each name before you touch the next.",
-                stacklevel=4,
-            )
-
-
-class _RemoteTracer(InterleavingTracer):  # type: ignore[misc]
-    """On a server, `invoke` has only nnsight's own encoding, which knows no chat template."""
-
-    padding_refusal: str | None
-    chat: bool
-    keywords: set[str]
-    attends_media: bool
-
-    def invoke(self, x: Any = None, *, chat: bool | None = None, **kwargs: Any) -> Any:
-        if unknown := kwargs.keys() - self.keywords:
-            raise MechdxError(f"`invoke` has no keyword `{min(unknown)}` on this model.")
-        _refuse_raw_media(self.attends_media, x, kwargs)
-        prompts = x if isinstance(x, list) else [x]
-        if (self.chat if chat is None else chat) and any(isinstance(prompt, str) for prompt in prompts):
-            raise MechdxError("A remote `invoke` cannot apply the chat template. Give it ids, or trace a list instead.")
-        if self.padding_refusal:
-            raise CheckFailed(self.padding_refusal)
-        return Invoker(self, **kwargs) if x is None else Invoker(self, x, **kwargs)
-
-
-def _refuse_raw_media(attends_media: bool, x: Any, kwargs: dict[str, Any]) -> None:
-    """Raise if an edit needs a medium's positions, and the medium is given as bare tensors."""
-    given = [*(x if hasattr(x, "keys") else ()), *kwargs]
-    media = [name for name in given if any(word in name for word in ("pixel", "features", *MEDIA))]
-    if media and attends_media:
-        raise MechdxError(f"An edit cannot find a medium that is given as `{media[0]}`. Trace a Case that has it.")
-
-
-def _unpadded(tokenized: Mapping[str, Any]) -> list[Encoded]:
-    """Return each row of a tokenizer's own output, without its padding."""
-    if tokenized.get("input_ids") is None:
-        return []
-    ids = torch.atleast_2d(torch.as_tensor(tokenized["input_ids"]))
-    mask = tokenized.get("attention_mask")
-    is_token = mask != 0 if isinstance(mask, Tensor) and mask.shape == ids.shape else torch.ones_like(ids).bool()
-    return [Encoded(row[kept].tolist()) for row, kept in zip(ids, is_token, strict=True)]
-
-
-def _is_tokenized(x: Any) -> bool:
-    return isinstance(x, Mapping) and bool(x.keys() & {"input_ids", "pixel_values", "input_features", "input_values"})
-
-
-def _is_ragged(batch: Sequence[Encoded]) -> bool:
-    return len({tuple(map(len, encoded.all_ids)) for encoded in batch}) > 1
-
-
-def _as_lists(x: Any) -> Any:
-    return x.tolist() if hasattr(x, "tolist") else x
-
-
-def _is_batch(x: Any) -> bool:
-    """Return whether `x` is a list of inputs, as opposed to one input that is a list of token ids or of messages."""
-    return isinstance(x, Sequence) and not isinstance(x, str) and bool(x) and not isinstance(x[0], Integral | Mapping)
