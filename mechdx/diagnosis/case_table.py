@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from mechdx.core.case import Case, Label, is_token_ids
 from mechdx.core.errors import MechdxError
-from mechdx.core.formatting import abridged_list, count
+from mechdx.core.formatting import abridged_list, count, shortened
 from mechdx.core.journal import Journal
 from mechdx.diagnosis.case_texts import cell_text, earlier_messages, media_names, prompt_of, reply_of
 from mechdx.diagnosis.columns import columns_of, spelled
@@ -48,13 +48,22 @@ def graded_within(evaluator: Evaluator, cases: Sequence[Case], most: int, seed: 
     ]
 
 
-def ungraded_caveats(graded: Sequence[Graded]) -> list[str]:
-    """Return a sentence for each of the commonest reasons why cases could not be graded."""
+def ungraded_caveats(graded: Sequence[Graded], set_apart: Collection[str] = ()) -> list[str]:
+    """Return a sentence for each of the commonest reasons why cases could not be graded. The `set_apart` ids fail."""
     reasons = Counter(outcome.problem for outcome in graded if outcome.problem)
     caveats = []
     for reason, number in reasons.most_common(5):
         ids = [outcome.case.id for outcome in graded if outcome.problem == reason]
         caveats.append(f"{count(number, 'case')} could not be graded ({abridged_list(ids)}): {reason}")
+    unknown = (outcome.case for outcome in graded if outcome.case.label == Label.UNKNOWN and not outcome.problem)
+    if undecided := [case for case in unknown if case.id not in set_apart]:
+        first = undecided[0]
+        example = f"“{shortened(cell_text(first.observed), 80)}”"
+        example += f" for “{shortened(cell_text(first.expected), 80)}”" if first.expected is not None else ""
+        caveats.append(
+            f"{count(len(undecided), 'case')} could not be graded ({abridged_list([case.id for case in undecided])}): "
+            f"The grader cannot tell whether the reply is right, as with {example}. A `grader` of your own can decide."
+        )
     return caveats
 
 

@@ -21,6 +21,7 @@ from mechdx.core.journal import Journal
 from mechdx.core.progress import progress_bar
 from mechdx.core.reply import stored
 from mechdx.diagnosis.case_texts import cell_text
+from mechdx.diagnosis.classes import Classes
 from mechdx.diagnosis.remedies.treatment import Treatment
 from mechdx.grading import termination
 from mechdx.grading.extraction import is_unreadable
@@ -96,6 +97,7 @@ class Evaluator:
         """The model to ask for replies: it counts them, and shares them between analyzers."""
         self.max_new_tokens = max_new_tokens or (BASE_MODEL_TOKENS if model and model.is_base_model else None)
         self._cases = cases
+        self._classes = Classes(cases)
         # Beside cases that have a gold answer, `grader(answer, expected)` would fail those that lack one.
         self._needs_no_gold = self.grader is not None and (
             inputs_of(self.grader) != TWO_ARGUMENTS or all(is_blank(case.expected) for case in cases)
@@ -250,7 +252,7 @@ class Evaluator:
         reason: str | None = "stop" if model.is_base_model and reply.finish_reason == "length" else reply.finish_reason
         if model.backend == "function" and reason == "stop":  # its text does not say why it ended
             reason = None
-        label = _label(graded_reply)
+        label = self._label(case, graded_reply)
         if model.stack_kind.gives_one_answer and self.grader is None:  # a right one is written as the case has it
             label = Label.parse(reply.text in aliases(case.expected))
         return Graded(
@@ -270,9 +272,21 @@ class Evaluator:
             if case.observed is None:
                 raise CaseError("It has no stored reply, `observed`, and no model was given to write one.")
             reply = self._stored_reply(case)
-            return Graded(replace(case, label=_label(reply)), graded_here=True, unread=_why_unread(reply))
+            label = self._label(case, reply)
+            return Graded(replace(case, label=label), graded_here=True, unread=_why_unread(reply))
         except Exception as error:
             return _ungraded(case, isolated(error))
+
+    def _label(self, case: Case, reply: GradedReply) -> Label:
+        """Return a reply's label. A finished one that commits to no answer fails, unless the grader cannot tell."""
+        if reply.outcome != "complete" or self.grader or reply.label == Label.FAIL:
+            return reply.label
+        if self._classes.names_another(case, reply_after_thinking(reply.answering)):
+            return Label.FAIL
+        if reply.label == Label.PASS or reply.answer:
+            return reply.label
+        rules = reply.grading_rules
+        return Label.UNKNOWN if is_unreadable(reply.answering, rules.expected, rules.options) else Label.FAIL
 
 
 def _prediction(case: Case, outcome: Margin) -> str:
@@ -281,16 +295,6 @@ def _prediction(case: Case, outcome: Margin) -> str:
     if outcome.is_written or not outcome.next_token:
         return preferred
     return f"“{outcome.next_token.strip() or repr(outcome.next_token)}” (of the two answers, it prefers “{preferred}”)"
-
-
-def _label(reply: GradedReply) -> Label:
-    """Return a reply's label. A finished one that commits to no answer fails, unless the grader cannot tell."""
-    grading_rules = reply.grading_rules
-    if reply.label != Label.UNKNOWN or reply.outcome != "complete" or grading_rules.grader or reply.answer:
-        return reply.label
-    return (
-        Label.UNKNOWN if is_unreadable(reply.answering, grading_rules.expected, grading_rules.options) else Label.FAIL
-    )
 
 
 def _is_stored_reply(case: Case) -> bool:

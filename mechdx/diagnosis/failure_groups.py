@@ -57,11 +57,11 @@ def groups(
             ids = [case_id for case_id in given if given[case_id] == answer]
             example = study.examples[study.row_of[ids[0]]]
             shown = example.written_answer if example.kind == "text" else answer
-            assign(f"The reply answers “{shortened(shown, 60)}”.", ids)
+            assign(f"The model answers “{shortened(shown, 60)}”.", ids)
     if by_column:  # elsewhere a column is tested as a slice, and one that fails that test says nothing
         for group, ids in _column_groups(study, ungrouped).items():
             assign(group, ids)
-    assign("Other failures." if members else "Failures, whose replies have nothing found in common.", list(ungrouped))
+    assign("Other failures." if members else "Failures in which no pattern was found.", list(ungrouped))
     ranked = sorted(members, key=lambda group: (group == "Other failures.", -len(members[group])))
     return [Group(name=group, cases=members[group]) for group in ranked]
 

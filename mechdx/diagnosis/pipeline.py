@@ -359,7 +359,7 @@ class _Diagnosis:
                 message += f" If one of {abridged_list(spare, 8)} holds it, say so with `columns=` or --column."
                 message += " For graded scores, such as 1 to 5, use `score=` or --score."
             raise MechdxError(message.strip())
-        caveats += case_table.ungraded_caveats(graded) + triaged.caveats
+        caveats += case_table.ungraded_caveats(graded, apart) + triaged.caveats
         self.output.results |= triaged.results
         self.output.not_run |= triaged.not_run
         groups, clusters = relatedness.relations(examples, failed, self.group, caveats)

@@ -13,6 +13,7 @@ import numpy as np
 from mechdx.analyzers.base import registry
 from mechdx.core.case import Case, Label
 from mechdx.core.formatting import count
+from mechdx.diagnosis.classes import Classes
 from mechdx.diagnosis.evaluator import Graded
 from mechdx.diagnosis.examples import Example
 from mechdx.diagnosis.written import differences_in_writing
@@ -103,7 +104,10 @@ def triage(graded: Sequence[Graded], examples: Sequence[Example], has_grader: bo
     triaged = Triage()
     replied = [item for item in graded if item.case.observed is not None and not item.problem]
     stored = [item.case for item in replied if not item.graded_here and item.case.expected is not None]
-    if disputable := [case for case in stored if not has_grader and by_string_match(case)]:
+    classes = Classes([item.case for item in graded])
+    disputable = [case for case in stored if not has_grader and by_string_match(case)]
+    # A stored failure that names another class was rightly failed, however like its own that class is.
+    if disputable := [c for c in disputable if c.label != Label.FAIL or not classes.names_another(c, str(c.observed))]:
         _audit_grading(triaged, disputable, examples, progress)
     else:
         triaged.not_run[GRADING] = (

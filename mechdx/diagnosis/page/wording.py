@@ -25,9 +25,9 @@ def title(report: ReportContent) -> str:
 
 
 def verdict_parts(verdict: str) -> tuple[str, str]:
-    """Return the part of a verdict that says how many cases fail, and the rest."""
-    failing, end, rest = verdict.partition("%).")
-    return failing + end, rest.strip()
+    """Return the part of a verdict that says how many cases fail or could not be graded, and the rest."""
+    counted = re.match(r".*?%\)\.(?: Another [\d,]+ could not be graded\.)?", verdict, re.S)
+    return (counted[0], verdict[counted.end() :].strip()) if counted else (verdict, "")
 
 
 def headline_parts(finding: Finding) -> tuple[str, str]:
