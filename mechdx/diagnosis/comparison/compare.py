@@ -160,6 +160,10 @@ def compare(
     caveats += [f"{count(n, 'case')} left out: {why}" for why, n in table["reason"].value_counts().head(5).items()]
     kept = [example for example, graded_on_both in zip(examples, ok, strict=True) if graded_on_both]
     groups = relatedness.relations(kept, np.asarray(table["label_a"][ok] == "fail", float), group, caveats).clusters
+    if (n_groups := len(set(groups))) < len(kept):
+        caveats.append(
+            f"In the tests, related cases count as one: {len(kept):,} cases form {count(n_groups, 'group')}."
+        )
     findings = _why_broken(table, shared, sides[1], grader, group, scoring)
     conclusion = differences.conclude(names, kept, table[ok], groups, findings)
     if pictures := pictures_of(shared, table["change"].isin(["broken", "fixed"]).tolist()):

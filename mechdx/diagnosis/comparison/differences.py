@@ -29,6 +29,8 @@ from mechdx.views.spec import View
 _MOST_IN_FINDING = 3
 _MOST_DRAWN = 12
 _CUTS = 3
+_SAME_CASES = 0.8
+"""The overlap, as intersection over union, from which a slice and a finding are about the same cases."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -95,18 +97,25 @@ def conclude(
         )
     text += _set_apart_sentences(table, with_broken=not any(finding.role == "audit" for finding in hows))
     differing = _best_of_each_topic([change for change in changes if change.differs])
-    for change in differing[:_MOST_IN_FINDING]:
+    told, broken_in = differing, np.zeros(len(cases), bool)
+    if where := next((finding for finding in reasons if "clause" not in finding.details), None):
+        # It was confirmed on held-out cases, so it goes before any slice. One with the same cases gives its figures.
+        broken_in = table["id"].isin(where.cases).to_numpy()
+        same = [change for change in differing if _overlap(change.marked & (before == 1), broken_in) >= _SAME_CASES]
+        told = [*same[:1], *(change for change in differing if change not in same)]
+        if same:
+            broken_in = np.zeros(len(cases), bool)
+        else:
+            text += f" Among the cases that passed before: {where.headline}"
+    for change in _without_proxies(told, broken_in, before, after, groups)[:_MOST_IN_FINDING]:
         text += (
             f" In the {count(change.n, 'case')} {change.where} it goes from {percent(change.before)} to "
             f"{percent(change.after)}, unlike in the others (corrected {p_value(change.p)})."
         )
-    if changes and not differing and (before != after).any():
+    if changes and not differing and not where and (before != after).any():
         text += f" None of {count(len(changes), 'slice')} changes differently from the rest."
     summary["is_loss"] = bool(p < 0.05 and summary["gain"] < 0)
     summary["findings"] = [asdict(finding) for finding in reasons]
-    # Where the broken cases lie is news only if the slices of the change have not said it.
-    if wheres := [finding for finding in reasons if "clause" not in finding.details and not differing]:
-        text += f" Among the cases that passed before: {wheres[0].headline}"
     if summary["is_loss"] and not reasons:
         text += " No cause of the loss was confirmed."
     for name, noun in (("margin", "margin"), ("score", "mean score")):
@@ -123,6 +132,26 @@ def conclude(
     parts = [("all", np.ones(len(cases), bool)), *((change.where, change.marked) for change in shown)]
     views = _views(arrays, parts[:_MOST_DRAWN], before, after)
     return Conclusion(text, summary, arrays, views)
+
+
+def _overlap(first: Mask, second: Mask) -> float:
+    return float((first & second).sum() / max((first | second).sum(), 1))
+
+
+def _without_proxies(
+    changes: Sequence[_SliceChange], broken_in: Mask, before: Floats, after: Floats, groups: one_sided.Groups
+) -> list[_SliceChange]:
+    """Return the slices that still change outside those before them, and for a loss outside `broken_in`."""
+    explained = {True: np.zeros_like(broken_in), False: broken_in}
+    kept = []
+    for change in changes:
+        is_gain = change.gain > 0
+        rest = change.marked & ~explained[is_gain]
+        moves_alike = (after - before)[rest].sum() * change.gain > 0
+        if moves_alike and _two_sided(before[rest], after[rest], groups[rest]) < 0.05:
+            kept.append(change)
+            explained[is_gain] = explained[is_gain] | change.marked
+    return kept
 
 
 def _set_apart_sentences(table: pd.DataFrame, *, with_broken: bool) -> str:
@@ -164,7 +193,7 @@ def _slices(cases: Sequence[Example], before: Floats, after: Floats, groups: one
     sample = Sample(list(cases), before == 0, groups)
     by_wording, other_phrases = _by_wording(sample, after - before)
     offered = [*slices.by_columns(sample, restating_columns(sample), _CUTS), *slices.by_prompt(sample, _CUTS)]
-    for part in (*offered, *by_wording):
+    for part in (*offered, *slices.by_right_answer(sample), *by_wording):
         rule, topic = part.rule, part.cause.removeprefix("the slice by ")
         marked = rule.marks(sample)
         inside = marked == 1

@@ -117,3 +117,24 @@ def test_the_command(tmp_path):
     data = json.loads(done.stdout)
     assert (data["summary"]["fixed"], data["summary"]["broken"]) == (35, 25) and "old.csv" in data["finding"]
     assert (tmp_path / "out" / "index.html").is_file()
+
+
+def test_a_loss_on_one_class_is_not_blamed_on_what_goes_with_it():
+    def case(at, breaks):
+        gold = ("cancel", "track", "refund", "return")[at % 4]
+        prompt = f"Order {at}" + " please, as soon as you can" * (at % 4 > 1)
+        return Case(prompt, gold, observed="other" if breaks and gold == "cancel" and at % 20 else gold)
+
+    changes = mechdx.compare(*([case(at, breaks) for at in range(200)] for breaks in (False, True)))
+    assert "In the 50 cases whose right answer is “cancel” it goes from 100% to 20%" in changes.finding
+    assert any("words" in part["where"] for part in changes.slices) and "words" not in changes.finding
+
+
+def test_a_cause_is_named_once_and_related_cases_are_counted():
+    def case(at, breaks):
+        locale = "en-IN" if at // 40 % 4 == 0 else "en-US"
+        return Case(f"{at % 40}?", label=not (breaks and locale == "en-IN"), id=str(at), meta={"locale": locale})
+
+    changes = mechdx.compare(*([case(at, breaks) for at in range(320)] for breaks in (False, True)))
+    assert changes.finding.count("`locale` is “en-IN”") == 1
+    assert "In the tests, related cases count as one: 320 cases form 40 groups." in changes.caveats
