@@ -300,3 +300,10 @@ def test_save_and_async_code_both_work(folder, tmp_path, imports):
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("(1, 1, 512)\n", "")
+
+
+def test_a_layer_past_the_end_is_refused_with_the_number_of_layers(words):
+    m = mechdx.patch(tiny.llama(), tokenizer=words)
+    with pytest.raises(IndexError, match="There is no layer 9: the model has layers 0 to 3"), m.trace(CLEAN):
+        m.layers[9].heads.save()
+    assert m.layers[-1] is m.layers[3] and m.layers[2:] == [m.layers[2], m.layers[3]]

@@ -44,6 +44,16 @@ class _MediaTokens:
         return state.media_sites[self._name]
 
 
+class _Layers(list[Layer]):
+    """A model's layers, which say how many they are if one past the end is asked for."""
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return list.__getitem__(self, index)
+        except IndexError:
+            raise IndexError(f"There is no layer {index}: the model has layers 0 to {len(self) - 1}.") from None
+
+
 class Names(TraceState, ModelWeights, Sizes):
     """The standard names of one nnsight model. Whatever is not defined here is looked up on that, `m.nnsight`."""
 
@@ -53,7 +63,7 @@ class Names(TraceState, ModelWeights, Sizes):
 
     def __init__(self, root: Envoy, layout: Layout) -> None:
         TraceState.__init__(self, root, layout)
-        self.layers: list[Layer] = [Layer(self, index) for index in range(len(layout["layers"]))]
+        self.layers: list[Layer] = _Layers(Layer(self, index) for index in range(len(layout["layers"])))
 
     @property
     def n_layers(self) -> int:
