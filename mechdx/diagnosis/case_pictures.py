@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mechdx.core.case import Case
-from mechdx.core.errors import CaseError
 from mechdx.media.items import items_of
 from mechdx.media.thumbnails import side_by_side
 
@@ -22,7 +21,7 @@ def pictures_of(cases: Sequence[Case], is_wanted_most: Sequence[bool]) -> dict[s
     drawn: dict[tuple[object, ...], str] = {}
     pictures = {}
     for case in [case for case, _ in ranked if case.image is not None][:MOST_CASES]:
-        with suppress(CaseError):
+        with suppress(Exception):  # a decoder may raise anything, and the results are ready by now
             images = items_of("image", case.image)[:_MOST_IMAGES]
             key = tuple(image if isinstance(image, str | os.PathLike) else id(image) for image in images)
             if key not in drawn:

@@ -16,12 +16,15 @@ from mechdx.core.errors import CaseError, first_line
 from mechdx.core.formatting import count
 from mechdx.core.trajectory import Trajectory
 from mechdx.diagnosis import written
-from mechdx.diagnosis.columns import Value, flattened, level_of
+from mechdx.diagnosis.columns import Value, atoms, flattened, level_of
 from mechdx.diagnosis.implied_options import implied_options
 from mechdx.grading import Extracted, extract, gold_answers, numbers, phrases
 from mechdx.grading.graders import reply_after_thinking
 from mechdx.grading.normalization import plain
+from mechdx.media.images import Appearance, appearance
+from mechdx.media.items import items_of
 from mechdx.prompts.multiple_choice import Block, find_block, with_options
+from mechdx.readers.column_names import PASSAGE_NAMES, normal_name
 
 TAIL = 3000
 """Only this many characters at the end of a prompt are searched for numbers and phrases."""
@@ -172,6 +175,20 @@ class Example:
     def numbers(self) -> list[float]:
         """The numbers that the question's stem writes in digits, in order; or if it has none, those that it spells."""
         return numbers_in(self.stem[-TAIL:]) or numbers_in(self.stem[-TAIL:], in_words=True)
+
+    @cached_property
+    def passages(self) -> str:
+        """The texts that the answer is to be found in: the case's `context`, and columns named as retrieved ones."""
+        fields = flattened({"context": self.case.context}) | self.fields
+        named = (value for name, value in fields.items() if normal_name(name.partition(".")[0]) in PASSAGE_NAMES)
+        return "\n".join(atom for value in named for atom in atoms(value) if isinstance(atom, str))
+
+    @cached_property
+    def appearance(self) -> Appearance | None:
+        """How the case's first image looks; None if it has none that can be read."""
+        with suppress(Exception):  # a decoder may raise anything
+            return next(map(appearance, items_of("image", self.case.image)), None)
+        return None
 
     @cached_property
     def trajectory(self) -> Trajectory | None:

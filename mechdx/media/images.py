@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 150_000_000
+_MEASURED_SIDE = 64
 
 
 def local_file(item: Any, what: str) -> Path:
@@ -49,6 +50,36 @@ def read_image(item: Any, least_side: int | None = None) -> Image:
             return _upright_rgb(file)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise CaseError(f"{path} cannot be read as an image ({first_line(error)}).") from error
+
+
+class Appearance(NamedTuple):
+    """How an image looks as a whole. The shares are in percent."""
+
+    brightness: int
+    """The mean of its gray values."""
+    contrast: int
+    """Their standard deviation."""
+    saturation: int
+    shorter_side: int
+    """In pixels."""
+
+
+def appearance(item: Any) -> Appearance:
+    """Return how a path, a PIL image or an array looks, as measured on a small copy."""
+    from PIL import Image, ImageStat
+
+    image = read_image(item, _MEASURED_SIDE)
+    size = image.size
+    if isinstance(item, str | os.PathLike):  # it may have been decoded smaller
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(local_file(item, "image")) as file,
+        ):
+            size = file.size
+    image.thumbnail((_MEASURED_SIDE, _MEASURED_SIDE))
+    gray, colour = (ImageStat.Stat(image.convert(mode)) for mode in ("L", "HSV"))
+    brightness, contrast, saturation = (round(value / 2.55) for value in (gray.mean[0], gray.stddev[0], colour.mean[1]))
+    return Appearance(brightness, contrast, saturation, min(size))
 
 
 def _pixels(item: Any) -> np.ndarray:

@@ -49,6 +49,12 @@ USUAL_NAMES = {
 
 _USUAL = {*FIELDS, *(name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier)}
 PROMPT_NAMES = ("prompt", *(name for tier in USUAL_NAMES["prompt"] for name in tier))
+PASSAGE_NAMES = (
+    *("context", "contexts", "passage", "passages", "document", "documents", "evidence"),
+    *("retrieved_context", "retrieved_contexts", "retrieved_passages", "retrieved_documents", "retrieved_docs"),
+    *("retrieved_chunks", "retrieval_context"),
+)
+"""Columns of the texts that an answer is to be found in."""
 _MULTI_COLUMN_FIELDS = ("prompt", "observed", "options", "meta")
 """Fields that several columns can fill together."""
 _RUN_TOGETHER = {name.replace("_", ""): name for name in _USUAL}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from mechdx.core.case import MEDIA
 from mechdx.core.errors import MechdxError
 from mechdx.readers.cells import is_messages, is_missing, parse_cell, prompt_of
-from mechdx.readers.column_names import PROMPT_NAMES, last_key, mapping_hint, normal_name
+from mechdx.readers.column_names import PASSAGE_NAMES, PROMPT_NAMES, last_key, mapping_hint, normal_name
 from mechdx.readers.column_table import Table, is_prose
 from mechdx.readers.eval_logs import locate_errors
 from mechdx.readers.values import Cell
@@ -15,8 +15,9 @@ _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "s
 _LEADING_PARTS = ("instruction", "instructions", "context", "passage", "paragraph", "article", "story", "premise")
 """What a data set puts ahead of its question."""
 _POSSIBLE_PARTS = (
-    *("contexts", "retrieved_contexts", "passages", "paragraphs", "document", "documents", "background", "scenario"),
-    *("evidence", "hint", "table", "code", "schema", "hypothesis", "dialogue", "history", "body", "content"),
+    *PASSAGE_NAMES,
+    *("paragraphs", "background", "scenario"),
+    *("hint", "table", "code", "schema", "hypothesis", "dialogue", "history", "body", "content"),
     *("sentence", "sentence1", "sentence2", "few_shot", "fewshot", "question_stem"),
 )
 """What may belong to the prompt, or may only describe the case."""

@@ -5,7 +5,7 @@ import re
 from mechdx.core.errors import MechdxError
 from mechdx.readers import nested
 from mechdx.readers.cells import is_missing, parse_cell
-from mechdx.readers.column_names import USUAL_NAMES, last_key, mapping_hint, normal_name, words_in
+from mechdx.readers.column_names import PASSAGE_NAMES, USUAL_NAMES, last_key, mapping_hint, normal_name, words_in
 from mechdx.readers.column_table import Table, is_prose
 from mechdx.readers.values import Cell
 
@@ -54,6 +54,7 @@ def _is_drawn_from(table: Table, short: str, long: str) -> bool:
 def source_of(table: Table, short: str) -> str | None:
     """Return the free column whose text a brief answer may have been extracted from."""
     others = [name for name in table.unassigned() if name != short and not words_in(name) & _NOT_THE_MODELS]
+    others = [name for name in others if normal_name(name) not in PASSAGE_NAMES]  # a reply may quote them
     others.sort(key=lambda name: not _is_named_as_reply(name))
     return next((name for name in others if _is_drawn_from(table, short, name)), None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mechdx.analyzers.base.leads import DISTRACTED, FOLLOWS_ORDER, MEMORIZED
+from mechdx.diagnosis.hypotheses.where.prompt_features import RETRIEVAL
 from mechdx.diagnosis.records import Finding
 
 _BY_REASON = {
@@ -45,12 +46,18 @@ _BY_RULE = {
     "placed edit": _CHECK_COPY,
 }
 """By a rule's `relation`, if it has one, or else its `kind`."""
+_RETRIEVAL_MISS = (
+    "Improve the retrieval before the model: fetch more passages, or rank them better. And tell the model to say so "
+    "when its passages lack the answer."
+)
 _OTHERWISE = "Read the marked cases. Then add an instruction or a worked example that addresses this mistake."
 
 
 def what_to_do(finding: Finding) -> str:
     """Return a suggestion that follows from a confirmed finding."""
     rule = finding.rule or {}
+    if (rule.get("name"), rule.get("under")) == (RETRIEVAL, 1):
+        return _RETRIEVAL_MISS
     reasons = finding.details.get("reasons", ())[:2]  # the commonest come first
     return (
         " ".join(_BY_REASON[reason] for reason in reasons if reason in _BY_REASON)

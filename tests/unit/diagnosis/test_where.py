@@ -7,6 +7,7 @@ from random import Random
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import mechdx
 from benchmarks import chance
@@ -15,6 +16,7 @@ from mechdx import Case, MechdxError
 from mechdx.diagnosis.examples import read_examples
 from mechdx.diagnosis.hypotheses.where import bounds
 from mechdx.diagnosis.latin_languages import language_of
+from mechdx.diagnosis.page.advice import what_to_do
 from mechdx.diagnosis.relatedness import relations
 from mechdx.grading import phrases
 from tests.unit.diagnosis.test_hypotheses import checklist, diagnose, either, labelled, log
@@ -233,3 +235,46 @@ def test_half_an_emoji_is_read_printed_and_saved(tmp_path):
     assert changes.table["reply_b"][0] == "cat \ufffd"
     (case,) = mechdx.read_cases([Case(half, image="caf\udce9.png")])
     assert (case.prompt, case.image) == ("\ufffd", "caf\udce9.png")
+
+
+@pytest.mark.parametrize("held", ["a list", "records", "a cell of JSON", "context"])
+def test_a_retrieval_miss_is_found_in_passages_that_are_no_part_of_the_prompt(held):
+    def build(draws, planted):
+        gold, *others = draws.sample(WORDS, 4)
+        texts = [f"See:\n{word.title()}." for word in (others if planted else [gold, *others[1:]])]
+        given = {
+            "a list": {"meta": {"retrieved_contexts": texts, "reference_contexts": [gold]}},
+            "records": {"meta": {"documents": [{"text": one, "rank": 1} for one in texts]}},
+            "a cell of JSON": {"meta": {"Contexts": json.dumps(texts)}},
+            "context": {"context": texts},
+        }[held]
+        observed = others[1] if planted or draws.random() < 0.05 else gold
+        return Case(f"Where is item {draws.randrange(10**6)}?", [f"old {gold}", gold], observed=observed, **given)
+
+    cases = log(build)
+    top = diagnose(cases).findings[0]
+    assert top.confirmed and top.headline.endswith("whose passages do not mention the right answer.")
+    assert set(top.cases) == {case.id for case in cases if case.id[0] == "p"}
+    assert what_to_do(top).startswith("Improve the retrieval")
+
+
+@pytest.mark.parametrize("trait", ["brightness", "contrast", "colour saturation", "shorter side"])
+def test_failures_on_one_kind_of_image(trait, tmp_path):
+    def build(draws, planted):
+        shown = {"brightness": 120, "contrast": 60, "colour saturation": 0.5, "shorter side": 600}
+        if planted:
+            shown[trait] = {"brightness": 90, "contrast": 5, "colour saturation": 0, "shorter side": 300}[trait]
+        level, spread, colour, side = shown.values()
+        gray = np.repeat([level - spread, level + spread], side // 2)[:, None, None] * np.ones((side, 600, 1))
+        pixels = gray * [1 + 0.5 * colour, 1 - 0.1 * colour, 1 - 0.8 * colour]  # as bright as the gray
+        path = tmp_path / f"{draws.randrange(10**9)}.jpg"
+        Image.fromarray(pixels.astype(np.uint8)).save(path)
+        return Case("Is it so?", label=not planted, image=path)
+
+    cases = log(build, n=60)
+    (tmp_path / "broken.jpg").write_bytes(cases[0].image.read_bytes()[:700])
+    report = diagnose([*cases, Case("Is it so?", label=True, image=tmp_path / "broken.jpg", id="broken")])
+    top = report.findings[0]
+    assert top.confirmed and f"whose image has a {trait} of under" in " ".join([top.headline, *top.also])
+    assert set(top.cases) == {case.id for case in cases if case.id[0] == "p"}
+    assert trait != "shorter side" or "under 600 pixels" in top.text

@@ -179,6 +179,18 @@ def test_an_unnamed_reply_is_told_from_a_reference_solution(read):
     assert not read(lines(*(row | {"work": WORKING.format(16)} for row in rows))).doubts
 
 
+def test_retrieved_passages_are_not_taken_for_the_reply_that_quotes_them(read):
+    row = {
+        "question": "Where?",
+        "contexts": [STORY, "It is in Oslo."],
+        "answer": "It is in Oslo.",
+        "ground_truth": "Oslo",
+    }
+    with pytest.raises(MechdxError, match="--column answer=observed") as raised:
+        read(lines(row))
+    assert "contexts" not in str(raised.value)
+
+
 def test_steps_are_joined_and_samples_are_not(read):
     rows = [{"question": "a", "trace": [STORY, "So 5."]}, {"question": "b", "trace": [STORY]}]
     assert read(lines(*rows), {"trace": "observed"}).cases[0].observed == f"{STORY}\nSo 5."

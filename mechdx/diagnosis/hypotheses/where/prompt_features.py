@@ -1,4 +1,4 @@
-"""Numbers that are computed from a case's prompt and gold answer. None looks at the reply."""
+"""Numbers that are computed from a case's prompt, image, passages and gold answer. None looks at the reply."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
+from mechdx.core.case import aliases
 from mechdx.core.evidence import Evidence
 from mechdx.diagnosis.examples import TAIL, Example, value_of
 from mechdx.diagnosis.latin_languages import LANGUAGES, language_of
 from mechdx.grading import phrases, termination
 from mechdx.prompts.segments import sentences
 
+RETRIEVAL = "the retrieval of the answer"
 _LONGEST_GOLD = 8
 """In words. A longer answer is not something that a prompt mentions."""
 _NEGATION = re.compile(r"\b(?:not|no|never|none|neither|nor|without|except|cannot|false|incorrect)\b|n['’]t\b", re.I)
@@ -67,14 +69,35 @@ def _depth(example: Example) -> float:
     return max(accumulate(steps), default=0)
 
 
+def _gold_words(example: Example) -> list[str]:
+    """Return the words of a gold answer that a text could mention; none for any other."""
+    gold = list(phrases.key(example.options.get(example.gold, example.gold)))
+    return gold if len(gold) <= _LONGEST_GOLD and example.kind != "yes_no" else []
+
+
+def _first_place(phrase: list[str], words: list[str]) -> int | None:
+    starts = (at for at, word in enumerate(words) if word == phrase[0] and words[at : at + len(phrase)] == phrase)
+    return next(starts, None) if phrase else None
+
+
 def _gold_place(example: Example) -> float | None:
     """Return how far into the question the gold answer first stands, in percent; None if it is not there."""
-    gold = list(phrases.key(example.options.get(example.gold, example.gold)))
-    words = example.words
-    if not 0 < len(gold) <= _LONGEST_GOLD or example.kind == "yes_no":
+    first = _first_place(_gold_words(example), example.words)
+    return None if first is None else 100 * first // len(example.words)
+
+
+def _gold_in_passages(example: Example) -> bool | None:
+    """Return whether the passages mention the gold answer, by any of its aliases; None if there is nothing to seek."""
+    if not (example.passages and (gold := _gold_words(example))):
         return None
-    first = next((at for at, word in enumerate(words) if word == gold[0] and words[at : at + len(gold)] == gold), None)
-    return None if first is None else 100 * first // len(words)
+    words = phrases.tokens(example.passages).words
+    others = [] if example.options else [list(phrases.key(alias)) for alias in aliases(example.case.expected)]
+    return any(_first_place(spelling, words) is not None for spelling in (gold, *others))
+
+
+def _of_image(name: str, where: str, unit: str = "%") -> PromptFeature:
+    """Return the feature that is one field of an image's `Appearance`."""
+    return PromptFeature(lambda example: getattr(example.appearance, name, None), where, 0.7, unit=unit)
 
 
 def _overlap(example: Example) -> float | None:
@@ -173,4 +196,15 @@ PROMPT_FEATURES = {
         some="whose right answer stands in the prompt",
         none="whose right answer is not in the prompt",
     ),
+    RETRIEVAL: PromptFeature(
+        _gold_in_passages,
+        "",
+        0.85,
+        some="whose passages mention the right answer",
+        none="whose passages do not mention the right answer",
+    ),
+    "brightness": _of_image("brightness", "whose image has a brightness of {}"),
+    "contrast": _of_image("contrast", "whose image has a contrast of {}"),
+    "saturation": _of_image("saturation", "whose image has a colour saturation of {}"),
+    "the size of the image": _of_image("shorter_side", "whose image has a shorter side of {} pixels", unit=""),
 }
