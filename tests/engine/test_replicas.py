@@ -141,6 +141,8 @@ def test_a_job_that_does_not_fit_is_halved(two, model, monkeypatch):
 
     cases = [*tiny.WIDE, tiny.SHORT] * 8
     reference = trace(model, cases, component="head")
+    trace(ours, cases[:1], component="head")  # the checks sweep too
+    pool.rounds.clear()
     monkeypatch.setattr(run, "stored_sites", short_of_memory)
     halved = trace(ours, cases, component="head")
     assert_same_result(halved, reference)
