@@ -125,7 +125,7 @@ def test_replies(name):
     ours, reference = (model.replies(cases, max_new_tokens=4) for model in loaded(name))
     assert [reply.ids for (reply,) in ours] == [reply.ids for (reply,) in reference]
     steps = [check for check in loaded(name)[0].checks.known() if re.search("_steps|joined|shared|tower", check.name)]
-    assert len(steps) == 4
+    assert sum(("with image" in check.name) == (name in SEEING) for check in steps) == 4  # other tests add other kinds
     assert [str(check) for check in steps if not check.passed] == []
 
 
