@@ -2,6 +2,7 @@
 
 base    the wheel and a git URL, on each Python, without extras: diagnoses a stored log
 local   the wheel with [local], at the versions that pip chooses: runs the demo. A git URL must give the same files
+extras  each extra on its own, on the newer Python: pip must find versions that fit together. Nothing is installed
 oldest  the lower bounds in pyproject.toml: the base install on its own, and then tests and the demo on those of [local]
 
 The wheel is built from the sdist. Nothing may reach stderr but the plan and progress bars.
@@ -84,6 +85,12 @@ class Workshop:
         require(files[0] and files[0] == files[1], "the wheel and the git URL install different files")
         self.demo(python)
         print(f"Python {PYTHONS[0]}, [local]: ran the demo ({versions(python, 'torch', 'transformers', 'nnsight')}).")
+
+    def extras(self) -> None:
+        python = self.environment(f"base-{PYTHONS[-1]}", PYTHONS[-1])
+        for extra in (extras := self.project["optional-dependencies"]):
+            run(python, "-m", "pip", "install", "--dry-run", f"mechdx[{extra}] @ {self.sources['wheel']}")
+        print(f"Python {PYTHONS[-1]}: these extras resolve: {', '.join(extras)}.")
 
     def oldest_base(self) -> None:
         python, oldest = self.environment("oldest-base", PYTHONS[0]), bounds(self.project["dependencies"])
@@ -180,7 +187,7 @@ def interpreter(version: str, folder: Path) -> Path:
 
 
 def main() -> None:
-    steps = ("base", "local", "oldest_base", "oldest_tests", "oldest_demo")
+    steps = ("base", "local", "extras", "oldest_base", "oldest_tests", "oldest_demo")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(steps)}, or the start of a name; by default all")
     parser.add_argument("--keep", type=Path, help="work in this folder, and leave its environments for the next run")
