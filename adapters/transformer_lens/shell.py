@@ -92,6 +92,8 @@ class _Decoder(nn.Module):
         super().__init__()
         self.embed = lens.embed
         self.hook_embed = lens.hook_embed
+        self.pos_embed = getattr(lens, "pos_embed", None)
+        """`get_residual` calls it. As a child it counts among the model's weights."""
         self.layers = nn.ModuleList(_Block(block, index) for index, block in enumerate(lens.blocks))
         self.norm = lens.ln_final if lens.cfg.normalization_type else nn.Identity()
         self.get_residual = lens.get_residual
@@ -189,6 +191,7 @@ def _layer_layout(path: str, cfg: Any) -> Layer:
     norm_after_attention = norms["ln1_post"] if cfg.use_normalization_before_and_after else None
     return {
         "path": path,
+        "wraps": block,
         "kind": "softmax",
         "arity": None,
         "mixers": [f"{block}.attn"],

@@ -12,7 +12,7 @@ from mechdx.engine.inputs.encoded import Encoded
 
 if TYPE_CHECKING:
     from mechdx.engine.base import EngineModel
-    from mechdx.engine.worker.types import Layout, ResolvedSite, Visit
+    from mechdx.engine.worker.types import Layer, Layout, ResolvedSite, Visit
 
 _PROBE_LENGTH = 17
 """A number of tokens that no other axis is likely to have, by which the axis of positions is told."""
@@ -45,11 +45,11 @@ def _add(model: EngineModel, name: str) -> None:
 
     path, _, side = name.rpartition(".")
     modules = dict(model.module.named_modules(remove_duplicate=False))
-    layers = [layer for layer in model.live.opened.layout["layers"] if f"{layer['path']}.{path}" in modules]
+    layers = [layer for layer in model.live.opened.layout["layers"] if f"{_own_path(layer)}.{path}" in modules]
     if not layers:
         raise _not_in_a_layer(model, path, list(modules))
     candidates: list[dict[str, ResolvedSite]] = [
-        {**layer["sites"], name: {"name": name, "path": f"{layer['path']}.{path}", "at": side}} for layer in layers
+        {**layer["sites"], name: {"name": name, "path": f"{_own_path(layer)}.{path}", "at": side}} for layer in layers
     ]
     probe = _probe(model)
     all_sites = [site for sites in candidates for site in sites.values()]
@@ -66,6 +66,10 @@ def _add(model: EngineModel, name: str) -> None:
         raise MechdxError(f"{model.name} does not call `{path}` in a plain pass, so it has no {side}.")
     for layer, sites in placed:
         layer["sites"] = sites
+
+
+def _own_path(layer: Layer) -> str:
+    return layer.get("wraps", layer["path"])
 
 
 def _probe(model: EngineModel) -> Encoded:
@@ -106,7 +110,7 @@ def _not_in_a_layer(model: EngineModel, path: str, modules: list[str]) -> Mechdx
             f"`{path}` lies outside the {model.stack_name}'s layers, so it cannot be a site. The embeddings arrive at "
             "'resid_pre.0', and the final norm reads 'resid_post.-1'."
         )
-    prefixes = [f"{layer['path']}." for layer in model.layout["layers"]]
+    prefixes = [f"{_own_path(layer)}." for layer in model.layout["layers"]]
     inside = {module.removeprefix(prefix) for module in modules for prefix in prefixes if module.startswith(prefix)}
     near = sorted(name for name in inside if name.count(".") < 2 and "._" not in f".{name}")
     return MechdxError(f"No layer of {model.name} has a module `{path}`.{suggest(path, near)}")

@@ -187,6 +187,8 @@ class Layer(TypedDict):
     carry: NotRequired[float | None]
     """The factor on the layer's output; None if it is unknown."""
     delta_rule: NotRequired[DeltaRule | None]
+    wraps: NotRequired[str]
+    """The model's own layer, where `path` is a wrapper of ours. Users' module paths start there."""
     takes_runs: NotRequired[bool]
     """Whether, given the `runs` that its rows continue, it attends to one copy of each run's cache by itself."""
     gelu: NotRequired[str | None]
