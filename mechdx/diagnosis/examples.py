@@ -167,8 +167,7 @@ class Example:
     def subject_place(self) -> int | None:
         """Where in `words` the name that the question ends on is first mentioned; None unless it is twice."""
         names = re.findall(r"(?<=[\w,] )[A-Z][a-z]+(?: \d+)?", self.stem[-120:])
-        key = list(phrases.key(names[-1])) if names else []
-        places = [at for at in range(len(self.words)) if key and self.words[at : at + len(key)] == key]
+        places = places_of(list(phrases.key(names[-1])), self.words) if names else []
         return places[0] if len(places) > 1 else None
 
     @cached_property
@@ -200,6 +199,13 @@ class Example:
 def _key(text: str) -> str:
     """Return what a text is compared by."""
     return " ".join(phrases.key(text))
+
+
+def places_of(phrase: list[str], words: list[str]) -> list[int]:
+    """Return each place in `words` at which a phrase starts; none for an empty one."""
+    return [
+        at for at, word in enumerate(words) if phrase and word == phrase[0] and words[at : at + len(phrase)] == phrase
+    ]
 
 
 def numbers_in(text: str, *, in_words: bool = False) -> list[float]:

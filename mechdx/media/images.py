@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +39,17 @@ def read_image(item: Any, least_side: int | None = None) -> Image:
         return _upright_rgb(item)
     if not isinstance(item, str | os.PathLike):
         return _upright_rgb(Image.fromarray(_pixels(item)))
+    with _opened(item) as file:
+        if least_side:
+            file.draft(None, (least_side, least_side))
+        return _upright_rgb(file)
+
+
+@contextmanager
+def _opened(item: str | os.PathLike[str]) -> Iterator[Image]:
+    """Open an image file that is within the limit of pixels. What goes wrong in reading it is a `CaseError`."""
+    from PIL import Image
+
     path = local_file(item, "image")
     try:
         with (
@@ -45,9 +58,7 @@ def read_image(item: Any, least_side: int | None = None) -> Image:
         ):
             if file.width * file.height > MAX_PIXELS:
                 raise CaseError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
-            if least_side:
-                file.draft(None, (least_side, least_side))
-            return _upright_rgb(file)
+            yield file
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise CaseError(f"{path} cannot be read as an image ({first_line(error)}).") from error
 
@@ -66,15 +77,12 @@ class Appearance(NamedTuple):
 
 def appearance(item: Any) -> Appearance:
     """Return how a path, a PIL image or an array looks, as measured on a small copy."""
-    from PIL import Image, ImageStat
+    from PIL import ImageStat
 
     image = read_image(item, _MEASURED_SIDE)
     size = image.size
     if isinstance(item, str | os.PathLike):  # it may have been decoded smaller
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(local_file(item, "image")) as file,
-        ):
+        with _opened(item) as file:
             size = file.size
     image.thumbnail((_MEASURED_SIDE, _MEASURED_SIDE))
     gray, colour = (ImageStat.Stat(image.convert(mode)) for mode in ("L", "HSV"))

@@ -100,12 +100,12 @@ def conclude(
     told, broken_in = differing, np.zeros(len(cases), bool)
     if where := next((finding for finding in reasons if "clause" not in finding.details), None):
         # It was confirmed on held-out cases, so it goes before any slice. One with the same cases gives its figures.
-        broken_in = table["id"].isin(where.cases).to_numpy()
-        same = [change for change in differing if _overlap(change.marked & (before == 1), broken_in) >= _SAME_CASES]
-        told = [*same[:1], *(change for change in differing if change not in same)]
+        marked = table["id"].isin(where.cases).to_numpy()
+        same = [change for change in differing if _overlap(change.marked & (before == 1), marked) >= _SAME_CASES]
         if same:
-            broken_in = np.zeros(len(cases), bool)
+            told = [same[0], *(change for change in differing if change not in same)]
         else:
+            broken_in = marked
             text += f" Among the cases that passed before: {where.headline}"
     for change in _without_proxies(told, broken_in, before, after, groups)[:_MOST_IN_FINDING]:
         text += (

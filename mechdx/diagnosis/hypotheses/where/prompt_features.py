@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mechdx.core.case import aliases
 from mechdx.core.evidence import Evidence
-from mechdx.diagnosis.examples import TAIL, Example, value_of
+from mechdx.diagnosis.examples import TAIL, Example, places_of, value_of
 from mechdx.diagnosis.latin_languages import LANGUAGES, language_of
 from mechdx.grading import phrases, termination
 from mechdx.prompts.segments import sentences
@@ -75,15 +75,10 @@ def _gold_words(example: Example) -> list[str]:
     return gold if len(gold) <= _LONGEST_GOLD and example.kind != "yes_no" else []
 
 
-def _first_place(phrase: list[str], words: list[str]) -> int | None:
-    starts = (at for at, word in enumerate(words) if word == phrase[0] and words[at : at + len(phrase)] == phrase)
-    return next(starts, None) if phrase else None
-
-
 def _gold_place(example: Example) -> float | None:
     """Return how far into the question the gold answer first stands, in percent; None if it is not there."""
-    first = _first_place(_gold_words(example), example.words)
-    return None if first is None else 100 * first // len(example.words)
+    places = places_of(_gold_words(example), example.words)
+    return 100 * places[0] // len(example.words) if places else None
 
 
 def _gold_in_passages(example: Example) -> bool | None:
@@ -92,7 +87,7 @@ def _gold_in_passages(example: Example) -> bool | None:
         return None
     words = phrases.tokens(example.passages).words
     others = [] if example.options else [list(phrases.key(alias)) for alias in aliases(example.case.expected)]
-    return any(_first_place(spelling, words) is not None for spelling in (gold, *others))
+    return any(places_of(spelling, words) for spelling in (gold, *others))
 
 
 def _of_image(name: str, where: str, unit: str = "%") -> PromptFeature:
